@@ -1,0 +1,23 @@
+//! A native async client for Apache Kafka.
+#![warn(missing_docs, missing_debug_implementations, clippy::disallowed_methods, clippy::disallowed_types)]
+
+pub mod admin;
+mod config;
+mod consumer;
+mod error;
+mod metrics;
+mod network;
+mod processor;
+mod producer;
+mod protocol;
+mod record;
+mod security;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod types;
+
+// Each module's root lists what it makes public.
+pub use crate::{
+    config::*, consumer::*, error::*, metrics::*, network::*, processor::*, producer::*, record::*, security::*,
+    types::*,
+};

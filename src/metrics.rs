@@ -1,0 +1,150 @@
+//! What each client counts, and the snapshot of it that users read.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use crate::types::Role;
+
+macro_rules! metrics {
+    ($($variant:ident $kind:ident $name:literal [$($role:ident),+] $meaning:literal;)*) => {
+        /// One figure of a client. Counters only grow, so a rate or a mean is a ratio of two differences.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Metric {
+            $(#[doc = $meaning] $variant,)*
+        }
+
+        const TABLE: &[Row] = &[$(
+            Row { metric: Metric::$variant, kind: Kind::$kind, name: $name, roles: &[$(Role::$role),+], meaning: $meaning },
+        )*];
+    };
+}
+
+metrics! {
+    Requests Counter "ottla_requests_total" [Producer, Consumer, Admin] "Requests answered.";
+    RequestMicros Counter "ottla_request_microseconds_total" [Producer, Consumer, Admin]
+        "Time from writing those requests to their replies. A fetch includes its wait for records.";
+    RequestTimeouts Counter "ottla_request_timeouts_total" [Producer, Consumer, Admin] "Requests that got no reply in time.";
+    BytesSent Counter "ottla_sent_bytes_total" [Producer, Consumer, Admin] "Bytes of requests written.";
+    BytesReceived Counter "ottla_received_bytes_total" [Producer, Consumer, Admin] "Bytes of replies read.";
+    ConnectionsOpened Counter "ottla_connections_opened_total" [Producer, Consumer, Admin] "Connections that became ready.";
+    ConnectionFailures Counter "ottla_connection_failures_total" [Producer, Consumer, Admin]
+        "Connections that could not be made, or broke.";
+    ThrottleMicros Counter "ottla_throttle_microseconds_total" [Producer, Consumer, Admin]
+        "Time for which brokers held the client back to enforce a quota.";
+    MetadataRefreshes Counter "ottla_metadata_refreshes_total" [Producer, Consumer, Admin] "Metadata replies taken in.";
+    BufferBytes Gauge "ottla_buffer_bytes" [Producer, Consumer] "Bytes of the client's memory budget in use.";
+
+    RecordsWritten Counter "ottla_records_written_total" [Producer] "Records that a broker acknowledged.";
+    RecordsFailed Counter "ottla_records_failed_total" [Producer] "Records that were accepted and then failed.";
+    BatchesWritten Counter "ottla_batches_written_total" [Producer] "Batches that a broker acknowledged.";
+    BatchBytes Counter "ottla_batch_bytes_total" [Producer] "Size of those batches as sent.";
+    BatchUncompressedBytes Counter "ottla_batch_uncompressed_bytes_total" [Producer] "Size of those batches before compression.";
+    BatchRetries Counter "ottla_batch_retries_total" [Producer] "Times that a batch was sent again.";
+    BufferWaitMicros Counter "ottla_buffer_wait_microseconds_total" [Producer] "Time that sends waited for room in the buffer.";
+    TransactionsCommitted Counter "ottla_transactions_committed_total" [Producer] "Transactions committed.";
+    TransactionsAborted Counter "ottla_transactions_aborted_total" [Producer] "Transactions aborted.";
+
+    RecordsPolled Counter "ottla_records_polled_total" [Consumer] "Records handed to the application.";
+    Polls Counter "ottla_polls_total" [Consumer] "Calls of poll.";
+    BetweenPollsMicros Counter "ottla_between_polls_microseconds_total" [Consumer] "Time that the application spent between polls.";
+    LongestBetweenPollsMicros Gauge "ottla_between_polls_max_microseconds" [Consumer] "The longest time between two polls.";
+    Lag Gauge "ottla_lag_records" [Consumer] "Offsets between the positions and the ends of the assigned partitions, summed.";
+    AssignedPartitions Gauge "ottla_assigned_partitions" [Consumer] "Partitions assigned now.";
+    Rebalances Counter "ottla_rebalances_total" [Consumer] "Assignments received from the group.";
+    PartitionsLost Counter "ottla_partitions_lost_total" [Consumer] "Partitions lost without an orderly revoke.";
+    Commits Counter "ottla_commits_total" [Consumer] "Offset commits that succeeded.";
+    CommitFailures Counter "ottla_commit_failures_total" [Consumer] "Offset commits that failed for good.";
+    OffsetResets Counter "ottla_offset_resets_total" [Consumer] "Times that a position was set by the reset policy.";
+}
+
+struct Row {
+    metric: Metric,
+    kind: Kind,
+    name: &'static str,
+    roles: &'static [Role],
+    meaning: &'static str,
+}
+
+#[derive(PartialEq)]
+enum Kind {
+    Counter,
+    Gauge,
+}
+
+impl Metric {
+    /// The name under which the `metrics` feature exports it.
+    pub fn name(self) -> &'static str {
+        TABLE[self as usize].name
+    }
+
+    /// What it measures.
+    pub fn description(self) -> &'static str {
+        TABLE[self as usize].meaning
+    }
+
+    /// Whether it only grows. If not, it is a gauge.
+    pub fn is_counter(self) -> bool {
+        TABLE[self as usize].kind == Kind::Counter
+    }
+}
+
+/// A client's figures at one moment.
+#[derive(Clone)]
+pub struct Metrics {
+    role: Role,
+    values: [u64; TABLE.len()],
+}
+
+impl Metrics {
+    /// One figure; 0 if this kind of client does not keep it.
+    pub fn get(&self, metric: Metric) -> u64 {
+        self.values[metric as usize]
+    }
+
+    /// Every figure that this kind of client keeps.
+    pub fn iter(&self) -> impl Iterator<Item = (Metric, u64)> + '_ {
+        TABLE.iter().filter(|row| row.roles.contains(&self.role)).map(|row| (row.metric, self.get(row.metric)))
+    }
+}
+
+impl fmt::Debug for Metrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.iter()).finish()
+    }
+}
+
+/// Where a client's tasks count. Update it per batch or request, never per record.
+#[derive(Clone)]
+pub(crate) struct Meter {
+    role: Role,
+    values: Arc<[AtomicU64; TABLE.len()]>,
+}
+
+impl Meter {
+    pub(crate) fn new(role: Role, _client_id: &str) -> Self {
+        Self { role, values: Arc::new(std::array::from_fn(|_| AtomicU64::new(0))) }
+    }
+
+    pub(crate) fn add(&self, counter: Metric, amount: usize) {
+        self.values[counter as usize].fetch_add(amount as u64, Relaxed);
+    }
+
+    pub(crate) fn add_time(&self, counter: Metric, time: Duration) {
+        self.add(counter, time.as_micros() as usize);
+    }
+
+    pub(crate) fn set(&self, gauge: Metric, value: u64) {
+        self.values[gauge as usize].store(value, Relaxed);
+    }
+
+    pub(crate) fn snapshot(&self) -> Metrics {
+        Metrics { role: self.role, values: std::array::from_fn(|index| self.values[index].load(Relaxed)) }
+    }
+}
