@@ -1,1 +1,58 @@
-//! config
+//! Kafka properties: what the user gave ([`Config`]), and what one client makes of it ([`Settings`]).
+
+mod format;
+pub(crate) mod keys;
+mod settings;
+
+use std::{any::Any, collections::BTreeMap, fmt, sync::Arc};
+
+pub(crate) use self::{format::OffsetReset, settings::Settings};
+use crate::{error::Result, types::Role};
+
+/// Kafka properties under the names that Java's client uses. One value can serve a producer, a consumer and an admin.
+#[derive(Clone, Default)]
+pub struct Config {
+    values: BTreeMap<String, String>,
+    attachments: Vec<Arc<dyn Any + Send + Sync>>,
+}
+
+impl Config {
+    /// Default settings for the cluster at `bootstrap_servers`, a list such as `"kafka-1:9092,kafka-2:9092"`.
+    pub fn new(bootstrap_servers: impl ToString) -> Self {
+        Self::default().set(keys::BOOTSTRAP_SERVERS.name(), bootstrap_servers)
+    }
+
+    /// Sets one property, in place of any earlier value. It is checked when a client is built.
+    #[must_use]
+    pub fn set(mut self, key: impl AsRef<str>, value: impl ToString) -> Self {
+        self.values.insert(keys::canonical(key.as_ref()), value.to_string());
+        self
+    }
+
+    /// The value that was given for `key` or for another spelling of it. Defaults are not shown.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.values.get(&keys::canonical(key)).map(String::as_str)
+    }
+
+    /// Carries a value that no text can describe, such as a runtime. The last one of a type wins.
+    #[must_use]
+    pub(crate) fn attach(mut self, value: impl Any + Send + Sync) -> Self {
+        self.attachments.push(Arc::new(value));
+        self
+    }
+
+    pub(crate) fn attached<T: Any>(&self) -> Option<&T> {
+        self.attachments.iter().rev().find_map(|value| value.downcast_ref())
+    }
+
+    /// Checks every property that a client of this role reads.
+    pub(crate) fn resolve(&self, role: Role) -> Result<Settings> {
+        Settings::resolve(self, role)
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.values.iter().map(|(name, value)| (name, keys::shown(name, value)))).finish()
+    }
+}

@@ -1,0 +1,249 @@
+//! How each type of setting is written as text.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+/// Longer times are cut to this, so that adding one to an `Instant` cannot overflow.
+const LONGEST_TIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// The protocol carries sizes and counts as 32-bit numbers.
+pub(super) const INT_MAX: usize = i32::MAX as usize;
+
+pub(crate) trait Format<T>: Sync {
+    fn parse(&self, text: &str) -> Option<T>;
+
+    /// Completes "it must be ...".
+    fn allowed(&self) -> String;
+
+    fn is_secret(&self) -> bool {
+        false
+    }
+}
+
+/// Milliseconds in a range. librdkafka allows fractions.
+pub(super) struct Millis(pub RangeInclusive<u64>);
+
+/// Any time that fits the protocol's 32 bits.
+pub(super) const TIME: Millis = Millis(0..=INT_MAX as u64);
+pub(super) const POSITIVE_TIME: Millis = Millis(1..=INT_MAX as u64);
+/// A time that never goes on the wire. Java users write `Long.MAX_VALUE` for "no limit".
+pub(super) const LONG_TIME: Millis = Millis(0..=i64::MAX as u64);
+
+impl Format<Duration> for Millis {
+    fn parse(&self, text: &str) -> Option<Duration> {
+        let millis: f64 = text.trim().parse().ok()?;
+        let valid = (*self.0.start() as f64..=*self.0.end() as f64).contains(&millis);
+        valid.then(|| Duration::from_micros((millis * 1000.0) as u64).min(LONGEST_TIME))
+    }
+
+    fn allowed(&self) -> String {
+        match *self.0.end() > INT_MAX as u64 {
+            true => format!("milliseconds, {} or more", self.0.start()),
+            false => format!("milliseconds from {} to {}", self.0.start(), self.0.end()),
+        }
+    }
+}
+
+/// Milliseconds, or the given number for "no limit".
+pub(super) struct MillisOrNever(pub Millis, pub &'static str);
+
+impl Format<Duration> for MillisOrNever {
+    fn parse(&self, text: &str) -> Option<Duration> {
+        match text.trim() == self.1 {
+            true => Some(Duration::from_millis(*self.0.0.end()).min(LONGEST_TIME)),
+            false => self.0.parse(text),
+        }
+    }
+
+    fn allowed(&self) -> String {
+        format!("{}, or {} for no limit", self.0.allowed(), self.1)
+    }
+}
+
+pub(super) struct Number<T>(pub RangeInclusive<T>);
+
+impl<T: std::str::FromStr + PartialOrd + std::fmt::Display + Sync> Format<T> for Number<T> {
+    fn parse(&self, text: &str) -> Option<T> {
+        text.trim().parse().ok().filter(|number| self.0.contains(number))
+    }
+
+    fn allowed(&self) -> String {
+        format!("a whole number from {} to {}", self.0.start(), self.0.end())
+    }
+}
+
+/// A socket buffer's size. Java writes -1 and librdkafka 0 to leave it to the OS.
+pub(super) struct SocketBuffer;
+
+impl Format<Option<usize>> for SocketBuffer {
+    fn parse(&self, text: &str) -> Option<Option<usize>> {
+        Number(-1..=i32::MAX).parse(text).map(|size| (size > 0).then_some(size as usize))
+    }
+
+    fn allowed(&self) -> String {
+        "a number of bytes, or -1 to leave it to the operating system".into()
+    }
+}
+
+pub(super) struct Flag;
+
+impl Format<bool> for Flag {
+    fn parse(&self, text: &str) -> Option<bool> {
+        text.trim().to_ascii_lowercase().parse().ok()
+    }
+
+    fn allowed(&self) -> String {
+        "true or false".into()
+    }
+}
+
+/// Text that goes on the wire unchanged. Empty means none.
+pub(super) struct Text;
+
+impl Format<Option<String>> for Text {
+    fn parse(&self, text: &str) -> Option<Option<String>> {
+        (text.len() <= i16::MAX as usize).then(|| (!text.is_empty()).then(|| text.to_owned()))
+    }
+
+    fn allowed(&self) -> String {
+        format!("text of up to {} bytes", i16::MAX)
+    }
+}
+
+/// Text of any length that is never shown. Empty means none.
+pub(super) struct Secret;
+
+impl Format<Option<String>> for Secret {
+    fn parse(&self, text: &str) -> Option<Option<String>> {
+        Some((!text.is_empty()).then(|| text.to_owned()))
+    }
+
+    fn allowed(&self) -> String {
+        "text, which is never shown".into()
+    }
+
+    fn is_secret(&self) -> bool {
+        true
+    }
+}
+
+/// One word of a fixed set, in any letter case. Each entry is the canonical word, then its other spellings,
+/// separated by spaces. A class of Apache's may be given with its package.
+pub(super) struct Choice(pub &'static [&'static str]);
+
+impl Format<&'static str> for Choice {
+    fn parse(&self, text: &str) -> Option<&'static str> {
+        let text = text.trim().trim_start_matches("class ");
+        let word = if text.starts_with("org.apache.kafka.") { text.rsplit('.').next()? } else { text };
+        let entry = self.0.iter().find(|entry| entry.split(' ').any(|known| known.eq_ignore_ascii_case(word)))?;
+        entry.split(' ').next()
+    }
+
+    fn allowed(&self) -> String {
+        let words: Vec<_> = self.0.iter().filter_map(|entry| entry.split(' ').next()).collect();
+        format!("one of {}", words.join(", "))
+    }
+}
+
+/// Several words of a fixed set, in order.
+pub(super) struct Choices(pub &'static [&'static str]);
+
+impl Format<Vec<&'static str>> for Choices {
+    fn parse(&self, text: &str) -> Option<Vec<&'static str>> {
+        items(text).map(|item| Choice(self.0).parse(item)).collect()
+    }
+
+    fn allowed(&self) -> String {
+        Choice(self.0).allowed().replacen("one of", "a list of", 1)
+    }
+}
+
+pub(super) struct List;
+
+impl Format<Vec<String>> for List {
+    fn parse(&self, text: &str) -> Option<Vec<String>> {
+        Some(items(text).map(str::to_owned).collect())
+    }
+
+    fn allowed(&self) -> String {
+        "a list, separated by commas".into()
+    }
+}
+
+pub(super) struct Addresses;
+
+impl Format<Vec<(String, u16)>> for Addresses {
+    fn parse(&self, text: &str) -> Option<Vec<(String, u16)>> {
+        let addresses: Vec<_> = items(text).flat_map(str::split_whitespace).map(address).collect::<Option<_>>()?;
+        (!addresses.is_empty()).then_some(addresses)
+    }
+
+    fn allowed(&self) -> String {
+        "a list of host:port, separated by commas".into()
+    }
+}
+
+/// A listener's prefix such as `SASL_SSL://` says nothing to Java's client either. librdkafka lets the port be left out.
+fn address(text: &str) -> Option<(String, u16)> {
+    let text = text.split_once("://").map_or(text, |(_, rest)| rest).trim_end_matches('/');
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !text.ends_with(']') => (host, port.parse().ok().filter(|&port| port != 0)?),
+        _ => (text, 9092),
+    };
+    let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    let valid =
+        (1..=255).contains(&host.len()) && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._:%".contains(c));
+    valid.then(|| (host.to_owned(), port))
+}
+
+/// Java logs a list as `[a, b]`. The brackets of `[::1]` are an address's own.
+fn items(text: &str) -> impl Iterator<Item = &str> {
+    let text = text.trim();
+    let inner = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
+    let is_list =
+        |inner: &&str| inner.split(']').next().is_none_or(|first| first.parse::<std::net::Ipv6Addr>().is_err());
+    inner.filter(is_list).unwrap_or(text).split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+/// Where a consumer starts when a partition has no valid offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum OffsetReset {
+    Earliest,
+    Latest,
+    None,
+    /// At the first record that is younger than this.
+    ByDuration(Duration),
+}
+
+pub(super) struct Reset;
+
+impl Format<OffsetReset> for Reset {
+    fn parse(&self, text: &str) -> Option<OffsetReset> {
+        Some(match text.trim().to_ascii_lowercase().as_str() {
+            "earliest" | "smallest" | "beginning" => OffsetReset::Earliest,
+            "latest" | "largest" | "end" => OffsetReset::Latest,
+            "none" | "error" => OffsetReset::None,
+            other => OffsetReset::ByDuration(iso_duration(other.strip_prefix("by_duration:")?)?),
+        })
+    }
+
+    fn allowed(&self) -> String {
+        "earliest, latest, none, or by_duration: and an ISO 8601 duration such as P1DT12H".into()
+    }
+}
+
+/// `PnDTnHnMn.nS`, in lower case.
+fn iso_duration(text: &str) -> Option<Duration> {
+    let text = text.strip_prefix('p').filter(|text| !text.is_empty() && !text.ends_with('t'))?;
+    let (days, time) = text.split_once('t').unwrap_or((text, ""));
+    let mut seconds = 0.0;
+    for (mut rest, units) in [(days, &[('d', 86400.0)][..]), (time, &[('h', 3600.0), ('m', 60.0), ('s', 1.0)])] {
+        for &(unit, length) in units {
+            if let Some((number, after)) = rest.split_once(unit) {
+                seconds += number.parse::<f64>().ok().filter(|number| *number >= 0.0)? * length;
+                rest = after;
+            }
+        }
+        rest.is_empty().then_some(())?;
+    }
+    Duration::try_from_secs_f64(seconds).ok().map(|duration| duration.min(10 * LONGEST_TIME))
+}

@@ -1,0 +1,50 @@
+//! Settings of the consumer.
+
+use std::time::Duration;
+
+use crate::config::format::*;
+
+const ASSIGNORS: &[&str] = &[
+    "range RangeAssignor",
+    "roundrobin RoundRobinAssignor",
+    "sticky StickyAssignor",
+    "cooperative-sticky CooperativeStickyAssignor",
+];
+
+keys! {
+    GROUP_ID: Option<String> = "group.id", Text, "", "The group whose members share the partitions and the offsets.";
+    GROUP_INSTANCE_ID: Option<String> = "group.instance.id", Text, "",
+        "Makes the member static: it keeps its partitions through a restart within the session timeout.";
+    GROUP_PROTOCOL: &'static str = "group.protocol", Choice(&["classic", "consumer"]), "classic",
+        "Whether the members assign partitions, or the broker does (KIP-848, Kafka 4.0 and later).";
+    GROUP_REMOTE_ASSIGNOR: Option<String> = "group.remote.assignor", Text, "",
+        "The broker's assignor to ask for under the `consumer` protocol.";
+    PARTITION_ASSIGNMENT_STRATEGY: Vec<&'static str> = "partition.assignment.strategy", Choices(ASSIGNORS),
+        "range,cooperative-sticky", "The classic protocol's assignors, best first. Java's class names are understood.";
+    SESSION_TIMEOUT_MS: Duration = "session.timeout.ms", POSITIVE_TIME, "45000",
+        "A classic member that sends no heartbeat for this long is removed.";
+    HEARTBEAT_INTERVAL_MS: Duration = "heartbeat.interval.ms", POSITIVE_TIME, "3000",
+        "How often a classic member sends a heartbeat.";
+    MAX_POLL_INTERVAL_MS: Duration = "max.poll.interval.ms", POSITIVE_TIME, "300000",
+        "A member leaves the group when the application stays away from `poll` for this long.";
+    MAX_POLL_RECORDS: usize = "max.poll.records", Number(1..=INT_MAX), "500", "The most records that one poll returns.";
+    ENABLE_AUTO_COMMIT: bool = "enable.auto.commit" | "auto.commit.enable", Flag, "true",
+        "Whether records are committed once the application has polled again after them.";
+    AUTO_COMMIT_INTERVAL_MS: Duration = "auto.commit.interval.ms", TIME, "5000", "How often that happens.";
+    AUTO_OFFSET_RESET: OffsetReset = "auto.offset.reset", Reset, "latest",
+        "Where to start in a partition that has no valid offset.";
+    ISOLATION_LEVEL: &'static str = "isolation.level", Choice(&["read_uncommitted", "read_committed"]), "read_uncommitted",
+        "Whether records of open and aborted transactions are read.";
+    FETCH_MIN_BYTES: usize = "fetch.min.bytes", Number(0..=INT_MAX), "1",
+        "The bytes that a broker waits for before it answers a fetch.";
+    FETCH_MAX_WAIT_MS: Duration = "fetch.max.wait.ms" | "fetch.wait.max.ms", TIME, "500", "How long it waits for them.";
+    FETCH_MAX_BYTES: usize = "fetch.max.bytes", Number(0..=INT_MAX), "52428800",
+        "The most bytes in one fetch. A larger first batch is still returned.";
+    MAX_PARTITION_FETCH_BYTES: usize = "max.partition.fetch.bytes" | "fetch.message.max.bytes", Number(0..=INT_MAX),
+        "1048576", "The most bytes of one partition in one fetch. A larger first batch is still returned.";
+    CHECK_CRCS: bool = "check.crcs", Flag, "true", "Whether each batch's checksum is verified.";
+    ALLOW_AUTO_CREATE_TOPICS: bool = "allow.auto.create.topics", Flag, "true",
+        "Whether subscribing to a missing topic may create it, if the broker allows that.";
+    EXCLUDE_INTERNAL_TOPICS: bool = "exclude.internal.topics", Flag, "true",
+        "Whether a pattern passes over Kafka's own topics.";
+}

@@ -1,0 +1,95 @@
+//! The table of settings. Parsing, the start-up log and docs/configuration.md all come from it.
+
+/// Declares keys, each as `CONSTANT: Type = "name" | "alias", format, "default", "meaning";`.
+/// Where the default is not Java's, `differs "the reason"` follows the meaning.
+macro_rules! keys {
+    ($($constant:ident: $type:ty = $name:literal $(| $alias:literal)*, $format:expr, $default:literal,
+        $meaning:literal $(differs $reason:literal)?;)*) => {
+        $(pub(crate) const $constant: super::Key<$type> = super::Key {
+            about: super::About {
+                name: $name,
+                aliases: &[$($alias),*],
+                default: $default,
+                meaning: $meaning,
+                difference: concat!($($reason)?),
+            },
+            format: &$format,
+        };)*
+
+        pub(in crate::config) const ALL: &[&dyn super::Setting] = &[$(&$constant),*];
+    };
+}
+
+pub(super) mod common;
+pub(super) mod consumer;
+pub(super) mod producer;
+pub(super) mod security;
+
+pub(crate) use self::{common::*, consumer::*, producer::*, security::*};
+use super::format::Format;
+
+/// A setting whose value is a `T`.
+pub(crate) struct Key<T: 'static> {
+    pub(super) about: About,
+    pub(super) format: &'static dyn Format<T>,
+}
+
+impl<T> Key<T> {
+    pub(crate) const fn name(&self) -> &'static str {
+        self.about.name
+    }
+}
+
+pub(super) struct About {
+    pub name: &'static str,
+    pub aliases: &'static [&'static str],
+    pub default: &'static str,
+    pub meaning: &'static str,
+    /// Why the default is not Java's. Empty if it is.
+    pub difference: &'static str,
+}
+
+/// A key of any type.
+pub(super) trait Setting {
+    fn about(&self) -> &About;
+    fn accepts(&self, text: &str) -> bool;
+    fn allowed(&self) -> String;
+    fn is_secret(&self) -> bool;
+}
+
+impl<T> Setting for Key<T> {
+    fn about(&self) -> &About {
+        &self.about
+    }
+
+    fn accepts(&self, text: &str) -> bool {
+        self.format.parse(text).is_some()
+    }
+
+    fn allowed(&self) -> String {
+        self.format.allowed()
+    }
+
+    fn is_secret(&self) -> bool {
+        self.format.is_secret()
+    }
+}
+
+pub(super) fn all() -> impl Iterator<Item = &'static dyn Setting> {
+    [common::ALL, security::ALL, producer::ALL, consumer::ALL].into_iter().flatten().copied()
+}
+
+pub(super) fn find(name: &str) -> Option<&'static dyn Setting> {
+    all().find(|key| key.about().name == name || key.about().aliases.contains(&name))
+}
+
+/// Java's name for a key, however it was spelled.
+pub(super) fn canonical(name: &str) -> String {
+    let name = name.trim().to_ascii_lowercase();
+    find(&name).map_or(name, |key| key.about().name.to_owned())
+}
+
+/// The value as a log may show it. A key that we do not know may hold anything.
+pub(super) fn shown<'a>(name: &str, value: &'a str) -> &'a str {
+    if find(name).is_none_or(|key| key.is_secret()) { "[hidden]" } else { value }
+}
