@@ -11,6 +11,7 @@ mod processor;
 mod producer;
 mod protocol;
 mod record;
+mod runtime;
 mod security;
 #[cfg(feature = "testing")]
 pub mod testing;

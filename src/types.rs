@@ -1,6 +1,6 @@
 //! Plain values that the producer, the consumer and the admin client share.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 /// One partition of a topic. It is cheap to clone, and sorts by topic, then by number.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -211,4 +211,19 @@ pub(crate) enum Role {
     Producer,
     Consumer,
     Admin,
+}
+
+/// A wait that doubles with each failure up to a ceiling, and is then spread by a fifth either way.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Backoff {
+    pub(crate) first: Duration,
+    pub(crate) ceiling: Duration,
+}
+
+impl Backoff {
+    /// The wait after `earlier_failures` + 1 failures in a row. Any `random` number will do.
+    pub(crate) fn wait(self, earlier_failures: u32, random: u64) -> Duration {
+        let doubled = self.first.saturating_mul(1 << earlier_failures.min(20));
+        doubled.min(self.ceiling.max(self.first)).mul_f64(0.8 + (random % 401) as f64 / 1000.0)
+    }
 }
