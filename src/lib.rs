@@ -15,10 +15,11 @@ mod runtime;
 mod security;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod typed;
 mod types;
 
 // Each module's root lists what it makes public.
 pub use crate::{
     config::*, consumer::*, error::*, metrics::*, network::*, processor::*, producer::*, record::*, security::*,
-    types::*,
+    typed::*, types::*,
 };

@@ -1,1 +1,5 @@
-//! consumer
+//! The consumer.
+
+mod assignor;
+
+pub use self::assignor::*;

@@ -1,5 +1,6 @@
 //! Kafka's wire format: primitives, framing and the generated messages.
 
+pub(crate) mod consumer_protocol;
 pub(crate) mod frame;
 mod macros;
 pub(crate) mod messages;

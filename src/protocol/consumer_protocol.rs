@@ -1,0 +1,1 @@
+//! Subscriptions and assignments, as members of a classic group exchange them.
