@@ -1,1 +1,39 @@
-//! The project's commands.
+//! Apache Kafka for the project's commands and tests: its jars, real brokers, and processes that never outlive us.
+
+pub mod jars;
+pub mod java;
+pub mod kafka;
+pub mod process;
+
+use std::path::Path;
+
+/// The release that the messages are generated from, and that tests run on unless told otherwise.
+pub const KAFKA_VERSION: &str = "4.4.0";
+
+/// The environment variables that steer the tests.
+pub mod variables {
+    /// The bootstrap list of a running three-broker cluster for tests to share.
+    pub const BOOTSTRAP: &str = "OTTLA_TEST_BOOTSTRAP";
+    /// The release that brokers run.
+    pub const KAFKA: &str = "OTTLA_TEST_KAFKA";
+    /// If set, the long test matrices run too.
+    pub const FULL: &str = "OTTLA_TEST_FULL";
+}
+
+/// The release that brokers run unless a test asks for another.
+pub fn kafka_version() -> String {
+    std::env::var(variables::KAFKA).unwrap_or_else(|_| KAFKA_VERSION.to_owned())
+}
+
+/// The major and minor number of a release such as `4.4.0`.
+pub fn release(version: &str) -> anyhow::Result<(u32, u32)> {
+    match version.split('.').map(str::parse).collect::<Vec<_>>()[..] {
+        [Ok(major), Ok(minor), Ok(_)] => Ok((major, minor)),
+        _ => anyhow::bail!("{version:?} is not a Kafka version such as {KAFKA_VERSION}"),
+    }
+}
+
+/// The root of the repository.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the repository")
+}

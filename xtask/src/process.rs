@@ -1,0 +1,112 @@
+//! Child processes and directories that are cleaned up even when this process is killed.
+
+use std::{
+    ffi::OsStr,
+    os::unix::process::CommandExt,
+    path::Path,
+    process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, ExitStatus, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+/// Runs `command` to its end, and fails if it does.
+pub fn run(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let status = command.status().with_context(|| format!("cannot run {program}"))?;
+    ensure!(status.success(), "{program} ended with {status}");
+    Ok(())
+}
+
+/// The signals that tests send.
+#[derive(Clone, Copy, Debug)]
+pub enum Signal {
+    Kill,
+    Term,
+    Int,
+    Stop,
+    Cont,
+}
+
+/// A child that is killed when this value is dropped, or when this process ends in any way.
+pub struct Guarded {
+    child: Child,
+    /// Gone once the child has been reaped, after which its id may be someone else's.
+    watchdog: Option<Watchdog>,
+}
+
+impl Guarded {
+    pub fn spawn(command: &mut Command) -> Result<Self> {
+        let child = command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        let mut guarded = Self { child, watchdog: None };
+        guarded.watchdog = Some(Watchdog::spawn(r#"kill -s KILL "$0""#, guarded.child.id().to_string())?);
+        Ok(guarded)
+    }
+
+    /// Those of the child's streams that were piped.
+    pub fn take_pipes(&mut self) -> (Option<ChildStdin>, Option<ChildStdout>, Option<ChildStderr>) {
+        (self.child.stdin.take(), self.child.stdout.take(), self.child.stderr.take())
+    }
+
+    pub fn signal(&mut self, signal: Signal) -> Result<()> {
+        if let Some(status) = self.status()? {
+            anyhow::bail!("cannot send {signal:?}: the process has ended with {status}");
+        }
+        let name = format!("{signal:?}").to_uppercase();
+        run(Command::new("sh").args(["-c", &format!("kill -s {name} {}", self.child.id())]))
+    }
+
+    /// How the child ended, if it has.
+    pub fn status(&mut self) -> Result<Option<ExitStatus>> {
+        let status = self.child.try_wait()?;
+        if status.is_some() {
+            self.watchdog = None;
+        }
+        Ok(status)
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        self.watchdog = None;
+        let _ = self.child.wait();
+    }
+}
+
+/// A temporary directory that is deleted when this value is dropped, or when this process ends in any way.
+pub(crate) struct Scratch {
+    directory: tempfile::TempDir,
+    _watchdog: Watchdog,
+}
+
+impl Scratch {
+    pub(crate) fn new() -> Result<Self> {
+        let directory = tempfile::Builder::new().prefix("ottla-kafka-").tempdir()?;
+        // The pause lets the processes that write here die first.
+        Ok(Self { _watchdog: Watchdog::spawn(r#"sleep 1; rm -rf "$0""#, directory.path())?, directory })
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        self.directory.path()
+    }
+}
+
+/// A shell that reads a pipe from this process, and so learns of our death. Dropping it calls it off.
+struct Watchdog(Child);
+
+impl Watchdog {
+    fn spawn(script: &str, argument: impl AsRef<OsStr>) -> Result<Self> {
+        let mut shell = Command::new("sh");
+        shell.arg("-c").arg(format!("read -r line; {script}")).arg(argument);
+        // In a group of its own it survives the Ctrl-C that ends us.
+        shell.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        Ok(Self(shell.spawn().context("cannot run sh")?))
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
