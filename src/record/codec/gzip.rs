@@ -1,0 +1,39 @@
+use std::io::{self, Read};
+
+use flate2::{Compress, Compression, FlushCompress, Status, bufread::MultiGzDecoder};
+
+use super::{Buffer, Encode, within};
+
+pub(super) struct Encoder(Compress);
+
+impl Encoder {
+    pub(super) fn new(level: Option<i32>) -> Self {
+        let level = level.and_then(|level| u32::try_from(level).ok());
+        Self(Compress::new_gzip(level.map_or_else(Compression::default, Compression::new), 15))
+    }
+}
+
+impl Encode for Encoder {
+    fn encode(&mut self, plain: &[u8], out: &mut Buffer) -> io::Result<()> {
+        self.0.reset();
+        loop {
+            let (read, written) = (self.0.total_in() as usize, self.0.total_out());
+            let status = self.0.compress(&plain[read..], out.room(64), FlushCompress::Finish)?;
+            out.advance((self.0.total_out() - written) as usize);
+            if status == Status::StreamEnd {
+                return Ok(());
+            }
+        }
+    }
+}
+
+pub(super) fn decode(packed: &[u8], out: &mut Buffer, limit: usize) -> io::Result<()> {
+    let mut decoder = MultiGzDecoder::new(packed);
+    loop {
+        match decoder.read(out.room(1))? {
+            0 => return Ok(()),
+            written => out.advance(written),
+        }
+        within(out.len(), limit)?;
+    }
+}
