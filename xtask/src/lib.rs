@@ -1,5 +1,6 @@
 //! Apache Kafka for the project's commands and tests: its jars, real brokers, and processes that never outlive us.
 
+pub mod codegen;
 pub mod jars;
 pub mod java;
 pub mod kafka;

@@ -25,6 +25,12 @@ enum Command {
     /// Run Apache Kafka on loopback, in the background
     #[command(subcommand)]
     Kafka(KafkaCommand),
+    /// Generate the wire messages from the schemas in Apache's jars
+    Codegen {
+        /// Write nothing, and fail if the committed output is stale
+        #[arg(long)]
+        check: bool,
+    },
 }
 
 #[derive(Subcommand)]
@@ -60,6 +66,7 @@ fn main() -> Result<()> {
             background::own(builder)
         }
         Command::Kafka(KafkaCommand::Down) => background::down(),
+        Command::Codegen { check } => xtask::codegen::run(check),
     }
 }
 

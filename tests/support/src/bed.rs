@@ -1,0 +1,121 @@
+//! The cluster that a test runs on.
+
+use std::{
+    env,
+    hash::{BuildHasher, RandomState},
+    sync::{Arc, LazyLock},
+};
+
+use ottla::Config;
+use tokio::task::spawn_blocking;
+use xtask::{
+    kafka::{Builder, Kafka},
+    variables,
+};
+
+use crate::{output, show_events, tool};
+
+/// A cluster to test on. Other tests may share it, so take names from [`unique`](Self::unique).
+#[derive(Clone)]
+pub struct Bed {
+    bootstrap_servers: String,
+    cluster: Backing,
+}
+
+#[derive(Clone)]
+enum Backing {
+    Shared,
+    Own(Arc<Kafka>),
+}
+
+impl Bed {
+    /// Three Apache brokers: those that the environment names, or else ones that this test binary starts once.
+    pub async fn apache() -> Self {
+        static STARTED: LazyLock<Kafka> = LazyLock::new(|| Kafka::builder().brokers(3).steady().start().unwrap());
+        let bootstrap_servers = match env::var(variables::BOOTSTRAP) {
+            Ok(servers) => servers,
+            Err(_) => spawn_blocking(|| STARTED.bootstrap_servers()).await.unwrap(),
+        };
+        Self::new(bootstrap_servers, Backing::Shared)
+    }
+
+    /// Apache brokers for this test alone, which it may stop. They end with the last clone of the bed.
+    pub async fn start(builder: Builder) -> Self {
+        let kafka = spawn_blocking(|| builder.start()).await.unwrap().unwrap();
+        Self::new(kafka.bootstrap_servers(), Backing::Own(Arc::new(kafka)))
+    }
+
+    fn new(bootstrap_servers: String, cluster: Backing) -> Self {
+        show_events();
+        Self { bootstrap_servers, cluster }
+    }
+
+    pub fn config(&self) -> Config {
+        Config::new(&self.bootstrap_servers)
+    }
+
+    pub fn bootstrap_servers(&self) -> &str {
+        &self.bootstrap_servers
+    }
+
+    pub fn is_apache(&self) -> bool {
+        true
+    }
+
+    /// A name for a topic, group or transactional id that no other test or run uses.
+    pub fn unique(&self, prefix: &str) -> String {
+        format!("{prefix}-{:012x}", RandomState::new().hash_one(()) >> 16)
+    }
+
+    /// Creates a topic with a unique name, and gives the name.
+    pub async fn topic(&self, prefix: &str, partitions: i32) -> String {
+        let name = self.unique(prefix);
+        self.create_topic(&name, partitions, &[]).await;
+        name
+    }
+
+    pub async fn create_topic(&self, name: &str, partitions: i32, configs: &[(&str, &str)]) {
+        let mut command = self.topic_command("--create", name);
+        command.arg(format!("--partitions={partitions}"));
+        output(command.args(configs.iter().map(|(key, value)| format!("--config={key}={value}")))).await;
+    }
+
+    pub async fn grow_topic(&self, name: &str, total: i32) {
+        output(self.topic_command("--alter", name).arg(format!("--partitions={total}"))).await;
+    }
+
+    pub async fn delete_topic(&self, name: &str) {
+        output(&mut self.topic_command("--delete", name)).await;
+    }
+
+    fn topic_command(&self, action: &str, name: &str) -> std::process::Command {
+        let mut command = tool("TopicCommand");
+        command.args(["--bootstrap-server", &self.bootstrap_servers, action, "--topic", name]);
+        command
+    }
+
+    /// The brokers of a bed from [`start`](Self::start).
+    pub fn kafka(&self) -> &Arc<Kafka> {
+        match &self.cluster {
+            Backing::Own(kafka) => kafka,
+            _ => panic!("only a bed from Bed::start has brokers of its own"),
+        }
+    }
+
+    /// Shuts a broker down in good order, and waits until it is gone.
+    pub async fn terminate(&self, id: i32) {
+        let kafka = self.kafka().clone();
+        spawn_blocking(move || kafka.terminate(id)).await.unwrap().unwrap();
+    }
+
+    /// Starts a broker again on its old ports and data, and waits until it serves.
+    pub async fn restart(&self, id: i32) {
+        self.restart_together(&[id]).await;
+    }
+
+    /// For when most brokers are down: none can serve until a majority is back.
+    pub async fn restart_together(&self, ids: &[i32]) {
+        let (kafka, ids) = (self.kafka().clone(), ids.to_vec());
+        spawn_blocking(move || kafka.restart(&ids)).await.unwrap().unwrap();
+    }
+}
