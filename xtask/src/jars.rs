@@ -11,6 +11,8 @@ use anyhow::{Context, Result};
 
 use crate::{java, process::run, release};
 
+pub(crate) const SLF4J_VERSION: &str = "1.7.36";
+
 /// The directory with the jars of Kafka `version` and of all that they need. The first call fetches them.
 pub fn directory(version: &str) -> Result<PathBuf> {
     let home = home(version)?;
@@ -51,8 +53,8 @@ fn pom(version: &str) -> Result<String> {
     let broker = if release >= (2, 4) { "kafka_2.13" } else { "kafka_2.12" };
     let mut artifacts = vec![
         ("org.apache.kafka", broker, version),
-        ("org.slf4j", "slf4j-api", "1.7.36"),
-        ("org.slf4j", "slf4j-simple", "1.7.36"),
+        ("org.slf4j", "slf4j-api", SLF4J_VERSION),
+        ("org.slf4j", "slf4j-simple", SLF4J_VERSION),
     ];
     if release >= (4, 0) {
         artifacts.push(("org.apache.kafka", "kafka-tools", version));

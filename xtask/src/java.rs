@@ -58,7 +58,9 @@ pub(crate) fn jvm(version: &str, classes: Option<&Path>) -> Result<Command> {
     let mut installed = Ok(());
     CHECKED.call_once(|| installed = install(Need::Jdk));
     installed?;
-    let class_path = env::join_paths([all_jars(version)?.as_path()].into_iter().chain(classes))?;
+    // Old releases bring a log4j binding that would swallow the log, and the first binding on the path wins.
+    let logger = jars::directory(version)?.join(format!("slf4j-simple-{}.jar", jars::SLF4J_VERSION));
+    let class_path = env::join_paths([logger.as_path(), &all_jars(version)?].into_iter().chain(classes))?;
     let mut command = Command::new("java");
     command.args(FLAGS).arg("-cp").arg(class_path);
     Ok(command)
