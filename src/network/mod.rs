@@ -1,1 +1,197 @@
-//! network
+//! Connections to the brokers, and the metadata that says which broker to ask.
+
+mod connection;
+mod coordinator;
+mod frames;
+mod handshake;
+mod metadata;
+mod offsets;
+mod pipeline;
+mod pool;
+mod refresh;
+mod versions;
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub(crate) use self::{
+    connection::{Connection, ConnectionState, Reply, SendOptions},
+    coordinator::{CoordinatorKind, PerPartition},
+    metadata::{Address, Broker, Metadata, Topic},
+    offsets::{EARLIEST, LATEST},
+    pool::Lane,
+    versions::Versions,
+};
+use self::{pool::Pool, refresh::Refresher};
+use crate::{
+    config::{Config, Settings, keys},
+    error::{Error, ErrorKind, Result},
+    metrics::Meter,
+    protocol::Request,
+    runtime::{self, AbortOnDrop, Runtime, SocketBuffers},
+    types::{Backoff, Role},
+};
+
+/// One client's view of the cluster. Its tasks and sockets end with the last clone, or at `close`.
+#[derive(Clone)]
+pub(crate) struct NetworkClient {
+    context: Arc<Context>,
+    pool: Arc<Pool>,
+    refresh_task: Arc<AbortOnDrop<()>>,
+}
+
+/// What every task of one client shares.
+struct Context {
+    runtime: Runtime,
+    meter: Meter,
+    refresher: Refresher,
+    client_id: String,
+    request_timeout: Duration,
+    api_timeout: Duration,
+    max_idle: Duration,
+    max_reply_bytes: usize,
+    socket_buffers: SocketBuffers,
+    check_cluster: bool,
+    retry_backoff: Backoff,
+    reconnect_backoff: Backoff,
+    setup_timeout: Backoff,
+}
+
+impl NetworkClient {
+    /// Starts fetching metadata in the background.
+    pub(crate) fn new(config: &Config, settings: &Settings, role: Role) -> Result<Self> {
+        let backoff = |first, ceiling| Backoff { first: settings.get(first), ceiling: settings.get(ceiling) };
+        let client_id = settings.get(keys::CLIENT_ID).unwrap_or_default();
+        let context = Arc::new(Context {
+            runtime: Runtime::from_config(config)?,
+            meter: Meter::new(role, &client_id),
+            refresher: Refresher::new(settings, role),
+            client_id,
+            request_timeout: settings.get(keys::REQUEST_TIMEOUT_MS),
+            api_timeout: settings.get(keys::DEFAULT_API_TIMEOUT_MS),
+            max_idle: settings.get(keys::CONNECTIONS_MAX_IDLE_MS),
+            max_reply_bytes: settings.get(keys::RECEIVE_MESSAGE_MAX_BYTES),
+            socket_buffers: SocketBuffers {
+                send: settings.get(keys::SEND_BUFFER_BYTES),
+                receive: settings.get(keys::RECEIVE_BUFFER_BYTES),
+            },
+            check_cluster: settings.get(keys::METADATA_CLUSTER_CHECK_ENABLE),
+            retry_backoff: backoff(keys::RETRY_BACKOFF_MS, keys::RETRY_BACKOFF_MAX_MS),
+            reconnect_backoff: backoff(keys::RECONNECT_BACKOFF_MS, keys::RECONNECT_BACKOFF_MAX_MS),
+            setup_timeout: backoff(
+                keys::SOCKET_CONNECTION_SETUP_TIMEOUT_MS,
+                keys::SOCKET_CONNECTION_SETUP_TIMEOUT_MAX_MS,
+            ),
+        });
+        let pool = Arc::new(Pool::new(context.clone(), settings)?);
+        let refresh_task = Arc::new(AbortOnDrop(context.runtime.spawn(refresh::run(context.clone(), pool.clone()))));
+        Ok(Self { context, pool, refresh_task })
+    }
+
+    /// Waits for the first metadata, so that a wrong address fails early.
+    pub(crate) async fn connect(&self) -> Result<()> {
+        let deadline = self.api_deadline();
+        let mut seen = self.metadata();
+        while seen.brokers.is_empty() {
+            if let Some(failure) = seen.failure.as_ref().filter(|failure| !failure.is_retriable()) {
+                return Err(failure.clone());
+            }
+            seen = match runtime::timeout_at(deadline, self.metadata_after(&seen)).await {
+                Some(newer) => newer,
+                None => return Err(self.timed_out("cannot connect to the cluster", None)),
+            };
+        }
+        Ok(())
+    }
+
+    /// Ends every task and socket at once. Pending and later requests fail.
+    pub(crate) fn close(&self) {
+        self.refresh_task.0.abort();
+        self.pool.close();
+    }
+
+    /// The connection that serves `lane` of a broker. If there is none, this starts one, after any reconnect backoff.
+    pub(crate) fn connection(&self, node: i32, lane: Lane) -> Connection {
+        self.pool.connection(node, lane)
+    }
+
+    /// One attempt: connects if need be, sends, and waits for the reply.
+    pub(crate) async fn call<R: Request>(&self, node: i32, lane: Lane, request: &R) -> Result<R::Response> {
+        self.connection(node, lane).call(request, SendOptions::default()).await
+    }
+
+    /// Asks whichever broker answers first. Several may get the request, so it must change nothing.
+    pub(crate) async fn call_any<R: Request>(&self, request: &R) -> Result<R::Response> {
+        self.pool.ask_any(|connection| async move { connection.call(request, SendOptions::default()).await }).await
+    }
+
+    /// Repeats `attempt` while it fails retriably. `action` says what failed, as in "cannot list groups".
+    pub(crate) async fn retry<T, F: Future<Output = Result<T>>>(
+        &self,
+        deadline: Instant,
+        action: impl fmt::Display,
+        mut attempt: impl FnMut() -> F,
+    ) -> Result<T> {
+        let mut last: Option<Error> = None;
+        let attempts = async {
+            let mut failures = 0;
+            loop {
+                let doubt = last.as_ref().is_some_and(Error::may_have_been_written);
+                match attempt().await.map_err(|error| error.maybe_written(doubt)) {
+                    Err(error) if error.is_retriable() => last = Some(error),
+                    outcome => return outcome,
+                }
+                runtime::sleep(self.retry_wait(failures)).await;
+                failures += 1;
+            }
+        };
+        let outcome = runtime::timeout_at(deadline, attempts).await;
+        // The attempt that the deadline cut short may have reached its broker.
+        outcome.unwrap_or_else(|| Err(self.timed_out(action, last).maybe_written(true)))
+    }
+
+    /// The error for a deadline that passed, with the last failure and the state of the connections.
+    pub(crate) fn timed_out(&self, action: impl fmt::Display, last: Option<Error>) -> Error {
+        let error = match last {
+            Some(last) => last.with_kind(ErrorKind::Timeout).context(format_args!("{action} in time; last failure")),
+            None => Error::new(ErrorKind::Timeout, format_args!("{action} in time")),
+        };
+        self.explain(error)
+    }
+
+    /// Adds what is wrong with the connections now, if anything is.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        let failures = self.pool.failures().into_iter().chain(self.metadata().failure.clone());
+        failures.map(|failure| failure.to_string()).fold(error, |error, failure| {
+            if error.to_string().contains(&failure) { error } else { error.advice(failure) }
+        })
+    }
+
+    /// The pause before a retry that follows `earlier_failures` + 1 failures.
+    pub(crate) fn retry_wait(&self, earlier_failures: u32) -> Duration {
+        self.context.retry_backoff.wait(earlier_failures, self.context.runtime.random())
+    }
+
+    /// `default.api.timeout.ms` from now.
+    pub(crate) fn api_deadline(&self) -> Instant {
+        runtime::now() + self.context.api_timeout
+    }
+
+    pub(crate) fn runtime(&self) -> &Runtime {
+        &self.context.runtime
+    }
+
+    pub(crate) fn meter(&self) -> &Meter {
+        &self.context.meter
+    }
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the client is closed, or its tokio runtime has shut down")
+}
+
+#[cfg(test)]
+mod tests;

@@ -17,7 +17,7 @@ pub(crate) use self::{
 use crate::error::Result;
 
 /// A struct that stands alone, with versions of its own.
-pub(crate) trait Message: Wire + Send + 'static {
+pub(crate) trait Message: Wire + Default + Send + 'static {
     const NAME: &'static str;
     /// The versions that this crate speaks.
     const VERSIONS: RangeInclusive<i16>;

@@ -1,0 +1,311 @@
+//! The handle to one socket, from its dial to its end.
+
+use std::{
+    fmt,
+    marker::PhantomData,
+    ops::RangeInclusive,
+    pin::{Pin, pin},
+    sync::{Arc, Mutex},
+    task::{self, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use tokio::sync::{Notify, mpsc, oneshot};
+
+use super::{
+    Address, Context, closed, pipeline,
+    versions::{Versions, first_release},
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    metrics::Metric,
+    protocol::{Message, Request, frame},
+    runtime::{self, lock},
+};
+
+/// A connection never reconnects. So requests sent through one handle reach the broker in order, and none
+/// arrives after an earlier one was lost.
+#[derive(Clone)]
+pub(crate) struct Connection {
+    pub(super) link: Arc<Link>,
+    queue: mpsc::UnboundedSender<Outgoing>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum ConnectionState {
+    /// Waiting out the reconnect backoff, dialling, or in the handshake.
+    Connecting,
+    Ready(Arc<Versions>),
+    Closed(Error),
+}
+
+/// The far end of a connection. Bootstrap addresses have negative ids.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Peer {
+    pub(super) node: i32,
+    pub(super) address: Address,
+}
+
+/// What the handles, the replies and the task of one connection share.
+pub(super) struct Link {
+    pub(super) context: Arc<Context>,
+    pub(super) peer: Peer,
+    pub(super) status: Mutex<Status>,
+    changed: Notify,
+}
+
+pub(super) struct Status {
+    pub(super) state: ConnectionState,
+    pub(super) throttled_until: Option<Instant>,
+    /// The streak of failures on this lane. It passes from one connection to the next, and a reply ends it.
+    pub(super) trouble: Option<Trouble>,
+    pub(super) awaiting_reply: bool,
+    next_correlation_id: i32,
+}
+
+#[derive(Clone)]
+pub(super) struct Trouble {
+    pub(super) failures: u32,
+    pub(super) last: Error,
+    pub(super) retry_at: Instant,
+}
+
+pub(super) struct Outgoing {
+    pub(super) name: &'static str,
+    pub(super) segments: Vec<Bytes>,
+    /// `None` if no reply will come.
+    pub(super) correlation_id: Option<i32>,
+    pub(super) timeout: Duration,
+    pub(super) outcome: oneshot::Sender<Result<Option<Bytes>>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct SendOptions {
+    /// Narrows the choice, where a field needs a newer version or an id is missing for one.
+    pub(crate) versions: RangeInclusive<i16>,
+    /// How long the broker may hold the request on purpose. It adds to `request.timeout.ms`.
+    pub(crate) broker_wait: Duration,
+    /// If not, the reply is the default value, and comes once the request is written.
+    pub(crate) expects_reply: bool,
+}
+
+impl Default for SendOptions {
+    fn default() -> Self {
+        Self { versions: 0..=i16::MAX, broker_wait: Duration::ZERO, expects_reply: true }
+    }
+}
+
+impl SendOptions {
+    pub(crate) fn versions(versions: RangeInclusive<i16>) -> Self {
+        Self { versions, ..Self::default() }
+    }
+}
+
+impl Connection {
+    pub(super) fn open(context: Arc<Context>, peer: Peer, trouble: Option<Trouble>) -> Self {
+        let (connection, requests) = Self::new(context, peer, ConnectionState::Connecting, trouble);
+        connection.link.context.runtime.spawn(pipeline::run(connection.link.clone(), requests));
+        connection
+    }
+
+    pub(super) fn failed(context: Arc<Context>, peer: Peer, cause: Error) -> Self {
+        Self::new(context, peer, ConnectionState::Closed(cause), None).0
+    }
+
+    fn new(
+        context: Arc<Context>,
+        peer: Peer,
+        state: ConnectionState,
+        trouble: Option<Trouble>,
+    ) -> (Self, mpsc::UnboundedReceiver<Outgoing>) {
+        let status = Status { state, throttled_until: None, trouble, awaiting_reply: false, next_correlation_id: 0 };
+        let (queue, requests) = mpsc::unbounded_channel();
+        let link = Arc::new(Link { context, peer, status: Mutex::new(status), changed: Notify::new() });
+        (Self { link, queue }, requests)
+    }
+
+    /// Waits until the connection is ready, sends, and waits for the reply.
+    pub(crate) async fn call<R: Request>(&self, request: &R, options: SendOptions) -> Result<R::Response> {
+        self.ready().await?;
+        self.send(request, options).await
+    }
+
+    /// Ends within the reconnect backoff and the setup timeout of each address.
+    pub(crate) async fn ready(&self) -> Result<Arc<Versions>> {
+        self.link
+            .wait_for(|state| match state {
+                ConnectionState::Connecting => None,
+                ConnectionState::Ready(versions) => Some(Ok(versions.clone())),
+                ConnectionState::Closed(cause) => Some(Err(cause.clone())),
+            })
+            .await
+    }
+
+    /// Queues the request at once, behind earlier ones. It fails unless the connection is ready.
+    ///
+    /// Dropping the reply withdraws the request if its writing has not begun.
+    pub(crate) fn send<R: Request>(&self, request: &R, options: SendOptions) -> Reply<R> {
+        let (outcome, receiver) = oneshot::channel();
+        let mut version = 0;
+        match self.encode(request, &options, &mut version) {
+            Ok((correlation_id, segments)) => {
+                let correlation_id = options.expects_reply.then_some(correlation_id);
+                let timeout = self.link.context.request_timeout + options.broker_wait;
+                let outgoing = Outgoing { name: R::NAME, segments, correlation_id, timeout, outcome };
+                if let Err(refused) = self.queue.send(outgoing) {
+                    _ = refused.0.outcome.send(Err(self.link.close(closed())));
+                }
+            }
+            Err(error) => _ = outcome.send(Err(error)),
+        }
+        Reply { receiver, link: self.link.clone(), version, request: PhantomData }
+    }
+
+    fn encode<R: Request>(&self, request: &R, options: &SendOptions, version: &mut i16) -> Result<(i32, Vec<Bytes>)> {
+        let peer = &self.link.peer;
+        let mut status = lock(&self.link.status);
+        *version = match &status.state {
+            ConnectionState::Ready(versions) => versions.best_within::<R>(&options.versions).ok_or_else(|| {
+                let release = first_release::<R>(*options.versions.start());
+                peer.error(ErrorKind::Unsupported, format_args!("this {} needs Kafka {release} or later", R::NAME))
+            })?,
+            ConnectionState::Connecting => return Err(peer.error(ErrorKind::Network, "not connected yet")),
+            ConnectionState::Closed(cause) => return Err(cause.clone()),
+        };
+        let correlation_id = status.next_correlation_id;
+        // Negative ids belong to the handshake.
+        status.next_correlation_id = correlation_id.checked_add(1).unwrap_or(0);
+        drop(status);
+        Ok((correlation_id, frame::request(request, *version, correlation_id, &self.link.context.client_id)?))
+    }
+
+    pub(crate) fn state(&self) -> ConnectionState {
+        lock(&self.link.status).state.clone()
+    }
+
+    /// Until when the broker wants no more requests. Those sent meanwhile are held.
+    pub(crate) fn throttled_until(&self) -> Option<Instant> {
+        lock(&self.link.status).throttled_until.filter(|&until| until > runtime::now())
+    }
+
+    /// The last failure on this lane since the broker last answered on it.
+    pub(crate) fn last_failure(&self) -> Option<Error> {
+        lock(&self.link.status).trouble.as_ref().map(|trouble| trouble.last.clone())
+    }
+
+    /// Gives the socket up, as when a request on it is stuck and of no more use. What is pending fails retriably.
+    pub(crate) fn abandon(&self, reason: &str) {
+        self.link.close(self.link.peer.error(ErrorKind::Network, reason));
+    }
+}
+
+impl Link {
+    pub(super) async fn wait_for<T>(&self, test: impl Fn(&ConnectionState) -> Option<T>) -> T {
+        loop {
+            let changed = pin!(self.changed.notified());
+            if let Some(outcome) = test(&lock(&self.status).state) {
+                return outcome;
+            }
+            changed.await;
+        }
+    }
+
+    pub(super) fn set_ready(&self, versions: Versions) {
+        let mut status = lock(&self.status);
+        if matches!(status.state, ConnectionState::Connecting) {
+            status.state = ConnectionState::Ready(Arc::new(versions));
+            self.context.meter.add(Metric::ConnectionsOpened, 1);
+            self.changed.notify_waiters();
+        }
+    }
+
+    /// Closes the connection for a fault, which delays the next dial and casts doubt on the metadata.
+    pub(super) fn fail(&self, cause: Error) -> Error {
+        let mut status = lock(&self.status);
+        if !matches!(status.state, ConnectionState::Closed(_)) {
+            let earlier = status.trouble.as_ref().map_or(0, |trouble| trouble.failures);
+            let wait = self.context.reconnect_backoff.wait(earlier, self.context.runtime.random());
+            status.trouble =
+                Some(Trouble { failures: earlier + 1, last: cause.clone(), retry_at: runtime::now() + wait });
+            match earlier {
+                0 => tracing::warn!(broker = self.peer.node, %cause, "connection failed"),
+                _ => tracing::debug!(broker = self.peer.node, %cause, earlier, "connection failed again"),
+            }
+            self.context.meter.add(Metric::ConnectionFailures, 1);
+            self.context.refresher.request();
+        }
+        drop(status);
+        self.close(cause)
+    }
+
+    /// Returns the cause that counts, which is the first.
+    pub(super) fn close(&self, cause: Error) -> Error {
+        let mut status = lock(&self.status);
+        if let ConnectionState::Closed(first) = &status.state {
+            return first.clone();
+        }
+        status.state = ConnectionState::Closed(cause.clone());
+        self.changed.notify_waiters();
+        cause
+    }
+
+    fn throttle(&self, wait: Duration) {
+        let mut status = lock(&self.status);
+        let now = runtime::now();
+        // Pipelined replies each name the whole wait, so only what extends it is counted.
+        let covered = status.throttled_until.unwrap_or(now).max(now);
+        self.context.meter.add_time(Metric::ThrottleMicros, (now + wait).saturating_duration_since(covered));
+        status.throttled_until = Some(covered.max(now + wait));
+    }
+}
+
+impl Peer {
+    pub(super) fn error(&self, kind: ErrorKind, cause: impl fmt::Display) -> Error {
+        let error = Error::new(kind, format_args!("{self}: {cause}"));
+        if self.node >= 0 { error.with_broker(self.node) } else { error }
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.node {
+            0.. => write!(f, "broker {} at {}", self.node, self.address),
+            _ => write!(f, "bootstrap address {}", self.address),
+        }
+    }
+}
+
+/// The reply to one request. Its error says truthfully whether the request may have reached the broker.
+pub(crate) struct Reply<R> {
+    receiver: oneshot::Receiver<Result<Option<Bytes>>>,
+    link: Arc<Link>,
+    version: i16,
+    request: PhantomData<fn() -> R>,
+}
+
+impl<R> Reply<R> {
+    /// The version in which the request went out.
+    pub(crate) fn version(&self) -> i16 {
+        self.version
+    }
+}
+
+impl<R: Request> Future for Reply<R> {
+    type Output = Result<R::Response>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let outcome = ready!(Pin::new(&mut self.receiver).poll(cx));
+        let Some(body) = outcome.unwrap_or_else(|_| Err(closed().maybe_written(true)))? else {
+            return Poll::Ready(Ok(Default::default()));
+        };
+        let reply = frame::read_response::<R>(body, self.version).map_err(|fault| {
+            let cause = format_args!("cannot decode the reply to {} v{}: {fault}", R::NAME, self.version);
+            self.link.fail(self.link.peer.error(ErrorKind::Protocol, cause)).maybe_written(true)
+        })?;
+        if reply.throttle_ms() > 0 {
+            self.link.throttle(Duration::from_millis(reply.throttle_ms() as u64));
+        }
+        Poll::Ready(Ok(reply))
+    }
+}

@@ -1,0 +1,245 @@
+//! A snapshot of the cluster, and the rules for believing a newer reply. No I/O.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use crate::{
+    error::{Error, ErrorCode},
+    protocol::{
+        Uuid,
+        messages::{MetadataResponse, metadata_response::MetadataResponseTopic},
+    },
+    types::{PartitionInfo, TopicPartition, known_epoch},
+};
+
+/// Before this version a broker may report a stale leader epoch during a reassignment.
+const RELIABLE_EPOCHS_FROM: i16 = 9;
+
+/// Without topic ids, a recreated topic looks like a lagging broker. This many such replies in a row are believed.
+const SETBACKS_BELIEVED: u32 = 5;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Metadata {
+    /// Grows with each snapshot.
+    pub(crate) version: u64,
+    /// The newest request for a refresh that this snapshot answers.
+    pub(crate) ticket: u64,
+    /// Why the last refresh failed, if it did. The rest is then as it was before.
+    pub(crate) failure: Option<Error>,
+    pub(crate) cluster_id: Option<String>,
+    pub(crate) controller: Option<i32>,
+    pub(crate) brokers: BTreeMap<i32, Broker>,
+    pub(crate) topics: BTreeMap<Arc<str>, Arc<Topic>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Address {
+    pub(crate) host: String,
+    pub(crate) port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Broker {
+    pub(crate) address: Address,
+    pub(crate) rack: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Topic {
+    /// Zero if the cluster has no ids. A change between two others means that the topic was recreated.
+    pub(crate) id: Uuid,
+    /// With an error the topic keeps its id and the partitions that it had, but they have no leaders.
+    pub(crate) error: ErrorCode,
+    pub(crate) internal: bool,
+    /// Indexed by partition number.
+    pub(crate) partitions: Vec<PartitionInfo>,
+    former_id: Uuid,
+    setbacks: u32,
+}
+
+impl Metadata {
+    pub(crate) fn topic(&self, name: &str) -> Option<&Topic> {
+        self.topics.get(name).map(|topic| &**topic)
+    }
+
+    pub(crate) fn partition(&self, partition: &TopicPartition) -> Option<&PartitionInfo> {
+        self.topic(partition.topic())?.partitions.get(usize::try_from(partition.partition).ok()?)
+    }
+
+    /// The leader, or the error that says why there is none.
+    pub(crate) fn leader(&self, partition: &TopicPartition) -> Result<i32, ErrorCode> {
+        match (self.topic(partition.topic()).map(|topic| topic.error), self.partition(partition)) {
+            (Some(code), _) if code != ErrorCode::NONE => Err(code),
+            (_, Some(info)) => info.leader.ok_or(ErrorCode::LEADER_NOT_AVAILABLE),
+            (_, None) => Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
+        }
+    }
+
+    /// Zero if it is not known.
+    pub(crate) fn topic_id(&self, name: &str) -> Uuid {
+        self.topic(name).map_or_else(Uuid::default, |topic| topic.id)
+    }
+
+    /// The snapshot after `reply`. It holds the topics that were `asked` for, and any others in the reply.
+    pub(super) fn updated(&self, reply: MetadataResponse, version: i16, asked: &[Arc<str>]) -> Self {
+        let missing = MetadataResponseTopic { error_code: ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, ..Default::default() };
+        let mut reported: BTreeMap<_, _> = asked.iter().map(|name| (name.clone(), missing.clone())).collect();
+        reported.extend(reply.topics.into_iter().filter_map(|mut topic| Some((topic.name.take()?.into(), topic))));
+        let topics = reported.into_iter().map(|(name, report)| {
+            let known = self.topics.get(&name).cloned().unwrap_or_default();
+            let topic = known.updated(report, version >= RELIABLE_EPOCHS_FROM);
+            (name, if topic == *known { known } else { Arc::new(topic) })
+        });
+        let brokers = reply.brokers.into_iter().filter(|broker| broker.node_id >= 0).map(|broker| {
+            (broker.node_id, Broker { address: Address::new(broker.host, broker.port), rack: broker.rack })
+        });
+        Self {
+            topics: topics.collect(),
+            brokers: brokers.collect(),
+            cluster_id: reply.cluster_id.or_else(|| self.cluster_id.clone()),
+            controller: (reply.controller_id >= 0).then_some(reply.controller_id),
+            failure: None,
+            ..*self
+        }
+    }
+
+    /// Takes a broker's word for a newer leader (KIP-951). Returns whether it was news.
+    pub(super) fn apply_hint(&mut self, partition: &TopicPartition, leader: i32, epoch: i32) -> bool {
+        let newer =
+            self.partition(partition).is_some_and(|known| leader >= 0 && known_epoch(epoch) > known.leader_epoch);
+        if let Some(topic) = self.topics.get_mut(partition.topic()).filter(|_| newer) {
+            let info = &mut Arc::make_mut(topic).partitions[partition.partition as usize];
+            (info.leader, info.leader_epoch) = (Some(leader), Some(epoch));
+        }
+        newer
+    }
+}
+
+impl Topic {
+    fn updated(&self, report: MetadataResponseTopic, trust_epochs: bool) -> Self {
+        let id = report.topic_id;
+        if report.error_code != ErrorCode::NONE {
+            let partitions = self.partitions.iter().map(|info| PartitionInfo { leader: None, ..info.clone() });
+            return Self { error: report.error_code, partitions: partitions.collect(), ..*self };
+        }
+        let believe_all = self.setbacks + 1 >= SETBACKS_BELIEVED;
+        if !id.is_zero() && id == self.former_id && !believe_all {
+            return Self { setbacks: self.setbacks + 1, ..self.clone() };
+        }
+        let recreated = match id.is_zero() {
+            true => believe_all,
+            false => id != self.id,
+        };
+        let mut partitions = if recreated { Vec::new() } else { self.partitions.clone() };
+        let mut setback = report.partitions.len() < partitions.len();
+        // A reply may leave partitions out, but a wild index must not size the table.
+        let plausible = 0..(2 * report.partitions.len() + 16).max(partitions.len()) as i32;
+        for report in report.partitions.into_iter().filter(|report| plausible.contains(&report.partition_index)) {
+            let new_numbers = partitions.len() as i32..=report.partition_index;
+            partitions.extend(new_numbers.map(|partition| PartitionInfo { partition, ..PartitionInfo::default() }));
+            let known = &mut partitions[report.partition_index as usize];
+            let leader_epoch = known_epoch(report.leader_epoch).filter(|_| trust_epochs);
+            if leader_epoch.is_some() && leader_epoch < known.leader_epoch {
+                setback = true;
+                continue;
+            }
+            *known = PartitionInfo {
+                partition: report.partition_index,
+                leader: (report.leader_id >= 0).then_some(report.leader_id),
+                leader_epoch,
+                replicas: report.replica_nodes,
+                in_sync_replicas: report.isr_nodes,
+            };
+        }
+        Self {
+            id,
+            error: ErrorCode::NONE,
+            internal: report.is_internal,
+            partitions,
+            former_id: if id == self.id { self.former_id } else { self.id },
+            setbacks: if setback && id.is_zero() { self.setbacks + 1 } else { 0 },
+        }
+    }
+}
+
+impl Address {
+    /// From the wire, where an impossible port becomes 0, which no dial reaches.
+    pub(crate) fn new(host: String, port: i32) -> Self {
+        Self { host, port: port.try_into().unwrap_or(0) }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host.escape_debug(), self.port),
+            false => write!(f, "{}:{}", self.host.escape_debug(), self.port),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::messages::metadata_response::MetadataResponsePartition;
+
+    /// The snapshot after a reply that lists `(index, leader, epoch)` for the topic "t".
+    fn after(before: &Metadata, id: u128, partitions: &[(i32, i32, i32)], version: i16) -> Metadata {
+        let partitions = partitions.iter().map(|&(partition_index, leader_id, leader_epoch)| {
+            MetadataResponsePartition { partition_index, leader_id, leader_epoch, ..Default::default() }
+        });
+        let topic = MetadataResponseTopic {
+            name: Some("t".into()),
+            topic_id: Uuid(id),
+            partitions: partitions.collect(),
+            ..Default::default()
+        };
+        before.updated(MetadataResponse { topics: vec![topic], ..Default::default() }, version, &["t".into()])
+    }
+
+    fn leaders(metadata: &Metadata) -> Vec<Option<i32>> {
+        metadata.topic("t").unwrap().partitions.iter().map(|info| info.leader).collect()
+    }
+
+    #[test]
+    fn a_lower_epoch_is_ignored_and_an_equal_or_absent_one_is_taken() {
+        let known = after(&Metadata::default(), 1, &[(0, 1, 5), (1, 1, 5), (2, 1, 5)], 12);
+        let next = after(&known, 1, &[(0, 2, 4), (1, 2, 5), (2, 2, -1)], 12);
+        assert_eq!(leaders(&next), [Some(1), Some(2), Some(2)]);
+    }
+
+    #[test]
+    fn epochs_of_old_versions_are_not_trusted() {
+        let known = after(&Metadata::default(), 0, &[(0, 1, 5)], 8);
+        assert_eq!(leaders(&after(&known, 0, &[(0, 2, 4)], 8)), [Some(2)]);
+    }
+
+    #[test]
+    fn a_recreated_topic_starts_afresh_and_its_former_self_is_ignored() {
+        let known = after(&Metadata::default(), 1, &[(0, 1, 5), (1, 1, 5)], 12);
+        let recreated = after(&known, 2, &[(0, 3, 0)], 12);
+        assert_eq!(leaders(&recreated), [Some(3)]);
+        assert_eq!(after(&recreated, 1, &[(0, 1, 5), (1, 1, 5)], 12).topic_id("t"), Uuid(2));
+    }
+
+    #[test]
+    fn without_ids_a_lower_epoch_is_believed_once_it_persists() {
+        let known = after(&Metadata::default(), 0, &[(0, 1, 5)], 9);
+        let history = std::iter::successors(Some(known), |before| Some(after(before, 0, &[(0, 2, 0)], 9)));
+        let seen: Vec<_> = history.take(6).map(|metadata| leaders(&metadata)[0].unwrap()).collect();
+        assert_eq!(seen, [1, 1, 1, 1, 1, 2]);
+    }
+
+    #[test]
+    fn a_missing_topic_or_partition_keeps_its_place() {
+        let known = after(&Metadata::default(), 1, &[(0, 1, 5), (1, 2, 5)], 12);
+        assert_eq!(leaders(&after(&known, 1, &[(0, 1, 5)], 12)), [Some(1), Some(2)]);
+        let missing = known.updated(MetadataResponse::default(), 12, &["t".into()]);
+        assert_eq!((leaders(&missing), missing.topic_id("t")), (vec![None, None], Uuid(1)));
+    }
+
+    #[test]
+    fn a_wild_partition_index_is_dropped() {
+        let metadata = after(&Metadata::default(), 1, &[(0, 1, 0), (i32::MAX, 1, 0), (-1, 1, 0)], 12);
+        assert_eq!(leaders(&metadata), [Some(1)]);
+    }
+}

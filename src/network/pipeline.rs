@@ -1,0 +1,212 @@
+//! The task of one connection: it writes requests in order, matches replies to them, and keeps their deadlines.
+
+use std::{
+    collections::VecDeque,
+    io::{self, IoSlice},
+    sync::Arc,
+    time::Instant,
+};
+
+use bytes::{Buf, Bytes};
+use tokio::{
+    io::{AsyncWrite, AsyncWriteExt},
+    sync::mpsc::UnboundedReceiver,
+};
+
+use super::{
+    closed,
+    connection::{ConnectionState, Link, Outgoing},
+    frames::FrameReader,
+    handshake,
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    metrics::Metric,
+    runtime::{self, Socket, lock},
+};
+
+struct Pipeline {
+    link: Arc<Link>,
+    queue: UnboundedReceiver<Outgoing>,
+    /// Taken from the queue, and waiting for a throttle to end.
+    held: Option<Outgoing>,
+    /// Requests whose writing has begun, oldest first, each with its start.
+    in_flight: VecDeque<(Outgoing, Instant)>,
+    /// What is left to write of the newest request. Once this is empty, the socket is flushed.
+    unwritten: Option<VecDeque<Bytes>>,
+    last_progress: Instant,
+}
+
+pub(super) fn run(link: Arc<Link>, queue: UnboundedReceiver<Outgoing>) -> impl Future<Output = ()> {
+    // Made out here, so that its drop reports a task that never got to run, too.
+    let mut pipeline = Pipeline {
+        link: link.clone(),
+        queue,
+        held: None,
+        in_flight: VecDeque::new(),
+        unwritten: None,
+        last_progress: runtime::now(),
+    };
+    async move {
+        tokio::select! {
+            biased;
+            () = link.wait_for(|state| matches!(state, ConnectionState::Closed(_)).then_some(())) => {}
+            outcome = pipeline.connect_and_serve() => match outcome {
+                Ok(()) => _ = link.close(link.peer.error(ErrorKind::Network, "the connection was closed while idle")),
+                Err(cause) => _ = link.fail(cause),
+            },
+        }
+    }
+}
+
+impl Pipeline {
+    async fn connect_and_serve(&mut self) -> Result<()> {
+        let trouble = lock(&self.link.status).trouble.clone();
+        if let Some(trouble) = &trouble {
+            runtime::sleep_until(trouble.retry_at).await;
+        }
+        let failures = trouble.map_or(0, |trouble| trouble.failures);
+        let (mut socket, versions) = handshake::open(&self.link.context, &self.link.peer, failures).await?;
+        self.link.set_ready(versions);
+        self.last_progress = runtime::now();
+        self.serve(&mut socket).await
+    }
+
+    /// Ends well only when the connection is of no more use to anyone.
+    async fn serve(&mut self, socket: &mut Socket) -> Result<()> {
+        let (mut input, mut output) = tokio::io::split(socket);
+        let mut frames = FrameReader::new(self.link.context.max_reply_bytes);
+        loop {
+            let deadline = self.start_held_request();
+            tokio::select! {
+                biased;
+                written = write_some(&mut output, &mut self.unwritten) => match written {
+                    Ok(Some(bytes)) => self.link.context.meter.add(Metric::BytesSent, bytes),
+                    Ok(None) => self.finish_writing(),
+                    Err(cause) => return Err(self.broken(&cause)),
+                },
+                frame = frames.next(&mut input) => match frame {
+                    Ok(frame) => self.deliver(frame)?,
+                    Err(cause) => return Err(self.broken(&cause)),
+                },
+                request = self.queue.recv(), if self.held.is_none() && self.unwritten.is_none() => match request {
+                    Some(request) => self.held = Some(request),
+                    None => return Ok(()),
+                },
+                () = runtime::sleep_until(deadline) => {
+                    self.check_oldest_request()?;
+                    if self.in_flight.is_empty() && self.held.is_none() {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+    }
+
+    /// Returns when to look again: at the end of a throttle, at the oldest request's deadline, or when idle too long.
+    fn start_held_request(&mut self) -> Instant {
+        let now = runtime::now();
+        let mut status = lock(&self.link.status);
+        let throttle = status.throttled_until.filter(|&until| until > now && self.held.is_some());
+        if let Some(mut request) = self.held.take_if(|_| throttle.is_none()).filter(|it| !it.outcome.is_closed()) {
+            self.unwritten = Some(std::mem::take(&mut request.segments).into());
+            self.in_flight.push_back((request, now));
+        }
+        status.awaiting_reply = !self.in_flight.is_empty();
+        drop(status);
+        throttle
+            .into_iter()
+            .chain(self.oldest_deadline())
+            .min()
+            .unwrap_or(self.last_progress + self.link.context.max_idle)
+    }
+
+    /// A broker takes one request at a time, so a request's clock starts only when those before it are answered,
+    /// and when the broker has stopped throttling.
+    fn oldest_deadline(&self) -> Option<Instant> {
+        let (request, started) = self.in_flight.front()?;
+        let throttle = lock(&self.link.status).throttled_until.unwrap_or(*started);
+        Some(self.last_progress.max(*started).max(throttle) + request.timeout)
+    }
+
+    fn check_oldest_request(&self) -> Result<()> {
+        match self.in_flight.front() {
+            Some((request, _)) if self.oldest_deadline() <= Some(runtime::now()) => {
+                self.link.context.meter.add(Metric::RequestTimeouts, 1);
+                let cause = format!("no reply to {} within {} ms", request.name, request.timeout.as_millis());
+                Err(self.link.peer.error(ErrorKind::Timeout, cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn finish_writing(&mut self) {
+        self.unwritten = None;
+        if self.in_flight.back().is_some_and(|(request, _)| request.correlation_id.is_none()) {
+            self.last_progress = runtime::now();
+            self.in_flight.pop_back().map(|(request, _)| request.outcome.send(Ok(None)));
+        }
+    }
+
+    fn deliver(&mut self, mut frame: Bytes) -> Result<()> {
+        let meter = &self.link.context.meter;
+        meter.add(Metric::BytesReceived, frame.len() + 4);
+        let id = frame.try_get_i32().ok();
+        let expected = self.in_flight.front().and_then(|(request, _)| request.correlation_id);
+        let Some((request, started)) = (id.is_some() && id == expected).then(|| self.in_flight.pop_front()).flatten()
+        else {
+            return Err(self.link.peer.error(ErrorKind::Protocol, "a reply belongs to no request"));
+        };
+        self.last_progress = runtime::now();
+        meter.add(Metric::Requests, 1);
+        meter.add_time(Metric::RequestMicros, self.last_progress - started);
+        lock(&self.link.status).trouble = None;
+        _ = request.outcome.send(Ok(Some(frame)));
+        Ok(())
+    }
+
+    fn broken(&self, cause: &io::Error) -> Error {
+        let kind = if cause.kind() == io::ErrorKind::InvalidData { ErrorKind::Protocol } else { ErrorKind::Network };
+        self.link.peer.error(kind, cause)
+    }
+}
+
+impl Drop for Pipeline {
+    /// However the task ends, every request learns why, and whether it may have arrived.
+    fn drop(&mut self) {
+        let cause = self.link.close(closed());
+        if self.unwritten.as_ref().is_some_and(|rest| !rest.is_empty()) {
+            self.in_flight.pop_back().map(|(request, _)| request.outcome.send(Err(cause.clone())));
+        }
+        for (request, _) in self.in_flight.drain(..) {
+            _ = request.outcome.send(Err(cause.clone().maybe_written(true)));
+        }
+        self.queue.close();
+        for request in self.held.take().into_iter().chain(std::iter::from_fn(|| self.queue.try_recv().ok())) {
+            _ = request.outcome.send(Err(cause.clone()));
+        }
+    }
+}
+
+/// One vectored write, giving its size; or the final flush, giving `None`. Cancel-safe.
+async fn write_some(
+    output: &mut (impl AsyncWrite + Unpin),
+    unwritten: &mut Option<VecDeque<Bytes>>,
+) -> io::Result<Option<usize>> {
+    let Some(segments) = unwritten else { return std::future::pending().await };
+    if segments.is_empty() {
+        return output.flush().await.map(|()| None);
+    }
+    let slices: Vec<_> = segments.iter().map(|segment| IoSlice::new(segment)).collect();
+    let written = output.write_vectored(&slices).await?;
+    let mut left = written;
+    while let Some(first) = segments.front_mut() {
+        if first.len() > left {
+            first.advance(left);
+            break;
+        }
+        left -= first.len();
+        segments.pop_front();
+    }
+    if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(Some(written)) }
+}

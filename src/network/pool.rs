@@ -1,0 +1,177 @@
+//! The address of each broker, the connections to it, and the choice of a broker when any will do.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+
+use super::{Address, Connection, ConnectionState, Context, closed, connection::Peer};
+use crate::{
+    config::{Settings, keys},
+    error::{Error, ErrorCode, ErrorKind, Result},
+    runtime::{self, lock},
+};
+
+/// A frozen broker would hold a look-up for a whole request timeout, so after this long the next is asked as well.
+const ASK_NEXT_AFTER: Duration = Duration::from_secs(2);
+
+/// How many known brokers are asked before the bootstrap list. In a large cluster that has moved, all would take minutes.
+const BROKERS_BEFORE_BOOTSTRAP: usize = 3;
+
+/// A broker answers each connection in order, so traffic that must not wait for other traffic has its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lane {
+    /// Metadata, look-ups and admin requests.
+    Control,
+    /// Produce or fetch.
+    Data,
+    /// Group membership and commits, or transactions.
+    Coordinator,
+}
+
+pub(super) struct Pool {
+    context: Arc<Context>,
+    bootstrap_nodes: Vec<i32>,
+    rebootstrap: bool,
+    nodes: Mutex<Nodes>,
+}
+
+#[derive(Default)]
+struct Nodes {
+    addresses: BTreeMap<i32, Address>,
+    connections: BTreeMap<(i32, Lane), Connection>,
+    closed: bool,
+}
+
+impl Pool {
+    pub(super) fn new(context: Arc<Context>, settings: &Settings) -> Result<Self> {
+        let bootstrap = settings.get(keys::BOOTSTRAP_SERVERS).into_iter().map(|(host, port)| Address { host, port });
+        let addresses: BTreeMap<_, _> = (1..).map(|number: i32| -number).zip(bootstrap).collect();
+        if addresses.is_empty() {
+            return Err(Error::new(ErrorKind::Config, "bootstrap.servers is not set"));
+        }
+        Ok(Self {
+            context,
+            bootstrap_nodes: addresses.keys().rev().copied().collect(),
+            rebootstrap: settings.get(keys::METADATA_RECOVERY_STRATEGY) == "rebootstrap",
+            nodes: Mutex::new(Nodes { addresses, ..Nodes::default() }),
+        })
+    }
+
+    pub(super) fn connection(&self, node: i32, lane: Lane) -> Connection {
+        let mut nodes = lock(&self.nodes);
+        let mut trouble = None;
+        if let Some(existing) = nodes.connections.get(&(node, lane)) {
+            let status = lock(&existing.link.status);
+            if !matches!(status.state, ConnectionState::Closed(_)) {
+                return existing.clone();
+            }
+            trouble = status.trouble.clone();
+        }
+        let address = nodes.addresses.get(&node).cloned();
+        let peer = Peer { node, address: address.clone().unwrap_or_default() };
+        if nodes.closed {
+            return Connection::failed(self.context.clone(), peer, closed());
+        }
+        if address.is_none() {
+            self.context.refresher.request();
+            let cause = Error::new(ErrorKind::Network, format_args!("the cluster lists no broker {node}"));
+            return Connection::failed(self.context.clone(), peer, cause.with_broker(node));
+        }
+        let connection = Connection::open(self.context.clone(), peer, trouble);
+        nodes.connections.insert((node, lane), connection.clone());
+        connection
+    }
+
+    /// Learns where a broker is. Connections to an address that it has left are closed.
+    pub(super) fn set_address(&self, node: i32, address: &Address) {
+        let mut nodes = lock(&self.nodes);
+        if node < 0 || nodes.addresses.get(&node) == Some(address) {
+            return;
+        }
+        nodes.addresses.insert(node, address.clone());
+        nodes.connections.retain(|&(other, _), connection| {
+            if other == node {
+                connection.abandon("the broker has moved to another address");
+            }
+            other != node
+        });
+    }
+
+    /// Runs `ask` on one broker after another until one succeeds, or fails for good.
+    pub(super) async fn ask_any<T, F: Future<Output = Result<T>>>(&self, ask: impl Fn(Connection) -> F) -> Result<T> {
+        let mut candidates = self.candidates();
+        let mut pending = FuturesUnordered::new();
+        loop {
+            pending.extend(candidates.pop_front().map(|node| ask(self.connection(node, Lane::Control))));
+            tokio::select! {
+                biased;
+                Some(outcome) = pending.next() => match outcome {
+                    Err(error) if error.is_retriable() => {
+                        if self.rebootstrap && error.code() == Some(ErrorCode::REBOOTSTRAP_REQUIRED) {
+                            candidates.make_contiguous().sort_by_key(|&node| node >= 0);
+                        }
+                        if pending.is_empty() && candidates.is_empty() {
+                            return Err(error);
+                        }
+                    }
+                    outcome => return outcome,
+                },
+                () = runtime::sleep(ASK_NEXT_AFTER), if !candidates.is_empty() => {}
+            }
+        }
+    }
+
+    /// Never empty. The likeliest to answer at once come first.
+    fn candidates(&self) -> VecDeque<i32> {
+        let known: Vec<i32> = self.context.refresher.snapshot().brokers.keys().copied().collect();
+        let bootstrap = if known.is_empty() || self.rebootstrap { self.bootstrap_nodes.clone() } else { Vec::new() };
+        let [mut known, bootstrap] = [known, bootstrap].map(|mut group| {
+            // A random start spreads a fleet of clients over the brokers.
+            let start = self.context.runtime.random() as usize % group.len().max(1);
+            group.rotate_left(start);
+            let nodes = lock(&self.nodes);
+            group.sort_by_cached_key(|&node| nodes.reluctance(node));
+            group
+        });
+        let rest = known.split_off(known.len().min(BROKERS_BEFORE_BOOTSTRAP));
+        [known, bootstrap, rest].concat().into()
+    }
+
+    /// The last failure of each broker that has not answered since.
+    pub(super) fn failures(&self) -> Vec<Error> {
+        let nodes = lock(&self.nodes);
+        let failing = nodes.connections.iter().filter_map(|(&(node, _), it)| Some((node, it.last_failure()?)));
+        failing.collect::<BTreeMap<_, _>>().into_values().collect()
+    }
+
+    pub(super) fn close(&self) {
+        let mut nodes = lock(&self.nodes);
+        nodes.closed = true;
+        for connection in std::mem::take(&mut nodes.connections).into_values() {
+            connection.link.close(closed());
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Nodes {
+    fn reluctance(&self, node: i32) -> u32 {
+        let Some(connection) = self.connections.get(&(node, Lane::Control)) else { return 1 };
+        let status = lock(&connection.link.status);
+        match (&status.trouble, &status.state) {
+            (Some(trouble), _) => trouble.failures.saturating_add(2),
+            (None, ConnectionState::Ready(_)) if !status.awaiting_reply => 0,
+            (None, ConnectionState::Closed(_)) => 1,
+            (None, _) => 2,
+        }
+    }
+}

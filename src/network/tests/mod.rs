@@ -1,0 +1,1 @@
+//! The network client against the embedded cluster.

@@ -1,0 +1,49 @@
+//! Which version of each API to speak on one connection.
+
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use crate::protocol::{Request, messages::*};
+
+/// What a broker offers.
+#[derive(Debug, Default)]
+pub(crate) struct Versions {
+    apis: BTreeMap<i16, RangeInclusive<i16>>,
+    features: BTreeMap<String, i16>,
+}
+
+impl Versions {
+    pub(super) fn new(reply: ApiVersionsResponse) -> Self {
+        Self {
+            apis: reply.api_keys.iter().map(|api| (api.api_key, api.min_version..=api.max_version)).collect(),
+            features: reply.finalized_features.into_iter().map(|it| (it.name, it.max_version_level)).collect(),
+        }
+    }
+
+    /// The highest version of `R` that both sides speak.
+    pub(crate) fn best<R: Request>(&self) -> Option<i16> {
+        self.best_within::<R>(&R::VERSIONS)
+    }
+
+    pub(crate) fn best_within<R: Request>(&self, wanted: &RangeInclusive<i16>) -> Option<i16> {
+        let ranges = [self.apis.get(&R::API_KEY)?, &R::VERSIONS, wanted];
+        let highest = ranges.iter().map(|range| *range.end()).min()?;
+        ranges.iter().all(|range| range.contains(&highest)).then_some(highest)
+    }
+
+    /// The level at which the cluster has turned on a feature such as `transaction.version`; 0 if it has not.
+    pub(crate) fn feature_level(&self, name: &str) -> i16 {
+        self.features.get(name).copied().unwrap_or(0)
+    }
+}
+
+/// The first release of Apache Kafka that offers `R` from `version` on, for the cases that this crate may need.
+pub(super) fn first_release<R: Request>(version: i16) -> &'static str {
+    match (R::API_KEY, version) {
+        (ConsumerGroupHeartbeatRequest::API_KEY | ConsumerGroupDescribeRequest::API_KEY, _) => "4.0",
+        (DescribeTransactionsRequest::API_KEY, _) => "3.0",
+        (InitProducerIdRequest::API_KEY | TxnOffsetCommitRequest::API_KEY, 3..) => "2.5",
+        (OffsetDeleteRequest::API_KEY, _) | (CreateTopicsRequest::API_KEY, 4..) => "2.4",
+        (JoinGroupRequest::API_KEY, 5..) => "2.3",
+        _ => "2.1",
+    }
+}
