@@ -43,12 +43,12 @@ impl Format<Duration> for Millis {
     }
 }
 
-/// Milliseconds, or the given number for "no limit".
+/// Milliseconds, or the given number or 0 for "no limit".
 pub(super) struct MillisOrNever(pub Millis, pub &'static str);
 
 impl Format<Duration> for MillisOrNever {
     fn parse(&self, text: &str) -> Option<Duration> {
-        match text.trim() == self.1 {
+        match [self.1, "0"].contains(&text.trim()) {
             true => Some(Duration::from_millis(*self.0.0.end()).min(LONGEST_TIME)),
             false => self.0.parse(text),
         }
@@ -196,7 +196,7 @@ fn address(text: &str) -> Option<(String, u16)> {
 }
 
 /// Java logs a list as `[a, b]`. The brackets of `[::1]` are an address's own.
-fn items(text: &str) -> impl Iterator<Item = &str> {
+pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
     let text = text.trim();
     let inner = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
     let is_list =

@@ -1,15 +1,37 @@
 //! Kafka properties: what the user gave ([`Config`]), and what one client makes of it ([`Settings`]).
 
+mod foreign;
 mod format;
+pub(crate) mod jaas;
 pub(crate) mod keys;
+#[cfg(test)]
+mod page;
 mod settings;
+mod sources;
+#[cfg(test)]
+mod tests;
 
 use std::{any::Any, collections::BTreeMap, fmt, sync::Arc};
 
-pub(crate) use self::{format::OffsetReset, settings::Settings};
-use crate::{error::Result, types::Role};
+#[cfg(feature = "tls")]
+pub(crate) use self::sources::read_file;
+pub(crate) use self::{
+    format::OffsetReset,
+    settings::{Settings, unsupported},
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    types::Role,
+};
 
 /// Kafka properties under the names that Java's client uses. One value can serve a producer, a consumer and an admin.
+///
+/// docs/configuration.md lists every key. `Debug` hides secrets.
+///
+/// ```
+/// let config = ottla::Config::new("localhost:9092").set("linger.ms", 20);
+/// assert_eq!(config.get("linger.ms"), Some("20"));
+/// ```
 #[derive(Clone, Default)]
 pub struct Config {
     values: BTreeMap<String, String>,
@@ -45,10 +67,14 @@ impl Config {
         self.attachments.iter().rev().find_map(|value| value.downcast_ref())
     }
 
-    /// Checks every property that a client of this role reads.
+    /// Checks every property that a client of this role reads, and logs them.
     pub(crate) fn resolve(&self, role: Role) -> Result<Settings> {
-        Settings::resolve(self, role)
+        Settings::check(self, role).inspect(|settings| settings.log(self, role))
     }
+}
+
+pub(crate) fn invalid(message: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Config, message)
 }
 
 impl fmt::Debug for Config {

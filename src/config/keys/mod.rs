@@ -53,17 +53,23 @@ pub(super) struct About {
 pub(super) trait Setting {
     fn about(&self) -> &About;
     fn accepts(&self, text: &str) -> bool;
+    /// Whether two texts mean one value.
+    fn same(&self, a: &str, b: &str) -> bool;
     fn allowed(&self) -> String;
     fn is_secret(&self) -> bool;
 }
 
-impl<T> Setting for Key<T> {
+impl<T: PartialEq> Setting for Key<T> {
     fn about(&self) -> &About {
         &self.about
     }
 
     fn accepts(&self, text: &str) -> bool {
         self.format.parse(text).is_some()
+    }
+
+    fn same(&self, a: &str, b: &str) -> bool {
+        a == b || self.format.parse(a).is_some_and(|a| Some(a) == self.format.parse(b))
     }
 
     fn allowed(&self) -> String {
@@ -91,5 +97,5 @@ pub(super) fn canonical(name: &str) -> String {
 
 /// The value as a log may show it. A key that we do not know may hold anything.
 pub(super) fn shown<'a>(name: &str, value: &'a str) -> &'a str {
-    if find(name).is_none_or(|key| key.is_secret()) { "[hidden]" } else { value }
+    if find(name).is_none_or(|key| key.is_secret()) { super::settings::HIDDEN } else { value }
 }
