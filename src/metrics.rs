@@ -122,18 +122,29 @@ impl fmt::Debug for Metrics {
 
 /// Where a client's tasks count. Update it per batch or request, never per record.
 #[derive(Clone)]
-pub(crate) struct Meter {
+pub(crate) struct Meter(Arc<Cells>);
+
+struct Cells {
     role: Role,
-    values: Arc<[AtomicU64; TABLE.len()]>,
+    values: [AtomicU64; TABLE.len()],
+    #[cfg(feature = "metrics")]
+    exported: [export::Handle; TABLE.len()],
 }
 
 impl Meter {
     pub(crate) fn new(role: Role, _client_id: &str) -> Self {
-        Self { role, values: Arc::new(std::array::from_fn(|_| AtomicU64::new(0))) }
+        Self(Arc::new(Cells {
+            role,
+            values: std::array::from_fn(|_| AtomicU64::new(0)),
+            #[cfg(feature = "metrics")]
+            exported: std::array::from_fn(|index| export::Handle::register(&TABLE[index], role, _client_id)),
+        }))
     }
 
     pub(crate) fn add(&self, counter: Metric, amount: usize) {
-        self.values[counter as usize].fetch_add(amount as u64, Relaxed);
+        self.0.values[counter as usize].fetch_add(amount as u64, Relaxed);
+        #[cfg(feature = "metrics")]
+        self.0.exported[counter as usize].moved(0, amount as u64);
     }
 
     pub(crate) fn add_time(&self, counter: Metric, time: Duration) {
@@ -141,10 +152,80 @@ impl Meter {
     }
 
     pub(crate) fn set(&self, gauge: Metric, value: u64) {
-        self.values[gauge as usize].store(value, Relaxed);
+        let _before = self.0.values[gauge as usize].swap(value, Relaxed);
+        #[cfg(feature = "metrics")]
+        self.0.exported[gauge as usize].moved(_before, value);
     }
 
     pub(crate) fn snapshot(&self) -> Metrics {
-        Metrics { role: self.role, values: std::array::from_fn(|index| self.values[index].load(Relaxed)) }
+        Metrics { role: self.0.role, values: std::array::from_fn(|index| self.0.values[index].load(Relaxed)) }
+    }
+}
+
+/// Mirrors each change to the recorder of the `metrics` crate, so that no task has to copy snapshots.
+#[cfg(feature = "metrics")]
+mod export {
+    use super::{Cells, Kind, Metric, Relaxed, Role, Row};
+
+    /// Clients with one role and client id share a series. Each adds its changes, so the series is their sum.
+    pub(super) enum Handle {
+        Counter(metrics::Counter),
+        Sum(metrics::Gauge),
+        /// A sum of maximums would mean nothing.
+        Latest(metrics::Gauge),
+        Unused,
+    }
+
+    impl Handle {
+        pub(super) fn register(row: &Row, role: Role, client_id: &str) -> Self {
+            if !row.roles.contains(&role) {
+                return Self::Unused;
+            }
+            let labels = [("role", format!("{role:?}").to_lowercase()), ("client_id", client_id.to_owned())];
+            if row.kind == Kind::Counter {
+                metrics::describe_counter!(row.name, row.meaning);
+                return Self::Counter(metrics::counter!(row.name, &labels));
+            }
+            metrics::describe_gauge!(row.name, row.meaning);
+            let gauge = metrics::gauge!(row.name, &labels);
+            if row.metric == Metric::LongestBetweenPollsMicros { Self::Latest(gauge) } else { Self::Sum(gauge) }
+        }
+
+        pub(super) fn moved(&self, from: u64, to: u64) {
+            match self {
+                _ if from == to => {}
+                Self::Counter(counter) => counter.increment(to.saturating_sub(from)),
+                Self::Sum(gauge) => gauge.increment(to as f64 - from as f64),
+                Self::Latest(gauge) => gauge.set(to as f64),
+                Self::Unused => {}
+            }
+        }
+    }
+
+    impl Drop for Cells {
+        /// A client that is gone holds no memory and has no lag.
+        fn drop(&mut self) {
+            for (handle, value) in self.exported.iter().zip(&self.values) {
+                if let Handle::Sum(_) = handle {
+                    handle.moved(value.load(Relaxed), 0);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_observability_page_lists_every_metric() {
+        let page = include_str!("../docs/observability.md");
+        let rows = TABLE.iter().map(|Row { metric, name, roles, meaning, .. }| {
+            let clients = if roles.len() == 3 { "all".to_owned() } else { format!("{roles:?}").to_lowercase() };
+            format!("| `{metric:?}` | `{name}` | {} | {meaning} |\n", clients.trim_matches(['[', ']']))
+        });
+        let table: String = rows.collect();
+        assert!(page.contains(&format!("|---|\n{table}\n")), "docs/observability.md should have these rows:\n{table}");
     }
 }

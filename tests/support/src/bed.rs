@@ -6,14 +6,17 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use ottla::Config;
+use ottla::{
+    Config, TopicPartition,
+    admin::{Admin, NewTopic},
+};
 use tokio::task::spawn_blocking;
 use xtask::{
     kafka::{Builder, Kafka},
     variables,
 };
 
-use crate::{output, show_events, tool};
+use crate::{PATIENCE, show_events, wait_until};
 
 /// A cluster to test on. Other tests may share it, so take names from [`unique`](Self::unique).
 #[derive(Clone)]
@@ -74,24 +77,28 @@ impl Bed {
         name
     }
 
+    /// Returns when the leader of every partition serves it.
     pub async fn create_topic(&self, name: &str, partitions: i32, configs: &[(&str, &str)]) {
-        let mut command = self.topic_command("--create", name);
-        command.arg(format!("--partitions={partitions}"));
-        output(command.args(configs.iter().map(|(key, value)| format!("--config={key}={value}")))).await;
+        let admin = self.admin().await;
+        let replicas = admin.describe_cluster().await.unwrap().brokers().len().min(3);
+        let topic = NewTopic::new(name).partitions(partitions).replication_factor(replicas as i16);
+        let topic = configs.iter().fold(topic, |topic, (key, value)| topic.config(*key, value));
+        admin.create_topics([topic]).await.all().unwrap();
+        wait_for_leaders(&admin, name, partitions).await;
     }
 
     pub async fn grow_topic(&self, name: &str, total: i32) {
-        output(self.topic_command("--alter", name).arg(format!("--partitions={total}"))).await;
+        let admin = self.admin().await;
+        admin.add_partitions([(name, total)]).await.all().unwrap();
+        wait_for_leaders(&admin, name, total).await;
     }
 
     pub async fn delete_topic(&self, name: &str) {
-        output(&mut self.topic_command("--delete", name)).await;
+        self.admin().await.delete_topics([name]).await.all().unwrap();
     }
 
-    fn topic_command(&self, action: &str, name: &str) -> std::process::Command {
-        let mut command = tool("TopicCommand");
-        command.args(["--bootstrap-server", &self.bootstrap_servers, action, "--topic", name]);
-        command
+    pub async fn admin(&self) -> Admin {
+        Admin::builder(&self.config()).timeout(PATIENCE).connect().await.unwrap()
     }
 
     /// The brokers of a bed from [`start`](Self::start).
@@ -118,4 +125,9 @@ impl Bed {
         let (kafka, ids) = (self.kafka().clone(), ids.to_vec());
         spawn_blocking(move || kafka.restart(&ids)).await.unwrap().unwrap();
     }
+}
+
+async fn wait_for_leaders(admin: &Admin, topic: &str, count: i32) {
+    let partitions: Vec<_> = (0..count).map(|number| TopicPartition::new(topic, number)).collect();
+    wait_until("the topic's leaders", async || admin.beginning_offsets(partitions.clone()).await.all().is_ok()).await;
 }

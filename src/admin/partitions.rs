@@ -1,0 +1,105 @@
+//! The offsets of partitions, and deleting their oldest records.
+
+use std::collections::BTreeMap;
+
+use super::{Admin, Outcomes, call::Call};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    network::{EARLIEST, LATEST},
+    protocol::messages::{
+        DeleteRecordsRequest,
+        delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic},
+    },
+    types::{IsolationLevel, OffsetAndTimestamp, TopicPartition, by_topic},
+};
+
+impl Admin {
+    /// The offset at which each partition's log starts.
+    pub async fn beginning_offsets(
+        &self,
+        partitions: impl IntoIterator<Item = TopicPartition>,
+    ) -> Outcomes<TopicPartition, i64> {
+        let times = partitions.into_iter().map(|partition| (partition, EARLIEST)).collect();
+        Call::new(self).offsets(times, IsolationLevel::ReadUncommitted).await.try_map(boundary)
+    }
+
+    /// The offset after the last record that a reader with this isolation can see.
+    pub async fn end_offsets(
+        &self,
+        partitions: impl IntoIterator<Item = TopicPartition>,
+        isolation: IsolationLevel,
+    ) -> Outcomes<TopicPartition, i64> {
+        let times = partitions.into_iter().map(|partition| (partition, LATEST)).collect();
+        Call::new(self).offsets(times, isolation).await.try_map(boundary)
+    }
+
+    /// Each partition's first record at or after a time, in milliseconds since the Unix epoch; `None` if no record is
+    /// that late. A time before the epoch finds the first record.
+    pub async fn offsets_for_times(
+        &self,
+        times: impl IntoIterator<Item = (TopicPartition, i64)>,
+    ) -> Outcomes<TopicPartition, Option<OffsetAndTimestamp>> {
+        let times = times.into_iter().map(|(partition, time)| (partition, time.max(0))).collect();
+        Call::new(self).offsets(times, IsolationLevel::ReadUncommitted).await
+    }
+
+    /// Deletes each partition's records below an offset, for good, and gives the offset at which its log now starts.
+    ///
+    /// An offset past the end has the code `OFFSET_OUT_OF_RANGE`. A negative one is `InvalidUse`.
+    pub async fn delete_records(
+        &self,
+        before: impl IntoIterator<Item = (TopicPartition, i64)>,
+    ) -> Outcomes<TopicPartition, i64> {
+        let call = &Call::new(self);
+        // On the wire -1 means every record, which nobody should get from a slip in arithmetic.
+        let (before, negative): (BTreeMap<_, _>, BTreeMap<_, _>) =
+            before.into_iter().partition(|(_, offset)| *offset >= 0);
+        let before = &before;
+        let delete = |leader, partitions: Vec<TopicPartition>, _| async move {
+            let row =
+                |key: &TopicPartition| DeleteRecordsPartition { partition_index: key.partition, offset: before[key] };
+            let topics = by_topic(partitions.iter().map(|key| (key, row(key)))).into_iter();
+            let topics =
+                topics.map(|(name, partitions)| DeleteRecordsTopic { name: name.into(), partitions }).collect();
+            let reply = call.ask(leader, &DeleteRecordsRequest { topics, timeout_ms: call.broker_wait_ms() }).await?;
+            let answers = reply.topics.iter().flat_map(|topic| {
+                topic.partitions.iter().map(|row| {
+                    let partition = TopicPartition::new(&*topic.name, row.partition_index);
+                    let checked = row.error_code.check(format_args!("cannot delete records of {partition}"));
+                    (partition, checked.map(|()| row.low_watermark))
+                })
+            });
+            Ok(answers.collect())
+        };
+        let mut outcomes = call.at_leaders(before.keys().cloned().collect(), delete).await;
+        outcomes.0.extend(negative.into_iter().map(|(key, offset)| (key.clone(), Err(negative_offset(&key, offset)))));
+        outcomes
+    }
+}
+
+impl Call<'_> {
+    pub(super) async fn offsets(
+        &self,
+        times: BTreeMap<TopicPartition, i64>,
+        isolation: IsolationLevel,
+    ) -> Outcomes<TopicPartition, Option<OffsetAndTimestamp>> {
+        let times = &times;
+        let look_up = |leader, partitions: Vec<TopicPartition>, metadata: std::sync::Arc<_>| async move {
+            let times = partitions.into_iter().map(|partition| (partition.clone(), times[&partition])).collect();
+            let answers = async { Ok(self.network.list_offsets_at(leader, &metadata, &times, isolation).await) };
+            Ok(Vec::from_iter(self.within("a request for offsets", answers).await?))
+        };
+        self.at_leaders(times.keys().cloned().collect(), look_up).await
+    }
+}
+
+/// A log always has a start and an end.
+pub(super) fn boundary(partition: &TopicPartition, found: Option<OffsetAndTimestamp>) -> Result<i64> {
+    let none = || Error::new(ErrorKind::Protocol, format_args!("the leader gives no offset for {partition}"));
+    found.map(|found| found.offset).ok_or_else(none)
+}
+
+pub(super) fn negative_offset(partition: &TopicPartition, offset: i64) -> Error {
+    Error::new(ErrorKind::InvalidUse, format_args!("the offset {offset} for {partition} is negative"))
+        .with_partition(partition)
+}

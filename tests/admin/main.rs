@@ -1,0 +1,3 @@
+//! The admin client, lag and the offsets topic.
+
+mod topics;
