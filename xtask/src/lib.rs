@@ -19,6 +19,8 @@ pub mod variables {
     pub const KAFKA: &str = "OTTLA_TEST_KAFKA";
     /// If set, the long test matrices run too.
     pub const FULL: &str = "OTTLA_TEST_FULL";
+    /// The range of seeds that the simulation runs, as `FROM..TO`.
+    pub const SEEDS: &str = "OTTLA_TEST_SEEDS";
 }
 
 /// The release that brokers run unless a test asks for another.

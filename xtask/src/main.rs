@@ -22,6 +22,12 @@ enum Command {
         /// Run only the tests with one of these in their names
         filters: Vec<String>,
     },
+    /// Run the seeded simulation over many seeds
+    Simulate {
+        /// The seeds to run
+        #[arg(value_name = "FROM..TO", default_value = "0..50000")]
+        seeds: String,
+    },
     /// Run Apache Kafka on loopback, in the background
     #[command(subcommand)]
     Kafka(KafkaCommand),
@@ -56,6 +62,10 @@ enum KafkaCommand {
 fn main() -> Result<()> {
     match Command::parse() {
         Command::Test { full, kafka, filters } => test(full, &kafka, &filters),
+        Command::Simulate { seeds } => {
+            let arguments = ["test", "--all-features", "--lib", "simulation", "--", "--nocapture"];
+            run(cargo().args(arguments).env(variables::SEEDS, seeds))
+        }
         Command::Kafka(KafkaCommand::Up { owner: false, .. }) => background::up(),
         Command::Kafka(KafkaCommand::Up { brokers, kafka, settings, owner: true }) => {
             let mut builder = Kafka::builder().version(&kafka).brokers(brokers).steady();
@@ -71,17 +81,17 @@ fn main() -> Result<()> {
 }
 
 fn test(full: bool, version: &str, filters: &[String]) -> Result<()> {
-    let cargo_test = || {
-        let mut cargo = process::Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-        cargo.current_dir(root()).args(["test", "--workspace", "--all-features"]);
-        cargo
-    };
+    const EVERYTHING: [&str; 3] = ["test", "--workspace", "--all-features"];
     // A missing JDK should show before the long build, and the brokers should not compete with it.
     xtask::jars::directory(version)?;
-    run(cargo_test().arg("--no-run"))?;
+    run(cargo().args(EVERYTHING).arg("--no-run"))?;
 
-    let mut tests = cargo_test();
-    tests.args(["--no-fail-fast", "--", "--include-ignored"]).args(filters).env(variables::KAFKA, version);
+    let mut tests = cargo();
+    tests
+        .args(EVERYTHING)
+        .args(["--no-fail-fast", "--", "--include-ignored"])
+        .args(filters)
+        .env(variables::KAFKA, version);
     if full {
         tests.env(variables::FULL, "1");
     }
@@ -91,4 +101,10 @@ fn test(full: bool, version: &str, filters: &[String]) -> Result<()> {
     eprintln!("Starting three brokers of Apache Kafka {version}");
     let kafka = Kafka::builder().version(version).brokers(3).steady().start()?;
     run(tests.env(variables::BOOTSTRAP, kafka.bootstrap_servers()))
+}
+
+fn cargo() -> process::Command {
+    let mut cargo = process::Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(root());
+    cargo
 }

@@ -9,6 +9,7 @@ use std::{
 use ottla::{
     Config, TopicPartition,
     admin::{Admin, NewTopic},
+    testing::Cluster,
 };
 use tokio::task::spawn_blocking;
 use xtask::{
@@ -27,11 +28,18 @@ pub struct Bed {
 
 #[derive(Clone)]
 enum Backing {
+    Embedded(Cluster),
     Shared,
     Own(Arc<Kafka>),
 }
 
 impl Bed {
+    /// Three embedded nodes on loopback, for this test alone.
+    pub async fn start_embedded() -> Self {
+        let cluster = Cluster::start(3).await.unwrap();
+        Self::new(cluster.bootstrap_servers().to_string(), Backing::Embedded(cluster))
+    }
+
     /// Three Apache brokers: those that the environment names, or else ones that this test binary starts once.
     pub async fn apache() -> Self {
         static STARTED: LazyLock<Kafka> = LazyLock::new(|| Kafka::builder().brokers(3).steady().start().unwrap());
@@ -62,7 +70,14 @@ impl Bed {
     }
 
     pub fn is_apache(&self) -> bool {
-        true
+        self.embedded().is_none()
+    }
+
+    pub fn embedded(&self) -> Option<&Cluster> {
+        match &self.cluster {
+            Backing::Embedded(cluster) => Some(cluster),
+            _ => None,
+        }
     }
 
     /// A name for a topic, group or transactional id that no other test or run uses.

@@ -4,6 +4,7 @@
 //! Everything here panics on failure, as a test should. `OTTLA_TEST_LOG=debug` shows the client's events.
 
 mod bed;
+pub mod history;
 mod process;
 
 use std::{
@@ -34,7 +35,8 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 macro_rules! behaviour {
     ($($test:ident),+ $(,)?) => {$(
         mod $test {
-            $crate::test_on!(apache, $test, ignore = "needs Apache Kafka: cargo xtask test");
+            $crate::test_on!(start_embedded as embedded, $test);
+            $crate::test_on!(apache as apache, $test, ignore = "needs Apache Kafka: cargo xtask test");
         }
     )+};
 }
@@ -44,7 +46,7 @@ macro_rules! behaviour {
 macro_rules! apache {
     ($($test:ident),+ $(,)?) => {$(
         mod $test {
-            $crate::test_on!(apache, $test, ignore = "needs Apache Kafka: cargo xtask test");
+            $crate::test_on!(apache as apache, $test, ignore = "needs Apache Kafka: cargo xtask test");
         }
     )+};
 }
@@ -52,10 +54,10 @@ macro_rules! apache {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! test_on {
-    ($bed:ident, $test:ident $(, $attribute:meta)?) => {
+    ($bed:ident as $name:ident, $test:ident $(, $attribute:meta)?) => {
         #[test]
         $(#[$attribute])?
-        fn $bed() -> impl ::std::process::Termination {
+        fn $name() -> impl ::std::process::Termination {
             $crate::run(async { super::$test($crate::Bed::$bed().await).await })
         }
     };

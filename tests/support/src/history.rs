@@ -1,0 +1,1 @@
+//! The invariants that a history of sends and polls must keep.
