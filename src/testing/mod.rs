@@ -29,6 +29,8 @@ mod faults;
 mod intercept;
 mod listener;
 mod server;
+#[cfg(test)]
+mod tests;
 
 use std::{fmt, sync::Arc};
 

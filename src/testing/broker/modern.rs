@@ -116,11 +116,12 @@ impl ModernGroup {
         };
         let member = &mut self.members[index];
         if request.member_epoch == 0 {
-            if member.epoch == STEP_OUT {
+            if request.instance_id.is_some() {
+                // Even the member that holds the instance id must step out before it joins again.
+                require!(member.epoch == STEP_OUT, UNRELEASED_INSTANCE_ID);
                 (member.id, member.client_id) = (request.member_id.clone(), call.client_id.clone());
                 (member.epoch, member.previous_epoch) = (0, 0);
             }
-            require!(member.id == request.member_id, UNRELEASED_INSTANCE_ID);
             return Ok(index);
         }
         require!(member.id == request.member_id, FENCED_INSTANCE_ID);

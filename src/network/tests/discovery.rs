@@ -1,0 +1,108 @@
+//! Metadata from brokers that lag, and look-ups while brokers are dead.
+
+use std::collections::BTreeSet;
+
+use super::*;
+use crate::network::CoordinatorKind;
+
+fn reporting(leader: i32, epoch: i32) -> Action<MetadataRequest> {
+    Action::edit(move |reply: &mut MetadataResponse| {
+        let partition = &mut reply.topics[0].partitions[0];
+        (partition.leader_id, partition.leader_epoch) = (leader, epoch);
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lagging_broker_cannot_bring_an_old_leader_back() {
+    let cluster = Cluster::in_memory(3);
+    let (client, partition) = tracking_orders(&cluster).await;
+    cluster.move_leader(&partition, 2).unwrap();
+    assert_eq!(refreshed(&client).await.leader(&partition), Ok(2));
+    for _ in 0..10 {
+        cluster.on_next(reporting(1, 0));
+        assert_eq!(refreshed(&client).await.leader(&partition), Ok(2));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_leader_that_moves_with_an_equal_or_absent_epoch_is_followed() {
+    let cluster = Cluster::in_memory(3);
+    let (client, partition) = tracking_orders(&cluster).await;
+    for (leader, epoch) in [(2, 0), (3, -1)] {
+        cluster.on_next(reporting(leader, epoch));
+        assert_eq!(refreshed(&client).await.leader(&partition), Ok(leader));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn epochs_from_before_metadata_version_9_are_not_trusted() {
+    let cluster = Cluster::in_memory(3);
+    cluster.act_as(Release::V2_1);
+    let (client, partition) = tracking_orders(&cluster).await;
+    for (leader, epoch) in [(2, 9), (3, 4)] {
+        cluster.on_next(reporting(leader, epoch));
+        assert_eq!(refreshed(&client).await.leader(&partition), Ok(leader));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn metadata_is_refreshed_by_age() {
+    let cluster = Cluster::in_memory(3);
+    let (client, partition) = tracking_orders(&cluster).await;
+    cluster.move_leader(&partition, 3).unwrap();
+    runtime::sleep(290 * SECOND).await;
+    assert_eq!(client.metadata().leader(&partition), Ok(1));
+    runtime::sleep(20 * SECOND).await;
+    assert_eq!(client.metadata().leader(&partition), Ok(3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refresh_does_not_wait_for_a_frozen_broker() {
+    let cluster = Cluster::in_memory(3);
+    let (client, _) = tracking_orders(&cluster).await;
+    let start = runtime::now();
+    cluster.on_next::<MetadataRequest>(Action::DropRequest);
+    assert!(refreshed(&client).await.failure.is_none());
+    assert!(runtime::now() < start + 10 * SECOND);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_coordinator_is_found_through_whichever_broker_lives() {
+    for survivor in 1..=3 {
+        let cluster = Cluster::in_memory(3);
+        let client = connected(&cluster.config()).await;
+        client.find_coordinator(CoordinatorKind::Group, "billing").await.unwrap();
+        (1..=3).filter(|&id| id != survivor).for_each(|id| cluster.stop_broker(id).unwrap());
+        assert_eq!(client.find_coordinator(CoordinatorKind::Group, "billing").await.unwrap(), survivor);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_look_up_is_retried_with_jitter_until_its_deadline_however_many_attempts_that_takes() {
+    let cluster = Cluster::in_memory(1);
+    let client = connected(&cluster.config()).await;
+    cluster.intercept::<FindCoordinatorRequest>(|_| Action::Fail(ErrorCode::COORDINATOR_NOT_AVAILABLE));
+    let deadline = runtime::now() + 100 * SECOND;
+    let find = || client.find_coordinator(CoordinatorKind::Group, "billing");
+    let error = client.retry(deadline, "cannot find it", find).await.unwrap_err();
+
+    assert_eq!((error.kind(), error.code()), (ErrorKind::Timeout, Some(ErrorCode::COORDINATOR_NOT_AVAILABLE)));
+    assert!((deadline..deadline + SECOND).contains(&runtime::now()));
+    let seen = cluster.seen::<FindCoordinatorRequest>();
+    assert!((80..150).contains(&seen.len()), "{} attempts", seen.len());
+    let late_pauses: BTreeSet<_> = seen[20..].windows(2).map(|pair| pair[1].at - pair[0].at).collect();
+    assert!(late_pauses.len() > 10, "{late_pauses:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_starts_before_the_cluster_connects_once_it_is_up() {
+    let cluster = Cluster::in_memory(1);
+    cluster.stop_broker(1).unwrap();
+    let start_later = async {
+        runtime::sleep(40 * SECOND).await;
+        cluster.start_broker(1).unwrap();
+    };
+    let config = cluster.config();
+    let (client, ()) = tokio::join!(connected(&config), start_later);
+    ping(&client, 1).await.unwrap();
+}

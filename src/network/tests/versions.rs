@@ -1,0 +1,81 @@
+//! Old brokers, and odd sets of versions.
+
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::{
+    protocol::Uuid,
+    types::{GroupMetadata, OffsetAndMetadata},
+};
+
+fn versions_offered(cluster: &Cluster) -> Vec<i16> {
+    cluster.seen::<ApiVersionsRequest>().iter().map(|seen| seen.version).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_api_versions_is_repeated_in_a_version_that_the_broker_has() {
+    for (release, offered, metadata) in [
+        (Release::V2_1, &[5, 0][..], 7),
+        (Release::V2_6, &[5, 3], 9),
+        (Release::V3_9, &[5, 4], 12),
+        (Release::V4_4, &[5], 13),
+    ] {
+        let cluster = Cluster::in_memory(1);
+        cluster.act_as(release);
+        connected(&cluster.config()).await;
+        assert_eq!(versions_offered(&cluster), offered);
+        assert_eq!(cluster.seen::<MetadataRequest>()[0].version, metadata);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reset_on_a_new_api_versions_is_answered_with_an_older_one() {
+    for newest in [3, 0] {
+        let cluster = Cluster::in_memory(1);
+        cluster.intercept::<ApiVersionsRequest>(
+            move |seen| if seen.version > newest { Action::Close } else { Action::Pass },
+        );
+        connected(&cluster.config()).await;
+        assert_eq!(versions_offered(&cluster).last(), Some(&newest));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_connection_agrees_its_own_versions() {
+    let cluster = Cluster::in_memory(2);
+    let client = connected(&cluster.config()).await;
+    ping(&client, 1).await.unwrap();
+    cluster.limit_version::<ListGroupsRequest>(2);
+    ping(&client, 2).await.unwrap();
+    assert_eq!(cluster.seen::<ListGroupsRequest>().iter().map(|seen| seen.version).collect::<Vec<_>>(), [5, 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_api_that_the_broker_lacks_names_the_release_that_has_it() {
+    let cluster = Cluster::in_memory(1);
+    cluster.act_as(Release::V3_9);
+    let client = connected(&cluster.config()).await;
+    let error = client.call(1, Lane::Data, &ConsumerGroupHeartbeatRequest::default()).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains("Kafka 4.0") && !error.is_retriable(), "{error}");
+    ping(&client, 1).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_without_an_id_is_committed_by_name() {
+    for (has_ids, version) in [(true, 10), (false, 9)] {
+        let cluster = Cluster::in_memory(1);
+        if !has_ids {
+            let erase =
+                |reply: &mut MetadataResponse| reply.topics.iter_mut().for_each(|t| t.topic_id = Uuid::default());
+            cluster.intercept::<MetadataRequest>(move |_| Action::edit(erase));
+        }
+        let (client, partition) = tracking_orders(&cluster).await;
+        let offsets = BTreeMap::from([(partition.clone(), OffsetAndMetadata::new(7))]);
+        let connection = client.connection(1, Lane::Coordinator);
+        client.commit_offsets(&connection, &GroupMetadata::new("billing"), &offsets).await.unwrap();
+
+        assert_eq!(cluster.seen::<OffsetCommitRequest>()[0].version, version);
+        assert_eq!(cluster.committed("billing", &partition), Some(OffsetAndMetadata::new(7)));
+    }
+}
