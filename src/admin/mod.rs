@@ -8,6 +8,8 @@ mod offsets_topic;
 mod outcomes;
 mod partitions;
 mod report;
+#[cfg(test)]
+mod tests;
 mod topics;
 
 use std::{fmt, time::Duration};
