@@ -9,6 +9,7 @@ pub(super) const IGNORED: &[(&str, &str)] = &[
         "auto.include.jmx.reporter block.on.buffer.full bootstrap.controllers bootstrap.resolve.timeout.ms
         buffer.memory.allocation.strategy enable.metrics.push interceptor.classes internal. key.deserializer
         key.deserializer. key.serializer key.serializer. metadata.fetch.timeout.ms metric.reporters metrics.
+        metadata.recovery.rebootstrap.trigger.ms
         partitioner.rack.aware share. timeout.ms transaction.two.phase.commit.enable value.deserializer
         value.deserializer. value.serializer value.serializer. deserializer.encoding serializer.encoding
         ssl.keymanager.algorithm ssl.secure.random.implementation sasl.kerberos. sasl.login.connect.timeout.ms

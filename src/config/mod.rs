@@ -13,7 +13,6 @@ mod tests;
 
 use std::{any::Any, collections::BTreeMap, fmt, sync::Arc};
 
-#[cfg(feature = "tls")]
 pub(crate) use self::sources::read_file;
 pub(crate) use self::{
     format::OffsetReset,

@@ -24,6 +24,9 @@ use crate::{
     runtime::{self, lock},
 };
 
+/// A failure that goes on is logged this often.
+const SUMMARY_EVERY: Duration = Duration::from_secs(60);
+
 /// A connection never reconnects. So requests sent through one handle reach the broker in order, and none
 /// arrives after an earlier one was lost.
 #[derive(Clone)]
@@ -69,6 +72,7 @@ pub(super) struct Trouble {
     pub(super) failures: u32,
     pub(super) last: Error,
     pub(super) retry_at: Instant,
+    logged_at: Instant,
 }
 
 pub(super) struct Outgoing {
@@ -211,10 +215,10 @@ impl Link {
         }
     }
 
-    pub(super) fn set_ready(&self, versions: Versions) {
+    pub(super) fn set_ready(&self, versions: Arc<Versions>) {
         let mut status = lock(&self.status);
         if matches!(status.state, ConnectionState::Connecting) {
-            status.state = ConnectionState::Ready(Arc::new(versions));
+            status.state = ConnectionState::Ready(versions);
             self.context.meter.add(Metric::ConnectionsOpened, 1);
             self.changed.notify_waiters();
         }
@@ -226,17 +230,31 @@ impl Link {
         if !matches!(status.state, ConnectionState::Closed(_)) {
             let earlier = status.trouble.as_ref().map_or(0, |trouble| trouble.failures);
             let wait = self.context.reconnect_backoff.wait(earlier, self.context.runtime.random());
-            status.trouble =
-                Some(Trouble { failures: earlier + 1, last: cause.clone(), retry_at: runtime::now() + wait });
-            match earlier {
-                0 => tracing::warn!(broker = self.peer.node, %cause, "connection failed"),
-                _ => tracing::debug!(broker = self.peer.node, %cause, earlier, "connection failed again"),
-            }
+            let logged_at = self.log_failure(status.trouble.as_ref(), &cause);
+            let retry_at = runtime::now() + wait;
+            status.trouble = Some(Trouble { failures: earlier + 1, last: cause.clone(), retry_at, logged_at });
             self.context.meter.add(Metric::ConnectionFailures, 1);
             self.context.refresher.request();
         }
         drop(status);
         self.close(cause)
+    }
+
+    /// Warns of the first failure and of a new kind, and then only now and again. Returns when it last warned.
+    fn log_failure(&self, before: Option<&Trouble>, cause: &Error) -> Instant {
+        let (broker, now) = (self.peer.node, runtime::now());
+        let problem = |error: &Error| Some(error.diagnosis()?.failures().next()?.problem());
+        match before.filter(|before| problem(&before.last) == problem(cause)) {
+            None => tracing::warn!(broker, %cause, "connection failed"),
+            Some(before) if now >= before.logged_at + SUMMARY_EVERY => {
+                tracing::warn!(broker, %cause, failures = before.failures + 1, "connection is still failing");
+            }
+            Some(before) => {
+                tracing::debug!(broker, %cause, failures = before.failures + 1, "connection failed again");
+                return before.logged_at;
+            }
+        }
+        now
     }
 
     /// Returns the cause that counts, which is the first.

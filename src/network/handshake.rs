@@ -1,111 +1,198 @@
 //! From a host name to a socket that is ready for requests.
 
-use std::{io, net::SocketAddr};
+use std::{
+    io,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use bytes::{Buf, Bytes};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Context, connection::Peer, frames::FrameReader, versions::Versions};
+use super::{Context, connection::Peer, login, symptoms, versions::Versions};
 use crate::{
-    error::{Error, ErrorCode, ErrorKind, Result},
-    protocol::{Message, Request, frame, messages::ApiVersionsRequest},
+    error::{ErrorCode, Result},
+    protocol::{
+        Message, Request, frame,
+        messages::{ApiVersionsRequest, MetadataRequest},
+    },
     runtime::{self, Socket},
+    security::{Failure, Problem, Stage},
 };
 
 /// No reply of a handshake comes near this, while the first bytes of most other protocols, read as a size, pass it.
-const MAX_REPLY_BYTES: usize = 1 << 20;
+const MAX_REPLY_BYTES: u32 = 1 << 20;
 
 /// Some proxies reset the connection on an ApiVersions that they do not know. Version 3 still has the features.
 const FIRST_OFFERS: [i16; 3] = [*ApiVersionsRequest::VERSIONS.end(), 3, 0];
 
 const CORRELATION_ID: i32 = -1;
 
-/// Resolves the name afresh, and tries each of its addresses. `failures` is how many dials in a row have failed.
-pub(super) async fn open(context: &Context, peer: &Peer, failures: u32) -> Result<(Socket, Versions)> {
-    let limit = context.setup_timeout.wait(failures, context.runtime.random());
-    let no_answer = |from: &str| peer.error(ErrorKind::Network, format!("no answer{from} in {} ms", limit.as_millis()));
-
-    let lookup = context.runtime.resolve(&peer.address.host, peer.address.port);
-    let mut addresses = runtime::timeout_at(runtime::now() + limit, lookup)
-        .await
-        .ok_or_else(|| no_answer(" from DNS"))?
-        .map_err(|cause| peer.error(ErrorKind::Network, format_args!("the name does not resolve: {cause}")))?;
-    let first = failures as usize % addresses.len().max(1);
-    addresses.rotate_left(first);
-
-    let mut last = peer.error(ErrorKind::Network, "the name has no address");
-    for address in addresses {
-        match runtime::timeout_at(runtime::now() + limit, dial(context, peer, address)).await {
-            Some(Err(failure)) if failure.is_retriable() => last = failure,
-            Some(outcome) => return outcome,
-            None => last = no_answer(""),
-        }
-    }
-    Err(last)
+pub(super) struct Opened {
+    pub(super) socket: Socket,
+    pub(super) versions: Versions,
+    /// When the SASL session must be renewed.
+    pub(super) renew_at: Option<Instant>,
 }
 
-async fn dial(context: &Context, peer: &Peer, address: SocketAddr) -> Result<(Socket, Versions)> {
-    let failed = |cause: io::Error| peer.error(ErrorKind::Network, cause);
-    let mut offers = FIRST_OFFERS.into_iter().peekable();
-    loop {
-        let mut socket = context.runtime.connect(address, context.socket_buffers).await.map_err(failed)?;
-        match negotiate(context, peer, &mut socket, offers.next().unwrap_or(0)).await {
-            Ok(versions) => return Ok((socket, versions?)),
-            Err(cause) if cause.kind() == io::ErrorKind::InvalidData || offers.peek().is_none() => {
-                return Err(failed(cause));
+/// One try at reaching a peer.
+pub(super) struct Handshake<'a> {
+    pub(super) context: &'a Context,
+    pub(super) peer: &'a Peer,
+    /// How long each step may take.
+    pub(super) limit: Duration,
+    /// How many tries in a row have failed.
+    failures: u32,
+}
+
+impl<'a> Handshake<'a> {
+    pub(super) fn new(context: &'a Context, peer: &'a Peer, failures: u32) -> Self {
+        Self { context, peer, failures, limit: context.setup_timeout.wait(failures, context.runtime.random()) }
+    }
+
+    /// Resolves the name afresh, and tries each of its addresses.
+    pub(super) async fn open(&self) -> Result<Opened> {
+        self.on_each_address(|address| self.dial(address))
+            .await
+            .map_err(|failure| self.context.report(self.peer, failure))
+    }
+
+    /// Of several failures, the one that got furthest says the most.
+    pub(super) async fn on_each_address<T, F: Future<Output = Result<T, Failure>>>(
+        &self,
+        attempt: impl Fn(SocketAddr) -> F,
+    ) -> Result<T, Failure> {
+        let lookup = self.context.runtime.resolve(&self.peer.address.host, self.peer.address.port);
+        let mut addresses = self.step(Stage::Dns, lookup).await?.map_err(symptoms::unresolved)?;
+        let first = self.failures as usize % addresses.len().max(1);
+        addresses.rotate_left(first);
+
+        let mut furthest = symptoms::unresolved("it has no address");
+        for address in addresses {
+            match attempt(address).await {
+                Err(failure) if failure.is_final() => return Err(failure),
+                Err(failure) if failure.stage >= furthest.stage => furthest = failure,
+                Err(_) => {}
+                done => return done,
             }
-            Err(_) => {}
+        }
+        Err(furthest)
+    }
+
+    async fn dial(&self, address: SocketAddr) -> Result<Opened, Failure> {
+        let (mut socket, versions) = self.greet(address).await?;
+        if !versions.offers::<MetadataRequest>() {
+            return Err(symptoms::controller());
+        }
+        let renew_at = login::log_in(self, &mut socket, &versions).await?;
+        Ok(Opened { socket, versions, renew_at })
+    }
+
+    async fn greet(&self, address: SocketAddr) -> Result<(Socket, Versions), Failure> {
+        let mut offers = FIRST_OFFERS.into_iter().peekable();
+        loop {
+            let mut socket = self.connect(address).await?;
+            match self.negotiate(&mut socket, offers.next().unwrap_or(0)).await {
+                Ok(versions) => return Ok((socket, versions)),
+                Err(failure) if failure.problem == Problem::Disconnected && offers.peek().is_some() => {}
+                Err(failure) => return Err(failure),
+            }
         }
     }
-}
 
-/// The outer error is the socket's, the inner one the broker's.
-async fn negotiate(context: &Context, peer: &Peer, socket: &mut Socket, offer: i16) -> io::Result<Result<Versions>> {
-    let cluster_id =
-        context.refresher.snapshot().cluster_id.clone().filter(|_| context.check_cluster && peer.node >= 0);
-    let request = ApiVersionsRequest {
-        client_software_name: env!("CARGO_PKG_NAME").into(),
-        client_software_version: env!("CARGO_PKG_VERSION").into(),
-        node_id: if cluster_id.is_some() { peer.node } else { -1 },
-        cluster_id,
-    };
-    let mut version = offer;
-    loop {
-        let body = exchange(context, socket, &request, version).await?;
-        let code = ErrorCode::from_number((&body[..]).try_get_i16().unwrap_or(0));
-        if code == ErrorCode::UNSUPPORTED_VERSION && version > 0 {
-            // The refusal comes in version 0, and from Kafka 2.4 on it says what to offer.
-            let hint = frame::read_response::<ApiVersionsRequest>(body, 0).map(Versions::new).unwrap_or_default();
-            version = hint.best_within::<ApiVersionsRequest>(&(0..=version - 1)).unwrap_or(0);
-        } else if code == ErrorCode::NONE {
-            let reply = frame::read_response::<ApiVersionsRequest>(body, version).map_err(invalid)?;
-            return Ok(Ok(Versions::new(reply)));
-        } else {
-            return Ok(Err(refusal(peer, code)));
+    /// TCP, and TLS if it is on.
+    pub(super) async fn connect(&self, address: SocketAddr) -> Result<Socket, Failure> {
+        let socket = self.connect_plain(address).await?;
+        let Some(tls) = &self.context.tls else { return Ok(socket) };
+        match self.step(Stage::Tls, tls.connect(&self.context.runtime, &self.peer.address.host, socket)).await? {
+            Ok(socket) => Ok(socket),
+            Err(cause) => Err(match tls.explain(&cause) {
+                Some(failure) => failure,
+                None => self.why_no_tls(address, &cause).await,
+            }),
         }
     }
-}
 
-pub(super) fn refusal(peer: &Peer, code: ErrorCode) -> Error {
-    let cause = match code {
-        ErrorCode::REBOOTSTRAP_REQUIRED => "the address now belongs to another broker or cluster",
-        _ => "refused",
-    };
-    peer.error(ErrorKind::Network, format_args!("{cause} ({code})")).with_code(code)
-}
-
-/// One request on a socket that has none in flight. Returns the reply after its correlation id.
-async fn exchange<R: Request>(context: &Context, socket: &mut Socket, request: &R, version: i16) -> io::Result<Bytes> {
-    let segments = frame::request(request, version, CORRELATION_ID, &context.client_id).map_err(invalid)?;
-    socket.write_all(&segments.concat()).await?;
-    socket.flush().await?;
-    let mut reply = FrameReader::new(MAX_REPLY_BYTES).next(socket).await?;
-    match reply.try_get_i32() {
-        Ok(CORRELATION_ID) => Ok(reply),
-        _ => Err(invalid("the reply is not Kafka's")),
+    async fn connect_plain(&self, address: SocketAddr) -> Result<Socket, Failure> {
+        let dial = self.context.runtime.connect(address, self.context.socket_buffers);
+        let socket = self.step(Stage::Tcp, dial).await?.map_err(|cause| symptoms::not_connected(&cause))?;
+        self.context.addresses.note_reached(&self.peer.address);
+        Ok(socket)
     }
-}
 
-fn invalid(cause: impl ToString) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, cause.to_string())
+    /// A plaintext listener just hangs up on TLS. Asking it for its versions, which gives nothing away, makes sure.
+    async fn why_no_tls(&self, address: SocketAddr, cause: &io::Error) -> Failure {
+        let probe = async {
+            let mut socket = self.connect_plain(address).await?;
+            self.exchange(Stage::Tls, &mut socket, &ApiVersionsRequest::default(), 0).await
+        };
+        match probe.await {
+            Ok(_) => symptoms::tls_not_offered(),
+            Err(failure) if failure.problem == Problem::NotKafka => failure,
+            Err(_) => symptoms::disconnected(Stage::Tls, cause),
+        }
+    }
+
+    async fn negotiate(&self, socket: &mut Socket, offer: i16) -> Result<Versions, Failure> {
+        let (context, peer) = (self.context, self.peer);
+        let cluster_id =
+            context.refresher.snapshot().cluster_id.clone().filter(|_| context.check_cluster && peer.node >= 0);
+        let request = ApiVersionsRequest {
+            client_software_name: env!("CARGO_PKG_NAME").into(),
+            client_software_version: env!("CARGO_PKG_VERSION").into(),
+            node_id: if cluster_id.is_some() { peer.node } else { -1 },
+            cluster_id,
+        };
+        let mut version = offer;
+        loop {
+            let body = self.exchange(Stage::ApiVersions, socket, &request, version).await?;
+            let code = ErrorCode::from_number((&body[..]).try_get_i16().unwrap_or(0));
+            if code == ErrorCode::UNSUPPORTED_VERSION && version > 0 {
+                // The refusal comes in version 0, and from Kafka 2.4 on it says what to offer.
+                let hint = frame::read_response::<ApiVersionsRequest>(body, 0).map(Versions::new).unwrap_or_default();
+                version = hint.best_within::<ApiVersionsRequest>(&(0..=version - 1)).unwrap_or(0);
+            } else if code == ErrorCode::NONE {
+                let reply = frame::read_response::<ApiVersionsRequest>(body, version);
+                return reply.map(Versions::new).map_err(|fault| symptoms::undecodable(Stage::ApiVersions, fault));
+            } else {
+                return Err(symptoms::refusal(Stage::ApiVersions, code));
+            }
+        }
+    }
+
+    /// One request on a socket that has none in flight. Returns the reply after its correlation id.
+    pub(super) async fn exchange<R: Request>(
+        &self,
+        stage: Stage,
+        socket: &mut Socket,
+        request: &R,
+        version: i16,
+    ) -> Result<Bytes, Failure> {
+        let segments = frame::request(request, version, CORRELATION_ID, &self.context.client_id);
+        let request = segments.map_err(|cause| symptoms::other(stage, cause))?.concat();
+        let round_trip = async {
+            let written = async { socket.write_all(&request).await.and(socket.flush().await) }.await;
+            // A peer that hung up may have said why, so the read's error comes before the write's.
+            let size = socket.read_u32().await?;
+            written?;
+            if size > MAX_REPLY_BYTES {
+                return Ok(Err(size.to_be_bytes()));
+            }
+            let mut reply = vec![0; size as usize];
+            socket.read_exact(&mut reply).await?;
+            let mut reply = Bytes::from(reply);
+            io::Result::Ok(if reply.try_get_i32() == Ok(CORRELATION_ID) { Ok(reply) } else { Err(size.to_be_bytes()) })
+        };
+        match self.step(stage, round_trip).await? {
+            Ok(reply) => reply.map_err(|first_bytes| symptoms::foreign_reply(stage, first_bytes)),
+            Err(cause) => {
+                let of_tls = self.context.tls.as_ref().and_then(|tls| tls.explain(&cause));
+                Err(of_tls.unwrap_or_else(|| symptoms::disconnected(stage, &cause)))
+            }
+        }
+    }
+
+    async fn step<T>(&self, stage: Stage, work: impl Future<Output = T>) -> Result<T, Failure> {
+        runtime::timeout_at(runtime::now() + self.limit, work).await.ok_or_else(|| symptoms::silence(stage, self.limit))
+    }
 }

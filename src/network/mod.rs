@@ -2,13 +2,16 @@
 
 mod connection;
 mod coordinator;
+mod diagnosis;
 mod frames;
 mod handshake;
+mod login;
 mod metadata;
 mod offsets;
 mod pipeline;
 mod pool;
 mod refresh;
+mod symptoms;
 mod versions;
 
 use std::{
@@ -17,6 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use self::diagnosis::{Attempt, Diagnosis, Origin, diagnose};
 pub(crate) use self::{
     connection::{Connection, ConnectionState, Reply, SendOptions},
     coordinator::{CoordinatorKind, PerPartition},
@@ -25,13 +29,14 @@ pub(crate) use self::{
     pool::Lane,
     versions::Versions,
 };
-use self::{pool::Pool, refresh::Refresher};
+use self::{diagnosis::AddressBook, pool::Pool, refresh::Refresher};
 use crate::{
     config::{Config, Settings, keys},
     error::{Error, ErrorKind, Result},
     metrics::Meter,
     protocol::Request,
     runtime::{self, AbortOnDrop, Runtime, SocketBuffers},
+    security::{Sasl, Tls},
     types::{Backoff, Role},
 };
 
@@ -48,6 +53,9 @@ struct Context {
     runtime: Runtime,
     meter: Meter,
     refresher: Refresher,
+    addresses: AddressBook,
+    tls: Option<Tls>,
+    sasl: Option<Sasl>,
     client_id: String,
     request_timeout: Duration,
     api_timeout: Duration,
@@ -60,15 +68,17 @@ struct Context {
     setup_timeout: Backoff,
 }
 
-impl NetworkClient {
-    /// Starts fetching metadata in the background.
-    pub(crate) fn new(config: &Config, settings: &Settings, role: Role) -> Result<Self> {
+impl Context {
+    fn new(config: &Config, settings: &Settings, role: Role) -> Result<Self> {
         let backoff = |first, ceiling| Backoff { first: settings.get(first), ceiling: settings.get(ceiling) };
         let client_id = settings.get(keys::CLIENT_ID).unwrap_or_default();
-        let context = Arc::new(Context {
+        Ok(Self {
             runtime: Runtime::from_config(config)?,
             meter: Meter::new(role, &client_id),
             refresher: Refresher::new(settings, role),
+            addresses: AddressBook::default(),
+            tls: settings.uses_tls().then(|| Tls::new(settings)).transpose()?,
+            sasl: settings.uses_sasl().then(|| Sasl::new(settings)).transpose()?,
             client_id,
             request_timeout: settings.get(keys::REQUEST_TIMEOUT_MS),
             api_timeout: settings.get(keys::DEFAULT_API_TIMEOUT_MS),
@@ -85,8 +95,15 @@ impl NetworkClient {
                 keys::SOCKET_CONNECTION_SETUP_TIMEOUT_MS,
                 keys::SOCKET_CONNECTION_SETUP_TIMEOUT_MAX_MS,
             ),
-        });
-        let pool = Arc::new(Pool::new(context.clone(), settings)?);
+        })
+    }
+}
+
+impl NetworkClient {
+    /// Starts fetching metadata in the background.
+    pub(crate) fn new(config: &Config, settings: &Settings, role: Role) -> Result<Self> {
+        let context = Arc::new(Context::new(config, settings, role)?);
+        let pool = Arc::new(Pool::new(context.clone(), settings));
         let refresh_task = Arc::new(AbortOnDrop(context.runtime.spawn(refresh::run(context.clone(), pool.clone()))));
         Ok(Self { context, pool, refresh_task })
     }
@@ -160,14 +177,6 @@ impl NetworkClient {
             None => Error::new(ErrorKind::Timeout, format_args!("{action} in time")),
         };
         self.explain(error)
-    }
-
-    /// Adds what is wrong with the connections now, if anything is.
-    pub(crate) fn explain(&self, error: Error) -> Error {
-        let failures = self.pool.failures().into_iter().chain(self.metadata().failure.clone());
-        failures.map(|failure| failure.to_string()).fold(error, |error, failure| {
-            if error.to_string().contains(&failure) { error } else { error.advice(failure) }
-        })
     }
 
     /// The pause before a retry that follows `earlier_failures` + 1 failures.

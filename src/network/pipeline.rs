@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     io::{self, IoSlice},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use bytes::{Buf, Bytes};
@@ -17,24 +17,42 @@ use super::{
     closed,
     connection::{ConnectionState, Link, Outgoing},
     frames::FrameReader,
-    handshake,
+    handshake::{Handshake, Opened},
+    login, symptoms,
+    versions::Versions,
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Recovery, Result},
     metrics::Metric,
+    protocol::{
+        Message,
+        messages::{MetadataRequest, SaslHandshakeRequest},
+    },
     runtime::{self, Socket, lock},
+    security::Stage,
 };
 
 struct Pipeline {
     link: Arc<Link>,
     queue: UnboundedReceiver<Outgoing>,
-    /// Taken from the queue, and waiting for a throttle to end.
+    /// Taken from the queue, and waiting for a throttle to end or the session to be renewed.
     held: Option<Outgoing>,
     /// Requests whose writing has begun, oldest first, each with its start.
     in_flight: VecDeque<(Outgoing, Instant)>,
     /// What is left to write of the newest request. Once this is empty, the socket is flushed.
     unwritten: Option<VecDeque<Bytes>>,
     last_progress: Instant,
+    /// When the SASL session must be renewed. Only a request after that time makes it happen.
+    renew_at: Option<Instant>,
+    answered: bool,
+}
+
+/// Why serving stopped.
+enum Pause {
+    /// The connection is of no more use to anyone.
+    Unused,
+    SessionDue,
+    Broken(io::Error),
 }
 
 pub(super) fn run(link: Arc<Link>, queue: UnboundedReceiver<Outgoing>) -> impl Future<Output = ()> {
@@ -46,6 +64,8 @@ pub(super) fn run(link: Arc<Link>, queue: UnboundedReceiver<Outgoing>) -> impl F
         in_flight: VecDeque::new(),
         unwritten: None,
         last_progress: runtime::now(),
+        renew_at: None,
+        answered: false,
     };
     async move {
         tokio::select! {
@@ -66,37 +86,53 @@ impl Pipeline {
             runtime::sleep_until(trouble.retry_at).await;
         }
         let failures = trouble.map_or(0, |trouble| trouble.failures);
-        let (mut socket, versions) = handshake::open(&self.link.context, &self.link.peer, failures).await?;
-        self.link.set_ready(versions);
-        self.last_progress = runtime::now();
-        self.serve(&mut socket).await
+        let link = self.link.clone();
+        let handshake = Handshake::new(&link.context, &link.peer, failures);
+        let Opened { mut socket, versions, renew_at } = handshake.open().await?;
+        let versions = Arc::new(versions);
+        link.set_ready(versions.clone());
+        self.renew_at = renew_at;
+        loop {
+            self.last_progress = runtime::now();
+            match self.serve(&mut socket).await? {
+                Pause::Unused => return Ok(()),
+                Pause::SessionDue => {
+                    // Only a new connection's verdict on the credentials is final.
+                    self.renew_at = login::log_in(&handshake, &mut socket, &versions).await.map_err(|failure| {
+                        let error = link.context.report(&link.peer, failure).context("cannot renew the session");
+                        error.with_kind(ErrorKind::Network).with_recovery(Recovery::Retry)
+                    })?;
+                    tracing::debug!(broker = link.peer.node, "renewed the SASL session");
+                }
+                Pause::Broken(cause) => return Err(self.explain_break(&handshake, &versions, &cause).await),
+            }
+        }
     }
 
-    /// Ends well only when the connection is of no more use to anyone.
-    async fn serve(&mut self, socket: &mut Socket) -> Result<()> {
+    async fn serve(&mut self, socket: &mut Socket) -> Result<Pause> {
         let (mut input, mut output) = tokio::io::split(socket);
         let mut frames = FrameReader::new(self.link.context.max_reply_bytes);
         loop {
-            let deadline = self.start_held_request();
+            let Some(deadline) = self.start_held_request() else { return Ok(Pause::SessionDue) };
             tokio::select! {
                 biased;
                 written = write_some(&mut output, &mut self.unwritten) => match written {
                     Ok(Some(bytes)) => self.link.context.meter.add(Metric::BytesSent, bytes),
                     Ok(None) => self.finish_writing(),
-                    Err(cause) => return Err(self.broken(&cause)),
+                    Err(cause) => return Ok(Pause::Broken(cause)),
                 },
                 frame = frames.next(&mut input) => match frame {
                     Ok(frame) => self.deliver(frame)?,
-                    Err(cause) => return Err(self.broken(&cause)),
+                    Err(cause) => return Ok(Pause::Broken(cause)),
                 },
                 request = self.queue.recv(), if self.held.is_none() && self.unwritten.is_none() => match request {
                     Some(request) => self.held = Some(request),
-                    None => return Ok(()),
+                    None => return Ok(Pause::Unused),
                 },
                 () = runtime::sleep_until(deadline) => {
                     self.check_oldest_request()?;
                     if self.in_flight.is_empty() && self.held.is_none() {
-                        return Ok(());
+                        return Ok(Pause::Unused);
                     }
                 }
             }
@@ -104,21 +140,29 @@ impl Pipeline {
     }
 
     /// Returns when to look again: at the end of a throttle, at the oldest request's deadline, or when idle too long.
-    fn start_held_request(&mut self) -> Instant {
+    /// `None` if the session must be renewed first, and nothing is in flight any more.
+    fn start_held_request(&mut self) -> Option<Instant> {
         let now = runtime::now();
+        let session_due = self.held.is_some() && self.renew_at.is_some_and(|at| now + self.broker_waits() >= at);
         let mut status = lock(&self.link.status);
         let throttle = status.throttled_until.filter(|&until| until > now && self.held.is_some());
-        if let Some(mut request) = self.held.take_if(|_| throttle.is_none()).filter(|it| !it.outcome.is_closed()) {
+        if session_due && throttle.is_none() && self.in_flight.is_empty() && self.unwritten.is_none() {
+            return None;
+        }
+        let may_start = throttle.is_none() && !session_due;
+        if let Some(mut request) = self.held.take_if(|_| may_start).filter(|it| !it.outcome.is_closed()) {
             self.unwritten = Some(std::mem::take(&mut request.segments).into());
             self.in_flight.push_back((request, now));
         }
         status.awaiting_reply = !self.in_flight.is_empty();
         drop(status);
-        throttle
-            .into_iter()
-            .chain(self.oldest_deadline())
-            .min()
-            .unwrap_or(self.last_progress + self.link.context.max_idle)
+        let idle_at = self.last_progress + self.link.context.max_idle;
+        Some(throttle.into_iter().chain(self.oldest_deadline()).min().unwrap_or(idle_at))
+    }
+
+    /// How long the broker may sit on the requests in flight. It hangs up on one that it reads after the session's end.
+    fn broker_waits(&self) -> Duration {
+        self.in_flight.iter().map(|(request, _)| request.timeout - self.link.context.request_timeout).sum()
     }
 
     /// A broker takes one request at a time, so a request's clock starts only when those before it are answered,
@@ -161,13 +205,26 @@ impl Pipeline {
         meter.add(Metric::Requests, 1);
         meter.add_time(Metric::RequestMicros, self.last_progress - started);
         lock(&self.link.status).trouble = None;
+        self.answered = true;
         _ = request.outcome.send(Ok(Some(frame)));
         Ok(())
     }
 
-    fn broken(&self, cause: &io::Error) -> Error {
-        let kind = if cause.kind() == io::ErrorKind::InvalidData { ErrorKind::Protocol } else { ErrorKind::Network };
-        self.link.peer.error(kind, cause)
+    /// A hang-up on a connection's first look-up is a part of its set-up, and is how a listener asks for SASL.
+    async fn explain_break(&self, handshake: &Handshake<'_>, versions: &Versions, cause: &io::Error) -> Error {
+        let (context, peer) = (&self.link.context, &self.link.peer);
+        if cause.kind() == io::ErrorKind::InvalidData {
+            return peer.error(ErrorKind::Protocol, cause);
+        }
+        if self.answered || self.in_flight.front().is_none_or(|(request, _)| request.name != MetadataRequest::NAME) {
+            return peer.error(ErrorKind::Network, symptoms::hang_up(cause));
+        }
+        let may_need_sasl = context.sasl.is_none() && versions.offers::<SaslHandshakeRequest>();
+        let failure = match if may_need_sasl { login::demanded_mechanisms(handshake).await } else { None } {
+            Some(offered) => symptoms::sasl_required(context, &offered),
+            None => symptoms::disconnected(Stage::Metadata, cause),
+        };
+        context.report(peer, failure)
     }
 }
 

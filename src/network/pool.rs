@@ -8,7 +8,10 @@ use std::{
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 
-use super::{Address, Connection, ConnectionState, Context, closed, connection::Peer};
+use super::{
+    Address, Connection, ConnectionState, Context, closed,
+    connection::{Peer, Trouble},
+};
 use crate::{
     config::{Settings, keys},
     error::{Error, ErrorCode, ErrorKind, Result},
@@ -20,6 +23,9 @@ const ASK_NEXT_AFTER: Duration = Duration::from_secs(2);
 
 /// How many known brokers are asked before the bootstrap list. In a large cluster that has moved, all would take minutes.
 const BROKERS_BEFORE_BOOTSTRAP: usize = 3;
+
+/// An address that is still needed is tried again within this time, so an older failure explains nothing.
+const FAILURES_MATTER_FOR: Duration = Duration::from_secs(120);
 
 /// A broker answers each connection in order, so traffic that must not wait for other traffic has its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,18 +53,14 @@ struct Nodes {
 }
 
 impl Pool {
-    pub(super) fn new(context: Arc<Context>, settings: &Settings) -> Result<Self> {
-        let bootstrap = settings.get(keys::BOOTSTRAP_SERVERS).into_iter().map(|(host, port)| Address { host, port });
-        let addresses: BTreeMap<_, _> = (1..).map(|number: i32| -number).zip(bootstrap).collect();
-        if addresses.is_empty() {
-            return Err(Error::new(ErrorKind::Config, "bootstrap.servers is not set"));
-        }
-        Ok(Self {
+    pub(super) fn new(context: Arc<Context>, settings: &Settings) -> Self {
+        let addresses: BTreeMap<_, _> = bootstrap_peers(settings).map(|peer| (peer.node, peer.address)).collect();
+        Self {
             context,
             bootstrap_nodes: addresses.keys().rev().copied().collect(),
             rebootstrap: settings.get(keys::METADATA_RECOVERY_STRATEGY) == "rebootstrap",
             nodes: Mutex::new(Nodes { addresses, ..Nodes::default() }),
-        })
+        }
     }
 
     pub(super) fn connection(&self, node: i32, lane: Lane) -> Connection {
@@ -141,11 +143,20 @@ impl Pool {
         [known, bootstrap, rest].concat().into()
     }
 
-    /// The last failure of each broker that has not answered since.
-    pub(super) fn failures(&self) -> Vec<Error> {
+    /// The last failure of each broker that has not answered since: first the brokers, then the bootstrap addresses.
+    pub(super) fn recent_failures(&self, with_bootstrap: bool) -> Vec<Error> {
         let nodes = lock(&self.nodes);
-        let failing = nodes.connections.iter().filter_map(|(&(node, _), it)| Some((node, it.last_failure()?)));
-        failing.collect::<BTreeMap<_, _>>().into_values().collect()
+        let mut latest: BTreeMap<_, Trouble> = BTreeMap::new();
+        for (&(node, _), connection) in nodes.connections.iter().filter(|(key, _)| with_bootstrap || key.0 >= 0) {
+            let Some(trouble) = lock(&connection.link.status).trouble.clone() else { continue };
+            let order = (node < 0, node.unsigned_abs());
+            if trouble.retry_at + FAILURES_MATTER_FOR > runtime::now()
+                && latest.get(&order).is_none_or(|other| other.retry_at < trouble.retry_at)
+            {
+                latest.insert(order, trouble);
+            }
+        }
+        latest.into_values().map(|trouble| trouble.last).collect()
     }
 
     pub(super) fn close(&self) {
@@ -155,6 +166,11 @@ impl Pool {
             connection.link.close(closed());
         }
     }
+}
+
+pub(super) fn bootstrap_peers(settings: &Settings) -> impl Iterator<Item = Peer> + use<> {
+    let addresses = settings.get(keys::BOOTSTRAP_SERVERS).into_iter().map(|(host, port)| Address { host, port });
+    addresses.zip(1..).map(|(address, number): (_, i32)| Peer { node: -number, address })
 }
 
 impl Drop for Pool {

@@ -9,15 +9,14 @@ use std::{
 
 use tokio::sync::Notify;
 
-use super::{
-    Address, Connection, Context, Metadata, NetworkClient, SendOptions, closed, handshake::refusal, pool::Pool,
-};
+use super::{Address, Connection, Context, Metadata, NetworkClient, SendOptions, closed, pool::Pool, symptoms};
 use crate::{
     config::{Settings, keys},
-    error::{Error, ErrorCode, ErrorKind, Result},
+    error::{Error, ErrorCode, Result},
     metrics::Metric,
     protocol::messages::{MetadataRequest, MetadataResponse, metadata_request::MetadataRequestTopic},
     runtime::{self, lock},
+    security::{Failure, Stage},
     types::{Role, TopicPartition},
 };
 
@@ -220,7 +219,9 @@ async fn fetch(
         let pending = connection.send(request, SendOptions::versions(4..=i16::MAX));
         let version = pending.version();
         let reply = pending.await?;
-        check(context, &connection, &reply).map_err(|fault| connection.link.fail(fault))?;
+        let link = &connection.link;
+        check(context, &reply).map_err(|failure| link.fail(context.report(&link.peer, failure)))?;
+        context.addresses.note_advertised(&reply, &link.peer.address);
         Ok((reply, version))
     };
     let (reply, version) = pool.ask_any(ask).await?;
@@ -230,15 +231,15 @@ async fn fetch(
     Ok((reply, version))
 }
 
-fn check(context: &Context, connection: &Connection, reply: &MetadataResponse) -> Result<()> {
-    let peer = &connection.link.peer;
+pub(super) fn check(context: &Context, reply: &MetadataResponse) -> Result<(), Failure> {
     match (&context.refresher.snapshot().cluster_id, &reply.cluster_id) {
-        _ if reply.error_code != ErrorCode::NONE => Err(refusal(peer, reply.error_code)),
+        _ if reply.error_code != ErrorCode::NONE => Err(symptoms::refusal(Stage::Metadata, reply.error_code)),
         (Some(ours), Some(theirs)) if ours != theirs && context.check_cluster => {
-            let cause = format_args!("it belongs to the cluster {theirs:?}, and this client to {ours:?}");
-            Err(peer.error(ErrorKind::Network, cause).with_code(ErrorCode::INCONSISTENT_CLUSTER_ID))
+            Err(symptoms::other_cluster(theirs, ours))
         }
-        _ if reply.brokers.is_empty() => Err(peer.error(ErrorKind::Network, "it lists no brokers, as while it starts")),
+        _ if reply.brokers.is_empty() => {
+            Err(symptoms::other(Stage::Metadata, "it lists no brokers, as while it starts"))
+        }
         _ => Ok(()),
     }
 }

@@ -19,6 +19,11 @@ impl Versions {
         }
     }
 
+    /// Whether the broker has the API at all, in whatever versions.
+    pub(super) fn offers<R: Request>(&self) -> bool {
+        self.apis.contains_key(&R::API_KEY)
+    }
+
     /// The highest version of `R` that both sides speak.
     pub(crate) fn best<R: Request>(&self) -> Option<i16> {
         self.best_within::<R>(&R::VERSIONS)

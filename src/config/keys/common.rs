@@ -47,8 +47,6 @@ keys! {
         "Metadata is refreshed this often, to notice new brokers, topics and partitions.";
     METADATA_RECOVERY_STRATEGY: &'static str = "metadata.recovery.strategy", Choice(&["rebootstrap", "none"]), "rebootstrap",
         "Whether to go back to the bootstrap list when no known broker answers.";
-    METADATA_RECOVERY_REBOOTSTRAP_TRIGGER_MS: Duration = "metadata.recovery.rebootstrap.trigger.ms", LONG_TIME, "300000",
-        "The client goes back to the bootstrap list after this long without metadata.";
     METADATA_CLUSTER_CHECK_ENABLE: bool = "metadata.cluster.check.enable", Flag, "true",
         "Whether to check that an address still belongs to the expected cluster and broker.";
 }

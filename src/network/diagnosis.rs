@@ -1,0 +1,270 @@
+//! The report on each address of a cluster: where it came from, how far a connection got, and why.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{Arc, Mutex},
+};
+
+use futures_util::future::join_all;
+
+use super::{Address, Connection, Context, NetworkClient, SendOptions, connection::Peer, pool, symptoms};
+use crate::{
+    config::Config,
+    error::{Error, ErrorKind, Result},
+    protocol::messages::{MetadataRequest, MetadataResponse},
+    runtime::lock,
+    security::{Failure, Problem, Stage},
+    types::Role,
+};
+
+/// When a large cluster is down, a few addresses tell the story. The diagnosis has them all.
+const FAILURES_IN_A_MESSAGE: usize = 5;
+
+/// Tries each bootstrap address once, and then each address that the cluster advertises.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> ottla::Result<()> {
+/// # let cluster = ottla::testing::Cluster::start(3).await?;
+/// # let config = cluster.config();
+/// let diagnosis = ottla::diagnose(&config).await?;
+/// println!("{diagnosis}");
+/// assert!(diagnosis.is_healthy());
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Only for settings that are not valid. An address that fails is part of the report.
+///
+/// # Cancel safety
+///
+/// It changes nothing in the cluster, and can be dropped at any time.
+pub async fn diagnose(config: &Config) -> Result<Diagnosis> {
+    let settings = config.resolve(Role::Admin)?;
+    let context = Arc::new(Context::new(config, &settings, Role::Admin)?);
+    let bootstrap: Vec<_> = pool::bootstrap_peers(&settings).collect();
+    let mut replies = join_all(bootstrap.iter().map(|peer| visit(&context, peer))).await;
+
+    let first = bootstrap.iter().zip(&replies).find_map(|(peer, reply)| Some((peer, reply.as_ref().ok()?.clone())));
+    let (mut advertised, mut cluster_id) = (Vec::new(), None);
+    if let Some((informant, reply)) = first {
+        context.addresses.note_advertised(&reply, &informant.address);
+        let brokers = reply.brokers.into_iter();
+        advertised.extend(brokers.map(|it| Peer { node: it.node_id, address: Address::new(it.host, it.port) }));
+        advertised.sort_by_key(|peer| peer.node);
+        cluster_id = reply.cluster_id.filter(|_| context.check_cluster);
+    }
+    replies.extend(join_all(advertised.iter().map(|peer| visit(&context, peer))).await);
+
+    let attempts = bootstrap.iter().chain(&advertised).zip(replies).map(|(peer, reply)| {
+        let failure = match (reply.map(|reply| reply.cluster_id), &cluster_id) {
+            (Ok(Some(theirs)), Some(ours)) if theirs != *ours => Some(symptoms::other_cluster(&theirs, ours)),
+            (outcome, _) => outcome.err(),
+        };
+        context.attempt(peer, failure)
+    });
+    Ok(Diagnosis { attempts: attempts.collect() })
+}
+
+async fn visit(context: &Arc<Context>, peer: &Peer) -> Result<MetadataResponse, Failure> {
+    let request = MetadataRequest { topics: Some(Vec::new()), ..Default::default() };
+    let connection = Connection::open(context.clone(), peer.clone(), None);
+    let reply = connection.call(&request, SendOptions::versions(4..=i16::MAX)).await.map_err(|error| {
+        let known = error.diagnosis().and_then(|diagnosis| diagnosis.failures().next().cloned());
+        known.unwrap_or_else(|| symptoms::other(Stage::Metadata, error))
+    })?;
+    super::refresh::check(context, &reply).map(|()| reply)
+}
+
+/// How connecting to each address went. It comes from [`diagnose`], and from [`Error::diagnosis`].
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
+    attempts: Vec<Attempt>,
+}
+
+/// How connecting to one address went.
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    address: String,
+    origin: Origin,
+    passed: Vec<Stage>,
+    failure: Option<Failure>,
+}
+
+/// Where the client got an address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// From `bootstrap.servers`.
+    Bootstrap,
+    /// From the cluster, which has it from that broker's `advertised.listeners`.
+    #[non_exhaustive]
+    Advertised {
+        /// The broker whose address it is.
+        broker: i32,
+        /// The address whose metadata first named it.
+        by: Option<String>,
+    },
+}
+
+impl Diagnosis {
+    /// Whether every address worked.
+    pub fn is_healthy(&self) -> bool {
+        self.failures().next().is_none()
+    }
+
+    /// One for each address. In an error, only the addresses that failed are listed.
+    pub fn attempts(&self) -> &[Attempt] {
+        &self.attempts
+    }
+
+    /// The failures among the attempts.
+    pub fn failures(&self) -> impl Iterator<Item = &Failure> {
+        self.attempts.iter().filter_map(Attempt::failure)
+    }
+}
+
+impl Attempt {
+    /// The address, as `host:port`.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Where the address came from.
+    pub fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    /// The steps that succeeded, in order.
+    pub fn passed(&self) -> &[Stage] {
+        &self.passed
+    }
+
+    /// Why it went no further, unless every step succeeded.
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failure.as_ref()
+    }
+
+    /// All but the remedy, which several attempts may share.
+    fn headline(&self) -> String {
+        let outcome = self.failure().map_or("ok".into(), |it| format!("{} failed: {}", it.stage(), it.cause()));
+        format!("{} ({}): {outcome}", self.address, self.origin)
+    }
+}
+
+impl Error {
+    /// The addresses that could not be connected to, if that is a part of this error.
+    pub fn diagnosis(&self) -> Option<&Diagnosis> {
+        self.detail()
+    }
+}
+
+impl NetworkClient {
+    /// Adds what is wrong with the connections now, if anything is.
+    pub(crate) fn explain(&self, mut error: Error) -> Error {
+        let metadata = self.metadata();
+        // Once the brokers are known, a bootstrap address matters only if none of them answers.
+        let mut failures = self.pool.recent_failures(metadata.brokers.is_empty() || metadata.failure.is_some());
+        failures.extend(metadata.failure.clone());
+        let mut attempts = error.diagnosis().map(|known| known.attempts.clone()).unwrap_or_default();
+        let mut sentences = Vec::new();
+        for failure in &failures {
+            match failure.diagnosis().and_then(|diagnosis| diagnosis.attempts.first()) {
+                Some(new) if attempts.iter().any(|old| (&old.address, &old.origin) == (&new.address, &new.origin)) => {}
+                Some(new) => {
+                    attempts.push(new.clone());
+                    sentences.push((new.headline(), new.failure().map(Failure::remedy)));
+                }
+                None => sentences.push((failure.to_string(), None)),
+            }
+        }
+        let left_out = sentences.len().saturating_sub(FAILURES_IN_A_MESSAGE);
+        let shown = || sentences.iter().take(FAILURES_IN_A_MESSAGE);
+        let more = (left_out > 0).then(|| format!("{left_out} more failed"));
+        for sentence in shown().map(|it| &*it.0).chain(more.as_deref()).chain(shown().filter_map(|it| it.1)) {
+            if !error.to_string().contains(sentence) {
+                error = error.advice(sentence);
+            }
+        }
+        if attempts.is_empty() { error } else { error.with_detail(Diagnosis { attempts }) }
+    }
+}
+
+impl Context {
+    /// The error of a connection that could not be set up.
+    pub(super) fn report(&self, peer: &Peer, failure: Failure) -> Error {
+        let kind = if failure.is_final() { ErrorKind::Authentication } else { ErrorKind::Network };
+        let code = failure.code;
+        let attempt = self.attempt(peer, Some(failure));
+        let error = Error::new(kind, &attempt).with_detail(Diagnosis { attempts: vec![attempt] });
+        let error = code.into_iter().fold(error, Error::with_code);
+        if peer.node >= 0 { error.with_broker(peer.node) } else { error }
+    }
+
+    fn attempt(&self, peer: &Peer, failure: Option<Failure>) -> Attempt {
+        let address = peer.address.to_string();
+        let known = lock(&self.addresses.0).get(&address).cloned().unwrap_or_default();
+        let failure = failure.map(|failure| match failure.problem {
+            Problem::UnresolvedName | Problem::Refused | Problem::NoAnswer if peer.node >= 0 && !known.reached => {
+                symptoms::badly_advertised(failure)
+            }
+            _ => failure,
+        });
+        let origin = match peer.node {
+            broker @ 0.. => Origin::Advertised { broker, by: known.advertised_by },
+            _ => Origin::Bootstrap,
+        };
+        let (tls, sasl) = (self.tls.as_ref().map(|_| Stage::Tls), self.sasl.as_ref().map(|_| Stage::Sasl));
+        let stages = [Some(Stage::Dns), Some(Stage::Tcp), tls, Some(Stage::ApiVersions), sasl, Some(Stage::Metadata)];
+        let passed = stages.into_iter().flatten().filter(|&stage| failure.as_ref().is_none_or(|it| stage < it.stage));
+        Attempt { address, origin, passed: passed.collect(), failure }
+    }
+}
+
+/// What tells a broker that is down from an address that was never right.
+#[derive(Default)]
+pub(super) struct AddressBook(Mutex<BTreeMap<String, History>>);
+
+#[derive(Clone, Default)]
+struct History {
+    reached: bool,
+    advertised_by: Option<String>,
+}
+
+impl AddressBook {
+    pub(super) fn note_reached(&self, address: &Address) {
+        lock(&self.0).entry(address.to_string()).or_default().reached = true;
+    }
+
+    pub(super) fn note_advertised(&self, reply: &MetadataResponse, informant: &Address) {
+        let mut book = lock(&self.0);
+        for broker in &reply.brokers {
+            let history = book.entry(Address::new(broker.host.clone(), broker.port).to_string()).or_default();
+            history.advertised_by.get_or_insert_with(|| informant.to_string());
+        }
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.attempts.iter().map(Attempt::to_string).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.headline())?;
+        self.failure().map_or(Ok(()), |failure| write!(f, ". {}", failure.remedy()))
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bootstrap => f.write_str("from bootstrap.servers"),
+            Self::Advertised { broker, by: Some(by) } => write!(f, "broker {broker}, as advertised by {by}"),
+            Self::Advertised { broker, by: None } => write!(f, "broker {broker}, as advertised"),
+        }
+    }
+}
