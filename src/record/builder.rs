@@ -58,14 +58,14 @@ impl BatchBuilder {
 
     /// Appends, and grows as needed.
     pub(crate) fn append(&mut self, record: &RecordParts<'_>) {
-        while let Err(needed) = self.try_append(record) {
-            self.set_capacity(needed.next_power_of_two());
+        while self.try_append(record).is_none() {
+            self.set_capacity(self.size_with(record).next_power_of_two());
         }
     }
 
-    /// Appends and returns the record's index. Without room for it, returns the capacity that it would take.
+    /// Appends and returns the record's index, if the capacity allows.
     #[inline]
-    pub(crate) fn try_append(&mut self, record: &RecordParts<'_>) -> Result<u32, usize> {
+    pub(crate) fn try_append(&mut self, record: &RecordParts<'_>) -> Option<u32> {
         let index = self.count;
         if index == 0 {
             (self.base_timestamp, self.max_timestamp) = (record.timestamp, record.timestamp);
@@ -73,7 +73,7 @@ impl BatchBuilder {
         let timestamp_delta = record.timestamp.wrapping_sub(self.base_timestamp);
         let body_len = record.body_len(timestamp_delta, index);
         let size = with_prefix(body_len);
-        let Some(out) = self.buffer.room(0).get_mut(..size) else { return Err(self.buffer.len() + size) };
+        let out = self.buffer.room(0).get_mut(..size)?;
 
         let mut at = varint::put(out, 0, body_len as i64);
         out[at] = 0;
@@ -90,7 +90,13 @@ impl BatchBuilder {
         self.buffer.advance(size);
         self.count += 1;
         self.max_timestamp = self.max_timestamp.max(record.timestamp);
-        Ok(index as u32)
+        Some(index as u32)
+    }
+
+    /// The size that appending `record` would bring the batch to.
+    pub(crate) fn size_with(&self, record: &RecordParts<'_>) -> usize {
+        let timestamp_delta = if self.count == 0 { 0 } else { record.timestamp.wrapping_sub(self.base_timestamp) };
+        self.size() + with_prefix(record.body_len(timestamp_delta, self.count))
     }
 
     /// The size so far, with the header.

@@ -1,0 +1,375 @@
+//! The open batch of each partition, the choice among partitions, and the memory budget. No I/O and no clock.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use rand::{Rng, SeedableRng, rngs::StdRng};
+
+use super::{
+    Delivery,
+    batch::{BATCH_OVERHEAD, Batch, BatchId, Ledger, Origin, Slot},
+    delivery::Promise,
+    options::Options,
+    partitioner::Target,
+};
+use crate::{
+    record::{BatchBuilder, BufferPool, RecordParts},
+    types::{PartitionInfo, TopicPartition},
+};
+
+const SMALLEST_BUFFER: usize = 512;
+/// About what the replies to one broker's requests free at once.
+const IDLE_BUFFERS: usize = 6 << 20;
+
+pub(super) struct RecordAccumulator {
+    topics: BTreeMap<Arc<str>, Topic>,
+    partitions: Vec<Partition>,
+    pool: BufferPool,
+    pub(super) budget: Budget,
+    /// No batch of several records is larger.
+    batch_limit: usize,
+    linger: Duration,
+    adaptive: bool,
+    availability_timeout: Option<Duration>,
+    rng: StdRng,
+    next_batch: u64,
+    unsettled: BTreeSet<BatchId>,
+    news: Vec<News>,
+    /// When the sender will look at the news in any case.
+    sender_wakes_at: Option<Instant>,
+    sender_needed: bool,
+    /// Bytes sealed since the sender last took the news.
+    pub(super) fresh_bytes: usize,
+}
+
+/// What the sender has yet to hear of, in order.
+pub(super) enum News {
+    Opened(Opened),
+    Sealed(Batch),
+}
+
+#[derive(Clone)]
+pub(super) struct Opened {
+    pub(super) slot: Slot,
+    pub(super) partition: TopicPartition,
+    pub(super) id: BatchId,
+    pub(super) origin: Origin,
+    pub(super) linger_until: Instant,
+}
+
+/// Why a record cannot be appended yet.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Lack {
+    Metadata,
+    /// The topic has only this many partitions.
+    Partition(usize),
+    Room,
+}
+
+#[derive(Default)]
+struct Topic {
+    /// Empty until the metadata is known.
+    layout: Arc<[PartitionInfo]>,
+    /// By partition number. They outlive the metadata, as the sequences that hang on them must.
+    slots: Vec<Slot>,
+    /// The slots of the partitions that have leaders, or all of them if none has.
+    led: Vec<Slot>,
+    turn: usize,
+    sticky: Option<Slot>,
+    sticky_bytes: usize,
+    used_lately: bool,
+}
+
+struct Partition {
+    name: TopicPartition,
+    open: Option<OpenBatch>,
+    /// What recent batches came to, and so the capacity to start with.
+    usual_size: usize,
+    /// Its batches without an outcome, and since when none has had one.
+    backlog: usize,
+    stalled_since: Option<Instant>,
+}
+
+struct OpenBatch {
+    builder: BatchBuilder,
+    promise: Promise,
+    about: Opened,
+}
+
+pub(super) struct Budget {
+    pub(super) used: usize,
+    limit: usize,
+    /// Sends in line for room. Others may not pass them, or a large record could wait for ever.
+    pub(super) waiting: usize,
+}
+
+impl Budget {
+    fn reserve(&mut self, bytes: usize, first_in_line: bool) -> bool {
+        let granted = (first_in_line || self.waiting == 0) && self.used + bytes <= self.limit;
+        self.used += if granted { bytes } else { 0 };
+        granted
+    }
+}
+
+impl RecordAccumulator {
+    pub(super) fn new(options: &Options, seed: u64) -> Self {
+        let affordable = options.buffer_memory.saturating_sub(BATCH_OVERHEAD);
+        Self {
+            topics: BTreeMap::new(),
+            partitions: Vec::new(),
+            pool: BufferPool::new(IDLE_BUFFERS.min(options.buffer_memory)),
+            budget: Budget { used: 0, limit: options.buffer_memory, waiting: 0 },
+            batch_limit: options.batch_size.min(options.max_request_size).min(affordable),
+            linger: options.linger,
+            adaptive: options.adaptive_partitioning,
+            availability_timeout: options.availability_timeout,
+            rng: StdRng::seed_from_u64(seed),
+            next_batch: 0,
+            unsettled: BTreeSet::new(),
+            news: Vec::new(),
+            sender_wakes_at: None,
+            sender_needed: false,
+            fresh_bytes: 0,
+        }
+    }
+
+    /// The path of nearly every record: its partition has an open batch with room.
+    #[inline]
+    pub(super) fn append_to_open(&mut self, topic: &str, target: Target, record: &RecordParts<'_>) -> Option<Delivery> {
+        let topic = self.topics.get_mut(topic)?;
+        let open = self.partitions[topic.slot(target)?].open.as_mut()?;
+        let index = open.builder.try_append(record)?;
+        topic.turn = topic.turn.wrapping_add(usize::from(matches!(target, Target::RoundRobin)));
+        Some(open.promise.delivery(index, record.timestamp))
+    }
+
+    /// Grows, seals and opens batches as needed. The record alone must be within the limits.
+    pub(super) fn append(
+        &mut self,
+        name: &str,
+        target: Target,
+        record: &RecordParts<'_>,
+        (now, origin): (Instant, Origin),
+        first_in_line: bool,
+    ) -> Result<Delivery, Lack> {
+        loop {
+            let slot = self.choose(name, target, now)?;
+            if let Some(delivery) = self.append_to_open(name, target, record) {
+                self.after_append(slot, origin, now);
+                return Ok(delivery);
+            }
+            let Some(open) = &mut self.partitions[slot].open else {
+                self.open(slot, record.size_alone(), (now, origin), first_in_line)?;
+                continue;
+            };
+            let needed = open.builder.size_with(record);
+            if needed > self.batch_limit {
+                self.seal_slot(slot, true);
+                continue;
+            }
+            let capacity = needed.next_power_of_two().min(self.batch_limit);
+            if !self.budget.reserve(capacity - open.builder.capacity(), first_in_line) {
+                return Err(Lack::Room);
+            }
+            open.builder.set_capacity(capacity);
+        }
+    }
+
+    fn choose(&mut self, name: &str, target: Target, now: Instant) -> Result<Slot, Lack> {
+        let topic = self.topics.get_mut(name).filter(|topic| !topic.layout.is_empty()).ok_or(Lack::Metadata)?;
+        topic.used_lately = true;
+        if matches!(target, Target::Sticky) && topic.sticky.is_none() {
+            // A partition's chance falls with its backlog, so that a slow broker gets less.
+            let backlog = |slot: &Slot| if self.adaptive { self.partitions[*slot].backlog } else { 0 };
+            let stalled = |slot: &Slot| {
+                let since_and_limit = self.partitions[*slot].stalled_since.zip(self.availability_timeout);
+                self.adaptive && since_and_limit.is_some_and(|(since, limit)| now > since + limit + self.linger)
+            };
+            let all_stalled = topic.led.iter().all(stalled);
+            let candidates = || topic.led.iter().filter(|slot| all_stalled || !stalled(slot));
+            let longest = candidates().map(backlog).max().unwrap_or(0);
+            let weight = |slot| (longest + 1 - backlog(slot)) as u64;
+            let mut draw = Some(self.rng.next_u64() % candidates().map(weight).sum::<u64>());
+            let drawn = candidates().find(|slot| {
+                draw = draw.and_then(|left| left.checked_sub(weight(slot)));
+                draw.is_none()
+            });
+            (topic.sticky, topic.sticky_bytes) = (drawn.copied(), 0);
+        }
+        topic.slot(target).ok_or(Lack::Partition(topic.layout.len()))
+    }
+
+    fn open(&mut self, slot: Slot, size: usize, when: (Instant, Origin), first_in_line: bool) -> Result<(), Lack> {
+        let (partition, (now, origin)) = (&mut self.partitions[slot], when);
+        // Few distinct capacities, so that buffers are recycled.
+        let ceiling = if size <= self.batch_limit { self.batch_limit } else { self.budget.limit - BATCH_OVERHEAD };
+        let rounded = |size: usize| size.max(SMALLEST_BUFFER).next_power_of_two().min(ceiling);
+        let capacity = [rounded(size.max(partition.usual_size)), rounded(size)]
+            .into_iter()
+            .find(|capacity| self.budget.reserve(capacity + BATCH_OVERHEAD, first_in_line))
+            .ok_or(Lack::Room)?;
+
+        let (id, linger_until) = (BatchId(self.next_batch, 0), now + self.linger);
+        self.next_batch += 1;
+        self.unsettled.insert(id);
+        partition.backlog += 1;
+        partition.stalled_since.get_or_insert(now);
+        let about = Opened { slot, partition: partition.name.clone(), id, origin, linger_until };
+        self.news.push(News::Opened(about.clone()));
+        self.sender_needed |= self.sender_wakes_at.is_none_or(|at| at > linger_until);
+        let builder = BatchBuilder::new(&self.pool, capacity);
+        partition.open = Some(OpenBatch { builder, promise: Promise::default(), about });
+        Ok(())
+    }
+
+    fn after_append(&mut self, slot: Slot, origin: Origin, now: Instant) {
+        let Some(open) = &mut self.partitions[slot].open else { return };
+        // A send that had to wait brings its earlier deadline along.
+        self.sender_needed |= origin.started < now;
+        if origin.started < open.about.origin.started {
+            open.about.origin = origin;
+            self.news.push(News::Opened(open.about.clone()));
+        }
+        if open.builder.size() >= self.batch_limit {
+            self.seal_slot(slot, true);
+        }
+    }
+
+    /// Seals the batch, if it is still open.
+    pub(super) fn seal(&mut self, slot: Slot, id: BatchId) {
+        if self.partitions[slot].open.as_ref().is_some_and(|open| open.about.id == id) {
+            let needed = self.sender_needed;
+            self.seal_slot(slot, false);
+            self.sender_needed = needed;
+        }
+    }
+
+    /// Seals every open batch, and returns an id that all batches so far are below.
+    pub(super) fn seal_all(&mut self) -> BatchId {
+        (0..self.partitions.len()).for_each(|slot| self.seal_slot(slot, false));
+        BatchId(self.next_batch, 0)
+    }
+
+    fn seal_slot(&mut self, slot: Slot, full: bool) {
+        let partition = &mut self.partitions[slot];
+        let Some(OpenBatch { builder, promise, about }) = partition.open.take() else { return };
+        let size = builder.size();
+        partition.usual_size = size.max(partition.usual_size / 4 * 3).min(self.batch_limit);
+        if let Some(topic) = self.topics.get_mut(partition.name.topic()).filter(|topic| topic.sticky == Some(slot)) {
+            // Counting bytes rather than batches keeps a slow broker, whose batches fill up, from getting more.
+            topic.sticky_bytes += size;
+            topic.sticky.take_if(|_| full || topic.sticky_bytes >= self.batch_limit);
+        }
+        self.news.push(News::Sealed(Batch::new(about.id, slot, builder, promise, about.origin)));
+        self.fresh_bytes += size;
+        self.sender_needed = true;
+    }
+
+    pub(super) fn is_settled_below(&self, id: BatchId) -> bool {
+        self.unsettled.first().is_none_or(|oldest| *oldest >= id)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.unsettled.is_empty()
+    }
+
+    /// Whether something has happened that the sender must be woken for.
+    pub(super) fn take_sender_needed(&mut self) -> bool {
+        mem::take(&mut self.sender_needed)
+    }
+
+    /// Swaps the news for the sender's empty list.
+    pub(super) fn take_news(&mut self, empty: &mut Vec<News>, now: Instant) {
+        mem::swap(&mut self.news, empty);
+        (self.sender_wakes_at, self.fresh_bytes) = (Some(now), 0);
+    }
+
+    /// Notes that the sender sleeps until `planned`, or until the returned earlier time if there is news.
+    pub(super) fn sender_sleeps(&mut self, planned: Instant) -> Instant {
+        let lingers = self.news.iter().filter_map(|news| match news {
+            News::Opened(opened) => Some(opened.linger_until),
+            News::Sealed(_) => None,
+        });
+        *self.sender_wakes_at.insert(lingers.fold(planned, Instant::min))
+    }
+
+    pub(super) fn record_outcomes(&mut self, ledger: &Ledger, now: Instant) {
+        for &(slot, id) in &ledger.new_halves {
+            self.unsettled.insert(id);
+            self.partitions[slot].backlog += 1;
+        }
+        self.budget.used = self.budget.used.saturating_add_signed(ledger.growth);
+        for (batch, _) in &ledger.settled {
+            self.unsettled.remove(&batch.id);
+            self.budget.used = self.budget.used.saturating_sub(batch.memory);
+            let partition = &mut self.partitions[batch.slot];
+            partition.backlog = partition.backlog.saturating_sub(1);
+            partition.stalled_since = (partition.backlog > 0).then_some(now);
+        }
+    }
+
+    /// The topic's partitions, if they are known.
+    pub(super) fn layout(&self, topic: &str) -> Option<Arc<[PartitionInfo]>> {
+        self.topics.get(topic).map(|topic| topic.layout.clone()).filter(|layout| !layout.is_empty())
+    }
+
+    /// Takes a topic into use, with its partitions as far as they are known.
+    pub(super) fn use_topic(&mut self, name: &Arc<str>, layout: &[PartitionInfo]) {
+        let topic = self.topics.entry(name.clone()).or_default();
+        topic.used_lately = true;
+        topic.set_layout(name, layout, &mut self.partitions);
+    }
+
+    /// Brings the topics in use up to date.
+    pub(super) fn update_layouts<'a>(&mut self, layout_of: impl Fn(&str) -> &'a [PartitionInfo]) {
+        for (name, topic) in self.topics.iter_mut().filter(|(_, topic)| !topic.layout.is_empty()) {
+            topic.set_layout(name, layout_of(name), &mut self.partitions);
+        }
+    }
+
+    /// Forgets the layouts of the topics that were not used since the last call, and names those topics.
+    pub(super) fn forget_idle_topics(&mut self, mut forgotten: impl FnMut(&str)) {
+        self.topics.retain(|name, topic| {
+            let busy = topic.slots.iter().any(|slot| self.partitions[*slot].backlog > 0);
+            if mem::take(&mut topic.used_lately) || busy {
+                return true;
+            }
+            forgotten(name);
+            topic.set_layout(name, &[], &mut self.partitions);
+            !topic.slots.is_empty()
+        });
+    }
+}
+
+impl Topic {
+    #[inline]
+    fn slot(&self, target: Target) -> Option<Slot> {
+        let slots = self.slots.get(..self.layout.len())?;
+        match target {
+            Target::Sticky => self.sticky,
+            Target::Hash(hash) => slots.get(hash.checked_rem(slots.len() as u32)? as usize).copied(),
+            Target::Partition(number) => slots.get(usize::try_from(number).ok()?).copied(),
+            Target::RoundRobin => self.led.get(self.turn.checked_rem(self.led.len())?).copied(),
+        }
+    }
+
+    fn set_layout(&mut self, name: &Arc<str>, layout: &[PartitionInfo], partitions: &mut Vec<Partition>) {
+        if *self.layout == *layout {
+            return;
+        }
+        self.layout = layout.into();
+        for number in self.slots.len()..layout.len() {
+            self.slots.push(partitions.len());
+            let name = TopicPartition::new(name.clone(), number as i32);
+            partitions.push(Partition { name, open: None, usual_size: 0, backlog: 0, stalled_since: None });
+        }
+        let leaderless = layout.iter().all(|info| info.leader.is_none());
+        let led = layout.iter().zip(&self.slots).filter(|(info, _)| leaderless || info.leader.is_some());
+        self.led = led.map(|(_, slot)| *slot).collect();
+        self.sticky.take_if(|slot| !self.led.contains(slot));
+    }
+}

@@ -1,0 +1,160 @@
+//! A send that must open a batch, ask a partitioner, wait, or fail.
+
+use std::{
+    pin::pin,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Delivery, Record,
+    accumulator::Lack,
+    batch::{BATCH_OVERHEAD, Origin},
+    explain::counted,
+    partitioner::Target,
+    shared::{Sending, Shared},
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    metrics::Metric,
+    record::RecordParts,
+    runtime,
+};
+
+/// How long a partition that the metadata lacks is waited for, in case the topic has just grown.
+const NEW_PARTITION_WAIT: Duration = Duration::from_secs(2);
+
+pub(super) struct Attempt<'a> {
+    shared: &'a Shared,
+    to: Sending<'a>,
+    parts: RecordParts<'a>,
+    target: Option<Target>,
+    origin: Origin,
+    /// The start of the send, or the end of its last wait.
+    now: Instant,
+}
+
+impl<'a> Attempt<'a> {
+    pub(super) fn new(shared: &'a Shared, to: Sending<'a>, record: &'a Record<'_>, now_ms: i64) -> Self {
+        let (now, target) = (runtime::now(), shared.built_in_target(record));
+        Self { shared, to, parts: record.parts(now_ms), target, origin: Origin::at(now), now }
+    }
+
+    pub(super) fn append(&mut self, first_in_line: bool) -> Result<Result<Delivery, Lack>> {
+        let (shared, Sending { transaction, topic }) = (self.shared, self.to);
+        if let (None, Some(partitioner)) = (self.target, &shared.partitioner) {
+            let (key, layout) = (self.parts.key, shared.state().accumulator.layout(topic));
+            self.target = layout.map(|layout| match partitioner.partition(topic, key, self.parts.value, &layout) {
+                Some(partition) => Target::Partition(partition),
+                None => shared.options.partitioning.target(key),
+            });
+        }
+        let mut state = shared.state();
+        state.check_admits(transaction)?;
+        self.check_record()?;
+        let Some(target) = self.target else { return Ok(Err(Lack::Metadata)) };
+        state.count_record();
+        let outcome = state.accumulator.append(topic, target, &self.parts, (self.now, self.origin), first_in_line);
+        if state.accumulator.take_sender_needed() {
+            drop(state);
+            shared.wake_sender.notify_one();
+        }
+        Ok(outcome)
+    }
+
+    fn check_record(&self) -> Result<()> {
+        let (options, size) = (&self.shared.options, self.parts.size_alone());
+        let too_large = |setting: &str, limit: usize| {
+            let cause = format_args!("the record takes {size} bytes, which is too much for {setting} ({limit})");
+            Err(Error::new(ErrorKind::TooLarge, cause))
+        };
+        let negative = |what: &str, value: i64| {
+            Err(Error::new(ErrorKind::InvalidUse, format_args!("a record's {what} cannot be negative, as {value} is")))
+        };
+        match self.target {
+            Some(Target::Partition(partition @ ..0)) => negative("partition", partition.into()),
+            _ if self.parts.timestamp < 0 => negative("timestamp", self.parts.timestamp),
+            _ if size > options.max_request_size => too_large("max.request.size", options.max_request_size),
+            _ if size + BATCH_OVERHEAD > options.buffer_memory => too_large("buffer.memory", options.buffer_memory),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn wait_and_append(&mut self, mut lack: Lack) -> Result<Delivery> {
+        let (shared, topic) = (self.shared, self.to.topic);
+        let deadline = self.origin.started + shared.block_limit().0;
+        loop {
+            let outcome = match lack {
+                Lack::Room => {
+                    let since = (self.now, self.origin.room_wait);
+                    let outcome = runtime::timeout_at(deadline, self.append_in_turn(since)).await;
+                    shared.network.meter().add_time(Metric::BufferWaitMicros, runtime::now() - since.0);
+                    outcome.transpose()?
+                }
+                Lack::Metadata | Lack::Partition(_) => {
+                    let (known, deadline) = match lack {
+                        Lack::Partition(known) => (known, deadline.min(self.now + NEW_PARTITION_WAIT)),
+                        _ => (0, deadline),
+                    };
+                    let found = shared.wait_for_layout(topic, known, deadline).await?;
+                    let since = std::mem::replace(&mut self.now, runtime::now());
+                    self.origin.metadata_wait += self.now - since;
+                    found.map(|_| self.append(false)).transpose()?
+                }
+            };
+            match outcome {
+                Some(Ok(delivery)) => return Ok(delivery),
+                Some(Err(other)) => lack = other,
+                None => return Err(self.gave_up(lack)),
+            }
+        }
+    }
+
+    async fn append_in_turn(&mut self, (since, waited_before): (Instant, Duration)) -> Result<Result<Delivery, Lack>> {
+        struct InLine<'a>(&'a Shared);
+        impl Drop for InLine<'_> {
+            fn drop(&mut self) {
+                self.0.state().accumulator.budget.waiting -= 1;
+            }
+        }
+
+        let shared = self.shared;
+        shared.state().accumulator.budget.waiting += 1;
+        let _in_line = InLine(shared);
+        // Batches that linger may be all that holds the room.
+        shared.wake_sender.notify_one();
+        let _turn = shared.line.lock().await;
+        loop {
+            let changed = pin!(shared.changed.notified());
+            self.now = runtime::now();
+            self.origin.room_wait = waited_before + (self.now - since);
+            match self.append(true)? {
+                Err(Lack::Room) => changed.await,
+                outcome => return Ok(outcome),
+            }
+        }
+    }
+
+    pub(super) fn gave_up(&self, lack: Lack) -> Error {
+        let (shared, topic) = (self.shared, self.to.topic);
+        match (lack, self.target) {
+            (Lack::Partition(count), Some(Target::Partition(partition))) => {
+                let has = counted(count, "partition");
+                Error::new(ErrorKind::InvalidUse, format_args!("topic {topic:?} has {has}, so no number {partition}"))
+            }
+            (Lack::Room, _) => {
+                let (now, limit) = (runtime::now(), shared.options.buffer_memory);
+                let waited = (now - self.origin.started).as_millis();
+                let full = format!("a record for {topic:?} found no room in buffer.memory ({limit}) in {waited} ms");
+                let bottleneck = shared.state().bottleneck.clone();
+                match bottleneck.as_ref().and_then(|trail| Some((trail, trail.partition.as_ref()?))) {
+                    Some((trail, partition)) => {
+                        let headline = format_args!("{full}; the oldest batch, for {partition}, is still there");
+                        trail.error(ErrorKind::BufferFull, headline, now, &shared.network.metadata())
+                    }
+                    None => Error::new(ErrorKind::BufferFull, full).advice("Nothing in it has been sent yet."),
+                }
+            }
+            _ => shared.metadata_timeout(topic, self.origin, 1),
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! A batch from its sealing to its outcome.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::{
+    delivery::{Promise, Written},
+    explain::Times,
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    record::{
+        self, BatchBuilder, BufferPool, Compressor, Decompressor, RecordParts, SealedBatch, Stamp, sequence_after,
+        split_record,
+    },
+};
+
+/// What a batch is charged beside its buffer: its outcome, and its entries in queues and requests.
+pub(super) const BATCH_OVERHEAD: usize = 512;
+
+/// A partition's index in the accumulator, and in the sender.
+pub(super) type Slot = usize;
+
+/// Batches sort in the order of their opening. The second number tells apart the pieces of one that was split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct BatchId(pub(super) u64, pub(super) u32);
+
+/// The start of a batch's oldest send, and what that send waited for before it was queued.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Origin {
+    pub(super) started: Instant,
+    pub(super) metadata_wait: Duration,
+    pub(super) room_wait: Duration,
+}
+
+impl Origin {
+    pub(super) fn at(started: Instant) -> Self {
+        Self { started, metadata_wait: Duration::ZERO, room_wait: Duration::ZERO }
+    }
+}
+
+pub(super) struct Batch {
+    pub(super) id: BatchId,
+    pub(super) slot: Slot,
+    pub(super) count: u32,
+    /// What the budget is charged for it.
+    pub(super) memory: usize,
+    pub(super) plain_size: usize,
+    pub(super) origin: Origin,
+    pub(super) promise: Promise,
+    /// `None` while it is away to be compressed.
+    payload: Option<Payload>,
+    /// Given at the first attempt, and kept for every retry.
+    pub(super) stamp: Option<Stamp>,
+    pub(super) history: History,
+}
+
+enum Payload {
+    Sealed(SealedBatch),
+    Stamped(record::Batch),
+}
+
+#[derive(Clone, Default)]
+pub(super) struct History {
+    /// What its partition's stopwatch showed when it was opened.
+    pub(super) mark: Times,
+    pub(super) attempts: usize,
+    pub(super) in_flight_since: Option<Instant>,
+    pub(super) in_flight_before: Duration,
+    /// An attempt that failed may have written it.
+    pub(super) in_doubt: bool,
+}
+
+impl Batch {
+    pub(super) fn new(id: BatchId, slot: Slot, builder: BatchBuilder, promise: Promise, origin: Origin) -> Self {
+        Self {
+            id,
+            slot,
+            count: builder.count(),
+            memory: builder.capacity() + BATCH_OVERHEAD,
+            plain_size: builder.size(),
+            origin,
+            promise,
+            payload: Some(Payload::Sealed(builder.seal())),
+            stamp: None,
+            history: History::default(),
+        }
+    }
+
+    /// Its size on the wire, once that is known.
+    pub(super) fn size(&self) -> Option<usize> {
+        self.payload.as_ref().map(|payload| match payload {
+            Payload::Sealed(sealed) => sealed.size(),
+            Payload::Stamped(stamped) => stamped.bytes().len(),
+        })
+    }
+
+    pub(super) fn is_in_flight(&self) -> bool {
+        self.history.in_flight_since.is_some()
+    }
+
+    pub(super) fn has_failed_before(&self) -> bool {
+        self.history.attempts > usize::from(self.is_in_flight())
+    }
+
+    pub(super) fn take_for_compression(&mut self) -> Option<SealedBatch> {
+        match self.payload.take()? {
+            Payload::Sealed(sealed) => Some(sealed),
+            Payload::Stamped(_) => None,
+        }
+    }
+
+    pub(super) fn put_compressed(&mut self, sealed: SealedBatch) {
+        self.memory = sealed.capacity() + BATCH_OVERHEAD;
+        self.payload = Some(Payload::Sealed(sealed));
+    }
+
+    /// The bytes to send. A retry under the same stamp reuses them.
+    pub(super) fn bytes(&mut self) -> Option<Bytes> {
+        let stamp = self.stamp.unwrap_or(Stamp::NONE);
+        let stamped = match self.payload.take()? {
+            Payload::Sealed(sealed) => sealed.finish(stamp),
+            Payload::Stamped(stamped) if stamped.stamp() == stamp => stamped,
+            Payload::Stamped(stamped) => stamped.restamped(stamp),
+        };
+        let bytes = stamped.bytes().clone();
+        self.payload = Some(Payload::Stamped(stamped));
+        Some(bytes)
+    }
+
+    /// Two batches that take over this one's records, sequences and deliveries. It must have been sent.
+    pub(super) fn split(&self, compressor: &mut Compressor) -> Result<[Self; 2]> {
+        let Some(Payload::Stamped(whole)) = &self.payload else {
+            return Err(Error::new(ErrorKind::Protocol, "a broker refused a batch that was never sent"));
+        };
+        let (at, pool) = (self.count / 2, BufferPool::new(0));
+        let mut builders = [(); 2].map(|()| BatchBuilder::new(&pool, 0));
+        let plain = Decompressor::default().records(whole, usize::MAX)?;
+        let mut rest = &plain[..];
+        while let Some(record) = split_record(&mut rest) {
+            builders[usize::from(record.offset_delta as u32 >= at)].append(&RecordParts {
+                timestamp: whole.base_timestamp() + record.timestamp_delta,
+                key: record.key,
+                value: record.value,
+                headers: &record.headers.collect::<Vec<_>>(),
+            });
+        }
+        let mut half = |builder: BatchBuilder, skipped: u32| -> Result<Self> {
+            let id = BatchId(self.id.0, self.id.1 + skipped);
+            let mut half = Self::new(id, self.slot, builder, Promise::default(), self.origin);
+            half.history = self.history.clone();
+            half.stamp = self
+                .stamp
+                .map(|stamp| Stamp { base_sequence: sequence_after(stamp.base_sequence, skipped as i32), ..stamp });
+            if let Some(mut sealed) = half.take_for_compression() {
+                sealed.compress(compressor)?;
+                half.put_compressed(sealed);
+            }
+            Ok(half)
+        };
+        let [first, second] = builders;
+        let [mut first, mut second] = [half(first, 0)?, half(second, at)?];
+        [first.promise, second.promise] = self.promise.split(at);
+        Ok([first, second])
+    }
+}
+
+/// What the sender's queues have done that the state under the lock has yet to hear of.
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub(super) settled: Vec<(Batch, Result<Written>)>,
+    /// The second half of each batch that was split.
+    pub(super) new_halves: Vec<(Slot, BatchId)>,
+    /// How much more memory batches take, through splitting and compression.
+    pub(super) growth: isize,
+    pub(super) retries: usize,
+}
+
+impl Ledger {
+    pub(super) fn fail(&mut self, batch: Batch, error: Error) {
+        let error = error.maybe_written(batch.history.in_doubt || batch.is_in_flight());
+        self.settled.push((batch, Err(error)));
+    }
+}

@@ -1,0 +1,203 @@
+//! The handle that applications hold.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use super::{
+    Delivery, ProducerBuilder, Record,
+    batch::Origin,
+    shared::{Sending, Shared, State},
+};
+use crate::{config::Config, error::Result, metrics::Metrics, runtime, types::PartitionInfo};
+
+/// Writes records to Kafka, in batches, once each and in order.
+///
+/// Clones share one buffer and one set of connections, so give each task its own clone. Dropping the last one does
+/// not block: what is queued is still delivered while the runtime lives, but only [`close`](Self::close) tells how
+/// that went.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> ottla::Result<()> {
+/// # let cluster = ottla::testing::Cluster::in_memory(1);
+/// # let config = cluster.config();
+/// use ottla::{Compression, Producer, Record};
+///
+/// let producer = Producer::builder(&config).compression(Compression::Lz4).connect().await?;
+/// let delivery = producer.send("orders", Record::new(b"paid").key("order-7")).await?;
+/// assert_eq!(delivery.await?.offset(), Some(0));
+/// producer.close().await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Producer(Arc<Handle>);
+
+struct Handle(Arc<Shared>);
+
+impl Producer {
+    /// Starts from the settings in `config`.
+    pub fn builder(config: &Config) -> ProducerBuilder {
+        ProducerBuilder::new(config)
+    }
+
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        Self(Arc::new(Handle(shared)))
+    }
+
+    #[inline]
+    pub(super) fn shared(&self) -> &Shared {
+        &self.0.0
+    }
+
+    /// Queues a record, and returns the future of its outcome. Its place in its partition's order is fixed here.
+    ///
+    /// This waits only for room in the buffer and, at a topic's first use, for the topic's partitions. To keep batches
+    /// full, do not await each [`Delivery`] before the next send: keep them for later, or drop them and let
+    /// [`flush`](Self::flush) report any failure.
+    ///
+    /// # Errors
+    /// After an error from this call the record is not queued, and so not written.
+    /// - `TooLarge`: it is past `max.request.size` or `buffer.memory`.
+    /// - `BufferFull` or `Timeout`: no room or no metadata within `max.block.ms`. See [`Error::timeout_report`].
+    /// - `InvalidUse`: no such partition, a negative timestamp, or a producer with a `transactional.id`.
+    /// - `Authentication`, `Authorization`, or `Closed`.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped before it ends, the record is not queued.
+    ///
+    /// [`Error::timeout_report`]: crate::Error::timeout_report
+    #[inline]
+    pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
+        let to = Sending { transaction: None, topic };
+        match self.shared().send_at_once(to, &record) {
+            Some(delivery) => Ok(delivery),
+            None => self.shared().send(to, &record).await,
+        }
+    }
+
+    /// Queues a record without waiting. It can be called from any thread, async or not.
+    ///
+    /// # Errors
+    /// Those of [`send`](Self::send), at once. That includes a `Timeout` until the topic's partitions are known, so
+    /// await [`partitions_for`](Self::partitions_for) first.
+    #[inline]
+    pub fn try_send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
+        let to = Sending { transaction: None, topic };
+        self.shared().send_at_once(to, &record).map_or_else(|| self.shared().try_send(to, &record), Ok)
+    }
+
+    /// Queues `records` in order, and appends a delivery for each to `deliveries`. It takes the lock and reads the
+    /// clock once for a whole run of records.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> ottla::Result<()> {
+    /// # let cluster = ottla::testing::Cluster::in_memory(1);
+    /// # let producer = ottla::Producer::builder(&cluster.config()).connect().await?;
+    /// let records = ["one", "two", "three"].map(ottla::Record::new);
+    /// let mut deliveries = Vec::new();
+    /// producer.send_all("words", &records, &mut deliveries).await?;
+    /// for delivery in deliveries {
+    ///     delivery.await?;
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// It stops at the first record that [`send`](Self::send) would refuse.
+    ///
+    /// # Cancel safety
+    /// However it ends, exactly the records whose deliveries it appended are queued.
+    pub async fn send_all(&self, topic: &str, records: &[Record<'_>], deliveries: &mut Vec<Delivery>) -> Result<()> {
+        self.shared().send_all(Sending { transaction: None, topic }, records, deliveries).await
+    }
+
+    /// The topic's partitions in order of number, as the producer knows them. A broker may create the topic for this.
+    ///
+    /// # Errors
+    /// `Timeout` after `max.block.ms`, `Authorization`, or `Closed`.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses nothing.
+    pub async fn partitions_for(&self, topic: &str) -> Result<Vec<PartitionInfo>> {
+        let (shared, started) = (self.shared(), runtime::now());
+        let layout = shared.wait_for_layout(topic, 0, started + shared.block_limit().0).await?;
+        layout.map(|layout| layout.to_vec()).ok_or_else(|| {
+            shared.metadata_timeout(topic, Origin { metadata_wait: runtime::now() - started, ..Origin::at(started) }, 0)
+        })
+    }
+
+    /// Sends at once what has been queued so far, and waits for its outcome: at most `delivery.timeout.ms`.
+    ///
+    /// # Errors
+    /// If records have failed and their [`Delivery`] has not yielded the error, this gives their number and the first
+    /// cause. Each failure is reported once.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses nothing. The next `flush` or `close` reports the failures.
+    pub async fn flush(&self) -> Result<()> {
+        let end = self.shared().update(|state| state.accumulator.seal_all());
+        let flushed = |state: &State| state.ended.is_some() || state.accumulator.is_settled_below(end);
+        self.shared().wait_for(|state| flushed(state).then(|| failures(state))).await
+    }
+
+    /// Refuses further sends from every clone, delivers what is queued, and closes the connections. It aborts an open
+    /// transaction, and leaves a prepared one. It takes at most `delivery.timeout.ms`.
+    ///
+    /// # Errors
+    /// As [`flush`](Self::flush).
+    ///
+    /// # Cancel safety
+    /// Once polled, the closing goes on without the future. Call it again for the outcome.
+    pub async fn close(&self) -> Result<()> {
+        self.close_within(self.shared().options.delivery_timeout).await
+    }
+
+    /// As [`close`](Self::close), but records that have no outcome after `timeout` fail with `Closed`. Each says
+    /// whether it may have been written.
+    pub async fn close_within(&self, timeout: Duration) -> Result<()> {
+        self.0.begin_close(timeout);
+        self.shared().wait_for(|state| state.ended.is_some().then(|| failures(state))).await
+    }
+
+    /// The producer's figures at this moment.
+    pub fn metrics(&self) -> Metrics {
+        self.shared().network.meter().snapshot()
+    }
+
+    /// The value of `transactional.id`.
+    pub fn transactional_id(&self) -> Option<&str> {
+        self.shared().options.transactional_id.as_deref()
+    }
+}
+
+fn failures(state: &mut State) -> Result<()> {
+    state.ended.clone().unwrap_or(Ok(()))?;
+    state.transactions.as_mut().map_or_else(|| state.unseen.take(), |transactions| transactions.take_failure())
+}
+
+impl Handle {
+    fn begin_close(&self, timeout: Duration) {
+        let deadline = runtime::deadline_after(timeout);
+        self.0.update(|state| {
+            state.close_by = Some(state.close_by.map_or(deadline, |earlier| earlier.min(deadline)));
+            state.accumulator.seal_all();
+            if let Some(transactions) = &mut state.transactions {
+                transactions.close();
+            }
+        });
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.begin_close(self.0.options.delivery_timeout);
+    }
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Producer").field("transactional_id", &self.transactional_id()).finish_non_exhaustive()
+    }
+}

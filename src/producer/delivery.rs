@@ -1,0 +1,226 @@
+//! The outcome that a batch's records share, and each record's view of it.
+
+use std::{
+    fmt, mem,
+    pin::Pin,
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, Waker},
+};
+
+use crate::{
+    error::{Error, ErrorKind, Result},
+    runtime::lock,
+};
+
+/// Where a record was written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecordMetadata {
+    partition: i32,
+    offset: Option<i64>,
+    timestamp: i64,
+}
+
+impl RecordMetadata {
+    /// The partition's number.
+    pub fn partition(&self) -> i32 {
+        self.partition
+    }
+
+    /// The record's offset. A broker names none with `acks=0`, or when it only recognises a retry as a duplicate.
+    pub fn offset(&self) -> Option<i64> {
+        self.offset
+    }
+
+    /// The record's time in milliseconds since the Unix epoch: the broker's, if the topic uses log append time.
+    pub fn timestamp(&self) -> i64 {
+        self.timestamp
+    }
+}
+
+/// The outcome of one record, as a future. It ends within `delivery.timeout.ms` of the send.
+///
+/// On an error, [`Error::may_have_been_written`] tells "not written" from "unknown".
+///
+/// Dropping it cancels nothing. If the record then fails, the next `flush` or `close` reports that.
+pub struct Delivery {
+    outcome: Arc<Outcome>,
+    timestamp: i64,
+    index: u32,
+    /// This future's place among the outcome's wakers, so that polling again does not add another.
+    waker: u32,
+}
+
+const NO_WAKER: u32 = u32::MAX;
+
+#[derive(Default)]
+struct Outcome {
+    fate: OnceLock<Fate>,
+    wakers: Mutex<Vec<Waker>>,
+}
+
+enum Fate {
+    Written(Written),
+    Failed { error: Error, unseen: AtomicUsize },
+    Split { at: u32, halves: [Arc<Outcome>; 2] },
+}
+
+/// Where a batch was written.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Written {
+    pub(super) partition: i32,
+    pub(super) base_offset: Option<i64>,
+    pub(super) log_append_time: Option<i64>,
+}
+
+impl Future for Delivery {
+    type Output = Result<RecordMetadata>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.outcome.fate.get() {
+            Some(Fate::Written(written)) => Poll::Ready(Ok(self.metadata(written))),
+            _ => self.get_mut().poll_slowly(cx),
+        }
+    }
+}
+
+impl Delivery {
+    /// Whether awaiting it would return at once.
+    #[inline]
+    pub fn is_finished(&self) -> bool {
+        let (mut outcome, mut index) = (&self.outcome, self.index);
+        while let Some(Fate::Split { at, halves }) = outcome.fate.get() {
+            (outcome, index) = half(halves, *at, index);
+        }
+        outcome.fate.get().is_some()
+    }
+
+    #[inline]
+    fn metadata(&self, written: &Written) -> RecordMetadata {
+        RecordMetadata {
+            partition: written.partition,
+            offset: written.base_offset.map(|base| base.saturating_add(self.index.into())),
+            timestamp: written.log_append_time.unwrap_or(self.timestamp),
+        }
+    }
+
+    fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Result<RecordMetadata>> {
+        loop {
+            match self.outcome.fate.get() {
+                Some(Fate::Written(written)) => return Poll::Ready(Ok(self.metadata(written))),
+                Some(Fate::Failed { error, unseen }) => {
+                    _ = unseen.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+                    return Poll::Ready(Err(error.clone()));
+                }
+                Some(Fate::Split { at, halves }) => {
+                    let (outcome, index) = half(halves, *at, self.index);
+                    (self.outcome, self.index, self.waker) = (outcome.clone(), index, NO_WAKER);
+                }
+                None => {
+                    let mut wakers = lock(&self.outcome.wakers);
+                    if self.outcome.fate.get().is_some() {
+                        continue;
+                    }
+                    match wakers.get_mut(self.waker as usize) {
+                        Some(waker) => waker.clone_from(cx.waker()),
+                        None => {
+                            self.waker = wakers.len() as u32;
+                            wakers.push(cx.waker().clone());
+                        }
+                    }
+                    return Poll::Pending;
+                }
+            }
+        }
+    }
+}
+
+fn half(halves: &[Arc<Outcome>; 2], at: u32, index: u32) -> (&Arc<Outcome>, u32) {
+    if index < at { (&halves[0], index) } else { (&halves[1], index - at) }
+}
+
+impl fmt::Debug for Delivery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Delivery").field("finished", &self.is_finished()).finish()
+    }
+}
+
+/// A batch's side of its deliveries. They are woken when it is dropped, so drop it outside the producer's lock.
+#[derive(Default)]
+pub(super) struct Promise(Arc<Outcome>);
+
+impl Promise {
+    #[inline]
+    pub(super) fn delivery(&self, index: u32, timestamp: i64) -> Delivery {
+        Delivery { outcome: self.0.clone(), timestamp, index, waker: NO_WAKER }
+    }
+
+    pub(super) fn keep(&self, written: Written) {
+        _ = self.0.fate.set(Fate::Written(written));
+    }
+
+    pub(super) fn fail(&self, error: Error, records: usize) {
+        _ = self.0.fate.set(Fate::Failed { error, unseen: records.into() });
+    }
+
+    /// Hands the first `at` records to one new promise, and the rest to another.
+    pub(super) fn split(&self, at: u32) -> [Self; 2] {
+        let halves = [Arc::default(), Arc::default()];
+        _ = self.0.fate.set(Fate::Split { at, halves: halves.clone() });
+        halves.map(Self)
+    }
+}
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        // Only a panic can lose a batch, and even then nobody may be left waiting.
+        if self.0.fate.get().is_none() {
+            self.fail(Error::new(ErrorKind::Closed, "the producer's task failed").maybe_written(true), 0);
+        }
+        let wakers = mem::take(&mut *lock(&self.0.wakers));
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// Failed records whose deliveries nobody has awaited.
+#[derive(Default)]
+pub(super) struct UnseenFailures {
+    /// Those whose deliveries may still be awaited.
+    watched: Vec<Arc<Outcome>>,
+    records: usize,
+    first: Option<Error>,
+}
+
+impl UnseenFailures {
+    pub(super) fn add(&mut self, failed: &Promise) {
+        // An application that never flushes must not grow this for ever.
+        if self.watched.len() == self.watched.capacity() {
+            self.tally(|outcome| Arc::strong_count(outcome) == 1);
+            self.watched.reserve(self.watched.len());
+        }
+        self.watched.push(failed.0.clone());
+    }
+
+    /// Reports them, once.
+    pub(super) fn take(&mut self) -> Result<()> {
+        self.tally(|_| true);
+        let records = mem::take(&mut self.records);
+        let context = format_args!("{records} of the records whose delivery was not awaited failed; the first");
+        self.first.take().map_or(Ok(()), |first| Err(first.context(context)))
+    }
+
+    fn tally(&mut self, is_final: impl Fn(&Arc<Outcome>) -> bool) {
+        for outcome in self.watched.extract_if(.., |outcome| is_final(outcome)) {
+            if let Some(Fate::Failed { error, unseen }) = outcome.fate.get()
+                && let count @ 1.. = unseen.load(Relaxed)
+            {
+                self.records += count;
+                let first = self.first.take().unwrap_or_else(|| error.clone());
+                self.first = Some(first.maybe_written(error.may_have_been_written()));
+            }
+        }
+    }
+}

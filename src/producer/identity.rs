@@ -1,0 +1,35 @@
+//! The producer id and epoch that sequences count under.
+
+/// A producer id with its epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ProducerId {
+    pub(super) id: i64,
+    pub(super) epoch: i16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Identity {
+    /// Without idempotence.
+    Anonymous,
+    /// `None` while an id is being fetched. Brokers keep epochs by partition, so a partition stays with the one that
+    /// it has until its own sequence breaks.
+    Idempotent(Option<ProducerId>),
+    /// Only the coordinator changes this, between transactions, and every partition follows.
+    Transactional(Option<ProducerId>),
+}
+
+impl Identity {
+    pub(super) fn current(self) -> Option<ProducerId> {
+        match self {
+            Self::Anonymous => None,
+            Self::Idempotent(current) | Self::Transactional(current) => current,
+        }
+    }
+
+    /// Makes sure that the current identity is not `spent`. When the epochs run out, there is none.
+    pub(super) fn retire(&mut self, spent: ProducerId) {
+        if *self == Self::Idempotent(Some(spent)) {
+            *self = Self::Idempotent(spent.epoch.checked_add(1).map(|epoch| ProducerId { epoch, ..spent }));
+        }
+    }
+}

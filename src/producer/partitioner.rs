@@ -1,0 +1,114 @@
+//! How a record's partition is chosen.
+
+use crate::types::PartitionInfo;
+
+/// The built-in ways to choose a partition; the values of `partitioner.class`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Partitioning {
+    /// Java's default: the murmur2 hash of the key. Records with a null key are spread as by [`Sticky`](Self::Sticky).
+    #[default]
+    Murmur2,
+    /// librdkafka's default: the CRC32 of the key. Records with a null or empty key are spread as by `Sticky`.
+    Crc32,
+    /// Each record goes to the next partition that has a leader, whatever its key.
+    RoundRobin,
+    /// A batch's worth of records goes to one partition, whatever their keys. Then another is drawn, and those
+    /// with fewer batches waiting are likelier.
+    Sticky,
+}
+
+/// The application's own choice of partition. It is not asked about a record that names its partition.
+///
+/// ```
+/// use ottla::{PartitionInfo, Partitioner};
+///
+/// /// Keeps partition 0 for one customer.
+/// struct Vip;
+///
+/// impl Partitioner for Vip {
+///     fn partition(&self, _: &str, key: Option<&[u8]>, _: Option<&[u8]>, all: &[PartitionInfo]) -> Option<i32> {
+///         match key? {
+///             b"vip" => Some(0),
+///             other => Some(1 + other.len() as i32 % (all.len() as i32 - 1)),
+///         }
+///     }
+/// }
+/// ```
+pub trait Partitioner: Send + Sync + 'static {
+    /// The record's partition, or `None` to leave it to the producer's [`Partitioning`].
+    ///
+    /// `partitions` is never empty, and is in order of number. This runs once for each record, inside `send` and
+    /// under no lock.
+    fn partition(
+        &self,
+        topic: &str,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        partitions: &[PartitionInfo],
+    ) -> Option<i32>;
+}
+
+/// As much of the choice as can be made before the lock is taken.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Target {
+    Partition(i32),
+    Hash(u32),
+    RoundRobin,
+    Sticky,
+}
+
+impl Partitioning {
+    #[inline]
+    pub(super) fn target(self, key: Option<&[u8]>) -> Target {
+        match (self, key) {
+            (Self::Murmur2, Some(key)) => Target::Hash(murmur2(key) & 0x7fff_ffff),
+            (Self::Crc32, Some(key @ [_, ..])) => Target::Hash(crc32(key)),
+            (Self::RoundRobin, _) => Target::RoundRobin,
+            _ => Target::Sticky,
+        }
+    }
+}
+
+/// MurmurHash2 with Kafka's seed.
+#[inline]
+fn murmur2(key: &[u8]) -> u32 {
+    const M: u32 = 0x5bd1_e995;
+    let (words, tail) = key.as_chunks::<4>();
+    let mut hash = 0x9747_b28c ^ key.len() as u32;
+    for word in words {
+        let mixed = u32::from_le_bytes(*word).wrapping_mul(M);
+        hash = hash.wrapping_mul(M) ^ (mixed ^ mixed >> 24).wrapping_mul(M);
+    }
+    if !tail.is_empty() {
+        hash = (hash ^ tail.iter().rfold(0, |word, byte| word << 8 | u32::from(*byte))).wrapping_mul(M);
+    }
+    hash = (hash ^ hash >> 13).wrapping_mul(M);
+    hash ^ hash >> 15
+}
+
+/// The CRC of zlib, not the Castagnoli one that batches use.
+fn crc32(key: &[u8]) -> u32 {
+    static TABLE: std::sync::LazyLock<[u32; 256]> = std::sync::LazyLock::new(|| {
+        std::array::from_fn(|byte| (0..8).fold(byte as u32, |crc, _| (crc >> 1) ^ ((crc & 1) * 0xedb8_8320)))
+    });
+    let table = &*TABLE;
+    !key.iter().fold(!0, |crc: u32, byte| table[usize::from(crc as u8 ^ byte)] ^ crc >> 8)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn crc32_gives_the_standard_check_value() {
+        assert_eq!(crc32(b"123456789"), 0xcbf4_3926);
+    }
+
+    #[test]
+    fn java_hashes_an_empty_key_and_librdkafka_does_not() {
+        assert!(matches!(Partitioning::Murmur2.target(Some(b"")), Target::Hash(_)));
+        assert!(matches!(Partitioning::Murmur2.target(None), Target::Sticky));
+        assert!(matches!(Partitioning::Crc32.target(Some(b"")), Target::Sticky));
+    }
+}

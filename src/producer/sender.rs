@@ -1,0 +1,452 @@
+//! The task that owns the sealed batches, and takes each to its outcome.
+
+use std::{
+    collections::BTreeMap,
+    future::poll_fn,
+    mem,
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Instant,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+
+use super::{
+    Wait,
+    accumulator::News,
+    batch::{BatchId, Ledger, Slot},
+    broker::Broker,
+    compress::CompressionJobs,
+    explain::{Trail, counted},
+    identity::{Identity, ProducerId},
+    queue::Queue,
+    shared::{Shared, State, closed, layout_of},
+    transaction::{Answer, Permit},
+};
+use crate::{
+    error::{Error, ErrorKind, Recovery, Result},
+    metrics::Metric,
+    network::Metadata,
+    record::Compression,
+    runtime,
+};
+
+pub(super) fn run(shared: Arc<Shared>) -> impl Future<Output = ()> {
+    // Made out here, so that its drop also reports a task that never got to run.
+    let mut sender = Sender::new(shared);
+    async move { sender.serve_to_the_end().await }
+}
+
+struct Sender {
+    shared: Arc<Shared>,
+    metadata: Arc<Metadata>,
+    /// By slot. A queue is made at its partition's first batch and then stays, for the sake of its sequence.
+    queues: Vec<Option<Queue>>,
+    /// The queues that have batches, each with the version of the metadata that its leader was read from.
+    active: BTreeMap<Slot, Option<u64>>,
+    brokers: BTreeMap<i32, Broker>,
+    compression: CompressionJobs,
+    identity: Identity,
+    /// What the open transaction allows.
+    permit: Permit,
+    /// The one request to a coordinator that is under way.
+    control: Option<BoxFuture<'static, Control>>,
+    /// How often fetching a producer id has failed in a row, and why.
+    id_failure: Option<(u32, Error)>,
+    news: Vec<News>,
+    ledger: Ledger,
+    to_seal: Vec<(Slot, BatchId)>,
+    /// A send waits for room, so nothing may linger.
+    short_of_room: bool,
+    next_sweep: Instant,
+    wake_at: Instant,
+    /// How the task ended, for its drop to report.
+    end: Result<()>,
+}
+
+enum Control {
+    ProducerId(Result<ProducerId>),
+    Transaction(Answer),
+}
+
+impl Sender {
+    fn new(shared: Arc<Shared>) -> Self {
+        let (options, now) = (&shared.options, runtime::now());
+        Self {
+            metadata: Arc::default(),
+            queues: Vec::new(),
+            active: BTreeMap::new(),
+            brokers: BTreeMap::new(),
+            compression: CompressionJobs::default(),
+            identity: match options.transactional_id {
+                Some(_) => Identity::Transactional(None),
+                None if options.idempotent => Identity::Idempotent(None),
+                None => Identity::Anonymous,
+            },
+            permit: Permit::default(),
+            control: None,
+            id_failure: None,
+            news: Vec::new(),
+            ledger: Ledger::default(),
+            to_seal: Vec::new(),
+            short_of_room: false,
+            next_sweep: now + options.metadata_max_idle,
+            wake_at: now,
+            end: Err(Error::new(ErrorKind::Closed, "the producer's tokio runtime has shut down")),
+            shared,
+        }
+    }
+
+    async fn serve_to_the_end(&mut self) {
+        self.end = AssertUnwindSafe(self.serve()).catch_unwind().await.unwrap_or_else(|payload| {
+            Err(Error::from_panic("the producer's task", &*payload).with_kind(ErrorKind::Closed))
+        });
+    }
+
+    async fn serve(&mut self) -> Result<()> {
+        let shared = self.shared.clone();
+        self.fetch_producer_id();
+        while let Some(wake_at) = self.step(runtime::now())? {
+            let seen = self.metadata.clone();
+            tokio::select! {
+                biased;
+                () = poll_fn(|cx| self.poll_answers(cx)) => {}
+                () = shared.wake_sender.notified() => {}
+                _ = shared.network.metadata_after(&seen) => {}
+                () = runtime::sleep_until(wake_at) => {}
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        Ok(())
+    }
+
+    fn poll_answers(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let Self { shared, queues, ledger, .. } = self;
+        let (options, network, now) = (&shared.options, &shared.network, runtime::now());
+        let mut progress = self.compression.poll(cx, |slot, id, outcome| {
+            if let Some(queue) = &mut queues[slot] {
+                queue.compressed(id, outcome, ledger);
+            }
+        });
+        for broker in self.brokers.values_mut() {
+            progress |= broker.poll(cx, (options, network), |slot, answer| {
+                if let Some(queue) = &mut queues[slot] {
+                    queue.answered(answer, now, (options, |failures| network.retry_wait(failures)), ledger);
+                }
+            });
+        }
+        if let Some(Poll::Ready(answer)) = self.control.as_mut().map(|request| request.poll_unpin(cx)) {
+            (self.control, progress) = (None, true);
+            match answer {
+                Control::ProducerId(Ok(id)) => {
+                    (self.identity, self.id_failure) = (Identity::Idempotent(Some(id)), None)
+                }
+                Control::ProducerId(Err(error)) => {
+                    self.id_failure = Some((self.id_failure.take().map_or(0, |(earlier, _)| earlier + 1), error));
+                }
+                Control::Transaction(answer) => {
+                    if let Some(transactions) = &mut self.shared.state().transactions {
+                        transactions.handle(answer);
+                    }
+                }
+            }
+        }
+        if progress { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// Does all that can be done now. Returns when to look again, or `None` once the producer is closed.
+    fn step(&mut self, now: Instant) -> Result<Option<Instant>> {
+        loop {
+            self.exchange(now);
+            self.survey(now);
+            if self.to_seal.is_empty() && self.ledger.settled.is_empty() && !self.send_requests(now) {
+                break;
+            }
+        }
+        self.compression.start(&self.shared.options, self.shared.network.runtime())?;
+        // Every batch that was there has heard of these refusals. Later ones get a new try.
+        self.id_failure.take_if(|(_, error)| !error.is_retriable());
+        self.brokers.values_mut().for_each(|broker| _ = broker.failure.take_if(|error| !error.is_retriable()));
+
+        let active = self.active.keys().filter_map(|slot| self.queues[*slot].as_ref());
+        let bottleneck = active.min_by_key(|queue| queue.first_start()).and_then(Queue::first_trail);
+        let mut state = self.shared.state();
+        state.bottleneck = bottleneck;
+        let transactions = state.transactions.as_ref();
+        let finished = state.accumulator.is_empty() && transactions.is_none_or(|it| it.is_at_rest());
+        if state.close_by.is_some_and(|deadline| finished || now >= deadline) {
+            return Ok(None);
+        }
+        let others = state.close_by.into_iter().chain(transactions.and_then(|it| it.deadline()));
+        Ok(Some(state.accumulator.sender_sleeps(others.fold(self.wake_at, Instant::min))))
+    }
+
+    /// Under the lock: reports outcomes, seals what is due, and takes the news.
+    fn exchange(&mut self, now: Instant) {
+        let shared = self.shared.clone();
+        let (network, mut state) = (&shared.network, shared.state());
+        let metadata = network.metadata();
+        if metadata.version != self.metadata.version {
+            state.accumulator.update_layouts(|topic| layout_of(&metadata, topic));
+            self.metadata = metadata;
+        }
+        if now >= self.next_sweep {
+            state.accumulator.forget_idle_topics(|topic| network.untrack(topic));
+            self.next_sweep = now + shared.options.metadata_max_idle;
+        }
+        let mut changed = !self.ledger.settled.is_empty() || self.ledger.growth < 0;
+        self.record_outcomes(&mut state, now);
+        self.to_seal.drain(..).for_each(|(slot, id)| state.accumulator.seal(slot, id));
+        state.accumulator.take_news(&mut self.news, now);
+        self.short_of_room = state.accumulator.budget.waiting > 0;
+        changed |= self.advance_transaction(&mut state, now);
+        drop(state);
+
+        // This wakes the deliveries and recycles the buffers.
+        self.ledger.settled.clear();
+        if changed {
+            shared.changed.notify_waiters();
+        }
+        self.take_in_news(now);
+    }
+
+    fn record_outcomes(&mut self, state: &mut State, now: Instant) {
+        let meter = self.shared.network.meter();
+        state.accumulator.record_outcomes(&self.ledger, now);
+        self.ledger.growth = 0;
+        self.ledger.new_halves.clear();
+        meter.set(Metric::BufferBytes, state.accumulator.budget.used as u64);
+        meter.add(Metric::BatchRetries, mem::take(&mut self.ledger.retries));
+        for (batch, outcome) in &self.ledger.settled {
+            let records = batch.count as usize;
+            match outcome {
+                Ok(written) => {
+                    meter.add(Metric::RecordsWritten, records);
+                    meter.add(Metric::BatchesWritten, 1);
+                    meter.add(Metric::BatchBytes, batch.size().unwrap_or(0));
+                    meter.add(Metric::BatchUncompressedBytes, batch.plain_size);
+                    batch.promise.keep(*written);
+                }
+                Err(error) => {
+                    tracing::debug!(records, %error, "records failed");
+                    meter.add(Metric::RecordsFailed, records);
+                    let error = match &mut state.transactions {
+                        Some(transactions) => transactions.batch_failed(error.clone(), batch.stamp.is_some()),
+                        None => {
+                            state.unseen.add(&batch.promise);
+                            error.clone()
+                        }
+                    };
+                    batch.promise.fail(error, records);
+                }
+            }
+        }
+    }
+
+    /// Returns whether the transaction may have changed.
+    fn advance_transaction(&mut self, state: &mut State, now: Instant) -> bool {
+        let Some(transactions) = &mut state.transactions else { return false };
+        for news in &self.news {
+            if let News::Opened(opened) = news {
+                transactions.include(opened.slot, &opened.partition, now);
+            }
+        }
+        if let Some(request) = transactions.next_request(now, state.accumulator.is_empty()) {
+            let coordinators = self.shared.coordinators.clone();
+            self.control = Some(Box::pin(async move { Control::Transaction(coordinators.perform(request).await) }));
+        }
+        self.permit = transactions.permit();
+        self.identity = Identity::Transactional(self.permit.producer);
+        true
+    }
+
+    fn take_in_news(&mut self, now: Instant) {
+        for news in self.news.drain(..) {
+            match news {
+                News::Opened(opened) => {
+                    self.queues.resize_with(self.queues.len().max(opened.slot + 1), || None);
+                    self.active.entry(opened.slot).or_default();
+                    let queue = self.queues[opened.slot].get_or_insert_with(|| Queue::new(opened.partition.clone()));
+                    queue.opened(opened, now);
+                }
+                News::Sealed(mut batch) => {
+                    if self.shared.options.compression != Compression::None {
+                        self.compression.add(&mut batch);
+                    }
+                    if let Some(queue) = &mut self.queues[batch.slot] {
+                        queue.push(batch);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Looks at every queue that has batches: what has expired, what it waits for, and what it could send.
+    fn survey(&mut self, now: Instant) {
+        self.wake_at = self.next_sweep;
+        self.brokers.values_mut().for_each(Broker::reset);
+        let (mut queues, mut active) = (mem::take(&mut self.queues), mem::take(&mut self.active));
+        active.retain(|&slot, routed_by| {
+            let Some(queue) = queues[slot].as_mut() else { return false };
+            if routed_by.replace(self.metadata.version) != Some(self.metadata.version) {
+                self.route(queue);
+            }
+            self.expire(queue, now);
+            let wait = if queue.is_idle() { Ok(Wait::Queued) } else { self.examine(slot, queue, now) };
+            queue.conditions.stopwatch.switch(*wait.as_ref().unwrap_or(&Wait::Queued), now);
+            if let Err(refusal) = wait {
+                self.to_seal.extend(queue.open.as_ref().map(|(open, _)| (slot, open.id)));
+                queue.fail_waiting(&refusal, &mut self.ledger);
+            }
+            !queue.is_idle()
+        });
+        (self.queues, self.active) = (queues, active);
+        // A request that goes anyway takes the broker's other open batches along.
+        for broker in self.brokers.values_mut().filter(|broker| broker.linger_is_over) {
+            self.to_seal.append(&mut broker.lingering);
+        }
+    }
+
+    fn route(&self, queue: &mut Queue) {
+        let leader = self.metadata.leader(&queue.partition);
+        queue.conditions.unled = leader.err();
+        if let Ok(leader) = leader
+            && queue.conditions.broker.replace(leader) != Some(leader)
+        {
+            queue.retry_at = None;
+        }
+    }
+
+    fn expire(&mut self, queue: &mut Queue, now: Instant) {
+        let timeout = self.shared.options.delivery_timeout;
+        if let Some((open, _)) = &queue.open {
+            match open.origin.started + timeout {
+                deadline if deadline <= now => self.to_seal.push((open.slot, open.id)),
+                deadline => self.wake_at = self.wake_at.min(deadline),
+            }
+        }
+        if queue.deadline(timeout).is_some_and(|deadline| deadline <= now) {
+            let explain =
+                |trail| failure(&trail, ErrorKind::Timeout, "delivery.timeout.ms passed", now, &self.metadata);
+            queue.expire(Some(now - timeout), explain, &mut self.ledger);
+        }
+        self.wake_at = queue.deadline(timeout).map_or(self.wake_at, |deadline| deadline.min(self.wake_at));
+    }
+
+    /// Offers the queue's next batch to its broker if it can go, and says what the partition waits for. An error
+    /// means that waiting is of no use.
+    fn examine(&mut self, slot: Slot, queue: &mut Queue, now: Instant) -> Result<Wait> {
+        if let Some(refusal) = &self.permit.refusal {
+            return Err(refusal.clone());
+        }
+        let Some(leader) = queue.conditions.broker.filter(|_| queue.conditions.unled.is_none()) else {
+            self.shared.network.refresh_metadata();
+            queue.conditions.last_error = queue.conditions.last_error.take().or(self.metadata.failure.clone());
+            return self
+                .shared
+                .lasting_failure(queue.partition.topic(), &self.metadata)
+                .map_or(Ok(Wait::Metadata), Err);
+        };
+        let admitted = self.admit(slot, queue)?;
+
+        let broker = self.brokers.entry(leader).or_insert_with(|| Broker::new(leader));
+        if let Some(failure) = broker.failure.as_ref().filter(|failure| !failure.is_retriable()) {
+            return Err(failure.clone());
+        }
+        let connected = broker.connect(&self.shared.network, now);
+        queue.conditions.silent_since = broker.silent_since;
+        if !connected {
+            queue.conditions.last_error = broker.failure.clone().or(queue.conditions.last_error.take());
+            return Ok(Wait::Connecting);
+        }
+        queue.retry_at.take_if(|at| *at <= now);
+        if let Some(until) = broker.throttled_until.or(queue.retry_at) {
+            self.wake_at = self.wake_at.min(until);
+            return Ok(if broker.throttled_until.is_some() { Wait::Throttled } else { Wait::Backoff });
+        }
+        if !admitted {
+            return Ok(Wait::Coordinator);
+        }
+
+        if broker.requests_in_flight() < self.shared.options.max_in_flight && queue.has_window(leader, now) {
+            match (queue.next(), &queue.open) {
+                (Some(batch), _) => broker.ready.extend(batch.size().map(|_| (batch.id, slot))),
+                // A batch stays open until it can go, so that a busy broker gets fuller ones.
+                (None, Some((open, _))) => {
+                    broker.lingering.push((slot, open.id));
+                    broker.linger_is_over |= open.linger_until <= now || self.short_of_room;
+                    self.wake_at = self.wake_at.min(open.linger_until);
+                }
+                (None, None) => {}
+            }
+        }
+        Ok(if queue.awaits_answer() { Wait::InFlight } else { Wait::Queued })
+    }
+
+    /// Whether the queue has what it needs from a coordinator.
+    fn admit(&mut self, slot: Slot, queue: &mut Queue) -> Result<bool> {
+        if self.permit.covers(slot) && queue.align(&mut self.identity) {
+            return Ok(true);
+        }
+        let failure = self.id_failure.as_ref().map(|(_, error)| error).or(self.permit.last_failure.as_ref());
+        if let Some(failure) = failure.cloned() {
+            if self.id_failure.is_some() && !failure.is_retriable() {
+                return Err(failure);
+            }
+            queue.conditions.last_error = Some(failure);
+        }
+        self.fetch_producer_id();
+        Ok(false)
+    }
+
+    fn fetch_producer_id(&mut self) {
+        if self.identity == Identity::Idempotent(None) && self.control.is_none() {
+            let (coordinators, failures) = (self.shared.coordinators.clone(), self.id_failure.as_ref().map(|it| it.0));
+            self.control = Some(Box::pin(async move { Control::ProducerId(coordinators.new_id(failures).await) }));
+        }
+    }
+
+    /// Returns whether there was anything to send.
+    fn send_requests(&mut self, now: Instant) -> bool {
+        let setting = (&self.shared.options, &*self.metadata);
+        self.brokers.values_mut().fold(false, |sent, broker| {
+            broker.send(&mut self.queues, (self.identity, self.permit.produce_versions()), setting, now) | sent
+        })
+    }
+}
+
+impl Drop for Sender {
+    /// However the task ends, every record and every waiting call gets its outcome.
+    fn drop(&mut self) {
+        let (shared, now) = (self.shared.clone(), runtime::now());
+        let end = self.end.clone().map_err(|cause| cause.with_recovery(Recovery::Fatal));
+        let mut state = shared.state();
+        state.close_by.get_or_insert(now);
+        state.accumulator.seal_all();
+        self.news.clear();
+        state.accumulator.take_news(&mut self.news, now);
+        self.take_in_news(now);
+        let explain = |trail| match &end {
+            Ok(()) => failure(&trail, ErrorKind::Closed, "the producer was closed", now, &self.metadata),
+            Err(cause) => cause.clone(),
+        };
+        self.queues.iter_mut().flatten().for_each(|queue| queue.expire(None, explain, &mut self.ledger));
+        if let Some(transactions) = &mut state.transactions {
+            transactions.shut_down(end.clone().err().unwrap_or_else(closed));
+        }
+        self.record_outcomes(&mut state, now);
+        state.ended = Some(end);
+        drop(state);
+        shared.changed.notify_waiters();
+        shared.network.close();
+    }
+}
+
+fn failure(trail: &Trail, kind: ErrorKind, reason: &str, now: Instant, metadata: &Metadata) -> Error {
+    let in_doubt = trail.history.in_doubt || trail.history.in_flight_since.is_some();
+    let fate = if in_doubt { "may or may not have been written" } else { "not written" };
+    let partition = trail.partition.as_ref().map(ToString::to_string).unwrap_or_default();
+    let headline = format_args!("{} for {partition} {fate}: {reason}", counted(trail.records, "record"));
+    trail.error(kind, headline, now, metadata)
+}

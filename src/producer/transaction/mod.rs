@@ -1,0 +1,284 @@
+//! Transactions: the handle, the state machine behind it, its requests, and two-phase commit.
+
+mod prepared;
+mod requests;
+mod state;
+
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
+
+pub use self::prepared::{PreparedTransaction, TransactionOutcome};
+use self::{
+    requests::Offsets,
+    state::{End, Goal, aborted},
+};
+pub(super) use self::{
+    requests::{Answer, Coordinators},
+    state::{Permit, Serial, Transactions},
+};
+use super::{
+    Delivery, Producer, Record,
+    shared::{Sending, Shared, State},
+};
+use crate::{
+    error::{Error, ErrorKind, Recovery, Result},
+    runtime,
+    types::{GroupMetadata, OffsetAndMetadata, TopicPartition},
+};
+
+impl Producer {
+    /// Takes over the `transactional.id` now: earlier producers with it are fenced, and a transaction that one left
+    /// open **or prepared** is aborted. The first [`begin_transaction`](Self::begin_transaction) does this otherwise.
+    ///
+    /// # Errors
+    /// `InvalidUse` without a `transactional.id`, `Timeout` after `max.block.ms`, `Authorization`, or `Config` if the
+    /// broker refuses `transaction.timeout.ms`.
+    ///
+    /// # Cancel safety
+    /// Once polled, the takeover goes on without the future.
+    pub async fn init_transactions(&self) -> Result<()> {
+        self.with_session("cannot initialize transactions", |it| Ok(it.is_initialized()?.then_some(()))).await
+    }
+
+    /// Opens a transaction. If the last one is still being committed or aborted, this waits for its end.
+    ///
+    /// # Errors
+    /// Those of [`init_transactions`](Self::init_transactions); `Fenced`; or `InvalidUse` while another transaction
+    /// is open or prepared.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped before it ends, no transaction is open.
+    pub async fn begin_transaction(&self) -> Result<Transaction> {
+        let (serial, end) = self.with_session("cannot begin a transaction", Transactions::begin).await?;
+        Ok(Transaction { producer: self.clone(), serial, end, prepared: false })
+    }
+
+    async fn with_session<T>(&self, action: &str, test: impl Fn(&mut Transactions) -> Result<Option<T>>) -> Result<T> {
+        let shared = self.shared();
+        shared.update(|state| state.check_open().and(transactions(state)).map(Transactions::want_session))?;
+        let test = |state: &mut State| state.check_open().and(transactions(state)).and_then(&test).transpose();
+        shared.wait_or_time_out(action, test).await?
+    }
+}
+
+/// Records and consumer offsets that become visible to `read_committed` readers together, or not at all.
+///
+/// Tasks may share it. Any send that fails, awaited or not, makes the commit fail. Dropping it aborts it.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> ottla::Result<()> {
+/// # let cluster = ottla::testing::Cluster::in_memory(1);
+/// # let config = cluster.config();
+/// use ottla::{Producer, Record};
+///
+/// let producer = Producer::builder(&config).transactional_id("ledger-1").connect().await?;
+/// let transaction = producer.begin_transaction().await?;
+/// transaction.send("debits", Record::new("100").key("alice")).await?;
+/// transaction.send("credits", Record::new("100").key("bob")).await?;
+/// transaction.commit().await?;
+/// # Ok(())
+/// # }
+/// ```
+#[must_use = "a transaction that is dropped is aborted"]
+pub struct Transaction {
+    producer: Producer,
+    serial: Serial,
+    end: Arc<OnceLock<End>>,
+    prepared: bool,
+}
+
+impl Transaction {
+    /// Queues a record within the transaction, as [`Producer::send`] does outside one. There is no need to await the
+    /// [`Delivery`], and its success does not mean that the record is committed.
+    ///
+    /// # Errors
+    /// Those of [`Producer::send`], which then abort the transaction; the cause, if it has failed; or `InvalidUse` once
+    /// it is being committed or aborted.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped before it ends, the record is not queued and the transaction goes on.
+    #[inline]
+    pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
+        let (shared, to) = (self.producer.shared(), Sending { transaction: Some(self.serial), topic });
+        match shared.send_at_once(to, &record) {
+            Some(delivery) => Ok(delivery),
+            None => shared.send(to, &record).await.map_err(|error| self.root_cause(error)),
+        }
+    }
+
+    /// Queues many records within the transaction. See [`Producer::send_all`] and [`send`](Self::send).
+    pub async fn send_all(&self, topic: &str, records: &[Record<'_>], deliveries: &mut Vec<Delivery>) -> Result<()> {
+        let to = Sending { transaction: Some(self.serial), topic };
+        self.producer.shared().send_all(to, records, deliveries).await.map_err(|error| self.root_cause(error))
+    }
+
+    /// Makes a group's offsets part of the transaction. Each is that of the **next** record to read.
+    ///
+    /// Pass the consumer's current `group_metadata`, so that the broker refuses a member that has lost its partitions.
+    ///
+    /// # Errors
+    /// A refusal, or `Timeout` after `max.block.ms`; either aborts the transaction. A group member's offsets need Kafka
+    /// 2.5, and give `Unsupported` before that.
+    ///
+    /// # Cancel safety
+    /// Once polled, the offsets are part of the transaction, and a commit waits for them.
+    pub async fn send_offsets(
+        &self,
+        offsets: impl IntoIterator<Item = (TopicPartition, OffsetAndMetadata)>,
+        group: &GroupMetadata,
+    ) -> Result<()> {
+        let job = Offsets { group: group.clone(), offsets: offsets.into_iter().collect(), outcome: OnceLock::new() };
+        let (shared, job) = (self.producer.shared(), Arc::new(job));
+        let admitted =
+            shared.update(|state| transactions(state)?.add_offsets(self.serial, job.clone(), runtime::now()));
+        admitted.map_err(|error| self.root_cause(error))?;
+        let outcome = shared.wait_or_time_out("cannot send offsets", |_| job.outcome.get().cloned()).await;
+        outcome.map_err(|timeout| shared.fail_transaction(Some(self.serial), timeout))?
+    }
+
+    /// Takes no more work, waits for all that it has, and commits.
+    ///
+    /// # Errors
+    /// [`Error::recovery`] tells three cases apart:
+    /// - `AbortTransaction`: it is not committed, and the error is the first failure. Abort or drop it.
+    /// - `Retry`: the outcome is not known after `max.block.ms`. Call `commit` again, or close the producer.
+    /// - `Fatal`: the producer is fenced or closed. [`Error::may_have_been_written`] says whether it may have committed.
+    ///
+    /// # Cancel safety
+    /// Once polled, the commit goes on, even if the transaction is dropped. Call it again for the outcome.
+    pub async fn commit(&self) -> Result<()> {
+        let shared = self.producer.shared();
+        self.aim(Goal::Commit);
+        match shared.wait_or_time_out("cannot commit the transaction", |_| self.end.get()).await {
+            Ok(End::Committed) => Ok(()),
+            Ok(end) => Err(not_committed(end)),
+            Err(timeout) if self.aim(Goal::Commit) || matches!(self.end.get(), Some(End::Committed)) => {
+                Err(timeout.maybe_written(true).advice("The commit goes on. Call commit again for its outcome."))
+            }
+            Err(_) => Err(self.root_cause(aborted(None))),
+        }
+    }
+
+    /// Fails the records that are not yet sent, and aborts. It does no harm to call it again, or after a failure.
+    ///
+    /// # Errors
+    /// `InvalidUse` after a commit that has succeeded or still may; `Fenced`; or `Timeout` after `max.block.ms`, while
+    /// the abort goes on.
+    ///
+    /// # Cancel safety
+    /// Once polled, the abort goes on without the future.
+    pub async fn abort(&self) -> Result<()> {
+        let too_late =
+            |why| Err(Error::new(ErrorKind::InvalidUse, format_args!("the transaction cannot abort: {why}")));
+        if self.aim(Goal::Abort) {
+            return too_late("its commit has begun. Call commit again for the outcome, or close the producer");
+        }
+        match self.producer.shared().wait_or_time_out("cannot abort the transaction", |_| self.end.get()).await? {
+            End::Aborted(_) => Ok(()),
+            End::Committed => too_late("it is committed"),
+            End::Failed(error) => Err(error.clone()),
+        }
+    }
+
+    /// The first phase of a two-phase commit: waits until all work is with the brokers, and leaves the transaction
+    /// open. Store the token, then pass it to [`Producer::commit_prepared`], in this process or a later one.
+    ///
+    /// The broker still aborts the transaction at `transaction.timeout.ms`, so set that above the longest outage to be
+    /// survived. Until it ends, this producer can begin no other.
+    ///
+    /// # Errors
+    /// The transaction's first failure, or `Timeout` after `max.block.ms`. It is then aborted.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped before it ends, the transaction is aborted.
+    pub async fn prepare(mut self) -> Result<PreparedTransaction> {
+        let too_late = || Error::new(ErrorKind::InvalidUse, "the transaction cannot be prepared: its commit has begun");
+        if self.aim(Goal::Prepare) {
+            return Err(too_late());
+        }
+        let test = |state: &mut State| match self.end.get() {
+            Some(End::Committed) => Some(Err(too_late())),
+            Some(end) => Some(Err(not_committed(end))),
+            None => state.transactions.as_mut()?.prepared(self.serial, state.accumulator.is_empty()).map(Ok),
+        };
+        let token = self.producer.shared().wait_or_time_out("cannot prepare the transaction", test).await;
+        let token = token.map_err(|timeout| timeout.with_recovery(Recovery::AbortTransaction))??;
+        self.prepared = true;
+        Ok(token)
+    }
+
+    /// Returns whether the transaction is bound to commit.
+    fn aim(&self, goal: Goal) -> bool {
+        self.producer.shared().update(|state| {
+            let transactions = state.transactions.as_mut();
+            if transactions.as_ref().is_some_and(|it| it.admits(Some(self.serial))) {
+                state.accumulator.seal_all();
+            }
+            transactions.is_some_and(|it| it.aim(self.serial, goal))
+        })
+    }
+
+    /// The failure that closed the transaction to more work, or else `error`.
+    fn root_cause(&self, error: Error) -> Error {
+        let mut state = self.producer.shared().state();
+        let failure = match self.end.get() {
+            Some(End::Aborted(failure)) => failure.clone(),
+            _ => state.transactions.as_mut().and_then(|transactions| transactions.failure(self.serial)),
+        };
+        // That failure may be about records in doubt. This call has queued nothing.
+        failure.filter(|_| error.recovery() != Recovery::Fatal).map_or(error, Error::without_doubt)
+    }
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        if !self.prepared && self.end.get().is_none() {
+            self.aim(Goal::Abort);
+        }
+    }
+}
+
+impl fmt::Debug for Transaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let id = self.producer.transactional_id();
+        f.debug_struct("Transaction").field("transactional_id", &id).field("end", &self.end.get()).finish()
+    }
+}
+
+impl Shared {
+    /// Waits up to `max.block.ms`. The timeout names what the coordinator or the oldest batch last ran into.
+    async fn wait_or_time_out<T>(&self, action: &str, test: impl FnMut(&mut State) -> Option<T>) -> Result<T> {
+        if let Some(answer) = runtime::timeout_at(runtime::now() + self.options.max_block, self.wait_for(test)).await {
+            return Ok(answer);
+        }
+        let state = self.state();
+        let (last, bottleneck) =
+            (state.transactions.as_ref().and_then(Transactions::last_failure), state.bottleneck.clone());
+        drop(state);
+        let timeout = match (last, bottleneck.as_ref().and_then(|trail| Some((trail, trail.partition.as_ref()?)))) {
+            (None, Some((trail, partition))) => {
+                let headline = format_args!("{action} in time: a batch for {partition} has no outcome");
+                trail.error(ErrorKind::Timeout, headline, runtime::now(), &self.network.metadata())
+            }
+            (last, _) => self.network.timed_out(action, last),
+        };
+        Err(timeout.with_recovery(Recovery::Retry).advice("The limit is max.block.ms."))
+    }
+}
+
+fn transactions(state: &mut State) -> Result<&mut Transactions> {
+    let lacking = || Error::new(ErrorKind::InvalidUse, "transactions need a producer with a transactional.id");
+    state.transactions.as_mut().ok_or_else(lacking)
+}
+
+fn not_committed(end: &End) -> Error {
+    match end {
+        End::Failed(error) => error.clone(),
+        // Whatever is in the log, no reader of committed records will see it.
+        End::Aborted(Some(failure)) => failure.clone().without_doubt().context("the transaction was aborted"),
+        _ => aborted(None),
+    }
+}

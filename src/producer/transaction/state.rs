@@ -1,0 +1,487 @@
+//! The life of a transactional id: its session, its one open transaction, and the next request. No I/O and no clock.
+//!
+//! A failure aborts the transaction at once, so that readers are not held up until the application notices.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    ops::RangeInclusive,
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use super::{
+    PreparedTransaction,
+    requests::{Answer, Offsets, Protocol, Request, Session, Step},
+};
+use crate::{
+    error::{Error, ErrorCode, ErrorKind, Recovery, Result},
+    metrics::{Meter, Metric},
+    producer::{batch::Slot, identity::ProducerId, shared::closed},
+    types::TopicPartition,
+};
+
+/// Tells one transaction of a producer from the next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::producer) struct Serial(u64);
+
+/// How a transaction ended. Its handle keeps this, whatever the producer does next.
+#[derive(Clone, Debug)]
+pub(super) enum End {
+    Committed,
+    /// With the failure that brought it about, unless the application did.
+    Aborted(Option<Error>),
+    /// The producer is of no more use. The error says whether the transaction may have committed.
+    Failed(Error),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Goal {
+    Commit,
+    Abort,
+    Prepare,
+}
+
+pub(in crate::producer) struct Transactions {
+    id: Arc<str>,
+    timeout: Duration,
+    meter: Meter,
+    session: Option<Session>,
+    /// How many epoch bumps must come before the next transaction.
+    bumps_due: u8,
+    /// InitProducerId would abort a prepared transaction of an earlier process, so it waits until it is asked for.
+    session_wanted: bool,
+    open: Option<Open>,
+    next_serial: u64,
+    /// One request is under way at a time.
+    busy: bool,
+    /// How often that request has failed in a row, and why.
+    retrying: Option<(u32, Error)>,
+    /// A failure that no call has reported yet.
+    unreported: Option<Error>,
+    fatal: Option<Error>,
+}
+
+struct Open {
+    serial: Serial,
+    end: Arc<OnceLock<End>>,
+    /// Once there is one, no more work is admitted.
+    goal: Option<Goal>,
+    failure: Option<Error>,
+    /// The coordinator may know of it, so it must be ended there.
+    started: bool,
+    warn_at: Option<Instant>,
+    /// Under protocol 1: the partitions that the coordinator has added, and those that it has yet to.
+    added: Arc<BTreeSet<Slot>>,
+    to_add: BTreeMap<Slot, TopicPartition>,
+    offsets: VecDeque<Arc<Offsets>>,
+    /// An EndTxn that commits may have taken effect.
+    commit_in_doubt: bool,
+}
+
+/// What the sender may do with the batches that it has.
+#[derive(Default)]
+pub(in crate::producer) struct Permit {
+    pub(in crate::producer) producer: Option<ProducerId>,
+    protocol: Option<Protocol>,
+    added: Arc<BTreeSet<Slot>>,
+    /// With this, they are to be failed.
+    pub(in crate::producer) refusal: Option<Error>,
+    pub(in crate::producer) last_failure: Option<Error>,
+}
+
+impl Permit {
+    pub(in crate::producer) fn covers(&self, slot: Slot) -> bool {
+        self.protocol != Some(Protocol::One) || self.added.contains(&slot)
+    }
+
+    /// The version tells the broker which protocol is meant.
+    pub(in crate::producer) fn produce_versions(&self) -> RangeInclusive<i16> {
+        self.protocol.map_or(0..=i16::MAX, Protocol::produce_versions)
+    }
+}
+
+/// The application's side.
+impl Transactions {
+    pub(in crate::producer) fn new(id: String, timeout: Duration, meter: Meter) -> Self {
+        Self {
+            id: id.into(),
+            timeout,
+            meter,
+            session: None,
+            bumps_due: 0,
+            session_wanted: false,
+            open: None,
+            next_serial: 0,
+            busy: false,
+            retrying: None,
+            unreported: None,
+            fatal: None,
+        }
+    }
+
+    pub(super) fn want_session(&mut self) {
+        self.session_wanted = true;
+    }
+
+    /// Whether the id has its session, whatever its transactions are doing.
+    pub(super) fn is_initialized(&self) -> Result<bool> {
+        self.check_alive()?;
+        Ok(self.session.is_some() && (self.open.is_some() || self.bumps_due == 0))
+    }
+
+    /// `None` while the session or the end of the last transaction is awaited.
+    pub(super) fn begin(&mut self) -> Result<Option<(Serial, Arc<OnceLock<End>>)>> {
+        match self.open.as_ref().map(|open| open.goal) {
+            _ if !self.is_initialized()? => return Ok(None),
+            Some(None) => return Err(self.misuse("already has an open transaction, and can have only one")),
+            Some(Some(Goal::Prepare)) => {
+                return Err(self.misuse("has a prepared transaction; commit or abort it, or use another id meanwhile"));
+            }
+            Some(Some(_)) => return Ok(None),
+            None => {}
+        }
+        let (serial, end) = (Serial(self.next_serial), Arc::<OnceLock<End>>::default());
+        self.next_serial += 1;
+        self.open = Some(Open {
+            serial,
+            end: end.clone(),
+            goal: None,
+            failure: None,
+            started: false,
+            warn_at: None,
+            added: Arc::default(),
+            to_add: BTreeMap::new(),
+            offsets: VecDeque::new(),
+            commit_in_doubt: false,
+        });
+        self.unreported = None;
+        Ok(Some((serial, end)))
+    }
+
+    #[inline]
+    pub(in crate::producer) fn admits(&self, serial: Option<Serial>) -> bool {
+        self.open.as_ref().is_some_and(|open| Some(open.serial) == serial && open.goal.is_none())
+    }
+
+    pub(in crate::producer) fn check_admits(&self, serial: Option<Serial>) -> Result<()> {
+        self.check_alive()?;
+        match serial {
+            _ if self.admits(serial) => Ok(()),
+            None => Err(self.misuse("sends only within transactions; call begin_transaction")),
+            Some(_) => {
+                Err(Error::new(ErrorKind::InvalidUse, "the transaction is ending or over, and takes no more work"))
+            }
+        }
+    }
+
+    pub(super) fn add_offsets(&mut self, serial: Serial, offsets: Arc<Offsets>, now: Instant) -> Result<()> {
+        self.check_admits(Some(serial))?;
+        // A broker would answer an empty request without starting the transaction, and then refuse its commit.
+        if offsets.offsets.is_empty() {
+            _ = offsets.outcome.set(Ok(()));
+        } else {
+            self.start_clock(now);
+            self.open.iter_mut().for_each(|open| open.offsets.push_back(offsets.clone()));
+        }
+        Ok(())
+    }
+
+    /// Sets the goal, unless the transaction is over or has one that binds it. Returns whether it is to commit.
+    pub(super) fn aim(&mut self, serial: Serial, goal: Goal) -> bool {
+        self.unreported.take_if(|_| serial.0 + 1 == self.next_serial);
+        let Some(open) = self.open.as_mut().filter(|open| open.serial == serial) else { return false };
+        if open.goal.is_none() || (open.goal, goal) == (Some(Goal::Prepare), Goal::Abort) {
+            open.goal = Some(goal);
+        }
+        open.goal == Some(Goal::Commit)
+    }
+
+    /// Why the transaction is being aborted, if it is for a failure.
+    pub(super) fn failure(&self, serial: Serial) -> Option<Error> {
+        self.open.as_ref().filter(|open| open.serial == serial)?.failure.clone()
+    }
+
+    pub(super) fn last_failure(&self) -> Option<Error> {
+        self.retrying.as_ref().map(|(_, error)| error.clone())
+    }
+
+    /// The token, once all the transaction's work is with the brokers.
+    pub(super) fn prepared(&mut self, serial: Serial, flushed: bool) -> Option<PreparedTransaction> {
+        let open = self.open.as_ref().filter(|open| open.serial == serial && open.goal == Some(Goal::Prepare))?;
+        let session = self.session.filter(|_| flushed && !self.busy && open.offsets.is_empty())?;
+        let token = PreparedTransaction::new(self.id.clone(), session, !open.started);
+        if token.is_empty() {
+            self.open = None;
+        }
+        Some(token)
+    }
+
+    /// Takes note that a token was used. `next` is the identity that EndTxn handed out, or why this producer is out.
+    pub(super) fn resolved(&mut self, token: &PreparedTransaction, committed: bool, next: Result<Option<ProducerId>>) {
+        let Some(session) = self.session.filter(|session| token.belongs_to(&self.id, session.producer)) else { return };
+        if self.open.as_ref().is_none_or(|open| open.goal != Some(Goal::Prepare)) {
+            return;
+        }
+        match next {
+            Ok(Some(producer)) => self.session = Some(Session { producer, ..session }),
+            // Left until the next transaction, so that the token can be used again till then.
+            Ok(None) => (self.bumps_due, self.session_wanted) = (1 + session.spare_epochs(), false),
+            Err(error) => return self.die(error),
+        }
+        self.finish(if committed { End::Committed } else { End::Aborted(None) });
+    }
+
+    /// Aborts the open transaction for `error`, and returns the error as the application should see it.
+    pub(in crate::producer) fn fail(&mut self, error: Error) -> Error {
+        let fatal = [
+            ErrorCode::PRODUCER_FENCED,
+            ErrorCode::INVALID_PRODUCER_ID_MAPPING,
+            ErrorCode::TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
+        ];
+        if error.code().is_some_and(|code| fatal.contains(&code)) || error.kind() == ErrorKind::Closed {
+            self.die(error.clone());
+            return self.explain_fatal(error);
+        }
+        let error = match error.code() {
+            Some(ErrorCode::INVALID_PRODUCER_EPOCH) => {
+                error.advice("The transaction outlived transaction.timeout.ms, or another producer has its id.")
+            }
+            _ => error,
+        };
+        let error = error.with_recovery(Recovery::AbortTransaction);
+        if let Some(open) = self.open.as_mut().filter(|open| open.goal != Some(Goal::Abort)) {
+            self.unreported = open.goal.is_none().then(|| error.clone());
+            (open.goal, open.failure) = (Some(Goal::Abort), Some(error.clone()));
+        }
+        error
+    }
+
+    pub(in crate::producer) fn take_failure(&mut self) -> Result<()> {
+        self.fatal
+            .clone()
+            .filter(|fatal| fatal.kind() != ErrorKind::Closed)
+            .or(self.unreported.take())
+            .map_or(Ok(()), Err)
+    }
+
+    pub(in crate::producer) fn close(&mut self) {
+        self.session_wanted = false;
+        if let Some(open) = self.open.as_mut().filter(|open| open.goal.is_none()) {
+            (open.goal, open.failure) = (Some(Goal::Abort), Some(closed()));
+        }
+    }
+
+    fn check_alive(&self) -> Result<()> {
+        self.fatal.clone().map_or(Ok(()), Err)
+    }
+
+    fn misuse(&self, what: &str) -> Error {
+        Error::new(ErrorKind::InvalidUse, format_args!("the producer with transactional.id {:?} {what}", self.id))
+    }
+}
+
+/// The sender's side.
+impl Transactions {
+    /// Notes that the transaction has a batch for this partition.
+    pub(in crate::producer) fn include(&mut self, slot: Slot, partition: &TopicPartition, now: Instant) {
+        self.start_clock(now);
+        let Some((open, session)) = self.open.as_mut().zip(self.session) else { return };
+        match session.protocol {
+            Protocol::Two => open.started = true,
+            Protocol::One if open.added.contains(&slot) => {}
+            Protocol::One => _ = open.to_add.insert(slot, partition.clone()),
+        }
+    }
+
+    fn start_clock(&mut self, now: Instant) {
+        if let Some(open) = self.open.as_mut().filter(|open| !open.started) {
+            open.warn_at.get_or_insert(now + self.timeout.mul_f64(0.8));
+        }
+    }
+
+    pub(in crate::producer) fn batch_failed(&mut self, error: Error, had_sequence: bool) -> Error {
+        // Protocol 2 starts every transaction in a new epoch anyway.
+        if had_sequence && self.session.is_some_and(|session| session.protocol == Protocol::One) {
+            self.bumps_due = 1;
+        }
+        if self.fatal.is_some() { error } else { self.fail(error) }
+    }
+
+    pub(in crate::producer) fn permit(&self) -> Permit {
+        let aborting = self.open.as_ref().filter(|open| open.goal == Some(Goal::Abort));
+        Permit {
+            producer: self.session.map(|session| session.producer),
+            protocol: self.session.map(|session| session.protocol),
+            added: self.open.as_ref().map(|open| open.added.clone()).unwrap_or_default(),
+            refusal: self.fatal.clone().or_else(|| aborting.map(|open| aborted(open.failure.as_ref()))),
+            last_failure: self.last_failure(),
+        }
+    }
+
+    pub(in crate::producer) fn deadline(&self) -> Option<Instant> {
+        self.open.as_ref()?.warn_at
+    }
+
+    /// Whether closing now would cut nothing short.
+    pub(in crate::producer) fn is_at_rest(&self) -> bool {
+        self.open.as_ref().is_none_or(|open| open.goal == Some(Goal::Prepare))
+    }
+
+    /// `flushed` says that every batch has its outcome.
+    pub(in crate::producer) fn next_request(&mut self, now: Instant, flushed: bool) -> Option<Request> {
+        if self.open.as_mut().and_then(|open| open.warn_at.take_if(|at| *at <= now)).is_some() {
+            let (id, timeout_ms) = (&*self.id, self.timeout.as_millis());
+            tracing::warn!(id, timeout_ms, "a transaction has used 80% of transaction.timeout.ms, when it is aborted");
+        }
+        if self.busy || self.fatal.is_some() {
+            return None;
+        }
+        let step = self.next_step(flushed)?;
+        self.busy = true;
+        let failures = self.retrying.as_ref().map(|(earlier, _)| *earlier);
+        Some(Request { id: self.id.clone(), timeout: self.timeout, session: self.session, step, failures })
+    }
+
+    fn next_step(&mut self, flushed: bool) -> Option<Step> {
+        if let Some(open) = &mut self.open {
+            if open.goal == Some(Goal::Abort) {
+                open.offsets.drain(..).for_each(|it| _ = it.outcome.set(Err(aborted(open.failure.as_ref()))));
+            } else if !open.to_add.is_empty() {
+                return Some(Step::AddPartitions(open.to_add.clone()));
+            } else if let Some(offsets) = open.offsets.front() {
+                return Some(Step::Offsets(offsets.clone()));
+            }
+            let commit = open.goal.filter(|goal| flushed && *goal != Goal::Prepare)? == Goal::Commit;
+            if open.started {
+                return Some(Step::End { commit });
+            }
+            let end = if commit { End::Committed } else { End::Aborted(open.failure.take()) };
+            self.finish(end);
+        }
+        match self.session {
+            _ if !self.session_wanted => None,
+            Some(_) if self.bumps_due == 0 => None,
+            Some(session) if !session.can_bump => {
+                let cause = "needs a new epoch before its next transaction, which brokers give from Kafka 2.5 on";
+                self.die(self.misuse(cause).with_kind(ErrorKind::Unsupported).advice("Make a new producer."));
+                None
+            }
+            _ => Some(Step::Init),
+        }
+    }
+
+    pub(in crate::producer) fn handle(&mut self, Answer { step, outcome }: Answer) {
+        self.busy = false;
+        let earlier = self.retrying.take();
+        let session = match outcome {
+            _ if self.fatal.is_some() => return,
+            Ok(session) => session,
+            Err(error) => return self.step_failed(&step, error, earlier.map_or(0, |(failures, _)| failures + 1)),
+        };
+        let first = self.session.replace(session).is_none();
+        match (step, &mut self.open) {
+            (Step::Init, _) if first => self.bumps_due = session.spare_epochs(),
+            (Step::Init, _) => self.bumps_due = self.bumps_due.saturating_sub(1),
+            (Step::AddPartitions(added), Some(open)) => {
+                open.started = true;
+                open.to_add.retain(|slot, _| !added.contains_key(slot));
+                Arc::make_mut(&mut open.added).extend(added.keys());
+            }
+            (Step::Offsets(offsets), Some(open)) => {
+                open.started = true;
+                open.offsets.pop_front();
+                _ = offsets.outcome.set(Ok(()));
+            }
+            (Step::End { commit }, Some(open)) => {
+                let end = if commit { End::Committed } else { End::Aborted(open.failure.take()) };
+                self.finish(end);
+            }
+            (_, None) => {}
+        }
+    }
+
+    fn step_failed(&mut self, step: &Step, error: Error, earlier_failures: u32) {
+        let retriable = error.is_retriable() || error.code() == Some(ErrorCode::UNKNOWN_SERVER_ERROR);
+        let (Some(open), Some(session)) = (&mut self.open, self.session) else {
+            return if retriable { self.retrying = Some((earlier_failures, error)) } else { self.die(error) };
+        };
+        // Under protocol 1, a request that got no answer could still arrive, in the middle of the next transaction.
+        let unanswered = error.code().is_none() && error.may_have_been_written();
+        if unanswered && session.protocol == Protocol::One && (session.can_bump || matches!(step, Step::End { .. })) {
+            self.bumps_due = 1;
+        }
+        open.started |= error.may_have_been_written() || matches!(step, Step::Offsets(_));
+        open.commit_in_doubt |= matches!(step, Step::End { commit: true }) && error.may_have_been_written();
+        match (step, error.code()) {
+            _ if retriable => self.retrying = Some((earlier_failures, error)),
+            // The coordinator has nothing to abort.
+            (Step::End { commit: false }, Some(ErrorCode::INVALID_TXN_STATE)) => {
+                let end = End::Aborted(open.failure.take());
+                self.bumps_due = self.bumps_due.max(session.can_bump.into());
+                self.finish(end);
+            }
+            (Step::End { commit: true }, Some(ErrorCode::INVALID_TXN_STATE | ErrorCode::TRANSACTION_ABORTABLE)) => {
+                open.commit_in_doubt = false;
+                self.fail(error.advice("The broker has aborted the transaction, as after transaction.timeout.ms."));
+            }
+            (Step::End { .. }, _) | (Step::AddPartitions(_), Some(ErrorCode::INVALID_PRODUCER_EPOCH)) => {
+                self.die(error)
+            }
+            (Step::Offsets(offsets), _) => _ = offsets.outcome.set(Err(self.fail(error))),
+            _ => _ = self.fail(error),
+        }
+    }
+
+    fn finish(&mut self, end: End) {
+        let Some(open) = self.open.take() else { return };
+        self.retrying = None;
+        match &end {
+            End::Committed => self.meter.add(Metric::TransactionsCommitted, 1),
+            End::Aborted(_) => self.meter.add(Metric::TransactionsAborted, 1),
+            End::Failed(error) => open.offsets.iter().for_each(|offsets| _ = offsets.outcome.set(Err(error.clone()))),
+        }
+        _ = open.end.set(end);
+    }
+
+    pub(in crate::producer) fn shut_down(&mut self, cause: Error) {
+        if let Some(open) = self.open.as_mut().filter(|open| open.goal == Some(Goal::Commit)) {
+            open.commit_in_doubt |= self.busy;
+            let unfinished = cause.clone().context("a commit had not ended");
+            self.unreported = Some(unfinished.maybe_written(open.commit_in_doubt));
+        }
+        self.die(cause);
+    }
+
+    /// A producer that has lost its id never takes it back: that would fence the rightful owner in turn.
+    fn die(&mut self, error: Error) {
+        if self.fatal.is_none() {
+            let error = self.explain_fatal(error).without_doubt();
+            let in_doubt = self.open.as_ref().is_some_and(|open| open.commit_in_doubt);
+            self.finish(End::Failed(error.clone().maybe_written(in_doubt)));
+            self.fatal = Some(error);
+        }
+    }
+
+    fn explain_fatal(&self, error: Error) -> Error {
+        let (id, fenced) = (&self.id, |error: Error| error.with_kind(ErrorKind::Fenced));
+        let error = match error.code() {
+            Some(ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH) => fenced(error).advice(format_args!(
+                "This producer is fenced: a newer one has taken over transactional.id {id:?}, or a transaction outlived \
+                 transaction.timeout.ms."
+            )),
+            Some(ErrorCode::INVALID_PRODUCER_ID_MAPPING) => fenced(error)
+                .advice(format_args!("This producer is fenced: transactional.id {id:?} has expired.")),
+            Some(ErrorCode::INVALID_TRANSACTION_TIMEOUT) => error
+                .with_kind(ErrorKind::Config)
+                .advice("Lower transaction.timeout.ms to the broker's transaction.max.timeout.ms."),
+            _ => error,
+        };
+        error.with_recovery(Recovery::Fatal)
+    }
+}
+
+pub(super) fn aborted(failure: Option<&Error>) -> Error {
+    let cause = failure.map(|failure| format!(", because of this: {failure}")).unwrap_or_default();
+    Error::new(ErrorKind::InvalidUse, format_args!("the transaction was aborted{cause}"))
+        .with_recovery(Recovery::AbortTransaction)
+}
