@@ -17,7 +17,7 @@ use crate::{KAFKA_VERSION, jars, process::run, root};
 const OLDEST_JAVA: u32 = 17;
 
 /// These JVMs live for seconds and share a few cores, so a cheap start counts for more than peak speed.
-const FLAGS: [&str; 9] = [
+const FLAGS: [&str; 10] = [
     "-XX:TieredStopAtLevel=1",
     "-XX:+UseSerialGC",
     "-XX:-UsePerfData",
@@ -26,6 +26,7 @@ const FLAGS: [&str; 9] = [
     "-XX:-PrintWarnings",
     "-Xmn64m",
     "-Xmx768m",
+    "-Dfile.encoding=UTF-8",
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
 ];
 

@@ -2,10 +2,10 @@
 
 use std::{
     env,
-    io::{BufRead, BufReader, Read, Write},
+    io::{Read, Write},
     path::Path,
     process::{ChildStdin, Command, ExitStatus, Stdio},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, MutexGuard},
     thread,
 };
 
@@ -62,7 +62,7 @@ impl Process {
     pub async fn next_line(&mut self) -> Option<String> {
         let next = try_wait_for(async || {
             let ended = self.stdout.has_ended();
-            let line = self.stdout.lines.lock().unwrap().get(self.lines_taken).map(|line| text(line));
+            let line = self.stdout.output().line(self.lines_taken);
             (line.is_some() || ended).then_some(line)
         });
         let line = next.await.unwrap_or_else(|| panic!("{}", self.report("prints no further line")))?;
@@ -83,17 +83,18 @@ impl Process {
 
     /// Every line of standard output so far, those taken too.
     pub fn lines(&self) -> Vec<String> {
-        self.stdout.lines.lock().unwrap().iter().map(|line| text(line)).collect()
+        let output = self.stdout.output();
+        (0..output.line_ends.len()).filter_map(|number| output.line(number)).collect()
     }
 
     /// The exact bytes of standard output so far.
     pub fn stdout(&self) -> Vec<u8> {
-        self.stdout.lines.lock().unwrap().concat()
+        self.stdout.output().bytes.clone()
     }
 
     /// Standard error so far.
     pub fn stderr(&self) -> String {
-        text(&self.stderr.lines.lock().unwrap().concat())
+        text(&self.stderr.output().bytes)
     }
 
     pub fn write_line(&mut self, line: impl AsRef<[u8]>) {
@@ -133,23 +134,44 @@ impl Process {
     }
 }
 
-/// A pipe's lines with their ends. A thread reads them, so that the child never blocks on a full pipe.
+/// All that came through a pipe. A thread reads it, so that the child never blocks on a full one.
 struct Collected {
-    lines: Arc<Mutex<Vec<Vec<u8>>>>,
+    output: Arc<Mutex<Output>>,
     reader: thread::JoinHandle<()>,
 }
 
+#[derive(Default)]
+struct Output {
+    bytes: Vec<u8>,
+    line_ends: Vec<usize>,
+}
+
+impl Output {
+    fn line(&self, number: usize) -> Option<String> {
+        let end = *self.line_ends.get(number)?;
+        Some(text(&self.bytes[number.checked_sub(1).map_or(0, |before| self.line_ends[before])..end]))
+    }
+}
+
 impl Collected {
-    fn from(pipe: impl Read + Send + 'static) -> Self {
-        let lines = Arc::new(Mutex::new(Vec::new()));
-        let sink = lines.clone();
+    fn from(mut pipe: impl Read + Send + 'static) -> Self {
+        let output = Arc::new(Mutex::new(Output::default()));
+        let sink = output.clone();
         let reader = thread::spawn(move || {
-            let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
-            while pipe.read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
-                sink.lock().unwrap().push(std::mem::take(&mut line));
+            let mut chunk = vec![0; 64 << 10];
+            while let Ok(length @ 1..) = pipe.read(&mut chunk) {
+                let Output { bytes, line_ends } = &mut *sink.lock().unwrap();
+                line_ends.extend((1..=length).filter(|end| chunk[end - 1] == b'\n').map(|end| bytes.len() + end));
+                bytes.extend_from_slice(&chunk[..length]);
             }
+            let Output { bytes, line_ends } = &mut *sink.lock().unwrap();
+            line_ends.extend(bytes.last().filter(|last| **last != b'\n').map(|_| bytes.len()));
         });
-        Self { lines, reader }
+        Self { output, reader }
+    }
+
+    fn output(&self) -> MutexGuard<'_, Output> {
+        self.output.lock().unwrap()
     }
 
     fn has_ended(&self) -> bool {
