@@ -48,7 +48,7 @@ pub(crate) fn by_topic<'a, T>(items: impl IntoIterator<Item = (&'a TopicPartitio
 }
 
 /// An offset as a group commits it: that of the **next** record to read.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Eq)]
 pub struct OffsetAndMetadata {
     pub(crate) offset: i64,
     pub(crate) leader_epoch: Option<i32>,
@@ -88,6 +88,13 @@ impl OffsetAndMetadata {
     /// The note stored with the offset; empty if there is none.
     pub fn metadata(&self) -> &str {
         &self.metadata
+    }
+}
+
+impl PartialEq for OffsetAndMetadata {
+    /// Compares what a broker stores.
+    fn eq(&self, other: &Self) -> bool {
+        (self.offset, self.leader_epoch, &self.metadata) == (other.offset, other.leader_epoch, &other.metadata)
     }
 }
 
@@ -135,6 +142,20 @@ pub enum IsolationLevel {
     ReadUncommitted = 0,
     /// Those of committed transactions only.
     ReadCommitted = 1,
+}
+
+/// Where a consumer starts in a partition that has no valid offset; the values of `auto.offset.reset`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OffsetReset {
+    /// At the oldest record.
+    Earliest,
+    /// After the newest record.
+    Latest,
+    /// Nowhere: `poll` fails with `NoOffset`, and the partition waits for a seek.
+    None,
+    /// At the first record that is younger than this.
+    ByDuration(Duration),
 }
 
 /// A consumer's place in its group. A transaction sends it with offsets, so that the broker can refuse a zombie's.

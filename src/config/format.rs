@@ -2,6 +2,8 @@
 
 use std::{ops::RangeInclusive, time::Duration};
 
+use crate::types::OffsetReset;
+
 /// Longer times are cut to this, so that adding one to an `Instant` cannot overflow.
 const LONGEST_TIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -202,16 +204,6 @@ pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
     let is_list =
         |inner: &&str| inner.split(']').next().is_none_or(|first| first.parse::<std::net::Ipv6Addr>().is_err());
     inner.filter(is_list).unwrap_or(text).split(',').map(str::trim).filter(|item| !item.is_empty())
-}
-
-/// Where a consumer starts when a partition has no valid offset.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum OffsetReset {
-    Earliest,
-    Latest,
-    None,
-    /// At the first record that is younger than this.
-    ByDuration(Duration),
 }
 
 pub(super) struct Reset;

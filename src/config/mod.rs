@@ -13,11 +13,8 @@ mod tests;
 
 use std::{any::Any, collections::BTreeMap, fmt, sync::Arc};
 
+pub(crate) use self::settings::{Settings, unsupported};
 pub(crate) use self::sources::read_file;
-pub(crate) use self::{
-    format::OffsetReset,
-    settings::{Settings, unsupported},
-};
 use crate::{
     error::{Error, ErrorKind, Result},
     types::Role,

@@ -3,6 +3,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::*;
+use crate::types::OffsetReset;
 
 const EVENT_HUBS: &str = r#"# From the portal
 bootstrap.servers=SASL_SSL://shop.example:9093

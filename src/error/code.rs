@@ -49,6 +49,19 @@ impl ErrorCode {
         if self == Self::NONE { Ok(()) } else { Err(Error::from_code(self, action)) }
     }
 
+    pub(super) fn acl_advice(self) -> Option<String> {
+        let needed = match self {
+            Self::TOPIC_AUTHORIZATION_FAILED => {
+                "on the topic: Write to produce, Read to consume, Describe to look it up"
+            }
+            Self::GROUP_AUTHORIZATION_FAILED => "on the group: Read to join or commit, Describe to look it up",
+            Self::TRANSACTIONAL_ID_AUTHORIZATION_FAILED => "on the transactional id: Write",
+            Self::CLUSTER_AUTHORIZATION_FAILED => "on the cluster, such as IdempotentWrite before Kafka 2.8",
+            _ => return None,
+        };
+        Some(format!("This client's principal needs an ACL {needed}. kafka-acls grants it"))
+    }
+
     pub(super) fn kind(self) -> ErrorKind {
         match self {
             Self::TOPIC_AUTHORIZATION_FAILED

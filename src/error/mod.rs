@@ -70,6 +70,8 @@ pub enum ErrorKind {
     NotAssigned,
     /// Another client has taken over this one's transactional id or instance id.
     Fenced,
+    /// The transaction was aborted before the record was sent or the commit was made.
+    Aborted,
     /// The application's listener, handler or other callback failed or panicked, or it dropped an ack.
     Application,
     /// `wakeup` interrupted the poll.
@@ -153,6 +155,7 @@ impl Error {
     /// A broker's refusal. `action` says what failed, as in "cannot join group billing".
     pub(crate) fn from_code(code: ErrorCode, action: impl fmt::Display) -> Self {
         let error = Self::new(code.kind(), format_args!("{action}: {code}")).with_code(code);
+        let error = code.acl_advice().into_iter().fold(error, Self::advice);
         if code.is_retriable() { error.with_recovery(Recovery::Retry) } else { error }
     }
 

@@ -193,11 +193,6 @@ impl Connection {
         lock(&self.link.status).throttled_until.filter(|&until| until > runtime::now())
     }
 
-    /// The last failure on this lane since the broker last answered on it.
-    pub(crate) fn last_failure(&self) -> Option<Error> {
-        lock(&self.link.status).trouble.as_ref().map(|trouble| trouble.last.clone())
-    }
-
     /// Gives the socket up, as when a request on it is stuck and of no more use. What is pending fails retriably.
     pub(crate) fn abandon(&self, reason: &str) {
         self.link.close(self.link.peer.error(ErrorKind::Network, reason));

@@ -24,7 +24,7 @@ pub use self::diagnosis::{Attempt, Diagnosis, Origin, diagnose};
 pub(crate) use self::{
     connection::{Connection, ConnectionState, Reply, SendOptions},
     coordinator::{CoordinatorKind, PerPartition},
-    metadata::{Address, Broker, Metadata, Topic},
+    metadata::{Address, Metadata, Topic},
     offsets::{EARLIEST, LATEST},
     pool::Lane,
     versions::Versions,

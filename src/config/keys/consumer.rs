@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::config::format::*;
+use crate::{config::format::*, types::OffsetReset};
 
 const ASSIGNORS: &[&str] = &[
     "range RangeAssignor",
@@ -27,12 +27,16 @@ keys! {
         "How often a classic member sends a heartbeat.";
     MAX_POLL_INTERVAL_MS: Duration = "max.poll.interval.ms", POSITIVE_TIME, "300000",
         "A member leaves the group when the application stays away from `poll` for this long.";
+    REBALANCE_TIMEOUT_MS: Duration = "rebalance.timeout.ms", TIME, "0",
+        "How long the group waits for this member to give partitions up. With 0 it is `max.poll.interval.ms`, plus the drain if acks are on.";
     MAX_POLL_RECORDS: usize = "max.poll.records", Number(1..=INT_MAX), "500", "The most records that one poll returns.";
     ENABLE_AUTO_COMMIT: bool = "enable.auto.commit" | "auto.commit.enable", Flag, "true",
         "Whether records are committed once the application has polled again after them.";
     AUTO_COMMIT_INTERVAL_MS: Duration = "auto.commit.interval.ms", TIME, "5000", "How often that happens.";
     AUTO_OFFSET_RESET: OffsetReset = "auto.offset.reset", Reset, "latest",
         "Where to start in a partition that has no valid offset.";
+    NEW_PARTITIONS_FROM_BEGINNING: bool = "new.partitions.from.beginning", Flag, "false",
+        "Whether a partition or topic that appears after subscribing is read from its beginning, whatever `auto.offset.reset` says.";
     ISOLATION_LEVEL: &'static str = "isolation.level", Choice(&["read_uncommitted", "read_committed"]), "read_uncommitted",
         "Whether records of open and aborted transactions are read.";
     FETCH_MIN_BYTES: usize = "fetch.min.bytes", Number(0..=INT_MAX), "1",
@@ -42,6 +46,16 @@ keys! {
         "The most bytes in one fetch. A larger first batch is still returned.";
     MAX_PARTITION_FETCH_BYTES: usize = "max.partition.fetch.bytes" | "fetch.message.max.bytes", Number(0..=INT_MAX),
         "1048576", "The most bytes of one partition in one fetch. A larger first batch is still returned.";
+    FETCH_BUFFER_BYTES: usize = "fetch.buffer.bytes", Number(1024..=INT_MAX), "33554432",
+        "The memory for fetches in flight and records not yet handed out, over all partitions. One larger batch still gets through.";
+    MAX_DECOMPRESSED_BATCH_BYTES: usize = "max.decompressed.batch.bytes", Number(1..=INT_MAX), "134217728",
+        "A batch that decompresses to more than this is an error.";
+    ACK_MAX_UNFINISHED_RECORDS: usize = "ack.max.unfinished.records", Number(1..=INT_MAX), "10000",
+        "With acks on: the most records handed out from each partition's first unfinished one on, summed.";
+    ACK_MAX_UNFINISHED_BYTES: usize = "ack.max.unfinished.bytes", Number(1..=usize::MAX), "67108864",
+        "The same cap in bytes. The record that passes it is still handed out.";
+    ACK_DRAIN_TIMEOUT_MS: Duration = "ack.drain.timeout.ms", TIME, "30000",
+        "With acks on: how long a revoke or `close` waits for the open ones.";
     CHECK_CRCS: bool = "check.crcs", Flag, "true", "Whether each batch's checksum is verified.";
     ALLOW_AUTO_CREATE_TOPICS: bool = "allow.auto.create.topics", Flag, "true",
         "Whether subscribing to a missing topic may create it, if the broker allows that.";

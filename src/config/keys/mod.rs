@@ -10,7 +10,9 @@ macro_rules! keys {
                 name: $name,
                 aliases: &[$($alias),*],
                 default: $default,
+                #[cfg(test)]
                 meaning: $meaning,
+                #[cfg(test)]
                 difference: concat!($($reason)?),
             },
             format: &$format,
@@ -44,8 +46,11 @@ pub(super) struct About {
     pub name: &'static str,
     pub aliases: &'static [&'static str],
     pub default: &'static str,
+    /// Only the page of settings, which a test writes, shows this and the difference.
+    #[cfg(test)]
     pub meaning: &'static str,
     /// Why the default is not Java's. Empty if it is.
+    #[cfg(test)]
     pub difference: &'static str,
 }
 
