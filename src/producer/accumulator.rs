@@ -47,6 +47,7 @@ pub(super) struct RecordAccumulator {
 }
 
 /// What the sender has yet to hear of, in order.
+#[allow(clippy::large_enum_variant, reason = "a box would cost an allocation for each batch")]
 pub(super) enum News {
     Opened(Opened),
     Sealed(Batch),

@@ -7,7 +7,14 @@ use super::{
     batch::Origin,
     shared::{Sending, Shared, State},
 };
-use crate::{config::Config, error::Result, metrics::Metrics, runtime, types::PartitionInfo};
+use crate::{
+    config::Config,
+    error::Result,
+    metrics::Metrics,
+    runtime,
+    typed::{Encode, encode_part},
+    types::PartitionInfo,
+};
 
 /// Writes records to Kafka, in batches, once each and in order.
 ///
@@ -73,6 +80,20 @@ impl Producer {
             Some(delivery) => Ok(delivery),
             None => self.shared().send(to, &record).await,
         }
+    }
+
+    /// Encodes a key and a value of the application's types, and [`send`](Self::send)s them. `None` is null.
+    ///
+    /// # Errors
+    /// `Serialization`, or those of `send`.
+    pub async fn send_as<K: Encode + ?Sized, V: Encode + ?Sized>(
+        &self,
+        topic: &str,
+        key: &K,
+        value: &V,
+    ) -> Result<Delivery> {
+        let (key, value) = (encode_part("key", key)?, encode_part("value", value)?);
+        self.send(topic, Record::from_parts(key.as_deref(), value.as_deref())).await
     }
 
     /// Queues a record without waiting. It can be called from any thread, async or not.

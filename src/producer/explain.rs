@@ -236,6 +236,9 @@ impl Trail {
         if let Some(partition) = &self.partition {
             error = error.with_partition(partition);
         }
+        if let Some(diagnosis) = report.last_error.as_ref().and_then(Error::diagnosis) {
+            error = error.with_detail(diagnosis.clone());
+        }
         error.with_detail(report)
     }
 

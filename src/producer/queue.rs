@@ -283,9 +283,31 @@ impl Queue {
     fn position(&self, id: BatchId) -> Option<usize> {
         self.batches.binary_search_by_key(&id, |batch| batch.id).ok()
     }
+}
 
-    #[cfg(test)]
-    pub(super) fn set_sequence(&mut self, producer: ProducerId, next: i32) {
-        self.sequence = Some((producer, next));
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        producer::{batch::Origin, delivery::Promise},
+        record::{self, BatchBuilder, BufferPool, Compression, Compressor, RecordParts},
+        runtime,
+    };
+
+    #[test]
+    fn sequences_wrap_after_the_largest_even_inside_a_batch_that_is_split() {
+        let (now, producer) = (runtime::now(), ProducerId { id: 1, epoch: 0 });
+        let mut queue = Queue::new(TopicPartition::new("t", 0));
+        queue.sequence = Some((producer, i32::MAX - 2));
+        let sequences = [2, 4, 1].into_iter().zip(0..).map(|(count, id)| {
+            let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
+            (0..count).for_each(|_| builder.append(&RecordParts::default()));
+            queue.push(Batch::new(BatchId(id, 0), 0, builder, Promise::default(), Origin::at(now)));
+            let (_, mut bytes) = queue.send(1, Identity::Idempotent(Some(producer)), now).unwrap();
+            record::Batch::split_from(&mut bytes).unwrap().unwrap().stamp().base_sequence
+        });
+        assert_eq!(sequences.collect::<Vec<_>>(), [i32::MAX - 2, i32::MAX, 3]);
+        let halves = queue.batches[1].split(&mut Compressor::new(Compression::None, None).unwrap()).unwrap();
+        assert_eq!(halves.map(|half| half.stamp.unwrap().base_sequence), [i32::MAX, 1]);
     }
 }

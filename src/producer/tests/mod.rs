@@ -1,6 +1,10 @@
 //! The producer against the embedded cluster, on a paused clock.
 
+mod batching;
+mod lifecycle;
 mod sequences;
+mod timeouts;
+mod transactions;
 
 use std::time::Duration;
 

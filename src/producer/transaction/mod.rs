@@ -25,6 +25,7 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Recovery, Result},
     runtime,
+    typed::{Encode, encode_part},
     types::{GroupMetadata, OffsetAndMetadata, TopicPartition},
 };
 
@@ -107,6 +108,19 @@ impl Transaction {
             Some(delivery) => Ok(delivery),
             None => shared.send(to, &record).await.map_err(|error| self.root_cause(error)),
         }
+    }
+
+    /// Encodes and queues a record within the transaction. See [`Producer::send_as`] and [`send`](Self::send).
+    pub async fn send_as<K: Encode + ?Sized, V: Encode + ?Sized>(
+        &self,
+        topic: &str,
+        key: &K,
+        value: &V,
+    ) -> Result<Delivery> {
+        let encoded = encode_part("key", key).and_then(|key| Ok((key, encode_part("value", value)?)));
+        let (key, value) =
+            encoded.map_err(|error| self.producer.shared().fail_transaction(Some(self.serial), error))?;
+        self.send(topic, Record::from_parts(key.as_deref(), value.as_deref())).await
     }
 
     /// Queues many records within the transaction. See [`Producer::send_all`] and [`send`](Self::send).

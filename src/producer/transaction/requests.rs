@@ -109,8 +109,10 @@ pub(in crate::producer) struct Answer {
 pub(in crate::producer) struct Coordinators {
     network: NetworkClient,
     /// For each kind of coordinator, the key that was last asked about and its broker.
-    known: Arc<Mutex<[Option<(String, i32)>; 2]>>,
+    known: Arc<Mutex<[Option<Found>; 2]>>,
 }
+
+type Found = (String, i32);
 
 impl Coordinators {
     pub(in crate::producer) fn new(network: NetworkClient) -> Self {

@@ -482,6 +482,6 @@ impl Transactions {
 
 pub(super) fn aborted(failure: Option<&Error>) -> Error {
     let cause = failure.map(|failure| format!(", because of this: {failure}")).unwrap_or_default();
-    Error::new(ErrorKind::InvalidUse, format_args!("the transaction was aborted{cause}"))
+    Error::new(ErrorKind::Aborted, format_args!("the transaction was aborted{cause}"))
         .with_recovery(Recovery::AbortTransaction)
 }
