@@ -20,6 +20,16 @@ mod types;
 
 // Each module's root lists what it makes public.
 pub use crate::{
-    config::*, consumer::*, error::*, metrics::*, network::*, processor::*, producer::*, record::*, security::*,
-    typed::*, types::*,
+    admin::{Admin, AdminBuilder},
+    config::*,
+    consumer::*,
+    error::*,
+    metrics::*,
+    network::*,
+    processor::*,
+    producer::*,
+    record::*,
+    security::*,
+    typed::*,
+    types::*,
 };

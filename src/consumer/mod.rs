@@ -1,5 +1,30 @@
-//! The consumer.
+//! The consumer: the application's side of it, the driver task, and the state that they share.
 
+mod acks;
 mod assignor;
+mod builder;
+mod client;
+mod driver;
+mod events;
+mod handle;
+mod listener;
+mod offsets;
+mod options;
+mod record;
+mod records;
+mod shared;
+mod state;
+#[cfg(test)]
+mod tests;
 
-pub use self::assignor::*;
+pub use self::{
+    acks::Ack,
+    assignor::*,
+    builder::{ConsumerBuilder, GroupProtocol},
+    client::Consumer,
+    events::{ConsumerEvent, Events, MemberState},
+    handle::{Commit, ConsumerHandle},
+    listener::{Rebalance, RebalanceListener},
+    record::{ConsumerRecord, OwnedRecord},
+    records::{AckedRecords, OwnedRecords, Records, RecordsIter},
+};

@@ -4,10 +4,11 @@ use std::{
     env,
     hash::{BuildHasher, RandomState},
     sync::{Arc, LazyLock},
+    time::{Duration, Instant},
 };
 
 use ottla::{
-    Config, TopicPartition,
+    Config, Consumer, OffsetReset, OwnedRecord, TopicPartition,
     admin::{Admin, NewTopic},
     testing::Cluster,
 };
@@ -17,7 +18,7 @@ use xtask::{
     variables,
 };
 
-use crate::{PATIENCE, show_events, wait_until};
+use crate::{PATIENCE, show_events, wait_for, wait_until};
 
 /// A cluster to test on. Other tests may share it, so take names from [`unique`](Self::unique).
 #[derive(Clone)]
@@ -114,6 +115,42 @@ impl Bed {
 
     pub async fn admin(&self) -> Admin {
         Admin::builder(&self.config()).timeout(PATIENCE).connect().await.unwrap()
+    }
+
+    /// Every record that a reader at this `isolation.level` gets, once no transaction is open.
+    pub async fn read_all(&self, topic: &str, isolation: &str) -> Vec<OwnedRecord> {
+        let reader = |isolation| Consumer::builder(&self.config()).set("isolation.level", isolation);
+        let mut consumer = reader(isolation).offset_reset(OffsetReset::Earliest).connect().await.unwrap();
+        let count = wait_for("the topic", async || consumer.partitions_for(topic).await.ok()).await.len();
+        let partitions = Vec::from_iter((0..count as i32).map(|number| TopicPartition::new(topic, number)));
+        let ends = reader("read_uncommitted").build().unwrap().end_offsets(&partitions).await.unwrap();
+        consumer.assign(partitions).unwrap();
+        let (mut records, deadline) = (Vec::new(), Instant::now() + PATIENCE);
+        for (partition, end) in ends {
+            while consumer.position(&partition).await.unwrap() < end {
+                assert!(Instant::now() < deadline, "cannot read {partition} up to {end}");
+                records.extend(consumer.poll(Duration::from_millis(50)).await.unwrap());
+            }
+        }
+        records.sort_by_key(|record| (record.partition(), record.offset()));
+        records
+    }
+
+    /// The sum of a group's committed offsets.
+    pub async fn committed(&self, group: &str) -> i64 {
+        let offsets = self.admin().await.list_group_offsets(group).await.unwrap();
+        offsets.all().unwrap().values().map(|next| next.offset()).sum()
+    }
+
+    /// Waits until every partition of the topic has this many replicas in sync.
+    pub async fn wait_for_replicas(&self, topic: &str, count: usize) {
+        let admin = self.admin().await;
+        wait_until("replicas to be in sync", async || {
+            let described = admin.describe_topics([topic]).await.only();
+            described
+                .is_ok_and(|it| it.partitions().iter().all(|partition| partition.in_sync_replicas().len() == count))
+        })
+        .await;
     }
 
     /// The brokers of a bed from [`start`](Self::start).

@@ -12,7 +12,7 @@ pub type Partition = (String, i32);
 pub type Logs = BTreeMap<Partition, BTreeMap<i64, u64>>;
 
 /// A send with neither `Written` nor `NotWritten`, or a `Committing` with no end, has an unknown outcome.
-#[derive(Clone, Debug, Hash, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Event {
     /// The producer took the record.
     Sent {
@@ -270,7 +270,7 @@ impl Check<'_> {
 
     fn groups(&mut self) {
         let (is_damaged, orderly) = (self.history.is_damaged(), self.history.orderly);
-        let (mut finished, mut checked_to) = (BTreeSet::new(), BTreeMap::new());
+        let (mut finished, mut checked_to) = (BTreeMap::<_, usize>::new(), BTreeMap::new());
         let (mut owners, mut held) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeMap::new());
         for event in &self.history.events {
             match event {
@@ -293,9 +293,12 @@ impl Check<'_> {
                     demand!(self, !is_late, "read after release: consumer {consumer} got {partition:?} {offset}");
                 }
                 Event::Finished { group, value } => {
+                    // Without idempotence a value may be in the log twice.
+                    let (times, copies) = (finished.entry((group, *value)).or_default(), self.places.get(value));
+                    *times += 1;
                     demand!(
                         self,
-                        finished.insert((group, *value)) || !orderly,
+                        *times <= copies.map_or(1, Vec::len) || !orderly,
                         "repeated work: {value} in group {group}"
                     );
                 }
@@ -307,7 +310,7 @@ impl Check<'_> {
                         .get(partition)
                         .into_iter()
                         .flat_map(|log| log.range(*from..*offset.max(from)));
-                    let open = passed.into_iter().find(|&(_, value)| !finished.contains(&(group, *value)));
+                    let open = passed.into_iter().find(|&(_, value)| !finished.contains_key(&(group, *value)));
                     demand!(
                         self,
                         open.is_none(),
@@ -320,7 +323,7 @@ impl Check<'_> {
         }
         for (group, topic) in &self.history.drained {
             let unseen: Vec<_> =
-                self.history.values(topic).filter(|&value| !finished.contains(&(group, value))).collect();
+                self.history.values(topic).filter(|&value| !finished.contains_key(&(group, value))).collect();
             demand!(self, unseen.is_empty(), "unseen: group {group} never finished {unseen:?} of {topic}");
         }
     }

@@ -1,0 +1,200 @@
+//! Sets a consumer up.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+
+use super::{
+    Assignor, Consumer, RebalanceListener,
+    acks::{Room, Window},
+    assignor::Assignors,
+    driver,
+    listener::AnyListener,
+    options::Options,
+    shared::{Shared, Signals},
+    state::{Context, State},
+};
+use crate::{
+    config::{Config, keys},
+    error::{Error, ErrorKind, Result},
+    network::NetworkClient,
+    runtime,
+    types::{IsolationLevel, OffsetReset, Role},
+};
+
+/// How a group shares its partitions out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GroupProtocol {
+    /// One member assigns, with an assignor that all of them have.
+    Classic,
+    /// The broker assigns (KIP-848). It needs Kafka 4.0 or later.
+    Consumer,
+}
+
+/// Settings for one [`Consumer`], from [`Consumer::builder`]. Each setter overrides the [`Config`].
+#[must_use]
+pub struct ConsumerBuilder {
+    config: Config,
+    listener: Option<Box<dyn AnyListener>>,
+    assignors: Vec<Box<dyn Assignor>>,
+    acks: bool,
+}
+
+impl ConsumerBuilder {
+    pub(super) fn new(config: &Config) -> Self {
+        Self { config: config.clone(), listener: None, assignors: Vec::new(), acks: false }
+    }
+
+    /// Builds the consumer and waits for the cluster's first answer, so that a wrong address fails here.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`build`](Self::build); `Authentication`; and after `default.api.timeout.ms`, a `Timeout` that says
+    /// what went wrong at each address.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the consumer, which has joined no group yet.
+    pub async fn connect(self) -> Result<Consumer> {
+        let consumer = self.build()?;
+        consumer.shared.network.connect().await?;
+        Ok(consumer)
+    }
+
+    /// Builds the consumer at once. It connects in the background.
+    ///
+    /// # Errors
+    ///
+    /// `Config` for a bad setting, and `InvalidUse` outside a tokio runtime.
+    pub fn build(self) -> Result<Consumer> {
+        let settings = self.config.resolve(Role::Consumer)?;
+        let options = Arc::new(Options::new(&settings, self.acks)?);
+        let assignors = if options.is_classic {
+            let only_custom = !self.assignors.is_empty() && !settings.is_set(keys::PARTITION_ASSIGNMENT_STRATEGY);
+            let names = settings.get(keys::PARTITION_ASSIGNMENT_STRATEGY).into_iter().filter(|_| !only_custom);
+            Some(Assignors::new(&names.map(String::from).collect::<Vec<_>>(), self.assignors)?)
+        } else if self.assignors.is_empty() {
+            None
+        } else {
+            return Err(Error::new(ErrorKind::Config, "an assignor of your own needs group.protocol=classic"));
+        };
+
+        let network = NetworkClient::new(&self.config, &settings, Role::Consumer)?;
+        let signals = Arc::new(Signals::default());
+        let cap = Room {
+            records: settings.get(keys::ACK_MAX_UNFINISHED_RECORDS),
+            bytes: settings.get(keys::ACK_MAX_UNFINISHED_BYTES),
+        };
+        let window = self.acks.then(|| Arc::new(Window::new(cap, signals.clone())));
+        let member_id =
+            BASE64_URL_SAFE_NO_PAD.encode([(); 2].map(|()| network.runtime().random().to_be_bytes()).concat());
+        let context = Context::new(options.clone(), network.meter().clone(), runtime::now());
+        let state = State::new(context, assignors, member_id, window);
+        let shared = Arc::new(Shared::new(state, network, options, signals, self.listener));
+        shared.network.runtime().spawn(driver::run(shared.clone()));
+        Ok(Consumer::new(shared))
+    }
+
+    /// Sets any property by its name.
+    pub fn set(mut self, key: impl AsRef<str>, value: impl ToString) -> Self {
+        self.config = self.config.set(key, value);
+        self
+    }
+
+    /// `group.id`: the group to join, or with `assign`, only to keep offsets in.
+    pub fn group(self, id: impl ToString) -> Self {
+        self.set(keys::GROUP_ID.name(), id)
+    }
+
+    /// `group.instance.id`: makes the member static, so that a quick restart causes no rebalance.
+    pub fn group_instance_id(self, id: impl ToString) -> Self {
+        self.set(keys::GROUP_INSTANCE_ID.name(), id)
+    }
+
+    /// `group.protocol`.
+    pub fn group_protocol(self, protocol: GroupProtocol) -> Self {
+        self.set(keys::GROUP_PROTOCOL.name(), if protocol == GroupProtocol::Classic { "classic" } else { "consumer" })
+    }
+
+    /// Calls `listener` when partitions come and go.
+    pub fn listener(self, listener: impl RebalanceListener) -> Self {
+        Self { listener: Some(Box::new(listener)), ..self }
+    }
+
+    /// Offers an assignor of your own to a classic group. It comes before those in `partition.assignment.strategy`,
+    /// and if that is not set, it replaces the default ones.
+    pub fn assignor(mut self, assignor: impl Assignor) -> Self {
+        self.assignors.push(Box::new(assignor));
+        self
+    }
+
+    /// `enable.auto.commit`.
+    pub fn auto_commit(self, enabled: bool) -> Self {
+        self.set(keys::ENABLE_AUTO_COMMIT.name(), enabled)
+    }
+
+    /// `auto.offset.reset`: where to start in a partition that has no valid offset.
+    pub fn offset_reset(self, reset: OffsetReset) -> Self {
+        let value: String = match reset {
+            OffsetReset::Earliest => "earliest".into(),
+            OffsetReset::Latest => "latest".into(),
+            OffsetReset::None => "none".into(),
+            OffsetReset::ByDuration(age) => format!("by_duration:PT{}.{:03}S", age.as_secs(), age.subsec_millis()),
+        };
+        self.set(keys::AUTO_OFFSET_RESET.name(), value)
+    }
+
+    /// `isolation.level`.
+    pub fn isolation_level(self, level: IsolationLevel) -> Self {
+        let name = if level == IsolationLevel::ReadCommitted { "read_committed" } else { "read_uncommitted" };
+        self.set(keys::ISOLATION_LEVEL.name(), name)
+    }
+
+    /// `max.poll.records`.
+    pub fn max_poll_records(self, records: usize) -> Self {
+        self.set(keys::MAX_POLL_RECORDS.name(), records)
+    }
+
+    /// `max.poll.interval.ms`: how long the application may stay away from `poll` before the member leaves.
+    pub fn max_poll_interval(self, interval: Duration) -> Self {
+        self.set(keys::MAX_POLL_INTERVAL_MS.name(), interval.as_millis())
+    }
+
+    /// `rebalance.timeout.ms`: how long the group waits for this member to give partitions up.
+    pub fn rebalance_timeout(self, timeout: Duration) -> Self {
+        self.set(keys::REBALANCE_TIMEOUT_MS.name(), timeout.as_millis())
+    }
+
+    /// Turns acks on: a record counts as finished when its [`Ack`](crate::Ack) is done, from whatever task.
+    ///
+    /// The consumer then commits up to the first unfinished record of each partition, every
+    /// `auto.commit.interval.ms` and before it lets a partition go, whatever `enable.auto.commit` says.
+    pub fn acks(self) -> Self {
+        Self { acks: true, ..self }
+    }
+
+    /// `ack.max.unfinished.records`: with this many records unfinished, `poll` hands out no more.
+    pub fn max_unfinished_records(self, records: usize) -> Self {
+        self.set(keys::ACK_MAX_UNFINISHED_RECORDS.name(), records)
+    }
+
+    /// `ack.max.unfinished.bytes`: the same cap, in bytes.
+    pub fn max_unfinished_bytes(self, bytes: usize) -> Self {
+        self.set(keys::ACK_MAX_UNFINISHED_BYTES.name(), bytes)
+    }
+
+    /// `ack.drain.timeout.ms`: how long a revoke or `close` waits for open acks.
+    pub fn drain_timeout(self, timeout: Duration) -> Self {
+        self.set(keys::ACK_DRAIN_TIMEOUT_MS.name(), timeout.as_millis())
+    }
+}
+
+impl fmt::Debug for ConsumerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConsumerBuilder")
+            .field("config", &self.config)
+            .field("acks", &self.acks)
+            .finish_non_exhaustive()
+    }
+}

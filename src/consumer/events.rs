@@ -1,0 +1,137 @@
+//! What a consumer tells the application besides records.
+
+use std::{
+    ops::Range,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use futures_util::Stream;
+use tokio::sync::mpsc;
+use tracing::{debug, info, warn};
+
+use crate::{error::Error, types::TopicPartition};
+
+const MAX_WAITING_EVENTS: usize = 65_536;
+
+/// Something that the consumer did or healed by itself. Each is logged through `tracing` as well.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's text names its fields")]
+pub enum ConsumerEvent {
+    /// These `partitions` have stopped delivering, and will be revoked in a coming poll. It is sent at once, so a
+    /// long handler can wrap up.
+    #[non_exhaustive]
+    RevocationPending { partitions: Vec<TopicPartition> },
+    /// These `partitions` are gone without a last commit, for this `cause`. The member joins again.
+    #[non_exhaustive]
+    PartitionsLost { partitions: Vec<TopicPartition>, cause: Error },
+    /// Acks of the `partition` were still open at the drain's deadline. Its next owner may repeat these `offsets`.
+    #[non_exhaustive]
+    DrainTimedOut { partition: TopicPartition, offsets: Range<i64> },
+    /// The ack of this `offset` of the `partition`, and perhaps later ones, was dropped. No commit passes it.
+    #[non_exhaustive]
+    AckDropped { partition: TopicPartition, offset: i64 },
+    /// The reset policy moved the `partition` `to` an offset. `from` was out of range; without it, none was committed.
+    #[non_exhaustive]
+    OffsetReset { partition: TopicPartition, from: Option<i64>, to: i64 },
+    /// A new leader lacks records of the `partition` that were already read, so the position went back `from` one
+    /// offset `to` where the logs part.
+    #[non_exhaustive]
+    LogTruncated { partition: TopicPartition, from: i64, to: i64 },
+    /// The `topic` was deleted and created again. Its positions are reset.
+    #[non_exhaustive]
+    TopicRecreated { topic: String },
+    /// A commit failed with this `error`, and nobody may be awaiting it.
+    #[non_exhaustive]
+    CommitFailed { error: Error },
+    /// A request failed with this `error`, and will be repeated.
+    #[non_exhaustive]
+    Retrying { error: Error },
+}
+
+impl ConsumerEvent {
+    pub(super) fn log(&self, group: Option<&str>) {
+        match self {
+            Self::RevocationPending { partitions } => info!(group, ?partitions, "giving partitions up"),
+            Self::PartitionsLost { partitions, cause } => warn!(group, ?partitions, %cause, "partitions lost"),
+            Self::DrainTimedOut { partition, offsets } => {
+                warn!(group, %partition, ?offsets, "drain timed out; records may repeat")
+            }
+            Self::AckDropped { partition, offset } => warn!(group, %partition, offset, "an ack was dropped"),
+            Self::OffsetReset { partition, from: None, to } => {
+                info!(group, %partition, to, "no committed offset; reset")
+            }
+            Self::OffsetReset { partition, from, to } => {
+                warn!(group, %partition, from, to, "offset out of range; reset")
+            }
+            Self::LogTruncated { partition, from, to } => warn!(group, %partition, from, to, "the log was truncated"),
+            Self::TopicRecreated { topic } => warn!(group, topic, "the topic was recreated"),
+            Self::CommitFailed { error } => warn!(group, %error, "commit failed"),
+            Self::Retrying { error } => debug!(group, %error, "retrying"),
+        }
+    }
+}
+
+/// A consumer's events, in order, until it closes. While 65,536 of them wait unread, newer ones are dropped.
+#[derive(Debug)]
+pub struct Events(mpsc::Receiver<ConsumerEvent>);
+
+impl Events {
+    /// Waits for the next event; `None` once the consumer has closed. Cancel-safe.
+    pub async fn next(&mut self) -> Option<ConsumerEvent> {
+        self.0.recv().await
+    }
+
+    /// The next event, if one is waiting.
+    pub fn try_next(&mut self) -> Option<ConsumerEvent> {
+        self.0.try_recv().ok()
+    }
+}
+
+impl Stream for Events {
+    type Item = ConsumerEvent;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<ConsumerEvent>> {
+        self.0.poll_recv(cx)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Subscribers {
+    senders: Vec<mpsc::Sender<ConsumerEvent>>,
+    ended: bool,
+}
+
+impl Subscribers {
+    pub(super) fn ended() -> Self {
+        Self { senders: Vec::new(), ended: true }
+    }
+
+    pub(super) fn add(&mut self) -> Events {
+        let (sender, receiver) = mpsc::channel(MAX_WAITING_EVENTS);
+        self.senders.retain(|sender| !sender.is_closed());
+        self.senders.extend((!self.ended).then_some(sender));
+        Events(receiver)
+    }
+
+    pub(super) fn send(&self, event: &ConsumerEvent) {
+        self.senders.iter().for_each(|sender| _ = sender.try_send(event.clone()));
+    }
+}
+
+/// Where a consumer stands with its group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemberState {
+    /// It has not subscribed or polled yet, uses `assign`, or has lost its place and joins again at the next poll.
+    NotJoined,
+    /// It is joining, or partitions are on their way in or out.
+    Rebalancing,
+    /// It holds what the group has assigned to it.
+    Joined,
+    /// Another consumer has taken its `group.instance.id`. This is final.
+    Fenced,
+    /// It is closed, or its background task has ended.
+    Closed,
+}

@@ -1,0 +1,222 @@
+//! The records of one poll, kept as the runs of encoded bytes that they came in.
+
+use std::{collections::BTreeMap, fmt, slice, vec};
+
+use bytes::Bytes;
+
+use super::{Ack, ConsumerRecord, OwnedRecord, acks::Claim, record::Origin, state::Position};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    record::split_record,
+    types::{OffsetAndMetadata, TopicPartition},
+};
+
+/// What one poll returns. Each partition's records are in order. It does not borrow the consumer, and can move to
+/// another task.
+#[derive(Default)]
+pub struct Records {
+    segments: Vec<Segment>,
+    len: usize,
+}
+
+/// Consecutive records of one batch, all of which have been checked.
+pub(super) struct Segment {
+    pub(super) origin: Origin,
+    pub(super) bytes: Bytes,
+    pub(super) count: usize,
+    /// The partition's position after them.
+    pub(super) next: Position,
+    pub(super) claim: Option<Claim>,
+}
+
+impl Records {
+    /// The number of records.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the poll timed out without any.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Views of the records.
+    pub fn iter(&self) -> RecordsIter<'_> {
+        RecordsIter { later: self.segments.iter(), current: None, rest: &[], left: self.len }
+    }
+
+    /// For each partition, the offset to commit once all of these records are finished.
+    pub fn next_offsets(&self) -> BTreeMap<TopicPartition, OffsetAndMetadata> {
+        let next = |Segment { origin, next, .. }: &Segment| {
+            (origin.partition.clone(), origin.to_commit(next.offset, next.epoch))
+        };
+        self.segments.iter().map(next).collect()
+    }
+
+    /// Splits the records by partition, so that each part can go to a task of its own. Nothing is copied.
+    pub fn into_partitions(self) -> BTreeMap<TopicPartition, Records> {
+        let mut parts = BTreeMap::<_, Records>::new();
+        for segment in self.segments {
+            parts.entry(segment.origin.partition.clone()).or_default().push(segment);
+        }
+        parts
+    }
+
+    /// Each record with its own [`Ack`]. The acks of records that are not taken count as dropped.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidUse` unless the consumer was built with [`acks`](crate::ConsumerBuilder::acks).
+    pub fn with_acks(self) -> Result<AckedRecords> {
+        self.check_acks()?;
+        Ok(AckedRecords(self.into_iter()))
+    }
+
+    /// One [`Ack`] for all of these records, which stay readable.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidUse` unless the consumer was built with [`acks`](crate::ConsumerBuilder::acks), or on a second call.
+    pub fn take_ack(&mut self) -> Result<Ack> {
+        self.check_acks()?;
+        Ok(Ack::of(self.segments.iter_mut().filter_map(|segment| segment.claim.take())))
+    }
+
+    fn check_acks(&self) -> Result<()> {
+        let none = || {
+            Error::new(
+                ErrorKind::InvalidUse,
+                "these records have no acks: build the consumer with acks(), and take them once",
+            )
+        };
+        self.segments.iter().all(|segment| segment.claim.is_some()).then_some(()).ok_or_else(none)
+    }
+
+    pub(super) fn push(&mut self, segment: Segment) {
+        self.len += segment.count;
+        self.segments.push(segment);
+    }
+
+    /// Lets the partition's next offset pass records that are never shown, such as a transaction's marker.
+    pub(super) fn pass_over(&mut self, partition: &TopicPartition, next: Position) {
+        if let Some(last) = self.segments.iter_mut().rfind(|segment| segment.origin.partition == *partition) {
+            last.next = next;
+        }
+    }
+}
+
+impl fmt::Debug for Records {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self).finish()
+    }
+}
+
+impl<'a> IntoIterator for &'a Records {
+    type Item = ConsumerRecord<'a>;
+    type IntoIter = RecordsIter<'a>;
+
+    fn into_iter(self) -> RecordsIter<'a> {
+        self.iter()
+    }
+}
+
+impl IntoIterator for Records {
+    type Item = OwnedRecord;
+    type IntoIter = OwnedRecords;
+
+    fn into_iter(self) -> OwnedRecords {
+        OwnedRecords { segments: self.segments.into_iter(), left: self.len }
+    }
+}
+
+/// The iterator of [`Records::iter`].
+#[derive(Clone)]
+pub struct RecordsIter<'a> {
+    later: slice::Iter<'a, Segment>,
+    current: Option<&'a Segment>,
+    rest: &'a [u8],
+    left: usize,
+}
+
+impl<'a> Iterator for RecordsIter<'a> {
+    type Item = ConsumerRecord<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<ConsumerRecord<'a>> {
+        if self.rest.is_empty() {
+            self.current = self.later.next();
+            self.rest = &self.current?.bytes;
+        }
+        let (segment, start) = (self.current?, self.rest);
+        let view = split_record(&mut self.rest)?;
+        self.left -= 1;
+        let encoded = &start[..start.len() - self.rest.len()];
+        Some(ConsumerRecord { origin: &segment.origin, buffer: &segment.bytes, encoded, view })
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.left, Some(self.left))
+    }
+}
+
+/// The records of a poll, each [shared](ConsumerRecord::share).
+pub struct OwnedRecords {
+    segments: vec::IntoIter<Segment>,
+    left: usize,
+}
+
+impl OwnedRecords {
+    /// The next record, and the claim of the segment that it is from.
+    fn split_next(&mut self) -> Option<(OwnedRecord, &mut Option<Claim>)> {
+        if self.segments.as_slice().first()?.bytes.is_empty() {
+            self.segments.next();
+        }
+        let segment = self.segments.as_mut_slice().first_mut()?;
+        let mut rest = &segment.bytes[..];
+        split_record(&mut rest)?;
+        let encoded = segment.bytes.split_to(segment.bytes.len() - rest.len());
+        self.left -= 1;
+        Some((OwnedRecord { origin: segment.origin.clone(), encoded }, &mut segment.claim))
+    }
+}
+
+impl Iterator for OwnedRecords {
+    type Item = OwnedRecord;
+
+    fn next(&mut self) -> Option<OwnedRecord> {
+        self.split_next().map(|(record, _)| record)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.left, Some(self.left))
+    }
+}
+
+/// The iterator of [`Records::with_acks`].
+pub struct AckedRecords(OwnedRecords);
+
+impl Iterator for AckedRecords {
+    type Item = (OwnedRecord, Ack);
+
+    fn next(&mut self) -> Option<(OwnedRecord, Ack)> {
+        self.0.split_next().map(|(record, claim)| (record, Ack::of(claim.as_mut().map(Claim::split_first))))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.0.size_hint()
+    }
+}
+
+macro_rules! exact_size {
+    ($($type:ty),*) => {$(
+        impl ExactSizeIterator for $type {}
+
+        impl fmt::Debug for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($type)).field("len", &self.len()).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+
+exact_size!(RecordsIter<'_>, OwnedRecords, AckedRecords);

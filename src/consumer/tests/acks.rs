@@ -1,0 +1,80 @@
+use super::*;
+
+async fn acks(consumer: &mut Consumer) -> Vec<Ack> {
+    consumer.poll(MINUTE).await.unwrap().with_acks().unwrap().map(|(_, ack)| ack).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_commit_stops_at_the_first_unfinished_record() {
+    let cluster = cluster(1, 1, 5);
+    let mut consumer = subscribed(member(&cluster, Kind::Eager).acks());
+    let mut acks = Vec::from_iter(acks(&mut consumer).await.into_iter().map(Some));
+    for (finished, expected) in [(4, 0), (0, 1), (2, 1), (1, 3), (3, 5)] {
+        acks[finished].take().unwrap().done();
+        runtime::sleep(6 * SECOND).await;
+        assert_eq!(committed(&cluster, 0), Some(expected));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn at_the_cap_poll_hands_out_nothing_and_the_member_stays() {
+    for builder in
+        [|it: ConsumerBuilder| it.max_unfinished_records(6), |it: ConsumerBuilder| it.max_unfinished_bytes(6 * 8)]
+    {
+        let cluster = cluster(1, 2, 4);
+        let mut consumer = subscribed(builder(member(&cluster, Kind::Eager).acks().max_poll_interval(MINUTE)));
+        let mut records = consumer.poll(MINUTE).await.unwrap();
+        assert_eq!((records.len(), read_for(&mut consumer, 10 * MINUTE).await.len()), (6, 0));
+        let ack = records.take_ack().unwrap();
+        let (rest, ()) = tokio::join!(acks(&mut consumer), async {
+            runtime::sleep(SECOND).await;
+            ack.done()
+        });
+        assert_eq!((rest.len(), consumer.metrics().get(Metric::Rebalances)), (2, 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_ack_is_reported_and_no_commit_passes_it() {
+    let cluster = cluster(1, 1, 3);
+    let mut consumer = subscribed(member(&cluster, Kind::Eager).acks());
+    let mut held = acks(&mut consumer).await;
+    drop(held.remove(1));
+    held.into_iter().for_each(Ack::done);
+    assert_eq!(consumer.poll(MINUTE).await.unwrap_err().offset(), Some(1));
+    consumer.commit_sync().await.unwrap();
+    assert_eq!(committed(&cluster, 0), Some(1));
+
+    consumer.seek(&partition(0), 1).unwrap();
+    acks(&mut consumer).await.into_iter().for_each(Ack::done);
+    consumer.close().await.unwrap();
+    assert_eq!(committed(&cluster, 0), Some(3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_ack_from_an_earlier_assignment_changes_nothing() {
+    let cluster = cluster(1, 1, 3);
+    let mut consumer = subscribed(member(&cluster, Kind::ServerSide).acks());
+    let old = acks(&mut consumer).await;
+    cluster.evict_member(GROUP, &cluster.members(GROUP)[0]);
+    let new = acks(&mut consumer).await;
+    assert!(old.iter().all(Ack::is_revoked) && !new[0].is_revoked());
+    old.into_iter().for_each(Ack::done);
+    consumer.commit_sync().await.unwrap();
+    assert_eq!(committed(&cluster, 0), Some(0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn close_drains_until_its_deadline_and_reports_what_may_repeat() {
+    let cluster = cluster(1, 1, 3);
+    let mut consumer = subscribed(member(&cluster, Kind::Cooperative).acks().drain_timeout(20 * SECOND));
+    let (mut events, start) = (consumer.events(), runtime::now());
+    let mut held = acks(&mut consumer).await;
+    let finish_one = async {
+        runtime::sleep(10 * SECOND).await;
+        held.remove(0).done();
+    };
+    tokio::join!(consumer.close(), finish_one).0.unwrap();
+    assert_eq!((committed(&cluster, 0), (runtime::now() - start).as_secs()), (Some(1), 20));
+    assert!(matches!(news(&mut events).pop(), Some(ConsumerEvent::DrainTimedOut { offsets, .. }) if offsets == (1..3)));
+}

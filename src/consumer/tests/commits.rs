@@ -1,0 +1,105 @@
+use super::*;
+
+#[tokio::test(start_paused = true)]
+async fn auto_commit_covers_only_records_after_which_poll_was_called_again() {
+    let cluster = cluster(1, 1, 10);
+    let mut consumer = subscribed(member(&cluster, Kind::Eager).auto_commit(true).max_poll_records(3));
+    for finished in [0, 3] {
+        offsets(&mut consumer).await;
+        runtime::sleep(MINUTE).await;
+        assert_eq!(committed(&cluster, 0), Some(finished));
+    }
+    offsets(&mut consumer).await;
+    consumer.close().await.unwrap();
+    assert_eq!(committed(&cluster, 0), Some(6));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retried_commit_never_overwrites_a_newer_one() {
+    let cluster = cluster(1, 1, 10);
+    let consumer = assigned(builder(&cluster).group(GROUP), 1);
+    cluster.on_next::<OffsetCommitRequest>(Action::Fail(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS));
+    let first = consumer.commit_offsets_async([(partition(0), 3)]);
+    cluster.wait_for::<OffsetCommitRequest>(1).await;
+    let second =
+        consumer.commit_offsets_async([(partition(0), crate::OffsetAndMetadata::new(7).with_metadata("note"))]);
+    second.await.and(first.await).unwrap();
+    let stored = consumer.committed([&partition(0)]).await.unwrap().remove(&partition(0)).unwrap();
+    assert_eq!((stored.offset(), stored.metadata()), (7, "note"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn commits_do_not_pile_up_while_the_coordinator_is_away_and_their_failure_is_reported() {
+    let cluster = cluster(1, 1, 1000);
+    let mut consumer = assigned(builder(&cluster).group(GROUP).max_poll_records(1), 1);
+    let mut events = consumer.events();
+    cluster.intercept::<OffsetCommitRequest>(|_| Action::Fail(ErrorCode::NOT_COORDINATOR));
+    for _ in 0..1000 {
+        offsets(&mut consumer).await;
+        drop(consumer.commit_async());
+    }
+    runtime::sleep(2 * MINUTE).await;
+    let [ConsumerEvent::CommitFailed { error }] = &news(&mut events)[..] else { panic!("not one failure") };
+    assert_says(error, &["default.api.timeout.ms", "NOT_COORDINATOR"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_offset_from_an_earlier_assignment_is_refused_without_asking_the_broker() {
+    for kind in KINDS {
+        let cluster = cluster(1, 2, 5);
+        let mut first = subscribed(member(&cluster, kind));
+        let mut old = first.poll(MINUTE).await.unwrap().next_offsets();
+        let second = in_background(subscribed(member(&cluster, kind)), MINUTE);
+        read_for(&mut first, MINUTE).await;
+        let second = second.await.unwrap().0;
+        let moved = second.assignment().remove(0);
+        old.retain(|name, _| *name == moved);
+        assert_eq!(first.commit_offsets_sync([(moved, 1)]).await.unwrap_err().kind(), ErrorKind::NotAssigned);
+
+        second.close().await.unwrap();
+        read_for(&mut first, MINUTE).await;
+        assert_eq!((first.assignment().len(), old.len()), (2, 1));
+        assert_eq!(first.commit_offsets_sync(old).await.unwrap_err().kind(), ErrorKind::NotAssigned);
+        assert!(cluster.seen::<OffsetCommitRequest>().is_empty());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_during_a_rebalance_lands_for_partitions_held_throughout() {
+    for kind in KINDS {
+        let cluster = cluster(1, 2, 5);
+        cluster.configure(|settings| settings.accepts_older_member_epochs = false);
+        let mut first = subscribed(member(&cluster, kind));
+        assert_eq!(read_for(&mut first, 10 * SECOND).await.len(), 10);
+        let _second = in_background(subscribed(member(&cluster, kind)), MINUTE);
+        let delay = cluster.intercept::<OffsetCommitRequest>(|_| Action::Delay(SECOND / 4));
+        // It stays away from poll, so it keeps both while the group rebalances around it.
+        for offset in 0..60 {
+            first.commit_offsets_sync([(partition(0), offset), (partition(1), offset)]).await.unwrap();
+            assert_eq!((committed(&cluster, 0), committed(&cluster, 1)), (Some(offset), Some(offset)), "{kind:?}");
+        }
+        delay.remove();
+        assert_eq!(first.handle().member_state(), MemberState::Rebalancing);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stale_member_epoch_is_retried() {
+    let cluster = cluster(1, 1, 5);
+    let mut consumer = subscribed(member(&cluster, Kind::ServerSide));
+    offsets(&mut consumer).await;
+    cluster.on_next::<OffsetCommitRequest>(Action::Fail(ErrorCode::STALE_MEMBER_EPOCH));
+    consumer.commit_sync().await.unwrap();
+    assert_eq!(committed(&cluster, 0), Some(5));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_does_not_queue_behind_a_long_fetch() {
+    let cluster = cluster(1, 1, 1);
+    let mut consumer = subscribed(member(&cluster, Kind::Eager).set("fetch.max.wait.ms", 20_000));
+    offsets(&mut consumer).await;
+    runtime::sleep(SECOND).await;
+    let start = runtime::now();
+    consumer.commit_sync().await.unwrap();
+    assert!(runtime::now() - start < SECOND);
+}

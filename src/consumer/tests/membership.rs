@@ -1,0 +1,221 @@
+use super::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_handler_keeps_its_place_and_hears_of_the_revocation_at_once() {
+    for kind in KINDS {
+        let (cluster, diary) = (cluster(1, 2, 5), Diary::committing_after(5 * SECOND));
+        let mut slow = subscribed(member(&cluster, kind).listener(diary.clone()).max_poll_records(2));
+        let mut events = slow.events();
+        let mut seen = Vec::from_iter(slow.poll(MINUTE).await.unwrap().iter().map(|it| (it.partition(), it.offset())));
+        // Longer than the session, and than the timeout of the newcomer's request to join.
+        let newcomer = in_background(subscribed(member(&cluster, kind)), 4 * MINUTE);
+        runtime::sleep(10 * SECOND).await;
+        assert!(matches!(news(&mut events)[..], [ConsumerEvent::RevocationPending { .. }]), "{kind:?}");
+        runtime::sleep(2 * MINUTE).await;
+        assert_eq!(diary.take(), ["assigned [0, 1]"]);
+
+        seen.extend(read_for(&mut slow, 2 * MINUTE).await);
+        let (newcomer, theirs) = newcomer.await.unwrap();
+        seen.extend(theirs);
+        seen.sort_unstable();
+        assert_eq!(seen, Vec::from_iter((0..10).map(|n| (n / 5, i64::from(n % 5)))), "{kind:?}");
+        assert_eq!((slow.assignment().len(), newcomer.assignment().len()), (1, 1));
+        assert_eq!(diary.take().len(), if kind == Kind::Eager { 2 } else { 1 });
+        let failures = [&slow, &newcomer]
+            .map(|it| it.metrics().get(Metric::RequestTimeouts) + it.metrics().get(Metric::PartitionsLost));
+        assert_eq!(failures, [0, 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn past_the_poll_interval_the_member_leaves_and_its_commit_says_why() {
+    for kind in KINDS {
+        let (cluster, diary) = (cluster(1, 1, 2), Diary::default());
+        let mut consumer = subscribed(member(&cluster, kind).listener(diary.clone()).max_poll_interval(MINUTE));
+        offsets(&mut consumer).await;
+        runtime::sleep(90 * SECOND).await;
+        assert!(cluster.members(GROUP).is_empty());
+        let error = consumer.commit_sync().await.unwrap_err();
+        assert_says(&error, &["for 90000 ms", "max.poll.interval.ms is 60000", "max.poll.records"]);
+        assert_eq!(offsets(&mut consumer).await, [0, 1]);
+        assert_eq!(diary.take(), ["assigned [0]", "lost [0]", "assigned [0]"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_listener_that_never_ends_costs_the_group_one_poll_interval() {
+    let cluster = cluster(1, 2, 1);
+    let stuck = member(&cluster, Kind::Cooperative).listener(Diary::committing_after(60 * MINUTE));
+    let _stuck = in_background(subscribed(stuck.max_poll_interval(MINUTE)), 10 * MINUTE);
+    runtime::sleep(10 * SECOND).await;
+    assert_eq!(read_for(&mut subscribed(member(&cluster, Kind::Cooperative)), 2 * MINUTE).await.len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_evicted_member_stops_delivering_and_joins_again() {
+    for kind in KINDS {
+        let (cluster, diary) = (cluster(1, 1, 3), Diary::default());
+        let mut consumer = subscribed(member(&cluster, kind).listener(diary.clone()).max_poll_records(1));
+        assert_eq!(offsets(&mut consumer).await, [0]);
+        cluster.evict_member(GROUP, &cluster.members(GROUP)[0]);
+        assert_eq!(consumer.commit_sync().await.unwrap_err().kind(), ErrorKind::NotAssigned);
+        assert_eq!(offsets(&mut consumer).await, [0]);
+        assert_eq!(diary.take(), ["assigned [0]", "lost [0]", "assigned [0]"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_member_that_cannot_reach_its_coordinator_gives_its_partitions_up() {
+    for kind in KINDS {
+        let (cluster, diary) = (cluster(1, 1, 1), Diary::default());
+        let mut consumer = subscribed(member(&cluster, kind).listener(diary.clone()));
+        offsets(&mut consumer).await;
+        cluster.intercept::<HeartbeatRequest>(|_| Action::DropRequest);
+        cluster.intercept::<JoinGroupRequest>(|_| Action::DropRequest);
+        cluster.intercept::<ConsumerGroupHeartbeatRequest>(|_| Action::DropRequest);
+        read_for(&mut consumer, 46 * SECOND).await;
+        append(&cluster, 0, 1);
+        assert_eq!(read_for(&mut consumer, MINUTE).await, []);
+        assert_eq!(diary.take(), ["assigned [0]", "lost [0]"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lasting_refusal_comes_out_of_poll_and_is_not_repeated_in_a_tight_loop() {
+    let cluster = cluster(1, 1, 1);
+    cluster.intercept::<JoinGroupRequest>(|_| Action::Fail(ErrorCode::GROUP_AUTHORIZATION_FAILED));
+    let mut consumer = subscribed(member(&cluster, Kind::Eager));
+    assert_eq!(consumer.poll(MINUTE).await.unwrap_err().kind(), ErrorKind::Authorization);
+    runtime::sleep(MINUTE).await;
+    assert!(cluster.seen::<JoinGroupRequest>().len() < 100);
+
+    let cluster = super::cluster(1, 1, 1);
+    cluster.act_as(Release::V3_9);
+    let error = subscribed(member(&cluster, Kind::ServerSide)).poll(MINUTE).await.unwrap_err();
+    assert_says(&error, &["Kafka 4.0"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_rebalance_before_the_offsets_are_in_leaves_no_partition_without_a_position() {
+    let (cluster, gate) = (cluster(1, 4, 1), Gate::new());
+    cluster.on_next::<OffsetFetchRequest>(Action::HoldReply(gate.clone()));
+    let first = in_background(subscribed(member(&cluster, Kind::Cooperative)), MINUTE);
+    gate.reached().await;
+    let second = in_background(subscribed(member(&cluster, Kind::Cooperative)), MINUTE);
+    runtime::sleep(10 * SECOND).await;
+    gate.release();
+    let mut seen = [first.await.unwrap().1, second.await.unwrap().1].concat();
+    seen.sort_unstable();
+    seen.dedup();
+    assert_eq!(seen, [(0, 0), (1, 0), (2, 0), (3, 0)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_leader_watches_the_topics_of_every_member() {
+    let cluster = cluster(1, 1, 0);
+    cluster.create_topic("other", 1).unwrap();
+    let mut leader = member(&cluster, Kind::Eager).set("metadata.max.age.ms", 5000).build().unwrap();
+    leader.subscribe(["other"]).unwrap();
+    let _leader = in_background(leader, 5 * MINUTE);
+    runtime::sleep(10 * SECOND).await;
+    let mut follower = subscribed(member(&cluster, Kind::Eager));
+    read_for(&mut follower, 30 * SECOND).await;
+    cluster.add_partitions(TOPIC, 2).unwrap();
+    append(&cluster, 1, 1);
+    assert_eq!(read_for(&mut follower, 30 * SECOND).await, [(1, 0)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_id_that_the_metadata_lacks_stays_pending() {
+    let cluster = cluster(1, 1, 1);
+    let lagging = cluster.intercept::<MetadataRequest>(|_| Action::Fail(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
+    let mut consumer = subscribed(member(&cluster, Kind::ServerSide));
+    assert_eq!((read_for(&mut consumer, 30 * SECOND).await, consumer.assignment()), (vec![], vec![]));
+    lagging.remove();
+    assert_eq!(offsets(&mut consumer).await, [0]);
+    let first = cluster.seen::<ConsumerGroupHeartbeatRequest>().remove(0).request;
+    assert_eq!((first.member_epoch, first.member_id.len()), (0, 22));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_static_member_restarts_without_a_rebalance() {
+    for kind in KINDS {
+        let (cluster, diary) = (cluster(1, 2, 0), Diary::default());
+        let start = || subscribed(member(&cluster, kind).group_instance_id("a"));
+        let first = in_background(start(), 30 * SECOND);
+        let _other = in_background(subscribed(member(&cluster, kind).listener(diary.clone())), 5 * MINUTE);
+        let first = first.await.unwrap().0;
+        let held = first.assignment();
+        diary.take();
+        first.close().await.unwrap();
+        runtime::sleep(10 * SECOND).await;
+        let mut again = start();
+        read_for(&mut again, 2 * MINUTE).await;
+        assert_eq!((held.len(), again.assignment(), diary.take()), (1, held.clone(), vec![]), "{kind:?}");
+        assert!(cluster.seen::<LeaveGroupRequest>().is_empty());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_static_leader_notices_partitions_that_were_added_while_it_was_away() {
+    for release in [Release::V2_6, Release::V4_4] {
+        let cluster = cluster(1, 1, 1);
+        cluster.act_as(release);
+        let start = || subscribed(member(&cluster, Kind::Cooperative).group_instance_id("a"));
+        let mut first = start();
+        offsets(&mut first).await;
+        first.close().await.unwrap();
+        cluster.add_partitions(TOPIC, 2).unwrap();
+        append(&cluster, 1, 1);
+        assert!(read_for(&mut start(), 30 * SECOND).await.contains(&(1, 0)), "{release:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_two_members_with_one_instance_id_one_is_fenced_for_good() {
+    for kind in KINDS {
+        let cluster = cluster(1, 1, 0);
+        let start = || subscribed(member(&cluster, kind).group_instance_id("a"));
+        let (mut older, mut newer) = (start(), start());
+        read_for(&mut older, 10 * SECOND).await;
+        let outcomes = tokio::join!(older.poll(MINUTE), newer.poll(MINUTE));
+        let (mut fenced, error) = match outcomes {
+            (Ok(_), Err(error)) if kind == Kind::ServerSide => (newer, error),
+            (Err(error), Ok(_)) if kind != Kind::ServerSide => (older, error),
+            outcomes => panic!("{kind:?}: {outcomes:?}"),
+        };
+        assert_eq!((error.kind(), error.recovery()), (ErrorKind::Fenced, Recovery::Fatal));
+        assert_says(&fenced.poll(MINUTE).await.unwrap_err(), &["group.instance.id \"a\""]);
+        assert_eq!(fenced.handle().member_state(), MemberState::Fenced);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_live_group_rolls_from_eager_to_cooperative() {
+    let cluster = cluster(1, 4, 0);
+    let start = |strategy: &str| {
+        let builder = builder(&cluster).group(GROUP).set("partition.assignment.strategy", strategy);
+        in_background(subscribed(builder), 30 * SECOND)
+    };
+    let mut running = start("range").await.unwrap().0;
+    for strategy in ["cooperative-sticky,range", "cooperative-sticky", "cooperative-sticky"] {
+        let (next, old) = (start(strategy), in_background(running, 30 * SECOND));
+        running = next.await.unwrap().0;
+        assert_eq!(running.assignment().len(), 2, "{strategy}");
+        old.await.unwrap().0.close().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn settings_of_the_other_protocol_are_refused_by_name() {
+    let cluster = cluster(1, 1, 0);
+    for (key, value) in
+        [("session.timeout.ms", "9000"), ("heartbeat.interval.ms", "100"), ("partition.assignment.strategy", "range")]
+    {
+        assert_says(&member(&cluster, Kind::ServerSide).set(key, value).build().unwrap_err(), &[key]);
+    }
+    assert_says(
+        &builder(&cluster).set("group.remote.assignor", "range").build().unwrap_err(),
+        &["group.remote.assignor"],
+    );
+}

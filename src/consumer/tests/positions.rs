@@ -1,0 +1,176 @@
+use super::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_seek_discards_what_was_fetched_or_asked_for_before() {
+    let cluster = cluster(1, 1, 10);
+    let (lookup, fetch) = (Gate::new(), Gate::new());
+    cluster.on_next::<ListOffsetsRequest>(Action::HoldReply(lookup.clone()));
+    cluster.on_next::<FetchRequest>(Action::HoldReply(fetch.clone()));
+    let mut consumer = assigned(builder(&cluster).max_poll_records(2), 1);
+    lookup.reached().await;
+    consumer.seek(&partition(0), 3).unwrap();
+    lookup.release();
+    fetch.reached().await;
+    consumer.seek(&partition(0), 6).unwrap();
+    fetch.release();
+    assert_eq!(offsets(&mut consumer).await, [6, 7]);
+    consumer.seek(&partition(0), 1).unwrap();
+    assert_eq!(offsets(&mut consumer).await, [1, 2]);
+
+    consumer.pause([&partition(0)]).unwrap();
+    assert_eq!(read_for(&mut consumer, MINUTE).await, []);
+    assert_eq!(consumer.position(&partition(0)).await.unwrap(), 3);
+    consumer.resume([&partition(0)]).unwrap();
+    assert_eq!(offsets(&mut consumer).await, [3, 4]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_truncated_log_is_noticed_even_after_it_has_grown_again() {
+    let cluster = cluster(1, 1, 3);
+    append(&cluster, 0, 3);
+    let mut consumer = assigned(builder(&cluster), 1);
+    let mut events = consumer.events();
+    assert_eq!(offsets(&mut consumer).await.len(), 6);
+    cluster.on_next::<OffsetForLeaderEpochRequest>(Action::Close);
+    cluster.truncate(&partition(0), 3);
+    append(&cluster, 0, 5);
+    assert_eq!(offsets(&mut consumer).await, [3, 4, 5, 6, 7]);
+    assert!(matches!(news(&mut events)[..], [ConsumerEvent::LogTruncated { from: 6, to: 3, .. }]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn neither_an_unknown_epoch_nor_old_epochs_are_taken_for_truncation() {
+    let cluster = cluster(2, 1, 1);
+    for leader in [2, 1, 2] {
+        cluster.move_leader(&partition(0), leader).unwrap();
+        append(&cluster, 0, 1);
+    }
+    cluster.intercept::<OffsetForLeaderEpochRequest>(|_| Action::DelayReply(SECOND));
+    let mut consumer = assigned(builder(&cluster).max_poll_records(1), 1);
+    let mut events = consumer.events();
+    consumer.seek(&partition(0), 0).unwrap();
+    for offset in 0..4 {
+        assert_eq!(offsets(&mut consumer).await, [offset]);
+        consumer.resume([&partition(0)]).unwrap();
+        runtime::sleep(SECOND / 3).await;
+    }
+    cluster.on_next::<OffsetForLeaderEpochRequest>(Action::edit(|reply: &mut OffsetForLeaderEpochResponse| {
+        let row = &mut reply.topics[0].partitions[0];
+        (row.leader_epoch, row.end_offset) = (-1, -1);
+    }));
+    cluster.move_leader(&partition(0), 1).unwrap();
+    append(&cluster, 0, 1);
+    assert_eq!(read_for(&mut consumer, MINUTE).await, [(0, 4)]);
+    assert!(news(&mut events).is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_that_is_briefly_missing_keeps_its_positions() {
+    let cluster = cluster(1, 1, 2);
+    let mut consumer = assigned(builder(&cluster).set("metadata.max.age.ms", 1000), 1);
+    let mut events = consumer.events();
+    offsets(&mut consumer).await;
+    let missing =
+        cluster.intercept::<MetadataRequest>(|_| Action::edit(|reply: &mut MetadataResponse| reply.topics.clear()));
+    read_for(&mut consumer, 10 * SECOND).await;
+    missing.remove();
+    append(&cluster, 0, 1);
+    assert_eq!((offsets(&mut consumer).await, news(&mut events).len()), (vec![2], 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_recreated_topic_starts_over_and_takes_no_commit_of_the_old_one() {
+    for kind in KINDS {
+        let cluster = cluster(1, 1, 5);
+        let mut consumer = subscribed(member(&cluster, kind));
+        let mut events = consumer.events();
+        let old = consumer.poll(MINUTE).await.unwrap().next_offsets();
+        cluster.delete_topic(TOPIC);
+        cluster.create_topic(TOPIC, 1).unwrap();
+        append(&cluster, 0, 7);
+        assert_eq!(offsets(&mut consumer).await, [0, 1, 2, 3, 4, 5, 6], "{kind:?}");
+        assert_eq!(consumer.commit_offsets_sync(old).await.unwrap_err().kind(), ErrorKind::NotAssigned);
+        let news = news(&mut events);
+        assert!(!news.iter().any(|event| matches!(event, ConsumerEvent::LogTruncated { .. })), "{news:?}");
+        assert!(news.iter().any(|event| matches!(event, ConsumerEvent::TopicRecreated { .. })), "{kind:?} {news:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_to_read_the_committed_offset_is_never_taken_for_none() {
+    let cluster = cluster(1, 1, 10);
+    assigned(builder(&cluster).group(GROUP), 1).commit_offsets_sync([(partition(0), 8)]).await.unwrap();
+    cluster.on_next::<OffsetFetchRequest>(Action::Fail(ErrorCode::UNSTABLE_OFFSET_COMMIT));
+    cluster.on_next::<OffsetFetchRequest>(Action::Fail(ErrorCode::STALE_MEMBER_EPOCH));
+    cluster.on_next(Action::<OffsetFetchRequest>::edit(|reply| reply.groups[0].topics.clear()));
+    cluster.on_next::<OffsetFetchRequest>(Action::Close);
+    assert_eq!(offsets(&mut subscribed(member(&cluster, Kind::ServerSide))).await, [8, 9]);
+    assert!(cluster.seen::<OffsetFetchRequest>().iter().all(|seen| seen.request.require_stable));
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_reset_policy_applies_and_is_reported() {
+    let cluster = cluster(1, 1, 4);
+    runtime::sleep(10 * MINUTE).await;
+    append(&cluster, 0, 2);
+    cluster.delete_records(&partition(0), 2);
+    for (policy, start) in [(OffsetReset::Earliest, 2), (OffsetReset::Latest, 6), (OffsetReset::ByDuration(MINUTE), 4)]
+    {
+        let mut consumer = assigned(builder(&cluster).offset_reset(policy), 1);
+        let mut events = consumer.events();
+        assert_eq!(consumer.position(&partition(0)).await.unwrap(), start);
+        assert!(matches!(events.try_next(), Some(ConsumerEvent::OffsetReset { from: None, to, .. }) if to == start));
+        consumer.seek(&partition(0), 99).unwrap();
+        read_for(&mut consumer, SECOND).await;
+        assert!(
+            matches!(news(&mut events)[..], [ConsumerEvent::OffsetReset { from: Some(99), to, .. }] if to == start)
+        );
+    }
+    let mut consumer = assigned(builder(&cluster).offset_reset(OffsetReset::None), 1);
+    assert_eq!(consumer.poll(MINUTE).await.unwrap_err().kind(), ErrorKind::NoOffset);
+    consumer.seek(&partition(0), 0).unwrap();
+    assert_says(&consumer.poll(MINUTE).await.unwrap_err(), &["offset 0 is out of range in orders-0"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn new_partitions_and_topics_are_noticed_and_can_be_read_from_their_start() {
+    for kind in KINDS {
+        let cluster = cluster(1, 1, 3);
+        let builder = member(&cluster, kind).offset_reset(OffsetReset::Latest).auto_commit(true);
+        let mut consumer =
+            builder.set("new.partitions.from.beginning", true).set("metadata.max.age.ms", 5000).build().unwrap();
+        consumer.subscribe_pattern("ord.*").unwrap();
+        assert_eq!(read_for(&mut consumer, MINUTE).await, []);
+        cluster.add_partitions(TOPIC, 2).unwrap();
+        append(&cluster, 1, 1);
+        assert_eq!(read_for(&mut consumer, MINUTE).await, [(1, 0)], "{kind:?}");
+        for topic in ["ordinals", "reorders"] {
+            cluster.create_topic(topic, 1).unwrap();
+            cluster.append(&TopicPartition::new(topic, 0), ["x"]);
+        }
+        assert_eq!(read_for(&mut consumer, MINUTE).await, [(0, 0)], "{kind:?}");
+        assert_eq!(consumer.subscription(), ["orders", "ordinals"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_leader_epochs_reading_and_committing_still_work() {
+    let cluster = cluster(2, 1, 0);
+    cluster.act_as(Release::V2_1);
+    append(&cluster, 0, 2);
+    cluster.intercept::<FetchRequest>(|_| {
+        Action::edit(|reply: &mut FetchResponse| {
+            for data in reply.responses.iter_mut().flat_map(|topic| &mut topic.partitions) {
+                let batch = data.records.as_mut().and_then(|log| crate::record::Batch::split_from(log).unwrap());
+                data.records = batch.map(|batch| batch.placed(batch.base_offset(), -1, None).bytes().clone());
+            }
+        })
+    });
+    let mut consumer = subscribed(member(&cluster, Kind::Eager));
+    assert_eq!(offsets(&mut consumer).await, [0, 1]);
+    cluster.move_leader(&partition(0), 2).unwrap();
+    append(&cluster, 0, 1);
+    assert_eq!(offsets(&mut consumer).await, [2]);
+    consumer.commit_sync().await.unwrap();
+    assert_eq!(cluster.committed(GROUP, &partition(0)), Some(3.into()));
+}
