@@ -1,0 +1,193 @@
+//! The processor's poll loop, and its part in a handover.
+
+use std::{
+    collections::BTreeSet,
+    pin::pin,
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+
+use super::{OnFailure, Processor, attempts::Attempts, health::Vitals, pool::Pool};
+use crate::{
+    config::{Config, Settings, keys},
+    consumer::{Consumer, ConsumerBuilder, ConsumerEvent, Events, OwnedRecord, Rebalance, RebalanceListener},
+    error::{BoxError, Error, ErrorKind, Result},
+    producer::Producer,
+    runtime::{self, Runtime},
+    types::{Role, TopicPartition},
+};
+
+/// What the broker allows beyond the drain: time to hear of the rebalance, to cancel, and to commit.
+const REBALANCE_MARGIN: Duration = Duration::from_secs(30);
+
+/// A cancelled handler stops at its next await. One that blocks its thread is not waited for longer than this.
+const CANCEL_WAIT: Duration = Duration::from_secs(1);
+
+impl Processor {
+    pub(super) async fn run_with<H, F>(self, handler: H, shutdown: impl Future) -> Result<()>
+    where
+        H: Fn(&[OwnedRecord]) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<(), BoxError>> + Send,
+    {
+        let _stop = StopOnDrop(self.probe.0.clone());
+        let mut shutdown = pin!(shutdown);
+        let running = tokio::select! {
+            biased;
+            running = self.start(handler) => running?,
+            _ = &mut shutdown => return Ok(()),
+        };
+        running.run(shutdown).await
+    }
+
+    async fn start<H, F>(self, handler: H) -> Result<Running>
+    where
+        H: Fn(&[OwnedRecord]) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<(), BoxError>> + Send,
+    {
+        let builder = self.consumer_builder()?;
+        let Self { config, group, policy, probe, .. } = self;
+        let producer = match &policy.on_failure {
+            OnFailure::DeadLetter(topic) => Some(dead_letter_producer(&config, topic).await?),
+            _ => None,
+        };
+        let (runtime, vitals) = (Runtime::from_config(&config)?, probe.0);
+        let attempts = Attempts { handler, policy, group, producer, vitals: vitals.clone(), runtime: runtime.clone() };
+        let pool = Pool::new(self.shape, runtime, attempts);
+        let mut consumer = builder.listener(Listener(Arc::downgrade(&vitals))).connect().await?;
+        let observer = Observer { events: consumer.events(), pool: pool.clone(), on_event: self.on_event };
+        consumer.subscribe(self.topics)?;
+        vitals.started.get_or_init(|| (consumer.handle(), Arc::downgrade(&pool), self.stall_after));
+        Ok(Running { consumer, pool, observer, vitals })
+    }
+
+    fn consumer_builder(&self) -> Result<ConsumerBuilder> {
+        let busy = self.shape.concurrency.saturating_mul(self.shape.batch_records);
+        if busy == 0 {
+            return Err(Error::new(ErrorKind::Config, "a processor's concurrency and batch size must be at least 1"));
+        }
+        let settings = Settings::check(&self.config, Role::Consumer)?;
+        let drain = settings.get(keys::ACK_DRAIN_TIMEOUT_MS) + settings.get(keys::HEARTBEAT_INTERVAL_MS);
+        let rebalance_timeout = settings.get(keys::REBALANCE_TIMEOUT_MS).max(drain + REBALANCE_MARGIN);
+        let mut cap = settings.get(keys::ACK_MAX_UNFINISHED_RECORDS);
+        if !settings.is_set(keys::ACK_MAX_UNFINISHED_RECORDS) {
+            cap = cap.max(busy.saturating_mul(2)).min(i32::MAX as usize);
+        }
+        let builder = Consumer::builder(&self.config).group(&self.group).acks();
+        Ok(builder.max_unfinished_records(cap).rebalance_timeout(rebalance_timeout))
+    }
+}
+
+/// Looks the topic up now, so that a wrong name shows at the start and not at the first failure.
+async fn dead_letter_producer(config: &Config, topic: &str) -> Result<Producer> {
+    let builder = Producer::builder(config).set(keys::TRANSACTIONAL_ID.name(), "").set(keys::ACKS.name(), "all");
+    let producer = builder.connect().await?;
+    producer.partitions_for(topic).await.map_err(|error| error.context("the dead-letter topic cannot be used"))?;
+    Ok(producer)
+}
+
+struct Running {
+    consumer: Consumer,
+    pool: Arc<Pool>,
+    observer: Observer,
+    vitals: Arc<Vitals>,
+}
+
+impl Running {
+    async fn run(mut self, shutdown: impl Future) -> Result<()> {
+        let polled = self.poll_until(shutdown).await;
+        self.vitals.stopping.store(true, Relaxed);
+        let mut closing = pin!(self.consumer.close());
+        let closed = loop {
+            tokio::select! {
+                biased;
+                Some(event) = self.observer.events.next() => self.observer.see(event),
+                closed = &mut closing => break closed,
+            }
+        };
+        while let Some(event) = self.observer.events.try_next() {
+            self.observer.see(event);
+        }
+        self.pool.failure().map_or(polled.and(closed), Err)
+    }
+
+    async fn poll_until(&mut self, shutdown: impl Future) -> Result<()> {
+        let mut shutdown = pin!(shutdown);
+        let mut batch_due = None::<Instant>;
+        loop {
+            let wait = batch_due.map_or(Duration::MAX, |due| due - runtime::now());
+            tokio::select! {
+                biased;
+                _ = &mut shutdown => return Ok(()),
+                () = self.pool.failed() => return Ok(()),
+                Some(event) = self.observer.events.next() => self.observer.see(event),
+                records = self.consumer.poll(wait) => batch_due = self.pool.add(records?.with_acks()?),
+            }
+        }
+    }
+}
+
+struct Observer {
+    events: Events,
+    pool: Arc<Pool>,
+    on_event: Box<dyn FnMut(ConsumerEvent) + Send>,
+}
+
+impl Observer {
+    fn see(&mut self, event: ConsumerEvent) {
+        // The acks say which partitions are going. The event's list may be out of date by the time it is read.
+        if matches!(event, ConsumerEvent::RevocationPending { .. }) {
+            self.pool.drain_revoked();
+        }
+        (self.on_event)(event);
+    }
+}
+
+/// Weak, because the vitals hold the consumer's handle, which holds this.
+struct Listener(Weak<Vitals>);
+
+impl Listener {
+    fn set_in_group(&self, in_group: bool) {
+        self.0.upgrade().inspect(|vitals| vitals.in_group.store(in_group, Relaxed));
+    }
+
+    /// By now any drain is over, so whatever still runs has missed the deadline.
+    async fn cancel(&self, partitions: &[TopicPartition]) -> Result<(), BoxError> {
+        let gone = BTreeSet::from_iter(partitions);
+        let pool = self.0.upgrade().and_then(|vitals| vitals.pool());
+        let tasks = pool.map(|pool| pool.cancel(|name| gone.contains(name))).unwrap_or_default();
+        if runtime::timeout_at(runtime::deadline_after(CANCEL_WAIT), join_all(tasks)).await.is_none() {
+            tracing::error!("a cancelled handler blocks its thread, and may overlap with its partition's next owner");
+        }
+        Ok(())
+    }
+}
+
+impl RebalanceListener for Listener {
+    async fn on_partitions_assigned(&mut self, _: &Rebalance) -> Result<(), BoxError> {
+        self.set_in_group(true);
+        Ok(())
+    }
+
+    async fn on_partitions_revoked(&mut self, rebalance: &Rebalance) -> Result<(), BoxError> {
+        self.cancel(rebalance.partitions()).await
+    }
+
+    async fn on_partitions_lost(&mut self, partitions: &[TopicPartition]) -> Result<(), BoxError> {
+        self.set_in_group(false);
+        self.cancel(partitions).await
+    }
+}
+
+/// However the run ends, no handler outlives it.
+struct StopOnDrop(Arc<Vitals>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.stopping.store(true, Relaxed);
+        if let Some(pool) = self.0.pool() {
+            pool.cancel(|_| true);
+        }
+    }
+}

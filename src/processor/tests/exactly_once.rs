@@ -1,0 +1,112 @@
+//! The exactly-once loop through aborts, doubt and rebalances.
+
+use super::*;
+use crate::{consumer::Records, testing::Release};
+
+const COPIES: &str = "copies";
+
+fn copier(cluster: &Cluster, config: &Config, id: &str) -> ExactlyOnce {
+    let _ = cluster.create_topic(COPIES, 1);
+    ExactlyOnce::new(config, GROUP, [TOPIC]).transactional_id(id)
+}
+
+/// Copies each value, takes a while, and then ends as `ending` says for the number of calls so far.
+fn start(copier: ExactlyOnce, time: Duration, ending: fn(usize) -> Result<(), BoxError>) -> (Instance, Log<()>) {
+    let calls = Log::new();
+    let log = calls.clone();
+    let handler = async move |records: &Records, output: &Output| {
+        for record in records {
+            output.send(COPIES, Record::from_parts(None, record.value())).await?;
+        }
+        log.add(());
+        sleep(time).await;
+        ending(log.len())
+    };
+    (Instance::start(|stop| copier.run(handler, stop)), calls)
+}
+
+/// The committed output, sorted.
+fn copies(cluster: &Cluster) -> String {
+    let records = cluster.committed_records(&TopicPartition::new(COPIES, 0));
+    let mut bytes = Vec::from_iter(records.into_iter().flat_map(|record| record.value.unwrap()));
+    bytes.sort_unstable();
+    String::from_utf8(bytes).unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_an_abort_the_loop_goes_back_to_the_committed_offsets_or_to_where_it_started() {
+    let cluster = cluster(2);
+    write(&cluster, 0, "old").await;
+    let config = config(&cluster).set("auto.offset.reset", "latest").set("max.poll.records", 2);
+    let ending = |calls| match calls {
+        1 => Err("not yet".into()),
+        3 => panic!("boom"),
+        _ => Ok(()),
+    };
+    let (instance, _) = start(copier(&cluster, &config, "one"), SECOND, ending);
+    sleep(10 * SECOND).await;
+    write(&cluster, 0, "abcde").await;
+    write(&cluster, 1, "fgh").await;
+    until(|| (committed(&cluster, 0), committed(&cluster, 1)) == (8, 3)).await;
+    instance.stop().await.unwrap();
+    assert_eq!(copies(&cluster), "abcdefgh");
+    assert_eq!(cluster.records(&TopicPartition::new(COPIES, 0)).len(), 12);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_send_aborts_and_a_commit_in_doubt_is_settled_without_a_second_copy() {
+    let cluster = cluster(1);
+    write(&cluster, 0, "ab").await;
+    cluster.on_next::<ProduceRequest>(Action::Fail(ErrorCode::INVALID_RECORD));
+    let config = config(&cluster).set("max.block.ms", 2000);
+    cluster.intercept::<EndTxnRequest>(|seen| {
+        if seen.request.committed { Action::DelayReply(5 * SECOND) } else { Action::Pass }
+    });
+    let (instance, calls) = start(copier(&cluster, &config, "one"), SECOND, |_| Ok(()));
+    sleep(60 * SECOND).await;
+    instance.stop().await.unwrap();
+    assert_eq!((copies(&cluster), calls.len(), committed(&cluster, 0)), ("ab".into(), 2, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_loop_commits_ahead_of_a_revoke_and_a_member_that_dropped_out_commits_nothing() {
+    let protocols = [
+        ("partition.assignment.strategy", "range"),
+        ("partition.assignment.strategy", "cooperative-sticky"),
+        ("group.protocol", "consumer"),
+    ];
+    for ((key, value), drops_out) in protocols.into_iter().flat_map(|protocol| [(protocol, false), (protocol, true)]) {
+        let cluster = cluster(2);
+        write(&cluster, 0, "ab").await;
+        write(&cluster, 1, "cd").await;
+        let config =
+            config(&cluster).set(key, value).set("max.poll.interval.ms", if drops_out { 10_000 } else { 50_000 });
+        let (slow, slow_calls) = start(copier(&cluster, &config, "slow"), 30 * SECOND, |_| Ok(()));
+        until(|| slow_calls.len() == 1).await;
+        let (quick, quick_calls) = start(copier(&cluster, &config, "quick"), SECOND, |_| Ok(()));
+        sleep(200 * SECOND).await;
+        slow.stop().await.unwrap();
+        quick.stop().await.unwrap();
+        assert_eq!((copies(&cluster), quick_calls.len() > 0), ("abcd".into(), drops_out), "{value} {drops_out}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_loop_ends_when_it_is_fenced_or_keeps_failing_or_the_broker_is_too_old() {
+    let run = async |prepare: fn(&Cluster), ending, twin: bool| {
+        let cluster = cluster(1);
+        prepare(&cluster);
+        write(&cluster, 0, "a").await;
+        let (instance, calls) = start(copier(&cluster, &config(&cluster), "one").retries(2), 5 * SECOND, ending);
+        if twin {
+            until(|| calls.len() == 1).await;
+            Producer::builder(&cluster.config()).transactional_id("one").build()?.init_transactions().await?;
+        }
+        let error = instance.task.await.unwrap().unwrap_err();
+        assert_eq!((copies(&cluster), committed(&cluster, 0)), (String::new(), 0));
+        Result::<_>::Ok((error.kind(), calls.len()))
+    };
+    assert_eq!(run(|_| (), |_| Ok(()), true).await.unwrap(), (ErrorKind::Fenced, 1));
+    assert_eq!(run(|_| (), |_| Err("never".into()), false).await.unwrap(), (ErrorKind::Application, 3));
+    assert_eq!(run(|old| old.act_as(Release::V2_1), |_| Ok(()), false).await.unwrap(), (ErrorKind::Unsupported, 1));
+}
