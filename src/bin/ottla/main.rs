@@ -1,1 +1,135 @@
-fn main() {}
+//! The `ottla` command. It uses nothing but the crate's public API.
+
+mod consume;
+mod doctor;
+mod groups;
+mod interrupt;
+mod lag;
+mod output;
+mod produce;
+mod records;
+mod reset;
+mod topics;
+
+use std::{iter, path::PathBuf, process};
+
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use ottla::{BoxError, Config, admin::Admin};
+
+use self::{
+    interrupt::{Interrupt, Interrupted},
+    output::{Output, PipeClosed},
+};
+
+type Result<T = ()> = std::result::Result<T, BoxError>;
+
+/// A person is waiting, so a cluster out of reach is reported sooner than by the library.
+const API_TIMEOUT_MS: u32 = 15_000;
+
+/// Produce, consume, and see and operate the topics and groups of Apache Kafka
+#[derive(Parser)]
+#[command(name = "ottla", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON instead of tables and lines
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Write one record for each line of standard input
+    Produce(produce::Produce),
+    /// Print a topic's records, one on each line
+    Consume(consume::Consume),
+    /// List, describe, reset and delete consumer groups
+    #[command(subcommand)]
+    Groups(groups::Groups),
+    /// List, describe, create and delete topics
+    #[command(subcommand)]
+    Topics(topics::Topics),
+    /// Try every bootstrap and advertised address, stage by stage
+    Doctor,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Connection")]
+struct Connection {
+    /// Brokers to start from
+    #[arg(short, long, value_name = "HOST:PORT,...")]
+    bootstrap_server: Option<String>,
+    /// A properties file, as for Java's client or librdkafka
+    #[arg(long, value_name = "FILE")]
+    command_config: Option<PathBuf>,
+    /// A client setting, which overrides the file
+    #[arg(short = 'X', value_name = "KEY=VALUE", value_parser = key_and_value)]
+    settings: Vec<(String, String)>,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let status = match run().await {
+        Ok(()) => 0,
+        Err(error) if error.is::<PipeClosed>() => 0,
+        Err(error) if error.is::<Interrupted>() => 130,
+        Err(error) => {
+            output::complain(&error);
+            1
+        }
+    };
+    // Returning would wait for a thread that may be blocked on standard input or output for ever.
+    process::exit(status);
+}
+
+async fn run() -> Result {
+    let matches = with_connection_flags(Cli::command()).get_matches();
+    let cli = Cli::from_arg_matches(&matches)?;
+    let config = config(&matches)?;
+    let (out, interrupt) = (&mut Output::new(cli.json), &Interrupt::listen()?);
+    match cli.command {
+        Command::Produce(produce) => produce.run(&config, out, interrupt).await,
+        Command::Consume(consume) => consume.run(&config, out, interrupt).await,
+        Command::Groups(groups) if groups.runs_until_interrupted() => {
+            interrupt.cancels(groups.run(&config, out)).await.unwrap_or(Ok(()))
+        }
+        Command::Groups(groups) => interrupt.cancels(groups.run(&config, out)).await?,
+        Command::Topics(topics) => interrupt.cancels(topics.run(&config, out)).await?,
+        Command::Doctor => interrupt.cancels(doctor::run(&config, out)).await?,
+    }
+}
+
+/// Clap's global flags would drop the `-X` before a subcommand when there is one after it.
+fn with_connection_flags(command: clap::Command) -> clap::Command {
+    Connection::augment_args(command).mut_subcommands(with_connection_flags)
+}
+
+fn config(matches: &ArgMatches) -> Result<Config> {
+    let levels = iter::successors(Some(matches), |level| Some(level.subcommand()?.1));
+    let flags = levels.map(Connection::from_arg_matches).collect::<std::result::Result<Vec<_>, _>>()?;
+    let file = flags.iter().filter_map(|level| level.command_config.as_ref()).next_back();
+    let mut config = file.map(Config::from_file).transpose()?.unwrap_or_default();
+    for Connection { bootstrap_server, settings, .. } in flags {
+        let servers = bootstrap_server.map(|servers| ("bootstrap.servers".to_owned(), servers));
+        config = settings.into_iter().chain(servers).fold(config, |config, (key, value)| config.set(key, value));
+    }
+    if config.get("bootstrap.servers").is_none() {
+        return Err(
+            "no brokers are named: pass --bootstrap-server HOST:PORT, or a --command-config FILE with them".into()
+        );
+    }
+    Ok(with_default(config, "default.api.timeout.ms", API_TIMEOUT_MS))
+}
+
+fn with_default(config: Config, key: &str, value: impl ToString) -> Config {
+    if config.get(key).is_some() { config } else { config.set(key, value) }
+}
+
+fn key_and_value(text: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.trim().to_owned(), value.to_owned()))
+}
+
+async fn admin(config: &Config) -> Result<Admin> {
+    Ok(Admin::builder(config).connect().await?)
+}

@@ -1,0 +1,161 @@
+//! `ottla consume`.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use clap::Args;
+use ottla::{Commit, Config, Consumer, ConsumerRecord, MemberState, OffsetReset, Records, TopicPartition};
+use serde_json::json;
+
+use crate::{
+    Result,
+    interrupt::Interrupt,
+    output::{self, Output},
+    records::{self, Decoded},
+    with_default,
+};
+
+const OFFSETS_TOPIC: &str = "__consumer_offsets";
+
+/// A poll does not return for a transaction's marker, which may be all that is left before the end.
+const CHECK_END_EVERY: Duration = Duration::from_millis(20);
+
+#[derive(Args)]
+pub struct Consume {
+    /// The topic to read
+    #[arg(short, long)]
+    topic: String,
+    /// Join this group, and commit what is printed
+    #[arg(short, long)]
+    group: Option<String>,
+    /// Start at the oldest record, where the group has no offset
+    #[arg(long)]
+    from_beginning: bool,
+    /// Stop after this many records
+    #[arg(long, value_name = "N")]
+    max_messages: Option<u64>,
+    /// Stop where the partitions end now
+    #[arg(long)]
+    exit_at_end: bool,
+}
+
+struct Reading {
+    consumer: Consumer,
+    in_group: bool,
+    records_left: u64,
+    ends: Option<BTreeMap<TopicPartition, i64>>,
+    last_commit: Option<Commit>,
+}
+
+impl Consume {
+    pub async fn run(self, config: &Config, out: &mut Output, interrupt: &Interrupt) -> Result {
+        let Ok(reading) = interrupt.cancels(self.start(config)).await else { return Ok(()) };
+        let mut reading = reading?;
+        let printed = interrupt.cancels(reading.print_all(out)).await.unwrap_or(Ok(()));
+        let committed = match reading.last_commit {
+            Some(commit) => commit.await,
+            None => Ok(()),
+        };
+        let closed = reading.consumer.close().await;
+        committed.and(closed)?;
+        printed
+    }
+
+    async fn start(self, config: &Config) -> Result<Reading> {
+        let config = with_default(config.clone(), "max.poll.records", 10_000);
+        let mut builder = Consumer::builder(&config)
+            .group(self.group.as_deref().unwrap_or_default())
+            .auto_commit(false)
+            .set("allow.auto.create.topics", false);
+        if self.from_beginning {
+            builder = builder.offset_reset(OffsetReset::Earliest);
+        }
+        let mut consumer = builder.connect().await?;
+        let layout = consumer.partitions_for(&self.topic).await?;
+        let partitions = Vec::from_iter(layout.iter().map(|info| TopicPartition::new(&*self.topic, info.partition())));
+        let ends = if self.exit_at_end { Some(consumer.end_offsets(&partitions).await?) } else { None };
+        match self.group {
+            Some(_) => consumer.subscribe([&self.topic])?,
+            None => consumer.assign(partitions)?,
+        }
+        let records_left = self.max_messages.unwrap_or(u64::MAX);
+        Ok(Reading { consumer, in_group: self.group.is_some(), records_left, ends, last_commit: None })
+    }
+}
+
+impl Reading {
+    async fn print_all(&mut self, out: &mut Output) -> Result {
+        let progress = output::progress("Printed", !out.is_terminal);
+        let wait = if self.ends.is_some() { CHECK_END_EVERY } else { Duration::MAX };
+        while self.records_left > 0 && !self.is_at_end().await? {
+            let records = self.consumer.poll(wait).await?;
+            progress.inc(self.print(&records, out)?);
+            out.flush().await?;
+            if self.in_group {
+                self.last_commit = Some(self.consumer.commit_async());
+            }
+        }
+        progress.finish_and_clear();
+        Ok(())
+    }
+
+    /// Goes back to the first record of each partition that is not printed, so that no commit covers it.
+    fn print(&mut self, records: &Records, out: &mut Output) -> Result<u64> {
+        let (before, mut unprinted) = (self.records_left, BTreeMap::new());
+        for record in records {
+            if self.records_left > 0 && record.offset() < self.end_of(record.topic_partition()) {
+                show(&record, out);
+                self.records_left -= 1;
+            } else {
+                unprinted.entry(record.topic_partition()).or_insert(record.offset());
+            }
+        }
+        for (partition, offset) in unprinted {
+            self.consumer.seek(partition, offset)?;
+            self.consumer.pause([partition])?;
+        }
+        Ok(before - self.records_left)
+    }
+
+    /// A partition that was added after the start was empty then.
+    fn end_of(&self, partition: &TopicPartition) -> i64 {
+        self.ends.as_ref().map_or(i64::MAX, |ends| ends.get(partition).copied().unwrap_or(0))
+    }
+
+    async fn is_at_end(&self) -> Result<bool> {
+        if self.ends.is_none() || (self.in_group && self.consumer.handle().member_state() != MemberState::Joined) {
+            return Ok(false);
+        }
+        for partition in self.consumer.assignment() {
+            match self.consumer.position(&partition).await {
+                Ok(position) if position >= self.end_of(&partition) => {}
+                Err(error) if error.kind() != ottla::ErrorKind::NotAssigned => return Err(error.into()),
+                _ => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+}
+
+fn show(record: &ConsumerRecord<'_>, out: &mut Output) {
+    let decoded = (record.topic() == OFFSETS_TOPIC).then(|| Decoded::new(record.key(), record.value()));
+    if !out.json {
+        return match decoded {
+            Some(decoded) => out.line(decoded.into_line()),
+            None => out.value(record.value().unwrap_or_default()),
+        };
+    }
+    let headers = record.headers().map(|it| json!({ "key": it.key(), "value": records::bytes(it.value()) }));
+    let mut line = json!({
+        "topic": record.topic(),
+        "partition": record.partition(),
+        "offset": record.offset(),
+        "timestamp": record.timestamp(),
+        "key": records::bytes(record.key()),
+        "value": records::bytes(record.value()),
+        "headers": Vec::from_iter(headers),
+    });
+    if let Some(decoded) = decoded {
+        line["decoded"] = decoded.into_json();
+    }
+    out.json_line(&line);
+}
