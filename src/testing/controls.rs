@@ -16,7 +16,6 @@ use super::{
     listener::Pipes,
 };
 use crate::{
-    protocol::Uuid,
     record::{Batch, BatchBuilder, BufferPool, RecordParts, Stamp},
     runtime::{self, Transport, lock},
     types::{OffsetAndMetadata, TopicPartition},
@@ -117,10 +116,6 @@ impl Cluster {
 impl Cluster {
     pub(crate) fn delete_topic(&self, name: &str) {
         self.with(|state| state.delete_topic(name)).unwrap();
-    }
-
-    pub(crate) fn topic_id(&self, name: &str) -> Uuid {
-        self.with(|state| state.topics.by_name[name].id)
     }
 
     pub(crate) fn set_topic_config(&self, name: &str, key: &str, value: impl ToString) {

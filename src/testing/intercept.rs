@@ -174,8 +174,10 @@ pub(super) struct Script {
 struct Lines<R: Api> {
     seen: Vec<Seen<R>>,
     next: VecDeque<Action<R>>,
-    rules: Vec<(Arc<AtomicBool>, Arc<Mutex<Decide<R>>>)>,
+    rules: Vec<(Removed, Arc<Mutex<Decide<R>>>)>,
 }
+
+type Removed = Arc<AtomicBool>;
 
 impl Script {
     fn with<R: Api, T>(&self, change: impl FnOnce(&mut Lines<R>) -> T) -> T {

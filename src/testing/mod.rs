@@ -30,6 +30,8 @@ mod intercept;
 mod listener;
 mod server;
 #[cfg(test)]
+mod simulation;
+#[cfg(test)]
 mod tests;
 
 use std::{fmt, sync::Arc};
@@ -41,8 +43,8 @@ use self::{
 };
 #[cfg(test)]
 pub(crate) use self::{
-    controls::{LogRecord, Release},
-    intercept::{Action, Gate, Rule, Seen},
+    controls::Release,
+    intercept::{Action, Gate},
 };
 use crate::{
     config::Config,

@@ -63,7 +63,7 @@ fn main() -> Result<()> {
     match Command::parse() {
         Command::Test { full, kafka, filters } => test(full, &kafka, &filters),
         Command::Simulate { seeds } => {
-            let arguments = ["test", "--all-features", "--lib", "simulation", "--", "--nocapture"];
+            let arguments = ["test", "--profile", "simulation", "--lib", "simulation", "--", "--nocapture"];
             run(cargo().args(arguments).env(variables::SEEDS, seeds))
         }
         Command::Kafka(KafkaCommand::Up { owner: false, .. }) => background::up(),

@@ -73,10 +73,10 @@ impl State {
         let claimed = Some(ProducerId { id: request.producer_id, epoch: request.producer_epoch }).filter(|p| p.id >= 0);
         let mut producer = fresh;
         if let Some(known) = self.transactions.get(name) {
+            require!(!known.is_ending(), CONCURRENT_TRANSACTIONS);
             let is_retry = claimed.is_some() && claimed == known.previous;
             require!(is_retry || claimed.is_none_or(|claimed| claimed.id == known.producer.id), PRODUCER_FENCED);
             match known.phase {
-                Phase::Ending { .. } => return Err(ErrorCode::CONCURRENT_TRANSACTIONS),
                 Phase::Ongoing { .. } => {
                     self.fence(name, call.now);
                     return Err(ErrorCode::CONCURRENT_TRANSACTIONS);
@@ -174,10 +174,10 @@ impl State {
     }
 
     fn open_to(&mut self, name: &str, producer: ProducerId) -> Checked<&mut Transaction> {
-        let transaction = self.transactions.get_mut(name).filter(|known| known.producer.id == producer.id);
-        let transaction = transaction.ok_or(ErrorCode::INVALID_PRODUCER_ID_MAPPING)?;
+        let transaction = self.transactions.get_mut(name).ok_or(ErrorCode::INVALID_PRODUCER_ID_MAPPING)?;
+        require!(!transaction.is_ending(), CONCURRENT_TRANSACTIONS);
+        require!(transaction.producer.id == producer.id, INVALID_PRODUCER_ID_MAPPING);
         require!(transaction.producer == producer, PRODUCER_FENCED);
-        require!(!matches!(transaction.phase, Phase::Ending { .. }), CONCURRENT_TRANSACTIONS);
         Ok(transaction)
     }
 
@@ -193,19 +193,19 @@ impl State {
         self.check_coordinator(call, name)?;
         let producer = ProducerId { id: request.producer_id, epoch: request.producer_epoch };
         let known = self.transactions.get(name).ok_or(ErrorCode::INVALID_PRODUCER_ID_MAPPING)?;
+        require!(!(bumps && known.is_ending()), CONCURRENT_TRANSACTIONS);
         let rotated = bumps && known.previous == Some(producer) && producer.id != known.producer.id;
         require!(rotated || producer.id == known.producer.id, INVALID_PRODUCER_ID_MAPPING);
         // Under protocol 2 a repeat comes with the epoch before the current one; under protocol 1 with the same.
         let is_current = producer == known.producer;
         let may_repeat = if bumps { rotated || producer.bumped() == known.producer } else { is_current };
         match known.phase {
-            Phase::Ending { commit, .. } | Phase::Ended { commit } if may_repeat => {
+            Phase::Ended { commit } if may_repeat => {
                 require!(commit == request.committed, INVALID_TXN_STATE);
-                require!(known.phase == Phase::Ended { commit }, CONCURRENT_TRANSACTIONS);
                 return Ok(known.producer);
             }
             _ if !is_current => return Err(ErrorCode::PRODUCER_FENCED),
-            Phase::Ending { .. } => return Err(ErrorCode::PRODUCER_FENCED),
+            Phase::Ending { .. } => return Err(ErrorCode::CONCURRENT_TRANSACTIONS),
             Phase::Ongoing { .. } => {}
             // Protocol 2 cannot tell the client whether a transaction began, so it may always abort.
             Phase::Empty | Phase::Ended { .. } => require!(bumps && !request.committed, INVALID_TXN_STATE),
@@ -294,6 +294,10 @@ impl State {
 }
 
 impl Transaction {
+    fn is_ending(&self) -> bool {
+        matches!(self.phase, Phase::Ending { .. })
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         match self.phase {
             Phase::Ongoing { expires: deadline } | Phase::Ending { due: deadline, .. } => Some(deadline),
