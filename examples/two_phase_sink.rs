@@ -32,7 +32,8 @@ async fn main() -> Result<(), BoxError> {
     // Taking an id over aborts its transaction, so the checkpoint's tokens come first.
     let mut checkpoint = Checkpoint::load(file)?;
     while !checkpoint.uncommitted.is_empty() {
-        println!("recovered: {}", checkpoint.commit_oldest(&pool, file).await?);
+        checkpoint.commit_oldest(&pool, file).await?;
+        println!("recovered: committed");
     }
     for producer in &pool {
         producer.init_transactions().await?;
@@ -61,15 +62,14 @@ async fn main() -> Result<(), BoxError> {
 
 impl Checkpoint {
     /// A token must be out of the file before its id is used again, since the broker then forgets how it ended.
-    async fn commit_oldest(&mut self, pool: &[Producer], file: &Path) -> Result<TransactionOutcome, BoxError> {
+    async fn commit_oldest(&mut self, pool: &[Producer], file: &Path) -> Result<(), BoxError> {
         let token = self.uncommitted.pop_front().ok_or("nothing is prepared")?;
         let owner = pool.iter().find(|producer| producer.transactional_id() == Some(token.transactional_id()));
         let outcome = owner.unwrap_or(&pool[0]).commit_prepared(&token).await?;
         if outcome != TransactionOutcome::Committed {
             return Err(format!("the transaction of {} is {outcome}", token.transactional_id()).into());
         }
-        self.store(file)?;
-        Ok(outcome)
+        self.store(file)
     }
 
     fn load(file: &Path) -> Result<Self, BoxError> {

@@ -5,6 +5,8 @@ pub mod admin;
 mod config;
 mod consumer;
 mod error;
+#[cfg(any(fuzzing, all(test, feature = "tls")))]
+pub mod fuzzing;
 mod metrics;
 mod network;
 mod processor;

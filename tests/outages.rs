@@ -28,8 +28,8 @@ async fn records_survive_an_outage_and_timeouts_explain_themselves() -> Result {
 }
 
 async fn every_codec_reaches_a_group_of_three_while_a_broker_restarts(bed: &Bed) -> Result {
-    let (count, thirds) = (if full() { 1_000_000 } else { 30_000 }, Arc::new(Barrier::new(CODECS.len() + 1)));
-    let flows = CODECS.map(|codec| tokio::spawn(flow(bed.clone(), codec, count, thirds.clone())));
+    let (count, thirds) = (if full() { 1_000_000 } else { 30_000 }, Barrier::new(CODECS.len() + 1));
+    let flows = CODECS.map(|codec| flow(bed, codec, count, &thirds));
     let outage = async {
         thirds.wait().await;
         bed.kafka().kill(2);
@@ -37,11 +37,11 @@ async fn every_codec_reaches_a_group_of_three_while_a_broker_restarts(bed: &Bed)
         bed.restart(2).await;
         Ok(())
     };
-    tokio::try_join!(try_join_all(flows.map(|flow| async { flow.await? })), outage).map(drop)
+    tokio::try_join!(try_join_all(flows), outage).map(drop)
 }
 
 /// Writes the numbers below `count`. Nothing is flushed where it waits for the outage, so that hits batches in flight.
-async fn flow(bed: Bed, codec: Compression, count: i64, thirds: Arc<Barrier>) -> Result {
+async fn flow(bed: &Bed, codec: Compression, count: i64, thirds: &Barrier) -> Result {
     let topic = bed.topic("flow", PARTITIONS).await;
     let log = Arc::new(Mutex::new(BTreeMap::new()));
     let members = [(); 3].map(|()| tokio::spawn(read(bed.clone(), topic.clone(), log.clone(), count)));

@@ -3,7 +3,7 @@
 mod failure;
 mod sasl;
 #[cfg(feature = "tls")]
-mod tls;
+pub(crate) mod tls;
 
 pub use self::{
     failure::{Failure, Problem, Stage},

@@ -9,13 +9,12 @@
 use std::{
     collections::BTreeSet,
     env,
-    process::Command,
     sync::{LazyLock, Mutex},
     time::Duration,
 };
 
 use ottla::{Config, ConsumerEvent, ExactlyOnce, Metric, Order, Output, OwnedRecord, Processor, Record, Records};
-use support::{Process, Result, Signal};
+use support::{Process, Result, Signal, this_test};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     signal::unix::{SignalKind, signal},
@@ -36,9 +35,7 @@ pub struct Member(pub Process);
 impl Member {
     /// `role` is `processor TOPIC DRAIN_MS` or `exactly-once TOPIC OUTPUT`. The topic also names the group.
     pub fn spawn(role: &str, properties: &str) -> Self {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.args([HOST, "--exact", "--ignored", "--nocapture", "--quiet"]);
-        Self(Process::spawn(command.env(ROLE, format!("{role}\n{properties}"))))
+        Self(Process::spawn(this_test(HOST).env(ROLE, format!("{role}\n{properties}"))))
     }
 
     /// The numbers on each line that starts with `word`.

@@ -21,6 +21,8 @@ pub mod variables {
     pub const FULL: &str = "OTTLA_TEST_FULL";
     /// The range of seeds that the simulation runs, as `FROM..TO`.
     pub const SEEDS: &str = "OTTLA_TEST_SEEDS";
+    /// For how long faults go on in the chaos test.
+    pub const CHAOS_MINUTES: &str = "OTTLA_TEST_CHAOS_MINUTES";
 }
 
 /// The release that brokers run unless a test asks for another.

@@ -4,7 +4,7 @@ mod jks;
 mod material;
 #[cfg(feature = "pkcs12")]
 mod pkcs12;
-mod store;
+pub(crate) mod store;
 mod verify;
 
 use std::{

@@ -12,7 +12,7 @@ const DER_INTEGER: u8 = 0x02;
 const DER_SEQUENCE: u8 = 0x30;
 
 #[derive(Clone, Copy)]
-pub(super) enum Purpose<'a> {
+pub(crate) enum Purpose<'a> {
     /// The certificates to trust. Keys stay locked.
     Trust,
     /// The first private key, and its chain.
@@ -20,13 +20,13 @@ pub(super) enum Purpose<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Store {
+pub(crate) struct Store {
     pub(super) key: Option<PrivateKeyDer<'static>>,
     pub(super) certificates: Vec<CertificateDer<'static>>,
 }
 
 impl Store {
-    pub(super) fn open(bytes: &[u8], purpose: Purpose<'_>, password: Option<&str>) -> Result<Self> {
+    pub(crate) fn open(bytes: &[u8], purpose: Purpose<'_>, password: Option<&str>) -> Result<Self> {
         let first_field = split_der(bytes).filter(|_| bytes[0] == DER_SEQUENCE).map(|(fields, _)| fields);
         match (bytes, first_field) {
             ([0xfe, 0xed, 0xfe, 0xed, ..], _) => jks::open(bytes, purpose, password),

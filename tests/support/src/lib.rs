@@ -6,6 +6,7 @@
 mod bed;
 pub mod history;
 mod process;
+mod proxy;
 
 use std::{
     env,
@@ -21,7 +22,8 @@ pub use xtask::{
 
 pub use self::{
     bed::Bed,
-    process::{Process, example, java, output, tool},
+    process::{Process, example, java, output, this_test, tool},
+    proxy::Proxied,
 };
 
 /// What a test returns in order to use `?`.

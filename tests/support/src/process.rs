@@ -30,6 +30,13 @@ pub fn example(name: &str) -> Command {
     Command::new(path)
 }
 
+/// This test binary again, to run the ignored test `name` as a child.
+pub fn this_test(name: &str) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([name, "--exact", "--ignored", "--nocapture", "--quiet"]);
+    command
+}
+
 /// Runs `command` with no input, requires it to succeed, and gives its standard output.
 pub async fn output(command: &mut Command) -> String {
     let mut process = Process::spawn(command);

@@ -51,6 +51,7 @@ pub struct Builder {
     pub(super) format_args: Vec<String>,
     listeners: Vec<(String, String)>,
     settings: Vec<(Option<i32>, String)>,
+    advertised: BTreeMap<(i32, String), u16>,
 }
 
 impl Builder {
@@ -62,6 +63,7 @@ impl Builder {
             format_args: Vec::new(),
             listeners: vec![(PLAINTEXT.to_owned(), PLAINTEXT.to_owned())],
             settings: Vec::new(),
+            advertised: BTreeMap::new(),
         }
     }
 
@@ -90,6 +92,12 @@ impl Builder {
     /// Adds a listener on a free port. One named `PLAINTEXT` is always there, and brokers use it among themselves.
     pub fn listener(mut self, name: &str, security_protocol: &str) -> Self {
         self.listeners.push((name.to_owned(), security_protocol.to_owned()));
+        self
+    }
+
+    /// Has one broker advertise another loopback port for a listener, such as that of a proxy.
+    pub fn advertise(mut self, id: i32, listener: &str, port: u16) -> Self {
+        self.advertised.insert((id, listener.to_owned()), port);
         self
     }
 
@@ -138,12 +146,16 @@ impl Builder {
     ) -> String {
         let listener = |name: &str| format!("{name}://127.0.0.1:{{{name}}}");
         let listeners = join(self.listeners.iter().map(|(name, _)| listener(name)));
+        let advertised = join(self.listeners.iter().map(|(name, _)| match self.advertised.get(&(id, name.clone())) {
+            Some(port) => format!("{name}://127.0.0.1:{port}"),
+            None => listener(name),
+        }));
         let protocols = join(self.listeners.iter().map(|(name, protocol)| format!("{name}:{protocol}")));
         let replicas = self.brokers.min(3);
         let mut lines = vec![
             TUNING.to_owned(),
             format!("log.dirs={}", data.display()),
-            format!("advertised.listeners={listeners}"),
+            format!("advertised.listeners={advertised}"),
             format!("listener.security.protocol.map={protocols},{CONTROLLER}:PLAINTEXT"),
             format!("default.replication.factor={replicas}"),
             format!("offsets.topic.replication.factor={replicas}"),
