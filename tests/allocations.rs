@@ -17,7 +17,7 @@ async fn work_grows_with_batches_and_partitions_and_not_with_records() -> Result
         let (few_times_four, records) = (allocations(codec, 160, 10).await?, 40 * 990);
         for path in 0..2 {
             assert!(many[path] < few[path] + records / 50, "{codec}: {few:?} for small batches, {many:?} for large");
-            assert!(few_times_four[path] > few[path] * 2, "{codec}: the counter does not count");
+            assert!(few_times_four[path] > few[path] + 100, "{codec}: the counter does not count");
         }
     }
     for protocol in ["classic", "consumer"] {

@@ -3,7 +3,7 @@
 mod api;
 mod background;
 
-use std::{env, process};
+use std::{env, path::Path, process};
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
@@ -97,7 +97,11 @@ fn main() -> Result<()> {
             run(test.env(variables::CHAOS_MINUTES, minutes.to_string()))
         }
         Command::Fuzz { seconds, targets } => fuzz(seconds, targets),
-        Command::Bench { options } => run(cargo().args(["bench", "--bench", "compare", "--"]).args(options)),
+        Command::Bench { options } => {
+            // The broker keeps its log there, and a disk would set the pace.
+            let memory = Some("/dev/shm").filter(|path| Path::new(path).is_dir()).map(|path| ("TMPDIR", path));
+            run(cargo().args(["bench", "--bench", "compare", "--"]).args(options).envs(memory))
+        }
         Command::Api { check } => api::run(check),
         Command::Kafka(KafkaCommand::Up { owner: false, .. }) => background::up(),
         Command::Kafka(KafkaCommand::Up { brokers, kafka, settings, owner: true }) => {
@@ -149,7 +153,7 @@ fn on_brokers(version: &str, mut tests: process::Command) -> Result<()> {
 
 fn optimised_test(arguments: &[&str]) -> process::Command {
     let mut test = cargo();
-    test.args(["test", "--profile", "simulation"]).args(arguments);
+    test.args(["test", "--release", "--config", "profile.release.package.ottla.overflow-checks=true"]).args(arguments);
     test
 }
 

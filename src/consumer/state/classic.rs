@@ -20,6 +20,10 @@ use crate::{
 
 const PROTOCOL_TYPE: &str = "consumer";
 
+/// A cooperative round that moves partitions is followed by another, which members hear of only by a heartbeat.
+/// Those partitions rest until then, so the pauses between heartbeats start this short and double.
+const FIRST_COOPERATIVE_PAUSE: Duration = Duration::from_millis(50);
+
 pub(super) struct Classic {
     assignors: Assignors,
     member_id: String,
@@ -38,6 +42,7 @@ pub(super) struct Classic {
     /// A static member that is back as the leader, of an assignment that it has not seen.
     has_inherited_lead: bool,
     next_heartbeat: Option<Instant>,
+    heartbeat_pause: Duration,
 }
 
 enum Round {
@@ -66,6 +71,7 @@ impl Classic {
             assigned_from: BTreeMap::new(),
             has_inherited_lead: false,
             next_heartbeat: None,
+            heartbeat_pause: Duration::ZERO,
         }
     }
 
@@ -147,7 +153,8 @@ impl Classic {
             && assignment.iter().any(|partition| !self.joined_topics.contains(partition.topic()));
         self.rejoin = outdated.then_some("the subscription has changed since the last run");
         (self.round, self.checked) = (Round::Done, (0, 0));
-        self.next_heartbeat = Some(common.cx.now + common.cx.options.heartbeat_interval);
+        let is_cooperative = self.assignors.is_cooperative();
+        self.plan_heartbeat(&common.cx, if is_cooperative { FIRST_COOPERATIVE_PAUSE } else { Duration::MAX });
         common.handover.assign(&mut common.cx, assignment);
         Ok(())
     }
@@ -176,11 +183,16 @@ impl Classic {
         Some(GroupRequest::Describe(DescribeGroupsRequest { groups, ..Default::default() }))
     }
 
+    fn plan_heartbeat(&mut self, cx: &Context, pause: Duration) {
+        self.heartbeat_pause = pause.min(cx.options.heartbeat_interval);
+        self.next_heartbeat = Some(cx.now + self.heartbeat_pause);
+    }
+
     fn heartbeat_request(&mut self, cx: &mut Context) -> Option<GroupRequest> {
         if !self.next_heartbeat.is_none_or(|at| cx.due(at)) {
             return None;
         }
-        self.next_heartbeat = Some(cx.now + cx.options.heartbeat_interval);
+        self.plan_heartbeat(cx, 2 * self.heartbeat_pause);
         Some(GroupRequest::Heartbeat(HeartbeatRequest {
             group_id: cx.options.group_id.clone().unwrap_or_default(),
             generation_id: self.generation,

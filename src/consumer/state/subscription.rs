@@ -31,6 +31,8 @@ pub(super) struct Subscription {
     pub(super) interest: Interest,
     /// The topics named or matched.
     pub(super) topics: BTreeSet<String>,
+    /// The internal topics that `exclude.internal.topics` keeps from a pattern.
+    excluded: BTreeSet<Arc<str>>,
     /// The application is unsubscribing or closing.
     pub(super) ending: bool,
     /// Grows whenever `topics` or `ending` changes.
@@ -49,7 +51,10 @@ pub(super) struct Subscription {
 impl Subscription {
     pub(super) fn replace(&mut self, interest: Interest) {
         match &interest {
-            Interest::Nothing => *self = Self { wanted: self.wanted, revision: self.revision, ..Self::default() },
+            Interest::Nothing => {
+                let excluded = std::mem::take(&mut self.excluded);
+                *self = Self { wanted: self.wanted, revision: self.revision, excluded, ..Self::default() }
+            }
             Interest::Manual(topics) | Interest::Topics(topics) => self.topics.clone_from(topics),
             Interest::Pattern { whole_name, .. } => self.topics.retain(|topic| whole_name.is_match(topic)),
         }
@@ -87,9 +92,12 @@ impl Subscription {
         if let Interest::Pattern { source, .. } = &self.interest { Some(source) } else { None }
     }
 
-    /// What a pattern covers is for the group to say: under KIP-848 the broker does the matching.
+    /// What a pattern covers is for the group to say: under KIP-848 the broker does the matching. It knows
+    /// nothing of `exclude.internal.topics`, so the member leaves such partitions unread.
     pub(super) fn covers(&self, partition: &TopicPartition) -> bool {
-        !self.ending && (self.pattern().is_some() || self.topics.contains(partition.topic()))
+        let topic = partition.topic();
+        !self.ending
+            && if self.pattern().is_some() { !self.excluded.contains(topic) } else { self.topics.contains(topic) }
     }
 
     /// Whether the partition came into being after the consumer had subscribed.
@@ -121,6 +129,8 @@ impl Subscription {
     }
 
     pub(super) fn see_metadata(&mut self, cx: &mut Context) {
+        let internal = cx.metadata.topics.iter().filter(|(_, topic)| topic.internal && cx.options.exclude_internal);
+        self.excluded.extend(internal.map(|(name, _)| name.clone()));
         if self.has_first_look {
             self.match_pattern(cx);
         }
@@ -138,8 +148,8 @@ impl Subscription {
 
     fn match_pattern(&mut self, cx: &Context) {
         let Interest::Pattern { whole_name, .. } = &self.interest else { return };
-        let visible = cx.metadata.topics.iter().filter(|(_, topic)| !(topic.internal && cx.options.exclude_internal));
-        let matched = visible.filter(|(name, _)| whole_name.is_match(name)).map(|(name, _)| name.to_string()).collect();
+        let visible = cx.metadata.topics.keys().filter(|name| !self.excluded.contains(*name));
+        let matched = visible.filter(|name| whole_name.is_match(name)).map(|name| name.to_string()).collect();
         if self.topics != matched {
             self.topics = matched;
             self.revision += 1;

@@ -1,0 +1,84 @@
+import java.nio.ByteBuffer;
+import java.nio.file.*;
+import java.time.Duration;
+import java.util.*;
+import java.util.concurrent.atomic.AtomicLong;
+import java.util.stream.IntStream;
+import org.apache.kafka.clients.consumer.*;
+import org.apache.kafka.clients.producer.*;
+import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.serialization.*;
+
+/** The Apache Java client under the driver contract of docs/performance.md. */
+public class Yardstick {
+    static final Map<String, String> ARGS = new HashMap<>();
+    static byte[][] values, keys;
+    static long sum;
+
+    static int number(String name) {
+        return Integer.parseInt(ARGS.get(name));
+    }
+
+    static long produce(int n) {
+        Map<String, Object> config = Map.of(
+            "bootstrap.servers", ARGS.get("bootstrap"), "acks", "all", "enable.idempotence", true,
+            "linger.ms", 5, "batch.size", 256 << 10, "buffer.memory", 64 << 20,
+            "compression.type", ARGS.get("codec"), "send.buffer.bytes", -1);
+        var acked = new AtomicLong();
+        Callback count = (metadata, error) -> acked.addAndGet(error == null ? 1 : 0);
+        String topic = ARGS.get("topic");
+        try (var producer = new KafkaProducer<>(config, new ByteArraySerializer(), new ByteArraySerializer())) {
+            for (int i = 0; i < n; i++) {
+                byte[] key = keys.length == 0 ? null : keys[i % keys.length];
+                producer.send(new ProducerRecord<>(topic, key, values[i % values.length]), count);
+            }
+        }
+        return acked.get();
+    }
+
+    static long consume(int n) {
+        Map<String, Object> config = Map.of(
+            "bootstrap.servers", ARGS.get("bootstrap"), "auto.offset.reset", "earliest",
+            "max.poll.records", 10_000, "check.crcs", true, "receive.buffer.bytes", -1);
+        long records = 0;
+        sum = 0;
+        try (var consumer = new KafkaConsumer<>(config, new ByteBufferDeserializer(), new ByteBufferDeserializer())) {
+            consumer.assign(IntStream.range(0, number("partitions"))
+                .mapToObj(p -> new TopicPartition(ARGS.get("topic"), p)).toList());
+            while (records < n) {
+                for (var record : consumer.poll(Duration.ofSeconds(1))) {
+                    ByteBuffer value = record.value();
+                    sum += value.remaining() + (value.get(value.limit() - 1) & 0xff);
+                    records++;
+                }
+            }
+        }
+        return records;
+    }
+
+    static long pass(int n) {
+        return ARGS.get("mode").equals("produce") ? produce(n) : consume(n);
+    }
+
+    static double cpuSeconds() {
+        return ProcessHandle.current().info().totalCpuDuration().orElseThrow().toNanos() / 1e9;
+    }
+
+    public static void main(String[] argv) throws Exception {
+        for (String arg : argv) ARGS.put(arg.split("=", 2)[0], arg.split("=", 2)[1]);
+        byte[] corpus = Files.readAllBytes(Path.of(ARGS.get("corpus")));
+        int size = number("size"), n = number("records");
+        values = IntStream.range(0, corpus.length / size)
+            .mapToObj(i -> Arrays.copyOfRange(corpus, i * size, (i + 1) * size)).toArray(byte[][]::new);
+        keys = IntStream.range(0, number("keys"))
+            .mapToObj(k -> "key-%08d".formatted(k).getBytes()).toArray(byte[][]::new);
+
+        pass(number("warmup"));
+        long start = System.nanoTime();
+        double cpu = cpuSeconds();
+        long records = pass(n);
+        if (records != n) throw new IllegalStateException(records + " of " + n + " records");
+        System.out.printf(Locale.ROOT, "{\"records\":%d,\"sum\":%d,\"wall_s\":%f,\"cpu_s\":%f}%n",
+            n, sum, (System.nanoTime() - start) / 1e9, cpuSeconds() - cpu);
+    }
+}
