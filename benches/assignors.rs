@@ -1,7 +1,9 @@
 //! Times the assignors on 10,000 partitions and 1,000 members: `cargo bench --bench assignors`.
 
 use criterion::{Criterion, SamplingMode, criterion_group, criterion_main};
-use ottla::{Assignor, GroupSubscription, MemberSubscription, RangeAssignor, RoundRobinAssignor, StickyAssignor};
+use ottla::assignor::{
+    Assignor, GroupSubscription, MemberSubscription, RangeAssignor, RoundRobinAssignor, StickyAssignor,
+};
 
 const PARTITIONS: usize = 10_000;
 const MEMBERS: usize = 1_000;

@@ -44,7 +44,7 @@ async fn time(step: Step, records: &[Record<'_>], times: u64) -> ottla::Result<D
     cluster.create_topic("t", if matches!(step, Step::Accumulate) { 120 } else { 1 })?;
     let config = cluster.config().set("batch.size", 1 << 20).set("linger.ms", 10_000).set("max.poll.records", RECORDS);
     let (producer, mut consumer) = (Producer::builder(&config).build()?, Consumer::builder(&config).build()?);
-    let (partition, admin) = (TopicPartition::new("t", 0), ottla::Admin::builder(&config).build()?);
+    let (partition, admin) = (TopicPartition::new("t", 0), ottla::admin::Admin::builder(&config).build()?);
     producer.partitions_for("t").await?;
     let (mut deliveries, mut total) = (Vec::with_capacity(RECORDS), Duration::ZERO);
     for _ in 0..times {
@@ -58,7 +58,7 @@ async fn time(step: Step, records: &[Record<'_>], times: u64) -> ottla::Result<D
         if let (Step::Read, Some(first)) = (step, deliveries.drain(..).next()) {
             consumer.assign([partition.clone()])?;
             consumer.seek(&partition, first.await?.offset().unwrap_or_default())?;
-            while consumer.current_lag(&partition) != Some(RECORDS as u64) {
+            while consumer.current_lag(&partition) != Some(RECORDS as i64) {
                 tokio::task::yield_now().await;
             }
             let start = Instant::now();

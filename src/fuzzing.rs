@@ -7,7 +7,7 @@ use bytes::Bytes;
 use crate::{
     admin::OffsetsRecord,
     config::{Config, Settings, jaas},
-    consumer::Assignors,
+    consumer::assignor::Assignors,
     protocol::{Message, Request, frame, messages::*},
     record::{BATCH_HEADER_LEN, Batch, BatchBuilder, BufferPool, Compression, Compressor, Decompressor, RecordParts},
     record::{Stamp, split_record},

@@ -1,4 +1,51 @@
-//! A native async client for Apache Kafka.
+//! A native async client for Apache Kafka, on tokio.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Say where the cluster is, and how to log in | [`Config`] |
+//! | Write records | [`Producer`], and [`Transaction`] |
+//! | Read records in a loop of your own | [`Consumer`], and [`RebalanceListener`] |
+//! | Run a slow async handler on each record | [`Processor`] |
+//! | Read, transform and write exactly once | [`ExactlyOnce`] |
+//! | Manage topics and groups, or measure lag | [`admin`] |
+//! | Decide what to do about a failure | [`Error`], and [`diagnosis`] |
+//!
+//! ```
+//! use std::time::Duration;
+//! use ottla::{Consumer, OffsetReset, Producer, Record};
+//!
+//! # #[tokio::main] async fn main() -> ottla::Result<()> {
+//! # let cluster = ottla::testing::Cluster::start(1).await?;
+//! # let servers = cluster.bootstrap_servers();
+//! let config = ottla::Config::new(servers);
+//!
+//! let producer = Producer::builder(&config).connect().await?;
+//! producer.send("orders", Record::new("paid").key("order-7")).await?;
+//! producer.close().await?;
+//!
+//! let mut consumer = Consumer::builder(&config).group("billing").offset_reset(OffsetReset::Earliest).connect().await?;
+//! consumer.subscribe(["orders"])?;
+//! for record in &consumer.poll(Duration::from_secs(30)).await? {
+//!     assert_eq!(record.value_as::<&str>()?, "paid");
+//! }
+//! consumer.commit_sync().await?;
+//! consumer.close().await
+//! # }
+//! ```
+//!
+//! # Features
+//!
+//! | Feature | Default | Gives |
+//! |---|---|---|
+//! | `gzip`, `snappy`, `lz4`, `zstd` | yes | The codecs, for writing and reading. |
+//! | `tls` | yes | TLS on rustls, with PEM and JKS stores. |
+//! | `scram` | yes | SASL SCRAM. PLAIN and OAUTHBEARER need no feature. |
+//! | `pkcs12` | | PKCS#12 stores and encrypted PEM keys. |
+//! | `oidc` | | OAUTHBEARER tokens from an OIDC endpoint. |
+//! | `serde` | | `Json` keys and values. |
+//! | `metrics` | | Export through the `metrics` crate. |
+//! | `testing` | | `testing::Cluster`, a cluster inside the process. |
+//! | `cli` | | The `ottla` command. |
 #![warn(missing_docs, missing_debug_implementations, clippy::disallowed_methods, clippy::disallowed_types)]
 
 pub mod admin;
@@ -20,18 +67,52 @@ pub mod testing;
 mod typed;
 mod types;
 
+pub mod assignor {
+    //! How the leader of a classic group shares partitions out. Implement [`Assignor`] for a way of your own.
+
+    pub use crate::consumer::assignor::*;
+}
+
+pub mod diagnosis {
+    //! Why a cluster cannot be reached. Call [`diagnose`], or ask a timeout with [`Error::diagnosis`](crate::Error::diagnosis).
+
+    pub use crate::{
+        network::{Attempt, Diagnosis, Origin, diagnose},
+        security::{Failure, Problem, Stage},
+    };
+}
+
 // Each module's root lists what it makes public.
 pub use crate::{
-    admin::{Admin, AdminBuilder},
     config::*,
     consumer::*,
     error::*,
     metrics::*,
-    network::*,
     processor::*,
     producer::*,
     record::*,
-    security::*,
+    security::{Token, TokenProvider},
     typed::*,
     types::*,
 };
+
+/// The manual's code blocks are compiled with the other examples.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+    #[doc = include_str!("../docs/admin.md")]
+    mod admin {}
+    #[doc = include_str!("../docs/configuration.md")]
+    mod configuration {}
+    #[doc = include_str!("../docs/consumer.md")]
+    mod consumer {}
+    #[doc = include_str!("../docs/observability.md")]
+    mod observability {}
+    #[doc = include_str!("../docs/processing.md")]
+    mod processing {}
+    #[doc = include_str!("../docs/producer.md")]
+    mod producer {}
+    #[doc = include_str!("../docs/testing.md")]
+    mod testing {}
+}

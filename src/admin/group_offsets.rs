@@ -8,7 +8,7 @@ use super::{
     partitions::{boundary, negative_offset},
 };
 use crate::{
-    error::{Error, ErrorCode, Result},
+    error::{Error, ErrorCode, ErrorKind, Result},
     network::{EARLIEST, LATEST, Lane},
     protocol::messages::{
         OffsetDeleteRequest,
@@ -157,7 +157,7 @@ impl Call<'_> {
                     Some(offset) => offset.clone().map(|offset| offset.offset.saturating_add(shift)),
                     None => {
                         let message = format_args!("group {group} has no offset for {key} to shift");
-                        Err(Error::new(crate::ErrorKind::NoOffset, message).with_partition(key))
+                        Err(Error::new(ErrorKind::NoOffset, message).with_partition(key))
                     }
                 };
                 Outcomes(partitions.iter().map(|key| (key.clone(), shifted(key))).collect())

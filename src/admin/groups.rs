@@ -10,7 +10,7 @@ use super::{
     report::report,
 };
 use crate::{
-    error::{ErrorCode, ErrorKind, Result},
+    error::{Error, ErrorCode, ErrorKind, Result},
     protocol::{
         consumer_protocol::decode_assignment,
         messages::{
@@ -143,7 +143,7 @@ impl Call<'_> {
     }
 }
 
-pub(super) fn is_not_found(error: &crate::Error) -> bool {
+pub(super) fn is_not_found(error: &Error) -> bool {
     error.code() == Some(ErrorCode::GROUP_ID_NOT_FOUND)
 }
 

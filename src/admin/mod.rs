@@ -68,10 +68,14 @@ pub struct AdminBuilder {
 }
 
 impl AdminBuilder {
+    /// Sets any setting by its name, as [`Config::set`] does.
+    pub fn set(self, key: impl AsRef<str>, value: impl ToString) -> Self {
+        Self { config: self.config.set(key, value) }
+    }
+
     /// The deadline of each call, with all its retries: `default.api.timeout.ms`.
     pub fn timeout(self, timeout: Duration) -> Self {
-        let millis = timeout.as_millis().min(i32::MAX as u128);
-        Self { config: self.config.set(keys::DEFAULT_API_TIMEOUT_MS.name(), millis) }
+        self.set(keys::DEFAULT_API_TIMEOUT_MS.name(), timeout.as_millis().min(i32::MAX as u128))
     }
 
     /// Makes the client and waits for the cluster's first answer, so that a wrong address or password shows here.

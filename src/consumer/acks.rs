@@ -27,7 +27,7 @@ use crate::{record::split_record, runtime::lock};
 /// # let cluster = ottla::testing::Cluster::start(1).await?;
 /// # let config = cluster.config().set("auto.offset.reset", "earliest");
 /// # ottla::Producer::builder(&config).connect().await?.send("orders", ottla::Record::new("paid")).await?.await?;
-/// let mut consumer = Consumer::builder(&config).group("billing").acks().max_unfinished_records(1000).connect().await?;
+/// let mut consumer = Consumer::builder(&config).group("billing").manual_acks().max_unfinished_records(1000).connect().await?;
 /// consumer.subscribe(["orders"])?;
 ///
 /// // As large as the cap, so the loop never waits for it.

@@ -5,9 +5,9 @@ use std::{fmt, sync::Arc, time::Duration};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
 use super::{
-    Assignor, Consumer, RebalanceListener,
+    Consumer, RebalanceListener,
     acks::{Room, Window},
-    assignor::Assignors,
+    assignor::{Assignor, Assignors},
     driver,
     listener::AnyListener,
     options::Options,
@@ -170,7 +170,7 @@ impl ConsumerBuilder {
     ///
     /// The consumer then commits up to the first unfinished record of each partition, every
     /// `auto.commit.interval.ms` and before it lets a partition go, whatever `enable.auto.commit` says.
-    pub fn acks(self) -> Self {
+    pub fn manual_acks(self) -> Self {
         Self { acks: true, ..self }
     }
 

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Recovery, Result},
     metrics::Metrics,
     runtime::{self, AbortOnDrop},
     types::{GroupMetadata, TopicPartition},
@@ -146,6 +146,21 @@ impl Consumer {
     ///
     /// Calling it tells the consumer that the records of the last poll are finished, so auto-commit may cover them.
     ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> ottla::Result<()> {
+    /// # use std::time::Duration;
+    /// # let cluster = ottla::testing::Cluster::in_memory(1);
+    /// # let producer = ottla::Producer::builder(&cluster.config()).connect().await?;
+    /// # for value in ["placed", "paid"] { producer.send("orders", ottla::Record::new(value)).await?.await?; }
+    /// # let builder = ottla::Consumer::builder(&cluster.config()).offset_reset(ottla::OffsetReset::Earliest);
+    /// # let (mut consumer, partition) = (builder.group("billing").build()?, ottla::TopicPartition::new("orders", 0));
+    /// # consumer.assign([partition.clone()])?;
+    /// let records = consumer.poll(Duration::from_secs(1)).await?;
+    /// let values: Vec<_> = records.iter().filter_map(|record| record.value()).collect();
+    /// assert_eq!(values, [&b"placed"[..], b"paid"]);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// What the client heals by itself is an [event](Self::events), not an error. What comes out here needs the
@@ -177,9 +192,8 @@ impl Consumer {
         Box::pin(stream::unfold(Some(self), async |consumer| {
             let consumer = consumer?;
             let next = consumer.recv().await;
-            let is_last = next
-                .as_ref()
-                .is_err_and(|it| it.recovery() == crate::Recovery::Fatal || it.kind() == ErrorKind::InvalidUse);
+            let is_last =
+                next.as_ref().is_err_and(|it| it.recovery() == Recovery::Fatal || it.kind() == ErrorKind::InvalidUse);
             Some((next, (!is_last).then_some(consumer)))
         }))
     }

@@ -79,12 +79,12 @@ pub struct Events(mpsc::Receiver<ConsumerEvent>);
 
 impl Events {
     /// Waits for the next event; `None` once the consumer has closed. Cancel-safe.
-    pub async fn next(&mut self) -> Option<ConsumerEvent> {
+    pub async fn recv(&mut self) -> Option<ConsumerEvent> {
         self.0.recv().await
     }
 
     /// The next event, if one is waiting.
-    pub fn try_next(&mut self) -> Option<ConsumerEvent> {
+    pub fn try_recv(&mut self) -> Option<ConsumerEvent> {
         self.0.try_recv().ok()
     }
 }

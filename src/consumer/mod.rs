@@ -1,7 +1,7 @@
 //! The consumer: the application's side of it, the driver task, and the state that they share.
 
 mod acks;
-mod assignor;
+pub(crate) mod assignor;
 mod builder;
 mod client;
 mod driver;
@@ -19,7 +19,6 @@ mod tests;
 
 pub use self::{
     acks::Ack,
-    assignor::*,
     builder::{ConsumerBuilder, GroupProtocol},
     client::Consumer,
     events::{ConsumerEvent, Events, MemberState},

@@ -16,6 +16,21 @@ impl Consumer {
     /// Commits every record that `poll` has returned, and waits until the broker has stored that. With acks on, it
     /// commits up to the first unfinished record instead.
     ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> ottla::Result<()> {
+    /// # use std::time::Duration;
+    /// # let cluster = ottla::testing::Cluster::in_memory(1);
+    /// # let producer = ottla::Producer::builder(&cluster.config()).connect().await?;
+    /// # for value in ["placed", "paid"] { producer.send("orders", ottla::Record::new(value)).await?.await?; }
+    /// # let builder = ottla::Consumer::builder(&cluster.config()).offset_reset(ottla::OffsetReset::Earliest);
+    /// # let (mut consumer, partition) = (builder.group("billing").build()?, ottla::TopicPartition::new("orders", 0));
+    /// # consumer.assign([partition.clone()])?;
+    /// let records = consumer.poll(Duration::from_secs(1)).await?;
+    /// consumer.commit_sync().await?;
+    /// assert_eq!(consumer.committed([&partition]).await?[&partition].offset(), records.len() as i64);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// `NotAssigned` if the partitions were lost, with the reason; their last records will be read again.
@@ -32,6 +47,23 @@ impl Consumer {
     ///
     /// Commits are stored in the order of the calls, retries included. Await the result or drop it: a failure that
     /// nobody awaits becomes a [`CommitFailed`](crate::ConsumerEvent::CommitFailed) event and a warning.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> ottla::Result<()> {
+    /// # use std::time::Duration;
+    /// # let cluster = ottla::testing::Cluster::in_memory(1);
+    /// # let producer = ottla::Producer::builder(&cluster.config()).connect().await?;
+    /// # for value in ["placed", "paid"] { producer.send("orders", ottla::Record::new(value)).await?.await?; }
+    /// # let builder = ottla::Consumer::builder(&cluster.config()).offset_reset(ottla::OffsetReset::Earliest);
+    /// # let (mut consumer, partition) = (builder.group("billing").build()?, ottla::TopicPartition::new("orders", 0));
+    /// # consumer.assign([partition.clone()])?;
+    /// while !consumer.poll(Duration::from_secs(1)).await?.is_empty() {
+    ///     consumer.commit_async();
+    /// }
+    /// consumer.commit_async().await?;
+    /// assert_eq!(consumer.committed([&partition]).await?[&partition].offset(), 2);
+    /// # Ok(()) }
+    /// ```
     pub fn commit_async(&mut self) -> Commit {
         self.shared.commit_positions()
     }
@@ -59,6 +91,20 @@ impl Consumer {
     /// Makes `offset` the partition's next record. Nothing that was fetched before is handed out after this.
     ///
     /// A partition that stopped at an error goes on from here.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> ottla::Result<()> {
+    /// # use std::time::Duration;
+    /// # let cluster = ottla::testing::Cluster::in_memory(1);
+    /// # let producer = ottla::Producer::builder(&cluster.config()).connect().await?;
+    /// # for value in ["placed", "paid"] { producer.send("orders", ottla::Record::new(value)).await?.await?; }
+    /// # let builder = ottla::Consumer::builder(&cluster.config()).offset_reset(ottla::OffsetReset::Earliest);
+    /// # let (mut consumer, partition) = (builder.group("billing").build()?, ottla::TopicPartition::new("orders", 0));
+    /// # consumer.assign([partition.clone()])?;
+    /// consumer.seek(&partition, 1)?;
+    /// assert_eq!(consumer.recv().await?.value_as::<&str>()?, "paid");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
@@ -117,7 +163,7 @@ impl Consumer {
 
     /// How many offsets lie between the position and the end that the last fetch saw; `None` until both are known.
     /// Under `read_committed` the end is the last stable offset.
-    pub fn current_lag(&self, partition: &TopicPartition) -> Option<u64> {
+    pub fn current_lag(&self, partition: &TopicPartition) -> Option<i64> {
         self.shared.with(|state| state.lag(partition))
     }
 

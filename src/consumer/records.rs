@@ -66,7 +66,7 @@ impl Records {
     ///
     /// # Errors
     ///
-    /// `InvalidUse` unless the consumer was built with [`acks`](crate::ConsumerBuilder::acks).
+    /// `InvalidUse` unless the consumer was built with [`manual_acks`](crate::ConsumerBuilder::manual_acks).
     pub fn with_acks(self) -> Result<AckedRecords> {
         self.check_acks()?;
         Ok(AckedRecords(self.into_iter()))
@@ -76,7 +76,7 @@ impl Records {
     ///
     /// # Errors
     ///
-    /// `InvalidUse` unless the consumer was built with [`acks`](crate::ConsumerBuilder::acks), or on a second call.
+    /// `InvalidUse` unless the consumer was built with [`manual_acks`](crate::ConsumerBuilder::manual_acks), or on a second call.
     pub fn take_ack(&mut self) -> Result<Ack> {
         self.check_acks()?;
         Ok(Ack::of(self.segments.iter_mut().filter_map(|segment| segment.claim.take())))
@@ -86,7 +86,7 @@ impl Records {
         let none = || {
             Error::new(
                 ErrorKind::InvalidUse,
-                "these records have no acks: build the consumer with acks(), and take them once",
+                "these records have no acks: build the consumer with manual_acks(), and take them once",
             )
         };
         self.segments.iter().all(|segment| segment.claim.is_some()).then_some(()).ok_or_else(none)

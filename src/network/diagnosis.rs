@@ -27,7 +27,7 @@ const FAILURES_IN_A_MESSAGE: usize = 5;
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> ottla::Result<()> {
 /// # let cluster = ottla::testing::Cluster::start(3).await?;
 /// # let config = cluster.config();
-/// let diagnosis = ottla::diagnose(&config).await?;
+/// let diagnosis = ottla::diagnosis::diagnose(&config).await?;
 /// println!("{diagnosis}");
 /// assert!(diagnosis.is_healthy());
 /// # Ok(()) }

@@ -74,7 +74,7 @@ impl Processor {
         if !settings.is_set(keys::ACK_MAX_UNFINISHED_RECORDS) {
             cap = cap.max(busy.saturating_mul(2)).min(i32::MAX as usize);
         }
-        let builder = Consumer::builder(&self.config).group(&self.group).acks();
+        let builder = Consumer::builder(&self.config).group(&self.group).manual_acks();
         Ok(builder.max_unfinished_records(cap).rebalance_timeout(rebalance_timeout))
     }
 }
@@ -102,11 +102,11 @@ impl Running {
         let closed = loop {
             tokio::select! {
                 biased;
-                Some(event) = self.observer.events.next() => self.observer.see(event),
+                Some(event) = self.observer.events.recv() => self.observer.see(event),
                 closed = &mut closing => break closed,
             }
         };
-        while let Some(event) = self.observer.events.try_next() {
+        while let Some(event) = self.observer.events.try_recv() {
             self.observer.see(event);
         }
         self.pool.failure().map_or(polled.and(closed), Err)
@@ -121,7 +121,7 @@ impl Running {
                 biased;
                 _ = &mut shutdown => return Ok(()),
                 () = self.pool.failed() => return Ok(()),
-                Some(event) = self.observer.events.next() => self.observer.see(event),
+                Some(event) = self.observer.events.recv() => self.observer.see(event),
                 records = self.consumer.poll(wait) => batch_due = self.pool.add(records?.with_acks()?),
             }
         }

@@ -62,6 +62,18 @@ impl Producer {
     /// full, do not await each [`Delivery`] before the next send: keep them for later, or drop them and let
     /// [`flush`](Self::flush) report any failure.
     ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> ottla::Result<()> {
+    /// # use ottla::Record;
+    /// # let cluster = ottla::testing::Cluster::in_memory(1);
+    /// # let producer = ottla::Producer::builder(&cluster.config()).connect().await?;
+    /// let first = producer.send("orders", Record::new("placed").key("order-7")).await?;
+    /// producer.send("orders", Record::new("paid").key("order-7").header("source", "web")).await?;
+    /// producer.flush().await?;
+    /// assert_eq!(first.await?.offset(), Some(0));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// After an error from this call the record is not queued, and so not written.
     /// - `TooLarge`: it is past `max.request.size` or `buffer.memory`.

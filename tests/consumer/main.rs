@@ -92,7 +92,7 @@ async fn committed_offsets_keep_their_metadata_and_start_the_next_reader(bed: Be
     let mut events = third.events();
     third.assign([it])?;
     assert_eq!(next_offset(&mut third).await?, 8);
-    let mut events = std::iter::from_fn(|| events.try_next());
+    let mut events = std::iter::from_fn(|| events.try_recv());
     assert!(events.any(|event| matches!(event, ConsumerEvent::OffsetReset { from: Some(5), to: 8, .. })));
     Ok(())
 }
@@ -142,7 +142,7 @@ async fn a_recreated_topic_is_read_from_its_start(bed: Bed) -> Result {
     assert_eq!(next_offset(&mut consumer).await?, 0);
     // Without topic ids it shows only as an offset out of range.
     let is_told =
-        std::iter::from_fn(|| events.try_next()).any(|event| matches!(event, ConsumerEvent::TopicRecreated { .. }));
+        std::iter::from_fn(|| events.try_recv()).any(|event| matches!(event, ConsumerEvent::TopicRecreated { .. }));
     assert_eq!(is_told, has_release(&bed, 2, 8));
     Ok(())
 }

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use ottla::{Config, Consumer, Error, ErrorCode, ErrorKind, Origin, Problem, Producer, Record, Stage, admin::Admin};
+use ottla::{
+    Config, Consumer, Error, ErrorCode, ErrorKind, Producer, Record,
+    admin::Admin,
+    diagnosis::{Origin, Problem, Stage},
+};
 use support::Result;
 
 use crate::secured::{ClosedPort, Secured, assert_fails};
@@ -30,7 +34,7 @@ async fn a_closed_port_refuses() {
 }
 
 async fn a_working_listener_passes_every_stage(kafka: &Secured) -> Result {
-    let diagnosis = ottla::diagnose(&kafka.login("SASLTLS", "PLAIN", "alice", "alice-hunter2")).await?;
+    let diagnosis = ottla::diagnosis::diagnose(&kafka.login("SASLTLS", "PLAIN", "alice", "alice-hunter2")).await?;
     let [bootstrap, advertised] = diagnosis.attempts() else { panic!("{diagnosis}") };
     let stages = [Stage::Dns, Stage::Tcp, Stage::Tls, Stage::ApiVersions, Stage::Sasl, Stage::Metadata];
     assert_eq!([bootstrap.passed(), advertised.passed()], [stages; 2]);
@@ -140,7 +144,7 @@ async fn an_advertised_address_cannot_be_reached(kafka: &Secured) -> Result {
     assert_eq!(error.kind(), ErrorKind::Timeout);
     assert!(error.to_string().contains("advertised.listeners"), "{error}");
 
-    for diagnosis in [error.diagnosis().unwrap(), &ottla::diagnose(&config).await?] {
+    for diagnosis in [error.diagnosis().unwrap(), &ottla::diagnosis::diagnose(&config).await?] {
         let attempt = diagnosis.attempts().iter().find(|attempt| attempt.failure().is_some()).unwrap();
         assert_eq!(attempt.address(), kafka.closed_port.address());
         assert_eq!(attempt.failure().unwrap().problem(), Problem::AdvertisedUnreachable);

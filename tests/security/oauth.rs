@@ -9,7 +9,10 @@ use std::{
 };
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use ottla::{BoxError, Config, Metric, Problem, Producer, Record, Stage, Token, TokenProvider};
+use ottla::{
+    BoxError, Config, Metric, Producer, Record, Token, TokenProvider,
+    diagnosis::{Problem, Stage},
+};
 use support::Result;
 
 use crate::{

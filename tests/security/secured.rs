@@ -5,7 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ottla::{Config, Consumer, ErrorKind, Failure, Problem, Producer, Record, Stage, TopicPartition, admin::Admin};
+use ottla::{
+    Config, Consumer, ErrorKind, Producer, Record, TopicPartition,
+    admin::Admin,
+    diagnosis::{Failure, Problem, Stage},
+};
 use support::{Bed, Builder, Kafka, PATIENCE, Result};
 use tokio::net::TcpSocket;
 
@@ -90,7 +94,8 @@ impl Secured {
         let secured = Self { bed, files, java_dumps, closed_port };
         // The last users to be made reach the broker a moment later.
         let scram = secured.login("SASL", "SCRAM-SHA-512", "alice", "alice-hunter2");
-        support::wait_until("the SCRAM users", async || ottla::diagnose(&scram).await.unwrap().is_healthy()).await;
+        support::wait_until("the SCRAM users", async || ottla::diagnosis::diagnose(&scram).await.unwrap().is_healthy())
+            .await;
         secured
     }
 
@@ -156,7 +161,7 @@ pub async fn consume(config: &Config, topic: &str, count: usize) -> Result<Vec<V
 /// Checks that the report and `connect` both find `problem`, and that the error says all of `words`.
 pub async fn assert_fails(config: &Config, stage: Stage, problem: Problem, words: &[&str]) {
     let is_expected = |failure: &Failure| (failure.stage(), failure.problem()) == (stage, problem);
-    let report = ottla::diagnose(config).await.unwrap();
+    let report = ottla::diagnosis::diagnose(config).await.unwrap();
     assert!(report.failures().next().is_some_and(is_expected), "not {problem:?}: {report}");
 
     // What cannot heal fails long before its deadline. Otherwise the deadline grows until a slow machine meets it.

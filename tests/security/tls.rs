@@ -2,7 +2,11 @@
 
 use std::fs;
 
-use ottla::{Config, ErrorKind, Problem, Stage, admin::Admin};
+use ottla::{
+    Config, ErrorKind,
+    admin::Admin,
+    diagnosis::{Problem, Stage},
+};
 use support::Result;
 
 use crate::{

@@ -1,12 +1,12 @@
 //! `ottla doctor`.
 
-use ottla::{Attempt, Config};
+use ottla::{Config, diagnosis::Attempt};
 use serde_json::{Value, json};
 
 use crate::{Result, output::Output};
 
 pub async fn run(config: &Config, out: &mut Output) -> Result {
-    let diagnosis = ottla::diagnose(config).await?;
+    let diagnosis = ottla::diagnosis::diagnose(config).await?;
     if out.json {
         let attempts = Vec::from_iter(diagnosis.attempts().iter().map(fields));
         out.json_line(&json!({ "healthy": diagnosis.is_healthy(), "attempts": attempts }));

@@ -17,7 +17,8 @@ use crate::{error::BoxError, types::TopicPartition};
 ///
 /// ```
 /// use std::collections::BTreeMap;
-/// use ottla::{Assignor, BoxError, GroupSubscription, MemberAssignment, MemberSubscription, TopicPartition};
+/// use ottla::assignor::{Assignor, GroupSubscription, MemberAssignment, MemberSubscription};
+/// use ottla::{BoxError, TopicPartition};
 ///
 /// /// One member reads all of a topic, and the others stand by.
 /// struct Failover;

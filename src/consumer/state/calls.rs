@@ -10,7 +10,7 @@ use crate::{
         events::{ConsumerEvent, MemberState},
         records::Records,
     },
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Recovery, Result},
     metrics::Metric,
     types::{GroupMetadata, TopicPartition},
 };
@@ -231,7 +231,7 @@ impl State {
         }
     }
 
-    pub(in crate::consumer) fn lag(&self, name: &TopicPartition) -> Option<u64> {
+    pub(in crate::consumer) fn lag(&self, name: &TopicPartition) -> Option<i64> {
         self.common.partitions.get(name)?.lag()
     }
 
@@ -266,7 +266,7 @@ impl State {
 
 fn commit_after(loss: Error) -> Error {
     let lost = loss.context("cannot commit, as the partitions are lost and their last records will be read again");
-    lost.with_kind(ErrorKind::NotAssigned).with_recovery(crate::Recovery::GiveUp)
+    lost.with_kind(ErrorKind::NotAssigned).with_recovery(Recovery::GiveUp)
 }
 
 fn invalid(message: impl std::fmt::Display) -> Error {

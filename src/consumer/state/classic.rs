@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     consumer::assignor::Assignors,
-    error::{Error, ErrorCode, Result},
+    error::{Error, ErrorCode, Recovery, Result},
     protocol::consumer_protocol::{decode_assignment, decode_subscription},
     protocol::messages::{join_group_response::JoinGroupResponseMember, leave_group_request::MemberIdentity, *},
     types::TopicPartition,
@@ -317,7 +317,7 @@ fn partition_count(cx: &Context, topic: &str) -> i32 {
 fn check(cx: &Context, code: ErrorCode, action: &str) -> Result<()> {
     let group = cx.options.group_id.as_deref().unwrap_or_default();
     code.check(format_args!("cannot {action} group {group:?}")).map_err(|error: Error| match code {
-        ErrorCode::REBALANCE_IN_PROGRESS => error.with_recovery(crate::Recovery::Retry),
+        ErrorCode::REBALANCE_IN_PROGRESS => error.with_recovery(Recovery::Retry),
         ErrorCode::INCONSISTENT_GROUP_PROTOCOL => {
             error.advice("No assignor in partition.assignment.strategy is one that all other members have")
         }

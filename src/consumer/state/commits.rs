@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     consumer::events::ConsumerEvent,
-    error::{Error, ErrorCode, ErrorKind, Result},
+    error::{Error, ErrorCode, ErrorKind, Recovery, Result},
     metrics::Metric,
     network::PerPartition,
     types::{GroupMetadata, OffsetAndMetadata, TopicPartition},
@@ -268,7 +268,7 @@ impl Commit {
             Some(last) => last.context(format_args!("{what}; last failure")),
             None => Error::new(ErrorKind::Timeout, what),
         };
-        let error = error.with_kind(ErrorKind::Timeout).with_recovery(crate::Recovery::Retry);
+        let error = error.with_kind(ErrorKind::Timeout).with_recovery(Recovery::Retry);
         self.refusal.get_or_insert(error.maybe_written(self.was_sent));
         self.offsets.clear();
     }
@@ -299,9 +299,7 @@ pub(super) fn stale(name: &TopicPartition, cause: Option<&Error>) -> Error {
     let what =
         format!("cannot commit {name}: this consumer no longer holds it under the assignment that it was read in");
     match cause {
-        Some(cause) => {
-            cause.clone().context(what).with_kind(ErrorKind::NotAssigned).with_recovery(crate::Recovery::GiveUp)
-        }
+        Some(cause) => cause.clone().context(what).with_kind(ErrorKind::NotAssigned).with_recovery(Recovery::GiveUp),
         None => Error::new(ErrorKind::NotAssigned, what),
     }
     .with_partition(name)

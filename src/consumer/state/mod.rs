@@ -47,7 +47,7 @@ use self::{
 };
 use super::{acks::Window, assignor::Assignors};
 use crate::{
-    error::{Error, ErrorCode, Result},
+    error::{Error, ErrorCode, ErrorKind, Result},
     metrics::Metric,
     network::{Metadata, PerPartition},
     protocol::messages::FetchResponse,
@@ -173,7 +173,7 @@ impl State {
     fn step(&mut self) {
         let common = &mut self.common;
         if self.closing.is_some_and(|at| common.cx.due(at)) {
-            let cause = Error::new(crate::ErrorKind::Timeout, "the consumer could not finish closing in time");
+            let cause = Error::new(ErrorKind::Timeout, "the consumer could not finish closing in time");
             common.commits.give_up(&mut common.cx, &cause);
             if !common.partitions.is_empty() {
                 common.lose(&cause);
@@ -194,7 +194,7 @@ impl State {
 
     pub(super) fn update_gauges(&self) {
         let Common { cx, partitions, .. } = &self.common;
-        let lag = partitions.iter().filter_map(|(_, partition)| partition.lag()).fold(0, u64::saturating_add);
+        let lag = partitions.iter().filter_map(|(_, partition)| partition.lag()).fold(0, i64::saturating_add) as u64;
         cx.meter.set(Metric::Lag, lag);
         cx.meter.set(Metric::AssignedPartitions, partitions.len() as u64);
         cx.meter.set(Metric::BufferBytes, self.fetcher.bytes_in_use() as u64);

@@ -282,8 +282,8 @@ impl Partition {
         Some(unfinished.filter(|unfinished| unfinished.offset < position.offset).unwrap_or(position))
     }
 
-    pub(super) fn lag(&self) -> Option<u64> {
-        Some(self.end?.saturating_sub(self.position()?.offset).max(0) as u64)
+    pub(super) fn lag(&self) -> Option<i64> {
+        Some(self.end?.saturating_sub(self.position()?.offset).max(0))
     }
 
     pub(super) fn is_flowing(&self) -> bool {

@@ -7,7 +7,7 @@ async fn acks(consumer: &mut Consumer) -> Vec<Ack> {
 #[tokio::test(start_paused = true)]
 async fn the_commit_stops_at_the_first_unfinished_record() {
     let cluster = cluster(1, 1, 5);
-    let mut consumer = subscribed(member(&cluster, Kind::Eager).acks());
+    let mut consumer = subscribed(member(&cluster, Kind::Eager).manual_acks());
     let mut acks = Vec::from_iter(acks(&mut consumer).await.into_iter().map(Some));
     for (finished, expected) in [(4, 0), (0, 1), (2, 1), (1, 3), (3, 5)] {
         acks[finished].take().unwrap().done();
@@ -22,7 +22,7 @@ async fn at_the_cap_poll_hands_out_nothing_and_the_member_stays() {
         [|it: ConsumerBuilder| it.max_unfinished_records(6), |it: ConsumerBuilder| it.max_unfinished_bytes(6 * 8)]
     {
         let cluster = cluster(1, 2, 4);
-        let mut consumer = subscribed(builder(member(&cluster, Kind::Eager).acks().max_poll_interval(MINUTE)));
+        let mut consumer = subscribed(builder(member(&cluster, Kind::Eager).manual_acks().max_poll_interval(MINUTE)));
         let mut records = consumer.poll(MINUTE).await.unwrap();
         assert_eq!((records.len(), read_for(&mut consumer, 10 * MINUTE).await.len()), (6, 0));
         let ack = records.take_ack().unwrap();
@@ -37,7 +37,7 @@ async fn at_the_cap_poll_hands_out_nothing_and_the_member_stays() {
 #[tokio::test(start_paused = true)]
 async fn a_dropped_ack_is_reported_and_no_commit_passes_it() {
     let cluster = cluster(1, 1, 3);
-    let mut consumer = subscribed(member(&cluster, Kind::Eager).acks());
+    let mut consumer = subscribed(member(&cluster, Kind::Eager).manual_acks());
     let mut held = acks(&mut consumer).await;
     drop(held.remove(1));
     held.into_iter().for_each(Ack::done);
@@ -54,7 +54,7 @@ async fn a_dropped_ack_is_reported_and_no_commit_passes_it() {
 #[tokio::test(start_paused = true)]
 async fn an_ack_from_an_earlier_assignment_changes_nothing() {
     let cluster = cluster(1, 1, 3);
-    let mut consumer = subscribed(member(&cluster, Kind::ServerSide).acks());
+    let mut consumer = subscribed(member(&cluster, Kind::ServerSide).manual_acks());
     let old = acks(&mut consumer).await;
     cluster.evict_member(GROUP, &cluster.members(GROUP)[0]);
     let new = acks(&mut consumer).await;
@@ -67,7 +67,7 @@ async fn an_ack_from_an_earlier_assignment_changes_nothing() {
 #[tokio::test(start_paused = true)]
 async fn close_drains_until_its_deadline_and_reports_what_may_repeat() {
     let cluster = cluster(1, 1, 3);
-    let mut consumer = subscribed(member(&cluster, Kind::Cooperative).acks().drain_timeout(20 * SECOND));
+    let mut consumer = subscribed(member(&cluster, Kind::Cooperative).manual_acks().drain_timeout(20 * SECOND));
     let (mut events, start) = (consumer.events(), runtime::now());
     let mut held = acks(&mut consumer).await;
     let finish_one = async {

@@ -110,7 +110,7 @@ fn committed(cluster: &Cluster, number: i32) -> Option<i64> {
 fn news(events: &mut Events) -> Vec<ConsumerEvent> {
     let routine =
         |event: &_| matches!(event, ConsumerEvent::Retrying { .. } | ConsumerEvent::OffsetReset { from: None, .. });
-    std::iter::from_fn(|| events.try_next()).filter(|event| !routine(event)).collect()
+    std::iter::from_fn(|| events.try_recv()).filter(|event| !routine(event)).collect()
 }
 
 #[track_caller]

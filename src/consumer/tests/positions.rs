@@ -119,7 +119,7 @@ async fn each_reset_policy_applies_and_is_reported() {
         let mut consumer = assigned(builder(&cluster).offset_reset(policy), 1);
         let mut events = consumer.events();
         assert_eq!(consumer.position(&partition(0)).await.unwrap(), start);
-        assert!(matches!(events.try_next(), Some(ConsumerEvent::OffsetReset { from: None, to, .. }) if to == start));
+        assert!(matches!(events.try_recv(), Some(ConsumerEvent::OffsetReset { from: None, to, .. }) if to == start));
         consumer.seek(&partition(0), 99).unwrap();
         read_for(&mut consumer, SECOND).await;
         assert!(

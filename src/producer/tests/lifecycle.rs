@@ -148,7 +148,10 @@ fn handles_and_futures_can_cross_threads() {
     _ = |producer: Producer, transaction: Transaction, token: PreparedTransaction, record: Record<'_>| {
         sendable((producer.send("", record.clone()), producer.send_all("", &[], &mut Vec::new()), producer.close()));
         sendable((producer.begin_transaction(), producer.commit_prepared(&token), producer.send_as("", "", "")));
-        sendable((transaction.send("", record), transaction.send_offsets([], &crate::GroupMetadata::new(""))));
+        sendable((
+            transaction.send("", record),
+            transaction.send_offsets([(crate::TopicPartition::new("t", 0), 0)], &crate::GroupMetadata::new("")),
+        ));
         sendable((transaction.commit(), transaction.abort()));
         sendable(transaction.prepare());
     };

@@ -141,10 +141,11 @@ impl Transaction {
     /// Once polled, the offsets are part of the transaction, and a commit waits for them.
     pub async fn send_offsets(
         &self,
-        offsets: impl IntoIterator<Item = (TopicPartition, OffsetAndMetadata)>,
+        offsets: impl IntoIterator<Item = (TopicPartition, impl Into<OffsetAndMetadata>)>,
         group: &GroupMetadata,
     ) -> Result<()> {
-        let job = Offsets { group: group.clone(), offsets: offsets.into_iter().collect(), outcome: OnceLock::new() };
+        let offsets = offsets.into_iter().map(|(partition, offset)| (partition, offset.into())).collect();
+        let job = Offsets { group: group.clone(), offsets, outcome: OnceLock::new() };
         let (shared, job) = (self.producer.shared(), Arc::new(job));
         let admitted =
             shared.update(|state| transactions(state)?.add_offsets(self.serial, job.clone(), runtime::now()));
