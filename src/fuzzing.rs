@@ -85,7 +85,7 @@ pub fn groups(input: &[u8]) {
     for name in ["range", "roundrobin", "sticky", "cooperative-sticky"] {
         let mut assignors = Assignors::new(&[name.into()], Vec::new()).unwrap();
         black_box(assignors.accept(name, Bytes::copy_from_slice(input), 1).is_ok());
-        for share in assignors.assign(name, &members, &counts).unwrap_or_default() {
+        for share in assignors.assign(name, &members, &counts).unwrap_or_default().0 {
             assignors.accept(name, share.assignment, 1).unwrap();
         }
     }

@@ -62,10 +62,10 @@ const _: fn(Config, String, Vec<TopicPartition>) = |config, name, all| {
         _ = admin.delete_topics(names).await;
         _ = admin.end_offsets(all.clone(), IsolationLevel::ReadCommitted).await;
         _ = admin.delete_records([(one.clone(), 1)]).await;
-        admin.list_groups().await?;
+        _ = admin.list_groups().await?;
         _ = admin.describe_groups(names).await;
         _ = admin.delete_groups(names).await;
-        admin.list_group_offsets(&name).await?;
+        _ = admin.list_group_offsets(&name).await?;
         _ = admin.alter_group_offsets(&name, [(one.clone(), 1)]).await;
         _ = admin.delete_group_offsets(&name, all.iter().cloned()).await;
         _ = admin.reset_group_offsets(&name, all.clone(), ResetTo::Earliest).await;

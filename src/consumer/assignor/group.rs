@@ -177,14 +177,19 @@ impl GroupSubscription {
     }
 
     /// Takes out of `shares` what another member may still be reading. That member revokes it and joins again.
-    pub(super) fn hold_back_owned(&self, shares: &mut BTreeMap<String, MemberAssignment>) {
+    /// Returns whether there was any.
+    pub(super) fn hold_back_owned(&self, shares: &mut BTreeMap<String, MemberAssignment>) -> bool {
         let owners = owners(self.members.iter().map(|member| (&member.owned[..], member.generation)));
+        let mut any = false;
         for (id, share) in shares {
+            let before = share.partitions.len();
             share.partitions.retain(|partition| match owners.get(partition) {
                 Some(&(_, owner)) => owner.is_some_and(|owner| self.members[owner].id == *id),
                 None => true,
             });
+            any |= share.partitions.len() < before;
         }
+        any
     }
 }
 

@@ -95,13 +95,13 @@ impl Assignors {
         Ok(topics)
     }
 
-    /// The leader's part: one assignment for each member.
+    /// The leader's part: one assignment for each member, and whether some partitions wait for their owners to let go.
     pub(crate) fn assign(
         &mut self,
         protocol: &str,
         members: &[JoinGroupResponseMember],
         partition_counts: &BTreeMap<String, i32>,
-    ) -> Result<Vec<SyncGroupRequestAssignment>> {
+    ) -> Result<(Vec<SyncGroupRequestAssignment>, bool)> {
         let offer = self.chosen(protocol)?;
         let members = members.iter().map(read_member).collect::<Result<Vec<_>>>()?;
         let group = GroupSubscription::new(members, partition_counts.clone());
@@ -109,9 +109,7 @@ impl Assignors {
             .call(|assignor| assignor.assign(&group))?
             .and_then(|shares| Ok(group.check(&shares).map(|()| shares)?))
             .map_err(|cause| Error::from_application(format_args!("assignor {protocol}"), cause))?;
-        if offer.cooperative {
-            group.hold_back_owned(&mut shares);
-        }
+        let holds_back = offer.cooperative && group.hold_back_owned(&mut shares);
         let assignments = group.members().iter().map(|member| {
             let share = shares.remove(member.id()).unwrap_or_default();
             let assigned_partitions = assigned_by_topic(&share.partitions);
@@ -121,7 +119,7 @@ impl Assignors {
                 assignment: encode_assignment(&assignment)?,
             })
         });
-        assignments.collect()
+        Ok((assignments.collect::<Result<_>>()?, holds_back))
     }
 
     /// Every member's part: reads what the leader gave it.

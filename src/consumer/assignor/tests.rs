@@ -46,7 +46,7 @@ fn rebalance(peers: &mut [Peer], counts: &[i32]) -> Result<usize> {
     }));
     let protocol = peers[0].join().name;
     let mut taken = 0;
-    for share in peers[0].assignors.assign(&protocol, &members, &counts)? {
+    for share in peers[0].assignors.assign(&protocol, &members, &counts)?.0 {
         let peer = peers.iter_mut().find(|peer| peer.id == share.member_id).unwrap();
         let owned = peer.assignors.accept(&protocol, share.assignment, generation)?;
         taken += peer.owned.difference(&owned).count();

@@ -41,6 +41,9 @@ pub(super) struct Classic {
     assigned_from: BTreeMap<String, i32>,
     /// A static member that is back as the leader, of an assignment that it has not seen.
     has_inherited_lead: bool,
+    /// As leader: when to start the round that hands out what the last one held back. The former owner starts it
+    /// as a rule, but a static one that restarts first is given its share again and knows nothing of the rest.
+    next_round_by: Option<Instant>,
     next_heartbeat: Option<Instant>,
     heartbeat_pause: Duration,
 }
@@ -70,6 +73,7 @@ impl Classic {
             claimed: BTreeSet::new(),
             assigned_from: BTreeMap::new(),
             has_inherited_lead: false,
+            next_round_by: None,
             next_heartbeat: None,
             heartbeat_pause: Duration::ZERO,
         }
@@ -112,7 +116,7 @@ impl Classic {
             || (self.member_id.is_empty() && common.cx.options.instance_id.as_ref().is_some_and(was_leader));
         (self.member_id, self.generation) = (reply.member_id, reply.generation_id);
         self.assignor = reply.protocol_name.unwrap_or_default();
-        self.round = Round::Sync;
+        (self.round, self.next_round_by) = (Round::Sync, None);
         if reply.leader == self.member_id && !self.has_inherited_lead {
             let topics = Assignors::subscribed_topics(&reply.members)?;
             common.subscription.watch_group(topics.clone());
@@ -127,7 +131,10 @@ impl Classic {
         let mut assignments = Vec::new();
         if let Round::Lead { members, topics } = std::mem::replace(&mut self.round, Round::Sync) {
             self.assigned_from = topics.iter().map(|topic| (topic.clone(), partition_count(cx, topic))).collect();
-            assignments = self.assignors.assign(&self.assignor, &members, &self.assigned_from)?;
+            let holds_back;
+            (assignments, holds_back) = self.assignors.assign(&self.assignor, &members, &self.assigned_from)?;
+            let any_static = members.iter().any(|member| member.group_instance_id.is_some());
+            self.next_round_by = (holds_back && any_static).then(|| cx.now + cx.options.session_timeout);
         }
         Ok(GroupRequest::Sync(SyncGroupRequest {
             group_id: cx.options.group_id.clone().unwrap_or_default(),
@@ -159,7 +166,7 @@ impl Classic {
         Ok(())
     }
 
-    /// Partitions that were added while the leader was away belong to nobody, and only the leader can mend that.
+    /// Partitions that were held back, or added while the leader was away, belong to nobody. Only it can mend that.
     fn take_over_lead(&mut self, common: &mut Common, reply: DescribeGroupsResponse) -> Result<()> {
         let group = reply.groups.into_iter().next().unwrap_or_default();
         check(&common.cx, group.error_code, "describe")?;
@@ -171,7 +178,7 @@ impl Classic {
             }
             for topic in decode_assignment(member.member_assignment)?.assigned_partitions {
                 let count = self.assigned_from.entry(topic.topic).or_default();
-                *count = topic.partitions.iter().fold(*count, |count, number| count.max(number.saturating_add(1)));
+                *count = count.saturating_add(topic.partitions.len() as i32);
             }
         }
         common.subscription.watch_group(self.assigned_from.keys().cloned().collect());
@@ -238,6 +245,9 @@ impl Protocol for Classic {
             } else if self.assigned_from.iter().any(|(topic, &count)| partition_count(cx, topic) != count) {
                 self.rejoin = Some("the number of partitions has changed");
             }
+        }
+        if self.next_round_by.is_some_and(|at| cx.due(at)) {
+            self.rejoin.get_or_insert("some partitions still have no owner");
         }
         self.claimed.retain(|partition| !handover.target().contains(partition));
         if !self.claimed.is_empty() && self.claimed.iter().all(|partition| partitions.get(partition).is_none()) {

@@ -59,6 +59,10 @@ impl Commits {
         self.queue.is_empty()
     }
 
+    pub(super) fn is_awaited(&self) -> bool {
+        self.queue.iter().any(|commit| commit.waiter.as_ref().is_some_and(|waiter| !waiter.is_closed()))
+    }
+
     pub(super) fn is_in_flight(&self) -> bool {
         self.sent_up_to.is_some()
     }

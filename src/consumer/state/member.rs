@@ -73,6 +73,9 @@ pub(super) struct Member {
     confirmed_at: Instant,
     /// `None` while a poll is under way.
     pub(super) away_since: Option<Instant>,
+    /// Until when a rebalance kept the application waiting for a commit; `None` while one does. That time is the
+    /// group's doing, and evicting the member for it would start the next rebalance.
+    excused_until: Option<Instant>,
     /// A member joins only for an application that polls.
     pub(super) has_polled: bool,
     /// Why the partitions were last lost.
@@ -108,6 +111,7 @@ impl Member {
             retry,
             confirmed_at: now,
             away_since: None,
+            excused_until: Some(now),
             has_polled: false,
             loss: None,
         }
@@ -172,7 +176,9 @@ impl Member {
         let since = self.away_since.into_iter().chain(common.handover.callback_started()).min().unwrap_or(cx.now);
         let session = self.protocol.session_timeout(cx);
         let in_session = self.protocol.identity().1 >= 0 && !self.in_flight.as_ref().is_some_and(|it| it.is_held);
-        if cx.due(since + cx.options.max_poll_interval) {
+        let is_excused = !self.protocol.is_settled() && common.commits.is_awaited();
+        self.excused_until = (!is_excused).then(|| self.excused_until.unwrap_or(cx.now));
+        if self.excused_until.is_some_and(|until| cx.due(since.max(until) + cx.options.max_poll_interval)) {
             let cause = away_too_long(cx, since);
             self.start_leaving(cx, "the application did not poll in time");
             common.lose(&cause);

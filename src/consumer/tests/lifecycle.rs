@@ -151,10 +151,11 @@ async fn a_missing_topic_is_created_only_if_that_is_allowed() {
 async fn an_idle_member_sends_only_heartbeats_and_long_fetches() {
     for kind in KINDS {
         let cluster = cluster(1, 3, 1);
+        cluster.configure(|settings| settings.heartbeat_interval = 3 * SECOND);
         let mut consumer = subscribed(member(&cluster, kind).auto_commit(true));
         read_for(&mut consumer, MINUTE).await;
         let before = consumer.metrics().get(Metric::Requests);
         read_for(&mut consumer, MINUTE).await;
-        assert!(consumer.metrics().get(Metric::Requests) - before <= 2 * 120 + 5, "{kind:?}");
+        assert!(consumer.metrics().get(Metric::Requests) - before <= 120 + 20 + 5, "{kind:?}");
     }
 }

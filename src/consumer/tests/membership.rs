@@ -172,6 +172,51 @@ async fn a_static_leader_notices_partitions_that_were_added_while_it_was_away() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_partition_finds_an_owner_though_its_static_one_restarts_while_giving_it_up() {
+    for restarter_leads in [false, true] {
+        let cluster = cluster(1, 6, 1);
+        let start = |id| subscribed(member(&cluster, Kind::Cooperative).group_instance_id(id));
+        let mut others = Vec::from_iter((!restarter_leads).then(|| in_background(start("leader"), 5 * MINUTE)));
+        runtime::sleep(10 * SECOND).await;
+        let mut restarter = start("restarter");
+        read_for(&mut restarter, 20 * SECOND).await;
+
+        // Away from poll, it cannot let go of what the newcomer is to get. Then it dies, and so never joins again.
+        others.push(in_background(start("newcomer"), 5 * MINUTE - 30 * SECOND));
+        runtime::sleep(10 * SECOND).await;
+        let cut_off = cluster.intercept::<JoinGroupRequest>(|_| Action::Close);
+        drop(restarter);
+        runtime::sleep(10 * SECOND).await;
+        cut_off.remove();
+        others.push(in_background(start("restarter"), 4 * MINUTE));
+
+        let mut held = Vec::new();
+        for member in futures_util::future::join_all(others).await {
+            held.extend(member.unwrap().0.assignment());
+        }
+        assert_eq!(held.len(), 6, "{restarter_leads}: {held:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_that_waits_for_a_slow_rebalance_does_not_count_as_time_away_from_poll() {
+    let cluster = cluster(1, 1, 1);
+    let builder = member(&cluster, Kind::Cooperative).max_poll_interval(10 * SECOND).rebalance_timeout(MINUTE);
+    let mut consumer = subscribed(builder);
+    offsets(&mut consumer).await;
+    cluster.on_next::<JoinGroupRequest>(Action::DelayReply(25 * SECOND));
+    let joins = cluster.seen::<JoinGroupRequest>().len();
+    cluster.create_topic("more", 1).unwrap();
+    consumer.subscribe([TOPIC, "more"]).unwrap();
+    cluster.wait_for::<JoinGroupRequest>(joins + 1).await;
+
+    consumer.commit_sync().await.unwrap();
+    assert_eq!((committed(&cluster, 0), consumer.metrics().get(Metric::PartitionsLost)), (Some(1), 0));
+    runtime::sleep(11 * SECOND).await;
+    assert_eq!(consumer.metrics().get(Metric::PartitionsLost), 1, "the limit holds again");
+}
+
+#[tokio::test(start_paused = true)]
 async fn of_two_members_with_one_instance_id_one_is_fenced_for_good() {
     for kind in KINDS {
         let cluster = cluster(1, 1, 0);

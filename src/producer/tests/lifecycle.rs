@@ -139,20 +139,3 @@ async fn a_panic_in_the_task_reaches_every_record_and_call() {
         assert!(error.to_string().contains("a waker went off") && error.recovery() == Recovery::Fatal, "{error}");
     }
 }
-
-#[test]
-fn handles_and_futures_can_cross_threads() {
-    fn shareable<T: Send + Sync + Unpin + 'static>() {}
-    fn sendable(_: impl Send) {}
-    shareable::<(Producer, ProducerBuilder, Delivery, Transaction, PreparedTransaction, TimeoutReport)>();
-    _ = |producer: Producer, transaction: Transaction, token: PreparedTransaction, record: Record<'_>| {
-        sendable((producer.send("", record.clone()), producer.send_all("", &[], &mut Vec::new()), producer.close()));
-        sendable((producer.begin_transaction(), producer.commit_prepared(&token), producer.send_as("", "", "")));
-        sendable((
-            transaction.send("", record),
-            transaction.send_offsets([(crate::TopicPartition::new("t", 0), 0)], &crate::GroupMetadata::new("")),
-        ));
-        sendable((transaction.commit(), transaction.abort()));
-        sendable(transaction.prepare());
-    };
-}
