@@ -119,7 +119,7 @@ async fn five_timeouts_read_differently(bed: &Bed) -> Result {
 
     let quota =
         "--alter --entity-type clients --entity-name greedy --add-config producer_byte_rate=1000 --bootstrap-server";
-    output(tool("kafka.admin.ConfigCommand").args(quota.split(' ')).arg(bed.bootstrap_servers())).await;
+    output(tool("org.apache.kafka.tools.ConfigCommand").args(quota.split(' ')).arg(bed.bootstrap_servers())).await;
     let greedy = warmed_up(impatient().set("client.id", "greedy"), lone).await;
     let throttled =
         wait_for("the quota", async || greedy.send(lone, Record::new(&[0; 200_000])).await.unwrap().await.err()).await;

@@ -306,7 +306,7 @@ impl Shared {
             ..Conditions::default()
         };
         let trail = Trail { partition: None, records, origin, history: Default::default(), conditions };
-        let headline = format_args!("no partitions of topic {topic:?} were found within {}", self.block_limit().1);
+        let headline = format_args!("no partitions of topic {topic:?} were found: {} passed", self.block_limit().1);
         self.network.explain(trail.error(ErrorKind::Timeout, headline, runtime::now(), &metadata))
     }
 
