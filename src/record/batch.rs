@@ -186,7 +186,7 @@ pub(crate) fn sequence_after(sequence: i32, records: i32) -> i32 {
 }
 
 fn crc(batch: &[u8]) -> u32 {
-    crc32c::crc32c(&batch[at::ATTRIBUTES..])
+    crc_fast::crc32_iscsi(&batch[at::ATTRIBUTES..])
 }
 
 #[inline]

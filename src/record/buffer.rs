@@ -14,6 +14,9 @@ use bytes::Bytes;
 /// Bounds the search for a buffer of the right size.
 const MAX_IDLE_BUFFERS: usize = 1024;
 
+const CACHE_LINE: usize = 64;
+const STRETCH: usize = 16 * CACHE_LINE;
+
 /// Keeps the buffers that were dropped last, up to a number of bytes.
 #[derive(Clone)]
 pub(crate) struct BufferPool(Arc<Mutex<Idle>>);
@@ -95,6 +98,18 @@ impl Buffer {
     #[inline]
     pub(super) fn advance(&mut self, written: usize) {
         self.len += written;
+    }
+
+    /// Brings the next stretch of room into the cache, if the last `written` bytes have begun a new stretch.
+    ///
+    /// A recycled buffer is cold, and the producer's lock waits for each record's writes to land. Written together
+    /// like this, the lines miss the cache side by side instead of one after the other.
+    #[inline]
+    pub(super) fn warm_ahead(&mut self, written: usize) {
+        if self.len % STRETCH < written && written < STRETCH {
+            let next = self.bytes.chunks_mut(STRETCH).nth(self.len / STRETCH + 1).unwrap_or_default();
+            next.iter_mut().step_by(CACHE_LINE).for_each(|byte| *byte = 0);
+        }
     }
 
     pub(super) fn set_capacity(&mut self, capacity: usize) {

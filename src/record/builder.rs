@@ -88,6 +88,7 @@ impl BatchBuilder {
         }
 
         self.buffer.advance(size);
+        self.buffer.warm_ahead(size);
         self.count += 1;
         self.max_timestamp = self.max_timestamp.max(record.timestamp);
         Some(index as u32)

@@ -26,7 +26,7 @@ pub(super) fn put(out: &mut [u8], mut at: usize, value: i64) -> usize {
 }
 
 /// Writes a length, -1 for null, and then the bytes.
-#[inline]
+#[inline(always)]
 pub(super) fn put_field(out: &mut [u8], at: usize, field: Option<&[u8]>) -> usize {
     let Some(bytes) = field else { return put(out, at, -1) };
     let at = put(out, at, bytes.len() as i64);

@@ -46,7 +46,7 @@ keys! {
         "The most bytes in one fetch. A larger first batch is still returned.";
     MAX_PARTITION_FETCH_BYTES: usize = "max.partition.fetch.bytes" | "fetch.message.max.bytes", Number(0..=INT_MAX),
         "1048576", "The most bytes of one partition in one fetch. A larger first batch is still returned.";
-    FETCH_BUFFER_BYTES: usize = "fetch.buffer.bytes", Number(1024..=INT_MAX), "33554432",
+    FETCH_BUFFER_BYTES: usize = "fetch.buffer.bytes", Number(1024..=INT_MAX), "16777216",
         "The memory for fetches in flight and records not yet handed out, over all partitions. One larger batch still gets through.";
     MAX_DECOMPRESSED_BATCH_BYTES: usize = "max.decompressed.batch.bytes", Number(1..=INT_MAX), "134217728",
         "A batch that decompresses to more than this is an error.";
