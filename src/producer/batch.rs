@@ -146,7 +146,9 @@ impl Batch {
                 headers: &record.headers.collect::<Vec<_>>(),
             });
         }
-        let mut half = |builder: BatchBuilder, skipped: u32| -> Result<Self> {
+        let mut half = |mut builder: BatchBuilder, skipped: u32| -> Result<Self> {
+            // A split cannot wait for room in the budget, so it takes no more than it must.
+            builder.set_capacity(builder.size());
             let id = BatchId(self.id.0, self.id.1 + skipped);
             let mut half = Self::new(id, self.slot, builder, Promise::default(), self.origin);
             half.history = self.history.clone();

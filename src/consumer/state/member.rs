@@ -263,6 +263,10 @@ impl Member {
         });
         if let Err(error) = &outcome {
             common.coordinator.note_failure(&mut common.cx, request.node, error);
+            // A coordinator that hands the group on kept the session alive until now, and the next starts it anew.
+            if request.is_held && error.code() == Some(ErrorCode::NOT_COORDINATOR) {
+                self.confirmed_at += common.cx.now - request.sent_at;
+            }
         }
         match (outcome, &self.phase) {
             (Err(error), Phase::Leaving { .. }) if error.is_retriable() => self.retry.back_off(&common.cx),

@@ -217,6 +217,21 @@ async fn a_commit_that_waits_for_a_slow_rebalance_does_not_count_as_time_away_fr
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_coordinator_that_moves_late_in_a_long_rebalance_costs_no_partitions() {
+    let cluster = cluster(2, 2, 0);
+    let waiting = in_background(subscribed(member(&cluster, Kind::Cooperative)), 3 * MINUTE);
+    // An eager member holds the rebalance up for as long as it stays away from poll.
+    let mut slow =
+        subscribed(builder(&cluster).group(GROUP).set("partition.assignment.strategy", "cooperative-sticky,range"));
+    read_for(&mut slow, 20 * SECOND).await;
+    let _newcomer = in_background(subscribed(member(&cluster, Kind::Cooperative)), 3 * MINUTE);
+    runtime::sleep(MINUTE).await;
+    cluster.move_coordinator(GROUP, 3 - cluster.coordinator(GROUP));
+    read_for(&mut slow, MINUTE).await;
+    assert_eq!(waiting.await.unwrap().0.metrics().get(Metric::PartitionsLost), 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn of_two_members_with_one_instance_id_one_is_fenced_for_good() {
     for kind in KINDS {
         let cluster = cluster(1, 1, 0);

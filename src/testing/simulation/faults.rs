@@ -92,6 +92,9 @@ impl Fault {
         }
         let rarity = dice.roll(2..6);
         possible.retain(|&fault| dice.one_in(if fault == Restarts { 2 } else { rarity }));
+        // A seek to a bare offset has no leader epoch, so no client could notice a truncation below it.
+        let truncates = possible.contains(&Truncation);
+        possible.retain(|&fault| fault != Seeks || !truncates);
         possible
     }
 }

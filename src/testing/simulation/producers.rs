@@ -139,7 +139,8 @@ impl<'a> Writing<'a> {
             None => world.call(MAX_BLOCK, "send", self.producer.send(INPUT, record)).await,
         };
         let used = self.producer.metrics().get(Metric::BufferBytes);
-        if used > self.buffer_memory {
+        // Each half of a batch that was split has a header and bookkeeping of its own.
+        if used > self.buffer_memory + if world.plan.splits { 4096 } else { 0 } {
             world.complain(format_args!("a producer holds {used} bytes, and may hold {}", self.buffer_memory));
         }
         let Some(Ok(delivery)) = self.survive(sent)? else {

@@ -44,6 +44,8 @@ pub(super) struct Plan {
     pub readers: Readers,
     pub protocol: Protocol,
     pub static_members: bool,
+    /// The topic refuses all but small batches.
+    pub splits: bool,
     /// Only faults that leave a client no excuse for repeating work.
     pub orderly: bool,
     /// A run with few kinds of fault gets further into each than one with all.
@@ -100,6 +102,7 @@ impl Plan {
             readers: Readers::choose(dice, release),
             protocol: Protocol::choose(dice, release),
             static_members: release > Release::V2_1 && dice.one_in(4),
+            splits: dice.one_in(2),
             orderly: dice.one_in(4),
             faults: Vec::new(),
         };
@@ -124,7 +127,7 @@ impl World {
         });
         cluster.create_topic(INPUT, dice.roll(1..5) as i32).unwrap();
         cluster.create_topic(OUTPUT, 2).unwrap();
-        cluster.set_topic_config(INPUT, "max.message.bytes", dice.pick(&[400, 1 << 20]));
+        cluster.set_topic_config(INPUT, "max.message.bytes", if plan.splits { 400 } else { 1 << 20 });
         tracing::info!(?plan);
         Self(Arc::new(Shared { plan, dice, cluster, start: runtime::now(), notes: Mutex::default() }))
     }
