@@ -180,6 +180,12 @@ struct Lines<R: Api> {
 type Removed = Arc<AtomicBool>;
 
 impl Script {
+    /// A rule that holds the cluster would keep it alive for ever.
+    pub(super) fn clear(&self) {
+        let lines = std::mem::take(&mut *lock(&self.lines));
+        drop(lines);
+    }
+
     fn with<R: Api, T>(&self, change: impl FnOnce(&mut Lines<R>) -> T) -> T {
         let blank = || Box::new(Lines::<R> { seen: Vec::new(), next: VecDeque::new(), rules: Vec::new() }) as _;
         change(lock(&self.lines).entry(R::API_KEY).or_insert_with(blank).downcast_mut().expect("one type per key"))

@@ -173,5 +173,10 @@ fn fuzz(seconds: u64, mut targets: Vec<String>) -> Result<()> {
 fn cargo() -> process::Command {
     let mut cargo = process::Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(root());
+    // Build scripts that watch these would run again after every plain `cargo`, and rebuild all that is above them.
+    let is_about_xtask = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_about_xtask)) {
+        cargo.env_remove(name);
+    }
     cargo
 }

@@ -99,6 +99,17 @@ async fn a_commit_of_unknown_outcome_can_only_be_repeated() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_coordinator_that_has_forgotten_an_unanswered_commit_does_not_prove_an_abort() {
+    for cluster in clusters() {
+        let transaction = holding(&transactional(&cluster), "a").await;
+        cluster.on_next::<EndTxnRequest>(Action::CloseAfter);
+        cluster.on_next::<EndTxnRequest>(Action::Fail(ErrorCode::INVALID_TXN_STATE));
+        let error = transaction.commit().await.unwrap_err();
+        assert_eq!((error.recovery(), error.may_have_been_written()), (Recovery::Fatal, true));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn closing_during_a_commit_says_that_it_may_have_happened() {
     for cluster in clusters() {
         let producer = transactional(&cluster);

@@ -420,6 +420,10 @@ impl Transactions {
                 self.bumps_due = self.bumps_due.max(session.can_bump.into());
                 self.finish(end);
             }
+            // A late copy of an earlier InitProducerId makes the coordinator forget a commit that it has made.
+            (Step::End { commit: true }, Some(ErrorCode::INVALID_TXN_STATE)) if open.commit_in_doubt => {
+                self.die(error.advice("An earlier attempt may have committed it. Make a new producer."));
+            }
             (Step::End { commit: true }, Some(ErrorCode::INVALID_TXN_STATE | ErrorCode::TRANSACTION_ABORTABLE)) => {
                 open.commit_in_doubt = false;
                 self.fail(error.advice("The broker has aborted the transaction, as after transaction.timeout.ms."));

@@ -205,8 +205,11 @@ impl ClassicGroup {
         Ok(index)
     }
 
-    /// A new coordinator has none of the waiting requests, and starts every session afresh.
+    /// A new coordinator has none of the waiting requests, and starts every clock afresh.
     pub fn change_coordinator(&mut self, now: Instant) {
+        if matches!(self.phase, Phase::Joining(_)) {
+            self.phase = Phase::Joining(now + self.rebalance_timeout());
+        }
         self.promised.clear();
         for member in &mut self.members {
             member.dismiss(ErrorCode::NOT_COORDINATOR);

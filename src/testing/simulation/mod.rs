@@ -24,7 +24,10 @@ use futures_util::future::join_all;
 use support::history::{History, Logs};
 use tokio::task::{LocalSet, spawn_local};
 
-use self::world::{Stage, World};
+use self::{
+    faults::Fault,
+    world::{SESSION_TIMEOUT, Stage, World},
+};
 use crate::runtime::{self, lock};
 
 const FIXED_SEEDS: Range<u64> = 0..500;
@@ -101,6 +104,7 @@ fn run(seed: u64) -> Report {
         let mut violations = world.take_complaints();
         violations.extend(history.violations());
         world.cluster.0.server.shut_down();
+        world.cluster.0.server.script.clear();
         Report { plan: format!("{:?}", world.plan), trace: world.trace(), violations }
     });
     tasks.block_on(async { runtime::sleep(RECOVERY).await });
@@ -122,12 +126,17 @@ async fn storm_then_calm(world: &World) -> History {
     runtime::sleep(faults::LONGEST_DELAY).await;
     world.enter(Stage::LastWrites);
     let written = world.within(RECOVERY, "the last writes", join_all(producers)).await;
+    // A commit from before the damage can pass for having caught up, until a member gets to look at it.
+    if world.plan.faults.iter().any(|fault| matches!(fault, Fault::Truncation | Fault::Recreation)) {
+        runtime::sleep(5 * SESSION_TIMEOUT).await;
+    }
     let caught_up = async {
         while !consumers::have_caught_up(world) {
             runtime::sleep(Duration::from_millis(250)).await;
         }
     };
-    world.within(RECOVERY, "reading and committing to the end", caught_up).await;
+    // The slowest readers make a transaction of each record.
+    world.within(4 * RECOVERY, "reading and committing to the end", caught_up).await;
     world.enter(Stage::Over);
     let closed = world.within(RECOVERY, "closing the consumers", join_all(consumers)).await;
     [written, closed].into_iter().flatten().flatten().for_each(Result::unwrap);

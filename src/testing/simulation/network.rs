@@ -55,7 +55,13 @@ impl Transport for Link {
     fn connect(&self, address: SocketAddr, buffers: SocketBuffers) -> BoxFuture<'_, io::Result<Socket>> {
         Box::pin(async move {
             let (socket, world) = (self.cluster.connect(address, buffers).await?, self.world.clone());
-            Ok(Box::new(Flaky { socket, world, cut_until: self.cut_until.clone(), stalls: [None, None] }) as Socket)
+            Ok(Box::new(Flaky {
+                socket,
+                world,
+                cut_until: self.cut_until.clone(),
+                stalls: [None, None],
+                is_reset: false,
+            }) as Socket)
         })
     }
 }
@@ -65,6 +71,7 @@ struct Flaky {
     world: World,
     cut_until: Arc<Mutex<Instant>>,
     stalls: [Option<BoxFuture<'static, ()>>; 2],
+    is_reset: bool,
 }
 
 const READING: usize = 0;
@@ -81,7 +88,8 @@ impl Flaky {
             ready!(stall.poll_unpin(context));
             self.stalls[direction] = None;
         }
-        if self.world.strikes(Fault::Resets, 300) {
+        self.is_reset |= self.world.strikes(Fault::Resets, 300);
+        if self.is_reset {
             return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
         }
         let splits = self.world.strikes(Fault::SplitSockets, 4);

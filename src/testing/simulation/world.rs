@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorCode, ErrorKind, Result},
     runtime::{self, Runtime, lock},
     testing::{Cluster, Release},
     types::TopicPartition,
@@ -254,7 +254,7 @@ impl World {
             ErrorKind::Timeout => true,
             // A request of an earlier life can arrive late and take the id over.
             ErrorKind::Fenced | ErrorKind::NotAssigned => !self.plan.orderly,
-            _ => false,
+            _ => error.code() == Some(ErrorCode::INVALID_TXN_STATE) && !self.plan.orderly,
         }
     }
 }
