@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use super::{Address, Connection, Lane, NetworkClient, SendOptions};
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
-    protocol::messages::{offset_commit_request::*, offset_fetch_request::*, *},
+    protocol::messages::{
+        offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic},
+        offset_fetch_request::{OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics},
+        *,
+    },
     types::{GroupMetadata, OffsetAndMetadata, TopicPartition, by_topic},
 };
 

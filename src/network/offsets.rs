@@ -14,7 +14,11 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorCode, Result},
-    protocol::messages::{list_offsets_request::*, offset_for_leader_epoch_request::*},
+    protocol::messages::{
+        ListOffsetsRequest, OffsetForLeaderEpochRequest,
+        list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic},
+        offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic},
+    },
     runtime::lock,
     types::{IsolationLevel, OffsetAndTimestamp, TopicPartition, by_topic, known_epoch},
 };
