@@ -1,4 +1,4 @@
-//! The benchmark driver: one pass of producing or consuming, timed. docs/performance.md describes its arguments.
+//! The benchmark driver: one pass of producing or consuming, timed. `cargo xtask bench` runs it.
 
 use std::{
     collections::{HashMap, VecDeque},

@@ -1,4 +1,4 @@
-//! The benchmark driver for latency, start-up and rebalances. docs/performance.md describes its arguments.
+//! The benchmark driver for latency, start-up and rebalances. `cargo xtask bench` runs it.
 
 use std::{
     collections::HashMap,
