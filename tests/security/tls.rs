@@ -3,7 +3,7 @@
 use std::fs;
 
 use ottla::{
-    Config, ErrorKind,
+    Config, ErrorKind, Producer, Record,
     admin::Admin,
     diagnosis::{Problem, Stage},
 };
@@ -156,9 +156,10 @@ async fn changed_files_apply_to_new_connections(kafka: &Secured) -> Result {
         .config("MUTUAL")
         .set("ssl.truststore.location", trust.display())
         .set("ssl.keystore.location", identity.display());
-    let admin = Admin::builder(&config.set("default.api.timeout.ms", 1000)).build()?;
+    let topic = kafka.bed.topic("rotation", 1).await;
+    let producer = Producer::builder(&config.set("max.block.ms", 1000)).build()?;
     let problem = async || {
-        admin.describe_cluster().await.err().map(|error| Some(error.diagnosis()?.failures().next()?.problem()))
+        producer.partitions_for(&topic).await.err().map(|error| Some(error.diagnosis()?.failures().next()?.problem()))
     };
 
     support::wait_until("distrust", async || problem().await == Some(Some(Problem::UntrustedCertificate))).await;
@@ -167,12 +168,11 @@ async fn changed_files_apply_to_new_connections(kafka: &Secured) -> Result {
     fs::copy(kafka.files.path("client.pem"), &identity)?;
     support::wait_until("success", async || problem().await.is_none()).await;
 
-    // A file that is half written must not take away what worked.
+    // A file that is half written must not take away what worked. Records go over a connection of their own.
     fs::write(&identity, &kafka.files.text("client.pem")[..100])?;
-    let opened = || admin.metrics().get(ottla::Metric::ConnectionsOpened);
+    let opened = || producer.metrics().get(ottla::Metric::ConnectionsOpened);
     let before = opened();
-    let group = kafka.bed.unique("group");
-    support::wait_until("a new connection", async || admin.list_group_offsets(&group).await.is_ok()).await;
+    producer.send(&topic, Record::new("rotated")).await?.await?;
     assert!(opened() > before);
     Ok(())
 }
