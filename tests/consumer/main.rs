@@ -134,10 +134,8 @@ async fn a_recreated_topic_is_read_from_its_start(bed: Bed) -> Result {
 
     bed.delete_topic(&topic).await;
     let admin = bed.admin().await;
-    wait_until("the name to be free", async || {
-        admin.create_topics([ottla::admin::NewTopic::new(&topic)]).await.all().is_ok()
-    })
-    .await;
+    let again = ottla::admin::NewTopic::new(&topic).partitions(1).replication_factor(1);
+    wait_until("the name to be free", async || admin.create_topics([again.clone()]).await.all().is_ok()).await;
     fill(&bed, &topic, 1, 2).await?;
     assert_eq!(next_offset(&mut consumer).await?, 0);
     // Without topic ids it shows only as an offset out of range.

@@ -115,7 +115,15 @@ async fn a_sink_that_is_killed_after_prepare_is_completed_from_its_token(bed: &B
     first.wait_for_line("prepared up to 200").await;
     first.signal(Signal::Kill);
     first.wait().await;
-    assert!(output(&mut sink("0")).await.contains("recovered: committed"));
+    // An old broker lets a producer prepare only once, so there each run gets a little further.
+    loop {
+        let mut next = Process::spawn(&mut sink("0"));
+        next.wait_for_line("recovered: committed").await;
+        if next.wait().await.success() {
+            break;
+        }
+        assert!(!kafka_at_least(2, 5) && next.stderr().contains("from Kafka 2.5 on"), "{}", next.stderr());
+    }
     assert_eq!(values(bed, &topic).await, Vec::from_iter((0..1000).map(|number| number.to_string())));
     Ok(())
 }
