@@ -11,7 +11,11 @@ use std::{
 };
 
 use support::Result;
-use xtask::{KAFKA_VERSION, process::run, root};
+use xtask::{
+    KAFKA_VERSION,
+    process::{cargo, run},
+    root,
+};
 
 pub const OTTLA: &str = "ottla";
 pub const BULK: &str = "ottla-bulk";
@@ -54,7 +58,7 @@ impl Driver {
                     .collect()
             }
             _ => {
-                let mut cargo = Command::new("cargo");
+                let mut cargo = cargo();
                 cargo.args(["build", "--quiet", "--release", "--locked", "--bin", client, "--target-dir"]).arg(&built);
                 run(cargo.current_dir(peers.join(if client == FLOOR { FLOOR } else { "rust" })))?;
                 vec![built.join("release").join(client).into()]
@@ -65,7 +69,7 @@ impl Driver {
 
     pub fn example(name: &str) -> Result<Self> {
         let arguments = ["build", "--quiet", "--release", "--target-dir", "target", "--example", name];
-        run(Command::new("cargo").args(arguments).current_dir(root()))?;
+        run(cargo().args(arguments))?;
         Ok(Self(vec![root().join("target/release/examples").join(name).into()]))
     }
 

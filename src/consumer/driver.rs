@@ -107,9 +107,8 @@ fn perform<'a>(shared: &'a Shared, metadata: &Arc<Metadata>, action: Action) -> 
             network.apply_leader_hints(endpoints, hints);
             return None;
         }
-        Action::Track { topics, all_topics, version } => {
-            network.track_only(topics, all_topics);
-            let (ticket, mut seen) = (network.refresh_metadata(), metadata);
+        Action::Track { topics, all_topics, urgent, version } => {
+            let (ticket, mut seen) = (network.track_only(topics, all_topics, urgent), metadata);
             Box::pin(async move {
                 while seen.ticket < ticket {
                     seen = network.metadata_after(&seen).await;

@@ -35,7 +35,7 @@ struct State {
     all_topics: bool,
     /// Counts the requests for a refresh.
     ticket: u64,
-    /// Someone waits for a topic that was never asked for, so the backoff does not apply.
+    /// Someone waits for a topic that was never asked for, or a group for its leader, so the backoff does not apply.
     urgent: bool,
 }
 
@@ -64,20 +64,25 @@ impl NetworkClient {
 
     /// Keeps `topic` in the snapshots from now on. A broker may create it.
     pub(crate) fn track(&self, topic: &Arc<str>) {
-        self.context.refresher.edit_interest(|state| state.topics.insert(topic.clone()));
+        let mut state = lock(&self.context.refresher.state);
+        if state.topics.insert(topic.clone()) {
+            state.urgent = true;
+            self.context.refresher.requested.notify_one();
+        }
     }
 
     pub(crate) fn untrack(&self, topic: &str) {
         lock(&self.context.refresher.state).topics.remove(topic);
     }
 
-    /// Replaces the tracked topics. With `all_topics`, snapshots hold every topic that exists as well.
-    pub(crate) fn track_only(&self, topics: BTreeSet<Arc<str>>, all_topics: bool) {
-        self.context.refresher.edit_interest(|state| {
-            let grown = !topics.is_subset(&state.topics) || (all_topics && !state.all_topics);
-            (state.topics, state.all_topics) = (topics, all_topics);
-            grown
-        });
+    /// Replaces the tracked topics, and gives a ticket as `refresh_metadata` does. With `all_topics`, snapshots hold
+    /// every topic that exists as well.
+    pub(crate) fn track_only(&self, topics: BTreeSet<Arc<str>>, all_topics: bool, urgent: bool) -> u64 {
+        let refresher = &self.context.refresher;
+        let mut state = lock(&refresher.state);
+        state.urgent |= urgent || !topics.is_subset(&state.topics) || (all_topics && !state.all_topics);
+        (state.topics, state.all_topics) = (topics, all_topics);
+        refresher.request_in(&mut state)
     }
 
     /// One attempt to fetch the named topics, or all of them, without tracking or creating any.
@@ -120,18 +125,13 @@ impl Refresher {
     }
 
     pub(super) fn request(&self) -> u64 {
-        let mut state = lock(&self.state);
+        self.request_in(&mut lock(&self.state))
+    }
+
+    fn request_in(&self, state: &mut State) -> u64 {
         state.ticket += 1;
         self.requested.notify_one();
         state.ticket
-    }
-
-    fn edit_interest(&self, grow: impl FnOnce(&mut State) -> bool) {
-        let mut state = lock(&self.state);
-        if grow(&mut state) {
-            state.urgent = true;
-            self.requested.notify_one();
-        }
     }
 
     fn publish(&self, change: impl FnOnce(&Metadata) -> Option<Metadata>) {

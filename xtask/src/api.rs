@@ -8,7 +8,7 @@ use xtask::{process, root};
 const LISTING: &str = "docs/public-api.txt";
 
 pub fn run(check: bool) -> Result<()> {
-    let mut rustdoc = crate::cargo();
+    let mut rustdoc = xtask::process::cargo();
     rustdoc.args(["rustdoc", "--lib", "--all-features", "--target-dir", "target", "--", "-D", "warnings"]);
     // Rustdoc's JSON is unstable. Naming the crate unlocks it for that alone, so no dependency is built again.
     process::run(rustdoc.args(["-Z", "unstable-options", "--output-format", "json"]).env("RUSTC_BOOTSTRAP", "ottla"))?;

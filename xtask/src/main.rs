@@ -7,7 +7,13 @@ use std::{env, path::Path, process};
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
-use xtask::{KAFKA_VERSION, kafka::Kafka, kafka_version, process::run, root, variables};
+use xtask::{
+    KAFKA_VERSION,
+    kafka::Kafka,
+    kafka_version,
+    process::{cargo, run},
+    variables,
+};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
@@ -168,15 +174,4 @@ fn fuzz(seconds: u64, mut targets: Vec<String>) -> Result<()> {
     let (command, time) = (["fuzz", "run", "--sanitizer", "none"], format!("-max_total_time={seconds}"));
     let limits = ["--", &time, "-timeout=10", "-rss_limit_mb=1024", "-dict=fuzz/tokens.dict"];
     targets.iter().try_for_each(|target| run(cargo().args(command).arg(target).args(limits)))
-}
-
-fn cargo() -> process::Command {
-    let mut cargo = process::Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.current_dir(root());
-    // Build scripts that watch these would run again after every plain `cargo`, and rebuild all that is above them.
-    let is_about_xtask = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_about_xtask)) {
-        cargo.env_remove(name);
-    }
-    cargo
 }

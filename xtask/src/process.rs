@@ -1,6 +1,7 @@
 //! Child processes and directories that are cleaned up even when this process is killed.
 
 use std::{
+    env,
     ffi::OsStr,
     os::unix::process::CommandExt,
     path::Path,
@@ -15,6 +16,18 @@ pub fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("cannot run {program}"))?;
     ensure!(status.success(), "{program} ended with {status}");
     Ok(())
+}
+
+/// Cargo, in the project's root.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(crate::root());
+    // Build scripts that watch these would run again after every plain `cargo`, and rebuild all that is above them.
+    let is_about_caller = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_about_caller)) {
+        cargo.env_remove(name);
+    }
+    cargo
 }
 
 /// The signals that tests send.

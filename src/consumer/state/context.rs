@@ -28,6 +28,8 @@ pub(in crate::consumer) enum Action {
     Track {
         topics: BTreeSet<Arc<str>>,
         all_topics: bool,
+        /// The group waits for this member to assign, so no backoff applies.
+        urgent: bool,
         version: u64,
     },
     FindCoordinator,

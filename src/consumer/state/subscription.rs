@@ -39,6 +39,7 @@ pub(super) struct Subscription {
     pub(super) revision: u64,
     /// The other members' topics, which the leader of a classic group must watch too.
     group_topics: BTreeSet<String>,
+    group_waits: bool,
     /// Counts the changes of what is tracked: those made, those sent to the driver, and those whose metadata is in.
     wanted: u64,
     asked: u64,
@@ -71,6 +72,7 @@ impl Subscription {
 
     /// Asks for fresh metadata on the whole group's topics. `is_fresh` tells when it is in.
     pub(super) fn watch_group(&mut self, topics: BTreeSet<String>) {
+        self.group_waits = !topics.is_empty();
         self.group_topics = topics;
         self.wanted += 1;
     }
@@ -112,7 +114,8 @@ impl Subscription {
             let all_topics = self.pattern().is_some();
             let named = self.topics.iter().chain(&self.group_topics).filter(|_| !all_topics);
             let topics = named.map(|topic| Arc::from(topic.as_str())).collect();
-            cx.act(Action::Track { topics, all_topics, version: self.wanted });
+            let urgent = std::mem::take(&mut self.group_waits);
+            cx.act(Action::Track { topics, all_topics, urgent, version: self.wanted });
         }
     }
 

@@ -279,3 +279,14 @@ async fn settings_of_the_other_protocol_are_refused_by_name() {
         &["group.remote.assignor"],
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_backoff_lies_between_subscribing_and_the_first_record() {
+    for kind in [Kind::Eager, Kind::Cooperative] {
+        let cluster = cluster(1, 1, 1);
+        let builder = member(&cluster, kind).set("retry.backoff.ms", 20_000).set("retry.backoff.max.ms", 20_000);
+        let mut consumer = builder.connect().await.unwrap();
+        consumer.subscribe([TOPIC]).unwrap();
+        assert_eq!(consumer.poll(10 * SECOND).await.unwrap().len(), 1, "{kind:?}");
+    }
+}
