@@ -86,7 +86,7 @@ pub(super) fn tls_not_offered() -> Failure {
 
 pub(super) fn sasl_required(context: &Context, offered: &[String]) -> Failure {
     let protocol = if context.tls.is_some() { "SASL_SSL" } else { "SASL_PLAINTEXT" };
-    let cause = format_args!("the listener demands SASL, and offers {}", offered.join(", "));
+    let cause = format!("the listener demands SASL, and offers {}", offered.join(", "));
     let remedy = format!("Set security.protocol to {protocol}, with sasl.mechanism and the credentials");
     Failure::new(Stage::Sasl, Problem::SaslRequired, cause, remedy)
 }

@@ -67,7 +67,7 @@ impl Chunk {
             match Batch::split_from(&mut rest) {
                 Ok(Some(batch)) => *fetch_offset = batch.last_offset().saturating_add(1).max(*fetch_offset),
                 Ok(None) if rest.len() == log.len() && !log.is_empty() => {
-                    let fault = format_args!("the broker sent {} bytes that hold no whole batch", log.len());
+                    let fault = format!("the broker sent {} bytes that hold no whole batch", log.len());
                     break Some(Error::new(ErrorKind::Corrupt, fault));
                 }
                 // The size limit has cut the last batch, which the next fetch starts with.

@@ -155,7 +155,7 @@ impl Bearer {
         let outcome = match channel.exchange(message).await {
             // A challenge means no. The broker gives its verdict once the client has acknowledged it.
             Ok(challenge) if !challenge.is_empty() => channel.exchange(vec![1]).await.and_then(|_| {
-                let cause = format_args!("the broker rejected the token: {}", String::from_utf8_lossy(&challenge));
+                let cause = format!("the broker rejected the token: {}", String::from_utf8_lossy(&challenge));
                 Err(no_token(cause))
             }),
             other => other.map(drop),
