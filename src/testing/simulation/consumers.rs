@@ -126,7 +126,7 @@ async fn poll_records(world: &World, process: &Process, config: &Config) -> Resu
         let records = match records {
             // The listener's commit.
             Err(error)
-                if matches!(error.kind(), ErrorKind::NotAssigned | ErrorKind::Timeout) && !world.plan.orderly =>
+                if matches!(error.kind(), ErrorKind::NotAssigned | ErrorKind::Timeout) && !world.is_orderly() =>
             {
                 continue;
             }
@@ -187,7 +187,7 @@ impl RebalanceListener for Witness {
         runtime::sleep(self.world.dice.millis(0..100)).await;
         if self.world.plan.readers != Readers::AutoCommit
             && let Err(error) = rebalance.commit_sync().await
-            && self.world.plan.orderly
+            && self.world.is_orderly()
         {
             self.world.complain(format_args!("the commit on revoke failed: {error}"));
         }

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     error::ErrorCode as Code,
-    protocol::messages::*,
+    protocol::{Message, messages::*},
     runtime::{self, lock},
     testing::{Action, Release, broker::apis::Api},
 };
@@ -163,6 +163,9 @@ fn spoil<R: Api>(world: &World, before: &[&[Code]], after: &'static [Code]) {
             true => return Action::Delay(dice.millis(1..8)),
             false => return Action::DelayReply(dice.millis(1..8)),
         };
+        if R::NAME == JoinGroupRequest::NAME && matches!(action, Action::CloseAfter) {
+            world.note_cut_join();
+        }
         tracing::info!(seen.client_id, seen.node, seen.connection, "{} {what}", R::NAME);
         action
     });

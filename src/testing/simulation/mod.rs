@@ -147,7 +147,7 @@ async fn storm_then_calm(world: &World) -> History {
         logs: Logs::from_iter([INPUT, OUTPUT].into_iter().flat_map(|topic| world.logs(topic))),
         drained: Vec::from_iter((!copies).then(|| (GROUP.into(), INPUT.into()))),
         copies: Vec::from_iter(copies.then(|| (INPUT.into(), OUTPUT.into()))),
-        orderly: world.plan.orderly,
+        orderly: world.is_orderly(),
     }
 }
 

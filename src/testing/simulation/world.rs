@@ -80,6 +80,7 @@ struct Notes {
     complaints: Vec<String>,
     trace: u32,
     last_id: u64,
+    has_cut_a_join: bool,
 }
 
 /// One life of a client.
@@ -149,6 +150,15 @@ impl World {
     /// One that a partition without a leader can outlast is an excuse to fail.
     pub fn transaction_timeout(&self) -> Duration {
         Duration::from_secs(if self.plan.orderly { 20 } else { self.dice.pick(&[4, 20]) })
+    }
+
+    /// A join can be held for a whole session. A member that then gets no reply must take its partitions for lost.
+    pub fn note_cut_join(&self) {
+        lock(&self.notes).has_cut_a_join = true;
+    }
+
+    pub fn is_orderly(&self) -> bool {
+        self.plan.orderly && !lock(&self.notes).has_cut_a_join
     }
 
     /// A number for a record, a transaction or a process.
@@ -253,8 +263,8 @@ impl World {
         match error.kind() {
             ErrorKind::Timeout => true,
             // A request of an earlier life can arrive late and take the id over.
-            ErrorKind::Fenced | ErrorKind::NotAssigned => !self.plan.orderly,
-            _ => error.code() == Some(ErrorCode::INVALID_TXN_STATE) && !self.plan.orderly,
+            ErrorKind::Fenced | ErrorKind::NotAssigned => !self.is_orderly(),
+            _ => error.code() == Some(ErrorCode::INVALID_TXN_STATE) && !self.is_orderly(),
         }
     }
 }
