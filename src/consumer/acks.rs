@@ -71,6 +71,11 @@ impl Ack {
         self.first.iter().chain(&self.others).any(|claim| claim.ledger.revoked.load(SeqCst))
     }
 
+    /// Whether its partition is being handed over. One of a topic that was recreated is revoked with no handover.
+    pub(crate) fn is_draining(&self) -> bool {
+        self.is_revoked() && self.first.as_ref().is_some_and(|claim| !lock(&claim.ledger.book).retired)
+    }
+
     pub(super) fn of(claims: impl IntoIterator<Item = Claim>) -> Self {
         let mut claims = claims.into_iter();
         Self { first: claims.next(), others: claims.collect() }

@@ -118,8 +118,7 @@ impl Pool {
     pub(super) fn drain_revoked(&self) {
         let state = &mut *lock(&self.state);
         for partition in state.partitions.values_mut() {
-            let waiting = partition.gathered.iter().chain(partition.backlog.waiting()).next();
-            if waiting.is_some_and(|(_, ack)| ack.is_revoked()) {
+            if partition.gathered.iter().chain(partition.backlog.waiting()).any(|(_, ack)| ack.is_draining()) {
                 partition.cut(Backlog::cut_unstarted);
             }
         }

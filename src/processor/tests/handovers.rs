@@ -107,3 +107,26 @@ async fn a_fenced_processor_stops_and_says_so() {
     assert_eq!(first.task.await.unwrap().unwrap_err().kind(), ErrorKind::Fenced);
     assert_eq!((probe.health().state(), probe.health().is_ready()), (MemberState::Fenced, false));
 }
+
+#[tokio::test(start_paused = true)]
+async fn records_of_a_deleted_topic_do_not_make_a_partition_that_stays_drain() {
+    let (cluster, done) = (cluster(2), Log::new());
+    cluster.configure(|settings| settings.auto_create_topics = false);
+    let start = || Instance::taking(member(&cluster, COOPERATIVE), &done, |_| 10 * SECOND);
+    for partition in 0..2 {
+        write(&cluster, partition, "aaaaaaaa").await;
+    }
+    let _first = start();
+    until(|| done.len() == 2).await;
+    let admin = crate::admin::Admin::builder(&cluster.config()).build().unwrap();
+    admin.delete_topics([TOPIC]).await.all().unwrap();
+    cluster.create_topic(TOPIC, 2).unwrap();
+    until(|| done.len() == 4).await;
+
+    let _second = start();
+    until(|| done.len() >= 8).await;
+    for partition in 0..2 {
+        write(&cluster, partition, "b").await;
+    }
+    until(|| [0, 1].map(|partition| committed(&cluster, partition)) == [1, 1]).await;
+}
