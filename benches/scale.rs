@@ -17,7 +17,9 @@ const IDLE_TIME: Duration = Duration::from_secs(20);
 async fn main() -> Result {
     let bed = Bed::start(Kafka::builder().steady().jvm_flag("-Xmx2g").set("log.index.size.max.bytes", 4096)).await;
     for partitions in [10, 1000, 10_000] {
-        let (topic, records) = (bed.topic("scale", partitions).await, partitions * RECORDS_PER_PARTITION);
+        // The controller refuses to make 10,000 partitions in one step.
+        let (topic, records) = (bed.topic("scale", partitions / 2).await, partitions * RECORDS_PER_PARTITION);
+        bed.grow_topic(&topic, partitions).await;
         let (start, heap_before) = (ProcessTime::now(), heap_mib());
         let producer = Producer::builder(&bed.config()).connect().await?;
         for partition in (0..partitions).cycle().take(records as usize) {
