@@ -3,7 +3,7 @@
 use std::{alloc::System, time::Duration};
 
 use cpu_time::ProcessTime;
-use ottla::{Consumer, OffsetReset, Producer, Record};
+use ottla::{Consumer, Metric, OffsetReset, Producer, Record};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use support::{Bed, Kafka, Result};
 
@@ -26,6 +26,7 @@ async fn main() -> Result {
             producer.send(&topic, Record::new(&[b'v'; 100]).partition(partition)).await?;
         }
         producer.flush().await?;
+        let batches = producer.metrics().get(Metric::BatchesWritten);
         let (producing, start) = (start.elapsed(), ProcessTime::now());
 
         let builder = Consumer::builder(&bed.config()).group(&topic).offset_reset(OffsetReset::Earliest);
@@ -33,6 +34,7 @@ async fn main() -> Result {
         consumer.subscribe([&topic])?;
         while seen < records as usize {
             seen += consumer.poll(Duration::MAX).await?.len();
+            consumer.commit_async();
         }
         consumer.commit_sync().await?;
         let (consuming, start) = (start.elapsed(), ProcessTime::now());
@@ -40,7 +42,7 @@ async fn main() -> Result {
         consumer.poll(IDLE_TIME).await?;
         let (idle, heap) = (start.elapsed().div_duration_f64(IDLE_TIME) * 100.0, heap_mib() - heap_before);
         println!(
-            "{partitions} partitions: CPU to produce {producing:.0?}, to consume {consuming:.0?}; \
+            "{partitions} partitions, {batches} batches: CPU to produce {producing:.2?}, to consume {consuming:.2?}; \
              then idle at {idle:.2}% of a core, with {heap:.1} MiB of heap"
         );
         producer.close().await.and(consumer.close().await)?;

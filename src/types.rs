@@ -1,9 +1,9 @@
 //! Plain values that the producer, the consumer and the admin client share.
 
-use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use std::{cmp::Ordering, collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 /// One partition of a topic. It is cheap to clone, and sorts by topic, then by number.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct TopicPartition {
     pub(crate) topic: Arc<str>,
     pub(crate) partition: i32,
@@ -23,6 +23,23 @@ impl TopicPartition {
     /// The partition's number.
     pub fn partition(&self) -> i32 {
         self.partition
+    }
+}
+
+impl Ord for TopicPartition {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        // The partitions of one topic mostly share its name.
+        let topics =
+            if Arc::ptr_eq(&self.topic, &other.topic) { Ordering::Equal } else { self.topic.cmp(&other.topic) };
+        topics.then(self.partition.cmp(&other.partition))
+    }
+}
+
+impl PartialOrd for TopicPartition {
+    #[inline]
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The open batch of each partition, the choice among partitions, and the memory budget. No I/O and no clock.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     mem,
     sync::Arc,
     time::{Duration, Instant},
@@ -24,6 +24,8 @@ use crate::{
 const SMALLEST_BUFFER: usize = 512;
 /// About what the replies to one broker's requests free at once.
 const IDLE_BUFFERS: usize = 6 << 20;
+/// The sticky partition is drawn from this many neighbours, so that a draw costs no more in a large topic.
+const STICKY_SAMPLE: usize = 128;
 
 pub(super) struct RecordAccumulator {
     topics: BTreeMap<Arc<str>, Topic>,
@@ -37,7 +39,9 @@ pub(super) struct RecordAccumulator {
     availability_timeout: Option<Duration>,
     rng: StdRng,
     next_batch: u64,
-    unsettled: BTreeSet<BatchId>,
+    /// No batch below this one is open.
+    sealed_below: BatchId,
+    unsettled: BTreeMap<BatchId, Slot>,
     news: Vec<News>,
     /// When the sender will look at the news in any case.
     sender_wakes_at: Option<Instant>,
@@ -108,7 +112,24 @@ pub(super) struct Budget {
     pub(super) waiting: usize,
 }
 
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Pressure {
+    Low,
+    /// Over half of the budget is in use.
+    High,
+    /// A send waits for room, so nothing may linger.
+    Full,
+}
+
 impl Budget {
+    pub(super) fn pressure(&self) -> Pressure {
+        match self.waiting {
+            0 if self.used <= self.limit / 2 => Pressure::Low,
+            0 => Pressure::High,
+            _ => Pressure::Full,
+        }
+    }
+
     fn reserve(&mut self, bytes: usize, first_in_line: bool) -> bool {
         let granted = (first_in_line || self.waiting == 0) && self.used + bytes <= self.limit;
         self.used += if granted { bytes } else { 0 };
@@ -130,7 +151,8 @@ impl RecordAccumulator {
             availability_timeout: options.availability_timeout,
             rng: StdRng::seed_from_u64(seed),
             next_batch: 0,
-            unsettled: BTreeSet::new(),
+            sealed_below: BatchId(0, 0),
+            unsettled: BTreeMap::new(),
             news: Vec::new(),
             sender_wakes_at: None,
             sender_needed: false,
@@ -190,8 +212,10 @@ impl RecordAccumulator {
                 let since_and_limit = self.partitions[*slot].stalled_since.zip(self.availability_timeout);
                 self.adaptive && since_and_limit.is_some_and(|(since, limit)| now > since + limit + self.linger)
             };
-            let all_stalled = topic.led.iter().all(stalled);
-            let candidates = || topic.led.iter().filter(|slot| all_stalled || !stalled(slot));
+            let first = self.rng.next_u64() as usize % topic.led.len();
+            let sample = || topic.led[first..].iter().chain(&topic.led[..first]).take(STICKY_SAMPLE);
+            let all_stalled = sample().all(stalled);
+            let candidates = || sample().filter(|slot| all_stalled || !stalled(slot));
             let longest = candidates().map(backlog).max().unwrap_or(0);
             let weight = |slot| (longest + 1 - backlog(slot)) as u64;
             let mut draw = Some(self.rng.next_u64() % candidates().map(weight).sum::<u64>());
@@ -216,7 +240,7 @@ impl RecordAccumulator {
 
         let (id, linger_until) = (BatchId(self.next_batch, 0), now + self.linger);
         self.next_batch += 1;
-        self.unsettled.insert(id);
+        self.unsettled.insert(id, slot);
         partition.backlog += 1;
         partition.stalled_since.get_or_insert(now);
         let about = Opened { slot, partition: partition.name.clone(), id, origin, linger_until };
@@ -251,8 +275,10 @@ impl RecordAccumulator {
 
     /// Seals every open batch, and returns an id that all batches so far are below.
     pub(super) fn seal_all(&mut self) -> BatchId {
-        (0..self.partitions.len()).for_each(|slot| self.seal_slot(slot, false));
-        BatchId(self.next_batch, 0)
+        let end = BatchId(self.next_batch, 0);
+        let newer = self.unsettled.range(mem::replace(&mut self.sealed_below, end)..);
+        Vec::from_iter(newer.map(|(_, &slot)| slot)).into_iter().for_each(|slot| self.seal_slot(slot, false));
+        end
     }
 
     fn seal_slot(&mut self, slot: Slot, full: bool) {
@@ -271,7 +297,12 @@ impl RecordAccumulator {
     }
 
     pub(super) fn is_settled_below(&self, id: BatchId) -> bool {
-        self.unsettled.first().is_none_or(|oldest| *oldest >= id)
+        self.unsettled.keys().next().is_none_or(|oldest| *oldest >= id)
+    }
+
+    /// The partition of the oldest batch that has no outcome.
+    pub(super) fn oldest_slot(&self) -> Option<Slot> {
+        self.unsettled.values().next().copied()
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -300,7 +331,7 @@ impl RecordAccumulator {
 
     pub(super) fn record_outcomes(&mut self, ledger: &Ledger, now: Instant) {
         for &(slot, id) in &ledger.new_halves {
-            self.unsettled.insert(id);
+            self.unsettled.insert(id, slot);
             self.partitions[slot].backlog += 1;
         }
         self.budget.used = self.budget.used.saturating_add_signed(ledger.growth);

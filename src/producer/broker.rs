@@ -1,7 +1,8 @@
 //! The sender's dealings with one leader: the connection, produce requests, and the reading of their replies.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    mem,
     ops::RangeInclusive,
     task::{Context, Poll},
     time::Instant,
@@ -10,6 +11,8 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
+    accumulator::Pressure,
+    agenda::Agenda,
     batch::{BatchId, Slot},
     delivery::Written,
     identity::Identity,
@@ -68,16 +71,25 @@ pub(super) struct Broker {
     pub(super) failure: Option<Error>,
     /// Replies are read strictly in this order, which the queues rely on.
     requests: VecDeque<Request>,
-    pub(super) throttled_until: Option<Instant>,
+    throttled_until: Option<Instant>,
     pub(super) silent_since: Option<Instant>,
-    /// From the sender's last survey: the batches that could go now, and the open ones that could if sealed.
-    pub(super) ready: Vec<(BatchId, Slot)>,
-    pub(super) lingering: Vec<(Slot, BatchId)>,
-    pub(super) linger_is_over: bool,
+    has_dialled: bool,
+    /// What the queues have offered: batches that could go now, and open ones that could if sealed.
+    ready: BTreeSet<(BatchId, Slot)>,
+    lingering: BTreeSet<(Instant, BatchId, Slot)>,
+}
+
+/// The next batch of a queue that waits for nothing but its turn.
+#[derive(Clone, Copy)]
+pub(super) enum Offer {
+    Sealed(BatchId),
+    /// It lingers until then.
+    Open(Instant, BatchId),
 }
 
 struct Request {
     reply: Reply<ProduceRequest>,
+    /// The oldest first.
     batches: Vec<Sent>,
 }
 
@@ -98,19 +110,22 @@ impl Broker {
             requests: VecDeque::new(),
             throttled_until: None,
             silent_since: None,
-            ready: Vec::new(),
-            lingering: Vec::new(),
-            linger_is_over: false,
+            has_dialled: false,
+            ready: BTreeSet::new(),
+            lingering: BTreeSet::new(),
         }
     }
 
-    /// Starts a survey with a fresh look at the connection.
-    pub(super) fn reset(&mut self) {
-        self.connection.take_if(|connection| !matches!(connection.state(), ConnectionState::Ready(_)));
+    /// Takes a fresh look at the connection. Returns whether that has changed what the queues wait for.
+    pub(super) fn check_connection(&mut self) -> bool {
+        let lost = self.connection.take_if(|connection| !matches!(connection.state(), ConnectionState::Ready(_)));
+        let was_throttled = self.is_throttled();
         self.throttled_until = self.connection.as_ref().and_then(Connection::throttled_until);
-        self.ready.clear();
-        self.lingering.clear();
-        self.linger_is_over = false;
+        mem::take(&mut self.has_dialled) || lost.is_some() || was_throttled != self.is_throttled()
+    }
+
+    pub(super) fn is_throttled(&self) -> bool {
+        self.throttled_until.is_some()
     }
 
     /// Whether it is connected. If not, it starts to connect.
@@ -130,28 +145,64 @@ impl Broker {
         self.connection.is_some()
     }
 
-    pub(super) fn requests_in_flight(&self) -> usize {
-        self.requests.len()
+    pub(super) fn offer(&mut self, slot: Slot, offer: Offer) {
+        match offer {
+            Offer::Sealed(id) => self.ready.insert((id, slot)),
+            Offer::Open(until, id) => self.lingering.insert((until, id, slot)),
+        };
     }
 
-    /// Sends one request with the oldest of the ready batches. Returns whether there were any.
+    pub(super) fn withdraw(&mut self, slot: Slot, offer: Offer) {
+        match offer {
+            Offer::Sealed(id) => self.ready.remove(&(id, slot)),
+            Offer::Open(until, id) => self.lingering.remove(&(until, id, slot)),
+        };
+    }
+
+    /// Adds the open batches to `to_seal` if it is time for one, since its request can take the others along.
+    /// Otherwise returns when that time comes, unless it takes a reply.
+    pub(super) fn end_lingering(
+        &mut self,
+        to_seal: &mut Vec<(Slot, BatchId)>,
+        (options, pressure): (&Options, Pressure),
+        now: Instant,
+    ) -> Option<Instant> {
+        let Some(&(until, oldest, _)) = self.lingering.first() else { return self.throttled_until };
+        // A batch stays open until it can go, so that a busy broker gets fuller ones. Over many partitions, small
+        // batches in flight would take the very room that the next ones need to grow, so these then wait their turn.
+        let in_flight = self.requests.iter().filter_map(|request| Some(request.batches.first()?.id));
+        let mut ahead = in_flight.chain(self.ready.first().map(|&(id, _)| id));
+        if self.requests.len() >= options.max_in_flight || (pressure >= Pressure::High && ahead.any(|id| id < oldest)) {
+            return None;
+        }
+        if until > now && pressure < Pressure::Full {
+            return Some(until);
+        }
+        to_seal.extend(mem::take(&mut self.lingering).into_iter().map(|(_, id, slot)| (slot, id)));
+        None
+    }
+
+    /// Sends one request with the oldest of the ready batches, if it may. Returns whether it took up any offer.
     pub(super) fn send(
         &mut self,
-        queues: &mut [Option<Queue>],
+        (queues, agenda): (&mut [Option<Queue>], &mut Agenda),
         (identity, versions): (Identity, RangeInclusive<i16>),
         (options, metadata): (&Options, &Metadata),
         now: Instant,
     ) -> bool {
-        let Some(connection) = self.connection.as_ref().filter(|_| !self.ready.is_empty()) else { return false };
-        self.ready.sort_unstable();
-        let (mut topics, mut batches, mut bytes) = (BTreeMap::new(), Vec::with_capacity(self.ready.len()), 0);
+        let can_send = !self.ready.is_empty() && self.requests.len() < options.max_in_flight;
+        let Some(connection) = self.connection.as_ref().filter(|_| can_send) else { return false };
+        let (mut topics, mut batches, mut bytes) = (BTreeMap::new(), Vec::new(), 0);
         for &(_, slot) in &self.ready {
             let Some(queue) = &mut queues[slot] else { continue };
             let size = queue.next().and_then(|batch| batch.size()).unwrap_or(0);
             if bytes > 0 && bytes + size > options.max_request_size {
-                continue;
+                break;
             }
-            let Some((id, records)) = queue.send(self.node, identity, now) else { continue };
+            agenda.stir(slot);
+            // Time may have closed the window since the offer.
+            let sent = queue.has_window(self.node, now).then(|| queue.send(self.node, identity, now));
+            let Some((id, records)) = sent.flatten() else { continue };
             bytes += size;
             let partition = queue.partition.clone();
             let topic = topics.entry(partition.topic.clone()).or_insert_with(|| TopicProduceData {
@@ -161,6 +212,9 @@ impl Broker {
             });
             topic.partition_data.push(PartitionProduceData { index: partition.partition, records: Some(records) });
             batches.push(Sent { slot, id, partition, topic_id: topic.topic_id });
+        }
+        if batches.is_empty() {
+            return true;
         }
 
         let lacks_id = batches.iter().any(|sent| sent.topic_id.is_zero());
@@ -199,7 +253,7 @@ impl Broker {
             }
         }
         if let Some(Poll::Ready(outcome)) = self.connecting.as_mut().map(|dial| dial.poll_unpin(cx)) {
-            (self.connecting, self.silent_since, progress) = (None, None, true);
+            (self.connecting, self.silent_since, self.has_dialled, progress) = (None, None, true, true);
             (self.connection, self.failure) = (outcome.as_ref().ok().cloned(), outcome.err());
         }
         progress

@@ -4,6 +4,7 @@
 //! batches pass to the [`sender`] task, which keeps a [`queue`] for each partition and a [`broker`] for each leader.
 
 mod accumulator;
+mod agenda;
 mod attempt;
 mod batch;
 mod broker;

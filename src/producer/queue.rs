@@ -16,6 +16,7 @@ use bytes::Bytes;
 use super::{
     accumulator::Opened,
     batch::{Batch, BatchId, History, Ledger},
+    broker::Offer,
     delivery::Written,
     explain::{Conditions, Times, Trail},
     identity::{Identity, ProducerId},
@@ -37,6 +38,8 @@ pub(super) struct Queue {
     /// The batch that is still filling, and the stopwatch's reading at its opening.
     pub(super) open: Option<(Opened, Times)>,
     pub(super) conditions: Conditions,
+    /// What it has offered to which broker.
+    pub(super) offer: Option<(i32, Offer)>,
     batches: VecDeque<Batch>,
     /// No sealed batch started earlier. It is not raised as batches are written.
     oldest_start: Option<Instant>,
@@ -63,6 +66,7 @@ impl Queue {
             partition,
             open: None,
             conditions: Conditions::default(),
+            offer: None,
             batches: VecDeque::new(),
             oldest_start: None,
             in_flight: 0,
@@ -228,9 +232,10 @@ impl Queue {
         self.batches.insert(index + 1, second);
     }
 
-    /// When a batch may next expire.
+    /// When a batch may next expire, if there is any.
     pub(super) fn deadline(&self, timeout: Duration) -> Option<Instant> {
-        self.oldest_start.filter(|_| !self.batches.is_empty()).map(|start| start + timeout)
+        let open = self.open.as_ref().map(|(open, _)| open.origin.started);
+        self.oldest_start.filter(|_| !self.batches.is_empty()).into_iter().chain(open).min().map(|at| at + timeout)
     }
 
     /// Fails the batches that started by `cutoff`, in flight or not; without one, all of them.
@@ -253,11 +258,6 @@ impl Queue {
         let Some(batch) = self.batches.remove(index) else { return };
         self.broken |= batch.stamp.is_some();
         ledger.fail(batch, error.with_partition(&self.partition));
-    }
-
-    /// When the first batch started.
-    pub(super) fn first_start(&self) -> Option<Instant> {
-        self.batches.front().map(|batch| batch.origin.started).or(self.open.as_ref().map(|open| open.0.origin.started))
     }
 
     /// What holds up the first batch.

@@ -14,9 +14,10 @@ use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
     Wait,
-    accumulator::News,
+    accumulator::{News, Pressure},
+    agenda::Agenda,
     batch::{BatchId, Ledger, Slot},
-    broker::Broker,
+    broker::{Broker, Offer},
     compress::CompressionJobs,
     explain::{Trail, counted},
     identity::{Identity, ProducerId},
@@ -43,8 +44,7 @@ struct Sender {
     metadata: Arc<Metadata>,
     /// By slot. A queue is made at its partition's first batch and then stays, for the sake of its sequence.
     queues: Vec<Option<Queue>>,
-    /// The queues that have batches, each with the version of the metadata that its leader was read from.
-    active: BTreeMap<Slot, Option<u64>>,
+    agenda: Agenda,
     brokers: BTreeMap<i32, Broker>,
     compression: CompressionJobs,
     identity: Identity,
@@ -57,8 +57,7 @@ struct Sender {
     news: Vec<News>,
     ledger: Ledger,
     to_seal: Vec<(Slot, BatchId)>,
-    /// A send waits for room, so nothing may linger.
-    short_of_room: bool,
+    pressure: Pressure,
     next_sweep: Instant,
     wake_at: Instant,
     /// How the task ended, for its drop to report.
@@ -76,7 +75,7 @@ impl Sender {
         Self {
             metadata: Arc::default(),
             queues: Vec::new(),
-            active: BTreeMap::new(),
+            agenda: Agenda::default(),
             brokers: BTreeMap::new(),
             compression: CompressionJobs::default(),
             identity: match options.transactional_id {
@@ -90,7 +89,7 @@ impl Sender {
             news: Vec::new(),
             ledger: Ledger::default(),
             to_seal: Vec::new(),
-            short_of_room: false,
+            pressure: Pressure::Low,
             next_sweep: now + options.metadata_max_idle,
             wake_at: now,
             end: Err(Error::new(ErrorKind::Closed, "the producer's tokio runtime has shut down")),
@@ -122,22 +121,25 @@ impl Sender {
     }
 
     fn poll_answers(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Self { shared, queues, ledger, .. } = self;
+        let Self { shared, queues, agenda, ledger, .. } = self;
         let (options, network, now) = (&shared.options, &shared.network, runtime::now());
         let mut progress = self.compression.poll(cx, |slot, id, outcome| {
             if let Some(queue) = &mut queues[slot] {
                 queue.compressed(id, outcome, ledger);
+                agenda.stir(slot);
             }
         });
         for broker in self.brokers.values_mut() {
             progress |= broker.poll(cx, (options, network), |slot, answer| {
                 if let Some(queue) = &mut queues[slot] {
                     queue.answered(answer, now, (options, |failures| network.retry_wait(failures)), ledger);
+                    agenda.stir(slot);
                 }
             });
         }
         if let Some(Poll::Ready(answer)) = self.control.as_mut().map(|request| request.poll_unpin(cx)) {
             (self.control, progress) = (None, true);
+            agenda.stir_all();
             match answer {
                 Control::ProducerId(Ok(id)) => {
                     (self.identity, self.id_failure) = (Identity::Idempotent(Some(id)), None)
@@ -169,10 +171,9 @@ impl Sender {
         self.id_failure.take_if(|(_, error)| !error.is_retriable());
         self.brokers.values_mut().for_each(|broker| _ = broker.failure.take_if(|error| !error.is_retriable()));
 
-        let active = self.active.keys().filter_map(|slot| self.queues[*slot].as_ref());
-        let bottleneck = active.min_by_key(|queue| queue.first_start()).and_then(Queue::first_trail);
         let mut state = self.shared.state();
-        state.bottleneck = bottleneck;
+        let oldest = state.accumulator.oldest_slot().and_then(|slot| self.queues.get(slot)?.as_ref());
+        state.bottleneck = oldest.and_then(Queue::first_trail).map(|trail| with_silence(trail, &self.brokers));
         let transactions = state.transactions.as_ref();
         let finished = state.accumulator.is_empty() && transactions.is_none_or(|it| it.is_at_rest());
         if state.close_by.is_some_and(|deadline| finished || now >= deadline) {
@@ -190,6 +191,7 @@ impl Sender {
         if metadata.version != self.metadata.version {
             state.accumulator.update_layouts(|topic| layout_of(&metadata, topic));
             self.metadata = metadata;
+            self.agenda.stir_all();
         }
         if now >= self.next_sweep {
             state.accumulator.forget_idle_topics(|topic| network.untrack(topic));
@@ -199,7 +201,7 @@ impl Sender {
         self.record_outcomes(&mut state, now);
         self.to_seal.drain(..).for_each(|(slot, id)| state.accumulator.seal(slot, id));
         state.accumulator.take_news(&mut self.news, now);
-        self.short_of_room = state.accumulator.budget.waiting > 0;
+        self.pressure = state.accumulator.budget.pressure();
         changed |= self.advance_transaction(&mut state, now);
         drop(state);
 
@@ -256,7 +258,10 @@ impl Sender {
             let coordinators = self.shared.coordinators.clone();
             self.control = Some(Box::pin(async move { Control::Transaction(coordinators.perform(request).await) }));
         }
-        self.permit = transactions.permit();
+        let former = mem::replace(&mut self.permit, transactions.permit());
+        if (former.producer, former.refusal.is_some()) != (self.permit.producer, self.permit.refusal.is_some()) {
+            self.agenda.stir_all();
+        }
         self.identity = Identity::Transactional(self.permit.producer);
         true
     }
@@ -266,7 +271,7 @@ impl Sender {
             match news {
                 News::Opened(opened) => {
                     self.queues.resize_with(self.queues.len().max(opened.slot + 1), || None);
-                    self.active.entry(opened.slot).or_default();
+                    self.agenda.stir(opened.slot);
                     let queue = self.queues[opened.slot].get_or_insert_with(|| Queue::new(opened.partition.clone()));
                     queue.opened(opened, now);
                 }
@@ -275,6 +280,7 @@ impl Sender {
                         self.compression.add(&mut batch);
                     }
                     if let Some(queue) = &mut self.queues[batch.slot] {
+                        self.agenda.stir(batch.slot);
                         queue.push(batch);
                     }
                 }
@@ -282,30 +288,40 @@ impl Sender {
         }
     }
 
-    /// Looks at every queue that has batches: what has expired, what it waits for, and what it could send.
+    /// Looks at the queues on the agenda, and at which open batches the brokers could take.
     fn survey(&mut self, now: Instant) {
-        self.wake_at = self.next_sweep;
-        self.brokers.values_mut().for_each(Broker::reset);
-        let (mut queues, mut active) = (mem::take(&mut self.queues), mem::take(&mut self.active));
-        active.retain(|&slot, routed_by| {
-            let Some(queue) = queues[slot].as_mut() else { return false };
-            if routed_by.replace(self.metadata.version) != Some(self.metadata.version) {
-                self.route(queue);
-            }
-            self.expire(queue, now);
-            let wait = if queue.is_idle() { Ok(Wait::Queued) } else { self.examine(slot, queue, now) };
-            queue.conditions.stopwatch.switch(*wait.as_ref().unwrap_or(&Wait::Queued), now);
-            if let Err(refusal) = wait {
-                self.to_seal.extend(queue.open.as_ref().map(|(open, _)| (slot, open.id)));
-                queue.fail_waiting(&refusal, &mut self.ledger);
-            }
-            !queue.is_idle()
-        });
-        (self.queues, self.active) = (queues, active);
-        // A request that goes anyway takes the broker's other open batches along.
-        for broker in self.brokers.values_mut().filter(|broker| broker.linger_is_over) {
-            self.to_seal.append(&mut broker.lingering);
+        if self.brokers.values_mut().fold(false, |changed, broker| broker.check_connection() | changed) {
+            self.agenda.stir_all();
         }
+        let mut queues = mem::take(&mut self.queues);
+        for slot in self.agenda.take_due(now) {
+            let alarm = queues[slot].as_mut().and_then(|queue| self.review(slot, queue, now));
+            self.agenda.set_alarm(slot, alarm);
+        }
+        self.queues = queues;
+        let setting = (&self.shared.options, self.pressure);
+        let pauses = self.brokers.values_mut().filter_map(|it| it.end_lingering(&mut self.to_seal, setting, now));
+        self.wake_at = pauses.chain(self.agenda.next_alarm()).fold(self.next_sweep, Instant::min);
+    }
+
+    /// Finds what has expired, what the queue waits for, and what it could send. Returns when time alone changes that.
+    fn review(&mut self, slot: Slot, queue: &mut Queue, now: Instant) -> Option<Instant> {
+        if let Some((leader, offer)) = queue.offer.take()
+            && let Some(broker) = self.brokers.get_mut(&leader)
+        {
+            broker.withdraw(slot, offer);
+        }
+        self.route(queue);
+        self.expire(queue, now);
+        queue.retry_at.take_if(|at| *at <= now);
+        let wait = if queue.is_idle() { Ok(Wait::Queued) } else { self.examine(slot, queue, now) };
+        queue.conditions.stopwatch.switch(*wait.as_ref().unwrap_or(&Wait::Queued), now);
+        if let Err(refusal) = wait {
+            self.to_seal.extend(queue.open.as_ref().map(|(open, _)| (slot, open.id)));
+            queue.fail_waiting(&refusal, &mut self.ledger);
+        }
+        let deadline = queue.deadline(self.shared.options.delivery_timeout)?;
+        Some(queue.retry_at.map_or(deadline, |at| at.min(deadline)))
     }
 
     fn route(&self, queue: &mut Queue) {
@@ -320,18 +336,15 @@ impl Sender {
 
     fn expire(&mut self, queue: &mut Queue, now: Instant) {
         let timeout = self.shared.options.delivery_timeout;
-        if let Some((open, _)) = &queue.open {
-            match open.origin.started + timeout {
-                deadline if deadline <= now => self.to_seal.push((open.slot, open.id)),
-                deadline => self.wake_at = self.wake_at.min(deadline),
-            }
-        }
         if queue.deadline(timeout).is_some_and(|deadline| deadline <= now) {
-            let explain =
-                |trail| failure(&trail, ErrorKind::Timeout, "delivery.timeout.ms passed", now, &self.metadata);
+            let late = queue.open.as_ref().filter(|(open, _)| open.origin.started + timeout <= now);
+            self.to_seal.extend(late.map(|(open, _)| (open.slot, open.id)));
+            let explain = |trail| {
+                let trail = with_silence(trail, &self.brokers);
+                failure(&trail, ErrorKind::Timeout, "delivery.timeout.ms passed", now, &self.metadata)
+            };
             queue.expire(Some(now - timeout), explain, &mut self.ledger);
         }
-        self.wake_at = queue.deadline(timeout).map_or(self.wake_at, |deadline| deadline.min(self.wake_at));
     }
 
     /// Offers the queue's next batch to its broker if it can go, and says what the partition waits for. An error
@@ -354,32 +367,24 @@ impl Sender {
         if let Some(failure) = broker.failure.as_ref().filter(|failure| !failure.is_retriable()) {
             return Err(failure.clone());
         }
-        let connected = broker.connect(&self.shared.network, now);
-        queue.conditions.silent_since = broker.silent_since;
-        if !connected {
+        if !broker.connect(&self.shared.network, now) {
             queue.conditions.last_error = broker.failure.clone().or(queue.conditions.last_error.take());
             return Ok(Wait::Connecting);
         }
-        queue.retry_at.take_if(|at| *at <= now);
-        if let Some(until) = broker.throttled_until.or(queue.retry_at) {
-            self.wake_at = self.wake_at.min(until);
-            return Ok(if broker.throttled_until.is_some() { Wait::Throttled } else { Wait::Backoff });
+        if broker.is_throttled() || queue.retry_at.is_some() {
+            return Ok(if broker.is_throttled() { Wait::Throttled } else { Wait::Backoff });
         }
         if !admitted {
             return Ok(Wait::Coordinator);
         }
 
-        if broker.requests_in_flight() < self.shared.options.max_in_flight && queue.has_window(leader, now) {
-            match (queue.next(), &queue.open) {
-                (Some(batch), _) => broker.ready.extend(batch.size().map(|_| (batch.id, slot))),
-                // A batch stays open until it can go, so that a busy broker gets fuller ones.
-                (None, Some((open, _))) => {
-                    broker.lingering.push((slot, open.id));
-                    broker.linger_is_over |= open.linger_until <= now || self.short_of_room;
-                    self.wake_at = self.wake_at.min(open.linger_until);
-                }
-                (None, None) => {}
-            }
+        let offer = match (queue.next(), &queue.open) {
+            (Some(batch), _) => batch.size().map(|_| Offer::Sealed(batch.id)),
+            (None, open) => open.as_ref().map(|(open, _)| Offer::Open(open.linger_until, open.id)),
+        };
+        if let Some(offer) = offer.filter(|_| queue.has_window(leader, now)) {
+            broker.offer(slot, offer);
+            queue.offer = Some((leader, offer));
         }
         Ok(if queue.awaits_answer() { Wait::InFlight } else { Wait::Queued })
     }
@@ -411,7 +416,8 @@ impl Sender {
     fn send_requests(&mut self, now: Instant) -> bool {
         let setting = (&self.shared.options, &*self.metadata);
         self.brokers.values_mut().fold(false, |sent, broker| {
-            broker.send(&mut self.queues, (self.identity, self.permit.produce_versions()), setting, now) | sent
+            let sender = (self.identity, self.permit.produce_versions());
+            broker.send((&mut self.queues, &mut self.agenda), sender, setting, now) | sent
         })
     }
 }
@@ -428,7 +434,10 @@ impl Drop for Sender {
         state.accumulator.take_news(&mut self.news, now);
         self.take_in_news(now);
         let explain = |trail| match &end {
-            Ok(()) => failure(&trail, ErrorKind::Closed, "the producer was closed", now, &self.metadata),
+            Ok(()) => {
+                let trail = with_silence(trail, &self.brokers);
+                failure(&trail, ErrorKind::Closed, "the producer was closed", now, &self.metadata)
+            }
             Err(cause) => cause.clone(),
         };
         self.queues.iter_mut().flatten().for_each(|queue| queue.expire(None, explain, &mut self.ledger));
@@ -441,6 +450,13 @@ impl Drop for Sender {
         shared.changed.notify_waiters();
         shared.network.close();
     }
+}
+
+/// Adds how long the partition's leader has been silent.
+fn with_silence(mut trail: Trail, brokers: &BTreeMap<i32, Broker>) -> Trail {
+    let leader = trail.conditions.broker.filter(|_| trail.conditions.unled.is_none());
+    trail.conditions.silent_since = leader.and_then(|leader| brokers.get(&leader)?.silent_since);
+    trail
 }
 
 fn failure(trail: &Trail, kind: ErrorKind, reason: &str, now: Instant, metadata: &Metadata) -> Error {
