@@ -4,7 +4,11 @@ use std::{collections::BTreeSet, time::Instant};
 
 use tokio::sync::oneshot;
 
-use super::{Callback, Common, Interest, Offsets, Start, State, commits::stale, partitions::Stage};
+use super::{
+    Callback, Common, Interest, Offsets, Start, State,
+    commits::stale,
+    partitions::{Stage, not_assigned},
+};
 use crate::{
     consumer::{
         events::{ConsumerEvent, MemberState},
@@ -127,7 +131,12 @@ impl State {
         if matches!(subscription.interest, Interest::Nothing) {
             return Err(invalid("poll needs a subscription or an assignment"));
         }
-        let records = self.reader.read(cx, partitions, max_records)?;
+        let records = self.reader.read(cx, partitions, max_records);
+        // The reader asks for a step when it has made room for a fetch, or stopped a partition.
+        if cx.needs_step {
+            partitions.disturb();
+        }
+        let records = records?;
         cx.meter.add(Metric::RecordsPolled, records.len());
         Ok((!records.is_empty()).then_some(Polled::Records(records)))
     }
@@ -220,12 +229,13 @@ impl State {
     /// `None` while the position is being looked up.
     pub(in crate::consumer) fn position(&mut self, name: &TopicPartition) -> Result<Option<i64>> {
         self.check_usable()?;
-        let partition = self.common.partitions.owned(name)?;
+        let partition = self.common.partitions.get(name).ok_or_else(|| not_assigned(name))?;
         match (partition.position(), &partition.halted) {
             (Some(position), _) => Ok(Some(position.offset)),
             (None, Some(error)) => Err(error.clone()),
             (None, None) => {
-                self.common.cx.needs_step |= !std::mem::replace(&mut partition.position_wanted, true);
+                let wanted = &mut self.common.partitions.owned(name)?.position_wanted;
+                self.common.cx.needs_step |= !std::mem::replace(wanted, true);
                 Ok(None)
             }
         }

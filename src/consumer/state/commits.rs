@@ -84,7 +84,7 @@ impl Commits {
         waiter: Option<oneshot::Sender<Result<()>>>,
     ) {
         for (name, offset) in &offsets {
-            if let Some(partition) = partitions.get_mut(name) {
+            if let Some(partition) = partitions.progress_mut(name) {
                 (partition.requested_commit, partition.stored_commit) = (Some(offset.offset), None);
             }
         }
@@ -109,7 +109,8 @@ impl Commits {
         partitions: &mut Partitions,
         waiter: Option<oneshot::Sender<Result<()>>>,
     ) {
-        let offsets = finished(cx, partitions, partitions.names());
+        let polls = partitions.polls;
+        let offsets = partitions.news(|partition| finished(cx, partition, polls));
         if offsets.is_empty() && self.is_empty() {
             waiter.map(|waiter| waiter.send(Ok(())));
             return;
@@ -135,7 +136,8 @@ impl Commits {
         partitions: &mut Partitions,
         names: impl Iterator<Item = &'a TopicPartition>,
     ) {
-        let offsets = finished(cx, partitions, names);
+        let news = |name: &TopicPartition| Some((name.clone(), finished(cx, partitions.get(name)?, partitions.polls)?));
+        let offsets: Offsets = names.filter_map(news).collect();
         if cx.options.auto_commit && !offsets.is_empty() {
             self.push(cx, partitions, offsets, None);
         }
@@ -214,7 +216,7 @@ impl Commits {
             });
         }
         for (name, offset) in stored {
-            partitions.get_mut(&name).into_iter().for_each(|it| it.stored_commit = Some((offset, cx.now)));
+            partitions.progress_mut(&name).into_iter().for_each(|it| it.stored_commit = Some((offset, cx.now)));
         }
         match &failure {
             Some(error) if may_pass(error, member) => {
@@ -286,17 +288,13 @@ fn may_pass(error: &Error, member: &GroupMetadata) -> bool {
     error.is_retriable() || (member.generation >= 0 && error.code().is_some_and(about_member))
 }
 
-/// What is finished in these partitions and not known to be stored. It never goes back behind a commit of the
+/// What is finished in the partition, unless it is known to be stored. It never goes back behind a commit of the
 /// application's own choice.
-fn finished<'a>(cx: &Context, partitions: &Partitions, names: impl Iterator<Item = &'a TopicPartition>) -> Offsets {
-    let news = |partition: &Partition| {
-        let Position { offset, epoch } =
-            partition.finished(partitions.polls).filter(|_| partition.stage != Stage::Released)?;
-        let stored = partition.stored_commit.is_some_and(|(stored, at)| stored == offset && cx.now < at + RENEW_AFTER);
-        let offset = OffsetAndMetadata { assignment: Some(partition.tag.assignment), ..offset.into() };
-        (!stored && partition.requested_commit <= Some(offset.offset)).then(|| offset.with_leader_epoch(epoch))
-    };
-    names.filter_map(|name| Some((name.clone(), news(partitions.get(name)?)?))).collect()
+fn finished(cx: &Context, partition: &Partition, polls: u64) -> Option<OffsetAndMetadata> {
+    let Position { offset, epoch } = partition.finished(polls).filter(|_| partition.stage != Stage::Released)?;
+    let stored = partition.stored_commit.is_some_and(|(stored, at)| stored == offset && cx.now < at + RENEW_AFTER);
+    let offset = OffsetAndMetadata { assignment: Some(partition.tag.assignment), ..offset.into() };
+    (!stored && partition.requested_commit <= Some(offset.offset)).then(|| offset.with_leader_epoch(epoch))
 }
 
 pub(super) fn stale(name: &TopicPartition, cause: Option<&Error>) -> Error {

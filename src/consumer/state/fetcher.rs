@@ -44,7 +44,7 @@ struct Broker {
 impl Fetcher {
     pub(super) fn step(&mut self, cx: &mut Context, partitions: &mut Partitions) {
         let mut sources = BTreeSet::new();
-        let mut wanted = BTreeMap::<i32, BTreeMap<_, _>>::new();
+        let mut wanted = BTreeMap::<i32, Vec<_>>::new();
         for (name, partition) in partitions.iter_mut() {
             let Some(node) = source(cx, partition) else { continue };
             sources.insert(node);
@@ -52,7 +52,7 @@ impl Fetcher {
             if idle && is_fetchable(partition) && partition.retry.is_due(cx) {
                 let Partition { tag, topic_id, fetch_offset: offset, leader_epoch, .. } = *partition;
                 let entry = Wanted { tag, topic_id, offset, leader_epoch: leader_epoch.unwrap_or(-1) };
-                wanted.entry(node).or_default().insert(name.clone(), entry);
+                wanted.entry(node).or_default().push((name.clone(), entry));
             }
         }
         // Half of the budget for the replies being read and half for those behind them, but no more than a quarter each.
@@ -71,7 +71,7 @@ impl Fetcher {
                 stalled.for_each(|(_, partition)| partition.discard_fetched());
             }
             if self.has_room(cx, node, max_bytes) {
-                wanted.keys().for_each(|name| partitions.get_mut(name).into_iter().for_each(|it| it.busy = true));
+                partitions.each_of(&wanted, |partition, _| partition.busy = true);
                 self.send(cx, node, wanted, max_bytes);
             }
         }
@@ -87,7 +87,7 @@ impl Fetcher {
         fits && broker.buffered_replies().count() < REPLIES_PER_BROKER
     }
 
-    fn send(&mut self, cx: &mut Context, node: i32, wanted: BTreeMap<TopicPartition, Wanted>, max_bytes: usize) {
+    fn send(&mut self, cx: &mut Context, node: i32, wanted: Vec<(TopicPartition, Wanted)>, max_bytes: usize) {
         let (options, broker) = (&cx.options, self.brokers.entry(node).or_default());
         let request = FetchRequest {
             max_wait_ms: options.fetch_max_wait.as_millis() as i32,
@@ -100,7 +100,7 @@ impl Fetcher {
         let request = broker.session.request(wanted, options.max_partition_fetch_bytes as i32, request);
         broker.reserved = Some(broker.expected_bytes(max_bytes));
         self.asked_last = node;
-        let by_id = broker.session.asked.values().all(|wanted| !wanted.topic_id.is_zero());
+        let by_id = broker.session.asked.iter().all(|(_, wanted)| !wanted.topic_id.is_zero());
         cx.act(Action::Fetch { node, request, by_id });
     }
 
@@ -121,11 +121,12 @@ impl Fetcher {
             reply.error_code.check(format_args!("cannot fetch from broker {node}"))?;
             broker.take_in(cx, partitions, node, reply)
         });
-        for (name, wanted) in &broker.session.asked {
-            if let Some(partition) = partitions.answered(name, wanted.tag).filter(|_| reply.is_err()) {
-                partition.follower = None;
+        partitions.each_of(&broker.session.asked, |partition, wanted| {
+            if partition.tag == wanted.tag {
+                partition.busy = false;
+                partition.follower.take_if(|_| reply.is_err());
             }
-        }
+        });
         match reply {
             Ok(()) => broker.retry = Retry::default(),
             Err(error) => {
@@ -160,8 +161,9 @@ impl Broker {
         reply: FetchResponse,
     ) -> Result<()> {
         let asked = &self.session.asked;
-        let names: BTreeMap<_, _> = asked.iter().map(|(name, wanted)| (wanted.topic_id, &name.topic)).collect();
-        let (lease, mut bytes, mut seen) = (Lease::default(), 0, BTreeSet::new());
+        let topics = asked.chunk_by(|(_, a), (_, b)| a.topic_id == b.topic_id);
+        let names: BTreeMap<_, _> = topics.map(|run| (run[0].1.topic_id, &run[0].0.topic)).collect();
+        let (lease, mut bytes, mut seen) = (Lease::default(), 0, vec![false; asked.len()]);
         let throttled_to_nothing = reply.responses.is_empty() && reply.throttle_time_ms > 0;
         let (mut served_last, mut hints) = (None, Vec::new());
         for topic in reply.responses {
@@ -171,8 +173,9 @@ impl Broker {
                 let name = TopicPartition::new(topic_name.clone(), data.partition_index);
                 let size = data.records.as_ref().map_or(0, |records| records.len());
                 bytes += size;
-                let Some(wanted) = asked.get(&name).filter(|_| seen.insert(name.clone())) else { continue };
-                let Some(partition) = partitions.answered(&name, wanted.tag) else { continue };
+                let index = asked.binary_search_by(|(asked, _)| asked.cmp(&name)).ok();
+                let Some(index) = index.filter(|&index| !std::mem::replace(&mut seen[index], true)) else { continue };
+                let Some(partition) = partitions.answered(&name, asked[index].1.tag) else { continue };
                 if data.current_leader.leader_id >= 0 {
                     hints.push((name.clone(), data.current_leader.leader_id, data.current_leader.leader_epoch));
                 }
@@ -186,7 +189,8 @@ impl Broker {
         if !hints.is_empty() {
             cx.act(Action::Hints { endpoints: reply.node_endpoints, hints });
         }
-        let left_out = asked.keys().find(|name| self.session.is_full() && !seen.contains(name)).cloned();
+        let left_out =
+            seen.iter().position(|seen| !seen).filter(|_| self.session.is_full()).map(|at| asked[at].0.clone());
         self.session.served_last = served_last.or(self.session.served_last.take());
         self.buffered.retain(|(lease, _)| lease.strong_count() > 0);
         self.buffered.push((Arc::downgrade(&lease), bytes));

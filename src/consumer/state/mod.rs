@@ -59,6 +59,8 @@ pub(super) struct State {
     member: Member,
     fetcher: Fetcher,
     reader: Reader,
+    /// When time alone calls for the next walk over all partitions.
+    next_walk: Option<Instant>,
     /// Once the consumer is closing: when to stop waiting for an orderly handover, and just leave.
     closing: Option<Instant>,
     /// The driver has ended.
@@ -104,6 +106,7 @@ impl State {
             member: Member::new(protocol, cx.now),
             fetcher: Fetcher::default(),
             reader: Reader::default(),
+            next_walk: None,
             closing: None,
             stopped: false,
             longest_away: Duration::ZERO,
@@ -137,6 +140,9 @@ impl State {
 
     pub(super) fn handle(&mut self, outcome: Outcome) {
         let Common { cx, subscription, partitions, commits, coordinator, .. } = &mut self.common;
+        if !matches!(outcome, Outcome::Commit { .. }) {
+            partitions.disturb();
+        }
         match outcome {
             Outcome::Tracked(version) => subscription.tracked(cx, version),
             Outcome::Coordinator(found) => coordinator.found(cx, found),
@@ -164,7 +170,7 @@ impl State {
             (self.common.cx.needs_step, self.common.cx.wake_at) = (false, None);
             self.step();
             if !self.common.cx.needs_step {
-                return self.update_gauges();
+                return;
             }
         }
     }
@@ -188,8 +194,21 @@ impl State {
         subscription.step(cx);
         partitions.report_dropped_acks(cx);
         commits.step(cx, partitions, coordinator, identity);
+        if partitions.is_disturbed() || self.next_walk.is_some_and(|at| cx.due(at)) {
+            self.walk();
+        }
+    }
+
+    /// The part of a step that looks at every partition.
+    fn walk(&mut self) {
+        let Common { cx, subscription, partitions, coordinator, .. } = &mut self.common;
+        let other_deadline = cx.wake_at.take();
         positions::step(cx, partitions, coordinator, subscription);
         self.fetcher.step(cx, partitions);
+        partitions.walked();
+        self.next_walk = cx.wake_at;
+        cx.wake_at = cx.wake_at.into_iter().chain(other_deadline).min();
+        self.update_gauges();
     }
 
     pub(super) fn update_gauges(&self) {

@@ -101,11 +101,16 @@ pub(super) struct Partition {
     pub(super) stored_commit: Option<(i64, Instant)>,
 }
 
+/// Polls and commits come far more often than anything else, so neither may cost a walk over all partitions.
 pub(super) struct Partitions {
     held: BTreeMap<TopicPartition, Partition>,
     /// Partitions with fetched data, in the order of their turns.
     line: VecDeque<TopicPartition>,
     assignments: u64,
+    /// Whether anything but reading and committing may have changed a partition since the last walk over all.
+    disturbed: bool,
+    /// The only partitions that can have something to commit, unless a disturbance has made that unknown.
+    uncommitted: Option<BTreeSet<TopicPartition>>,
     pub(super) window: Option<Arc<Window>>,
     /// Counts the times that the application came back, and so vouched for what it was given before.
     pub(super) polls: u64,
@@ -113,7 +118,49 @@ pub(super) struct Partitions {
 
 impl Partitions {
     pub(super) fn new(window: Option<Arc<Window>>) -> Self {
-        Self { held: BTreeMap::new(), line: VecDeque::new(), assignments: 0, window, polls: 0 }
+        let (held, line) = Default::default();
+        Self { held, line, assignments: 0, disturbed: true, uncommitted: None, window, polls: 0 }
+    }
+
+    pub(super) fn disturb(&mut self) {
+        (self.disturbed, self.uncommitted) = (true, None);
+    }
+
+    pub(super) fn is_disturbed(&self) -> bool {
+        self.disturbed
+    }
+
+    pub(super) fn walked(&mut self) {
+        self.disturbed = false;
+    }
+
+    fn held_mut(&mut self) -> &mut BTreeMap<TopicPartition, Partition> {
+        self.disturb();
+        &mut self.held
+    }
+
+    /// For reading and committing alone.
+    pub(super) fn progress_mut(&mut self, name: &TopicPartition) -> Option<&mut Partition> {
+        self.uncommitted.as_mut().map(|names| names.insert(name.clone()));
+        self.held.get_mut(name)
+    }
+
+    /// What `news` finds to commit in the partitions that may have any.
+    pub(super) fn news<T>(&mut self, news: impl Fn(&Partition) -> Option<T>) -> BTreeMap<TopicPartition, T> {
+        let mut found = Vec::new();
+        let mut stays = |name: &TopicPartition, partition: &Partition| {
+            // Open acks and records in hand finish without a word to anyone here.
+            let unfinished = partition.finished(self.polls) != partition.position();
+            news(partition).map(|news| found.push((name.clone(), news))).is_some() || unfinished
+        };
+        match &mut self.uncommitted {
+            Some(names) => names.retain(|name| self.held.get(name).is_some_and(|partition| stays(name, partition))),
+            unknown => {
+                let names = self.held.iter().filter(|(name, partition)| stays(name, partition));
+                *unknown = Some(names.map(|(name, _)| name.clone()).collect());
+            }
+        }
+        BTreeMap::from_iter(found)
     }
 
     pub(super) fn add(&mut self, name: TopicPartition, stage: Stage, metadata: &Metadata) -> &mut Partition {
@@ -142,20 +189,20 @@ impl Partitions {
             requested_commit: None,
             stored_commit: None,
         };
-        self.held.remove(&name);
+        self.held_mut().remove(&name);
         self.held.entry(name).or_insert(partition)
     }
 
     pub(super) fn remove(&mut self, name: &TopicPartition) {
-        self.held.remove(name);
+        self.held_mut().remove(name);
     }
 
     pub(super) fn set_stage(&mut self, names: &[TopicPartition], stage: Stage) {
-        names.iter().for_each(|name| self.held.get_mut(name).into_iter().for_each(|partition| partition.stage = stage));
+        names.iter().for_each(|name| self.get_mut(name).into_iter().for_each(|partition| partition.stage = stage));
     }
 
     pub(super) fn clear(&mut self) {
-        self.held.clear();
+        self.held_mut().clear();
         self.line.clear();
     }
 
@@ -172,17 +219,17 @@ impl Partitions {
     }
 
     pub(super) fn get_mut(&mut self, name: &TopicPartition) -> Option<&mut Partition> {
-        self.held.get_mut(name)
+        self.held_mut().get_mut(name)
     }
 
     /// For the application's calls.
     pub(super) fn owned(&mut self, name: &TopicPartition) -> Result<&mut Partition> {
-        self.held.get_mut(name).ok_or_else(|| not_assigned(name))
+        self.get_mut(name).ok_or_else(|| not_assigned(name))
     }
 
     /// The partition that a reply is about, unless the reply is stale.
     pub(super) fn answered(&mut self, name: &TopicPartition, tag: Tag) -> Option<&mut Partition> {
-        let partition = self.held.get_mut(name).filter(|partition| partition.tag == tag)?;
+        let partition = self.get_mut(name).filter(|partition| partition.tag == tag)?;
         partition.busy = false;
         Some(partition)
     }
@@ -196,7 +243,13 @@ impl Partitions {
     }
 
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (&TopicPartition, &mut Partition)> {
-        self.held.iter_mut()
+        self.held_mut().iter_mut()
+    }
+
+    /// Visits those of the sorted `rows` that are held, in one pass.
+    pub(super) fn each_of<T>(&mut self, rows: &[(TopicPartition, T)], mut visit: impl FnMut(&mut Partition, &T)) {
+        let mut row_of = seeker(rows);
+        self.iter_mut().for_each(|(name, partition)| row_of(name).into_iter().for_each(|row| visit(partition, row)));
     }
 
     /// Gives the partition a turn if it has data and none yet: after all others, or to go on with a batch, `first`.
@@ -213,7 +266,7 @@ impl Partitions {
             let name = self.line.pop_front()?;
             let Some(partition) = self.held.get_mut(&name) else { continue };
             if std::mem::take(&mut partition.in_line) && partition.is_flowing() {
-                return self.held.get_mut(&name).map(|partition| (name, partition));
+                return self.progress_mut(&name).map(|partition| (name, partition));
             }
         }
     }
@@ -221,7 +274,7 @@ impl Partitions {
     pub(super) fn see_metadata(&mut self, cx: &mut Context) {
         let metadata = cx.metadata.clone();
         let mut recreated = Vec::new();
-        for (name, partition) in &mut self.held {
+        for (name, partition) in self.iter_mut() {
             let (id, info) = (metadata.topic_id(name.topic()), metadata.partition(name));
             if !id.is_zero() && !partition.topic_id.is_zero() && id != partition.topic_id {
                 recreated.push((name.clone(), partition.stage, partition.paused));
@@ -252,7 +305,7 @@ impl Partitions {
         if !self.window.as_ref().is_some_and(|window| window.take_drop_signal()) {
             return;
         }
-        for (name, partition) in &mut self.held {
+        for (name, partition) in self.iter_mut() {
             let Some(offset) = partition.ledger.as_ref().and_then(|ledger| ledger.take_dropped()) else { continue };
             cx.emit(ConsumerEvent::AckDropped { partition: name.clone(), offset });
             if partition.stage == Stage::Active {
@@ -324,4 +377,12 @@ impl Drop for Partition {
 
 pub(super) fn not_assigned(name: &TopicPartition) -> Error {
     Error::new(ErrorKind::NotAssigned, format_args!("{name} is not assigned to this consumer")).with_partition(name)
+}
+
+/// Looks names up in the sorted `rows` without a search. They must be asked for in order.
+pub(super) fn seeker<'a, T>(mut rows: &'a [(TopicPartition, T)]) -> impl FnMut(&TopicPartition) -> Option<&'a T> {
+    move |name| {
+        rows = &rows[rows.iter().take_while(|(other, _)| other < name).count()..];
+        rows.first().filter(|(other, _)| other.cmp(name).is_eq()).map(|(_, row)| row)
+    }
 }

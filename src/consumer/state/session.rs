@@ -1,8 +1,6 @@
 //! A fetch session (KIP-227): the broker remembers the partitions, so a request names only those that changed.
 
-use std::collections::BTreeMap;
-
-use super::partitions::Tag;
+use super::partitions::{Tag, seeker};
 use crate::{
     protocol::{
         Uuid,
@@ -26,7 +24,8 @@ pub(super) struct Session {
     id: i32,
     /// Zero makes the next request a full one, which also ends the former session.
     epoch: i32,
-    pub(super) asked: BTreeMap<TopicPartition, Wanted>,
+    /// Sorted.
+    pub(super) asked: Vec<(TopicPartition, Wanted)>,
     /// The last partition that gave data. A full request starts after it, so that the size limit starves none.
     pub(super) served_last: Option<TopicPartition>,
 }
@@ -35,25 +34,28 @@ impl Session {
     /// Fills in the session and the partitions of `request`.
     pub(super) fn request(
         &mut self,
-        wanted: BTreeMap<TopicPartition, Wanted>,
+        wanted: Vec<(TopicPartition, Wanted)>,
         partition_max_bytes: i32,
         request: FetchRequest,
     ) -> FetchRequest {
         // A session cannot change between ids and names, and does not repeat an end offset for a partition's new owner.
-        let by_name = |set: &BTreeMap<_, Wanted>| set.values().any(|it| it.topic_id.is_zero());
-        let renewed = |(name, new): (_, &Wanted)| {
-            self.asked
-                .get(name)
-                .is_some_and(|old| (old.tag.assignment, old.topic_id) != (new.tag.assignment, new.topic_id))
+        let by_name = |rows: &[(_, Wanted)]| rows.iter().any(|(_, it)| it.topic_id.is_zero());
+        let mut known = std::mem::replace(&mut self.asked, wanted);
+        let owner = |wanted: &Wanted| (wanted.tag.assignment, wanted.topic_id);
+        let renewed = {
+            let mut old = seeker(&known);
+            self.asked.iter().any(|(name, new)| old(name).is_some_and(|old| owner(old) != owner(new)))
         };
-        if by_name(&wanted) != by_name(&self.asked) || wanted.iter().any(renewed) {
+        if renewed || by_name(&known) != by_name(&self.asked) {
             self.restart();
         }
-        let known = std::mem::replace(&mut self.asked, wanted);
-        let known = if self.is_full() { BTreeMap::new() } else { known };
+        if self.is_full() {
+            known.clear();
+        }
 
-        let mut changed: Vec<_> = self.asked.iter().filter(|&(name, new)| known.get(name) != Some(new)).collect();
-        let served = changed.partition_point(|(name, _)| Some(*name) <= self.served_last.as_ref());
+        let (mut old, mut new) = (seeker(&known), seeker(&self.asked));
+        let mut changed: Vec<_> = self.asked.iter().filter(|(name, new)| old(name) != Some(new)).collect();
+        let served = changed.partition_point(|(name, _)| Some(name) <= self.served_last.as_ref());
         changed.rotate_left(served);
         let topics = changed.chunk_by(|(a, _), (b, _)| a.topic == b.topic).map(|run| {
             let partitions = run.iter().map(|(name, wanted)| FetchPartition {
@@ -65,7 +67,7 @@ impl Session {
             });
             FetchTopic { topic: run[0].0.topic().into(), topic_id: run[0].1.topic_id, partitions: partitions.collect() }
         });
-        let gone = known.iter().filter(|(name, _)| !self.asked.contains_key(name));
+        let gone = known.iter().filter(|(name, _)| new(name).is_none());
         let forgotten = by_topic(gone.map(|(name, old)| (name, (old.topic_id, name.partition)))).into_iter();
         let forgotten = forgotten.map(|(topic, rows)| ForgottenTopic {
             topic: topic.into(),
