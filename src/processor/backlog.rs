@@ -1,13 +1,22 @@
 //! Which of one partition's waiting records may start next.
 
-use std::collections::{BTreeMap, VecDeque, btree_map::Entry};
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, hash_map::Entry},
+};
+
+use slab::Slab;
+
+#[allow(clippy::disallowed_types, reason = "it is never iterated, and is looked up twice for each record")]
+type Lanes = std::collections::HashMap<u64, Lane>;
 
 /// Records wait here from their arrival until they start. Those that share a lane run one after another.
 pub(super) struct Backlog<T> {
-    /// What may start now, oldest first: the commit can only move once the oldest is done.
-    ready: BTreeMap<u64, Job<T>>,
-    /// A lane is here while one of its records is ready or running, with the records that wait behind that one.
-    lanes: BTreeMap<u64, VecDeque<Job<T>>>,
+    waiting: Slab<Waiting<T>>,
+    /// The places and keys of what may start now, oldest first: the commit can only move once the oldest is done.
+    ready: BinaryHeap<Reverse<(u64, usize)>>,
+    /// A lane is here while one of its records is ready or running.
+    lanes: Lanes,
     arrived: u64,
     /// One past the newest record that has started.
     started: u64,
@@ -23,9 +32,24 @@ pub(super) struct Job<T> {
     pub(super) item: T,
 }
 
+struct Waiting<T> {
+    job: Job<T>,
+    next_in_lane: Option<usize>,
+}
+
+/// The keys of the first and the last record that wait behind the one that is ready or running.
+type Lane = Option<(usize, usize)>;
+
 impl<T> Backlog<T> {
     pub(super) fn new() -> Self {
-        Self { ready: BTreeMap::new(), lanes: BTreeMap::new(), arrived: 0, started: 0, end: u64::MAX }
+        Self {
+            waiting: Slab::new(),
+            ready: BinaryHeap::new(),
+            lanes: Lanes::new(),
+            arrived: 0,
+            started: 0,
+            end: u64::MAX,
+        }
     }
 
     /// Gives the item back if the backlog has been cut.
@@ -33,13 +57,17 @@ impl<T> Backlog<T> {
         if self.is_cut() {
             return Some(item);
         }
-        let job = Job { place: self.arrived, lane, item };
+        let place = self.arrived;
         self.arrived += 1;
+        let key = self.waiting.insert(Waiting { job: Job { place, lane, item }, next_in_lane: None });
         match lane.map(|lane| self.lanes.entry(lane)) {
-            Some(Entry::Occupied(busy)) => busy.into_mut().push_back(job),
+            Some(Entry::Occupied(busy)) => match busy.into_mut() {
+                Some((_, last)) => self.waiting[std::mem::replace(last, key)].next_in_lane = Some(key),
+                empty => *empty = Some((key, key)),
+            },
             free => {
                 free.map(|lane| lane.or_default());
-                self.ready.insert(job.place, job);
+                self.ready.push(Reverse((place, key)));
             }
         }
         None
@@ -48,15 +76,15 @@ impl<T> Backlog<T> {
     /// Starts up to `most` records, in order. One batch may hold several of a lane, since it runs as a whole.
     pub(super) fn take(&mut self, most: usize, batch: &mut Vec<Job<T>>) {
         while batch.len() < most
-            && let Some((_, job)) = self.ready.pop_first()
+            && let Some(Reverse((_, key))) = self.ready.pop()
         {
+            let job = self.waiting.remove(key).job;
             let lane = job.lane;
             batch.push(job);
-            if batch.len() < most
-                && let Some(behind) = lane.and_then(|lane| self.lanes.get_mut(&lane))
+            while batch.len() < most
+                && let Some(key) = lane.and_then(|lane| advance(self.lanes.get_mut(&lane)?, &self.waiting))
             {
-                let count = behind.len().min(most - batch.len());
-                batch.extend(behind.drain(..count).map(|job| Job { lane: None, ..job }));
+                batch.push(Job { lane: None, ..self.waiting.remove(key).job });
             }
         }
         batch.sort_unstable_by_key(|job| job.place);
@@ -66,8 +94,8 @@ impl<T> Backlog<T> {
     /// Lets the next record of `lane` start.
     pub(super) fn reopen(&mut self, lane: u64) {
         if let Entry::Occupied(mut behind) = self.lanes.entry(lane) {
-            match behind.get_mut().pop_front() {
-                Some(job) => drop(self.ready.insert(job.place, job)),
+            match advance(behind.get_mut(), &self.waiting) {
+                Some(key) => self.ready.push(Reverse((self.waiting[key].job.place, key))),
                 None => drop(behind.remove()),
             }
         }
@@ -82,11 +110,9 @@ impl<T> Backlog<T> {
     /// Gives back every waiting record from `place` on, and takes no more.
     pub(super) fn cut(&mut self, place: u64) -> Vec<T> {
         self.end = self.end.min(place);
-        let mut cut = Vec::from_iter(self.ready.split_off(&self.end).into_values());
-        for behind in self.lanes.values_mut() {
-            cut.extend(behind.drain(behind.partition_point(|job| job.place < self.end)..));
-        }
-        cut.into_iter().map(|job| job.item).collect()
+        self.ready.retain(|&Reverse((place, _))| place < self.end);
+        let late = self.waiting.iter().filter(|(_, waiting)| waiting.job.place >= self.end).map(|(key, _)| key);
+        Vec::from_iter(late).into_iter().map(|key| self.waiting.remove(key).job.item).collect()
     }
 
     pub(super) fn is_cut(&self) -> bool {
@@ -98,8 +124,15 @@ impl<T> Backlog<T> {
     }
 
     pub(super) fn waiting(&self) -> impl Iterator<Item = &T> {
-        self.ready.values().chain(self.lanes.values().flatten()).map(|job| &job.item)
+        self.waiting.iter().map(|(_, waiting)| &waiting.job.item)
     }
+}
+
+/// Takes the first record off the lane. One that was cut ends it: no key is used again after a cut.
+fn advance<T>(lane: &mut Lane, waiting: &Slab<Waiting<T>>) -> Option<usize> {
+    let (first, last) = lane.take()?;
+    *lane = waiting.get(first)?.next_in_lane.map(|next| (next, last));
+    Some(first)
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ mod attempts;
 mod backlog;
 mod exactly_once;
 mod health;
+mod pace;
 mod pool;
 mod run;
 

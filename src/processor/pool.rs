@@ -1,21 +1,25 @@
 //! The records in hand, and the tasks that work through them.
 //!
 //! A worker is a task that takes one record or batch after another until none is ready. So a busy pool spawns nothing
-//! and wakes nobody, and a record costs one turn of the lock.
+//! and wakes nobody, and a record costs one turn of the lock. While the handler is quicker than that turn, one worker
+//! sprints alone, since a second would only contend with it.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     hash::{DefaultHasher, Hasher},
+    pin::pin,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
+use futures_util::future::poll_immediate;
 use tokio::{sync::Notify, task::JoinHandle};
 
 use super::{
     Order,
     backlog::{Backlog, Job},
     health::StalledRecord,
+    pace::Pace,
 };
 use crate::{
     consumer::{Ack, OwnedRecord},
@@ -23,6 +27,9 @@ use crate::{
     runtime::{self, Runtime, lock},
     types::TopicPartition,
 };
+
+/// A sprinter that waits says so. One whose handler blocks its thread is found out within this time.
+const SPRINT_CHECK: Duration = Duration::from_millis(5);
 
 /// How records are let through.
 #[derive(Clone, Copy, Debug)]
@@ -45,6 +52,8 @@ pub(super) struct Pool {
     spawn_worker: Spawner,
     state: Mutex<State>,
     failed: Notify,
+    sprint_began: Notify,
+    sprint_ended: Notify,
 }
 
 #[derive(Default)]
@@ -56,6 +65,9 @@ struct State {
     hired: u64,
     /// Whether the newest worker has yet to run. Hiring one at a time keeps quick handlers on few tasks.
     hiring: bool,
+    pace: Pace,
+    /// While there is one, nobody is hired, and the others go as they finish.
+    sprinter: Option<u64>,
     taken: Vec<Job<Item>>,
     failure: Option<Error>,
 }
@@ -81,7 +93,8 @@ impl Pool {
     pub(super) fn new(shape: Shape, runtime: Runtime, work: impl Work) -> Arc<Self> {
         let work = Arc::new(work);
         let spawn_worker = Box::new(move |pool: Arc<Self>, id| runtime.spawn(pool.work(id, work.clone())));
-        Arc::new(Self { shape, spawn_worker, state: Mutex::default(), failed: Notify::new() })
+        let [failed, sprint_began, sprint_ended] = Default::default();
+        Arc::new(Self { shape, spawn_worker, state: Mutex::default(), failed, sprint_began, sprint_ended })
     }
 
     /// Takes in one poll's records, and gives the time at which to call again even if there are none.
@@ -114,6 +127,30 @@ impl Pool {
         next_call
     }
 
+    /// Waits a moment for a sprint to end, if there is one.
+    pub(super) async fn sprint_end(&self) {
+        let ended = pin!(self.sprint_ended.notified());
+        if lock(&self.state).sprinter.is_some() {
+            runtime::timeout_at(runtime::deadline_after(SPRINT_CHECK), ended).await;
+        }
+    }
+
+    /// Ends each sprint whose handler blocks its thread.
+    pub(super) async fn watch_sprints(self: Arc<Self>) {
+        loop {
+            if lock(&self.state).sprinter.is_none() {
+                self.sprint_began.notified().await;
+            }
+            runtime::sleep(SPRINT_CHECK).await;
+            let state = &mut *lock(&self.state);
+            let running = state.sprinter.and_then(|id| state.workers.get(&id)?.running.as_ref());
+            if running.is_some_and(|&(.., since)| since + SPRINT_CHECK <= runtime::now()) {
+                state.pace.add(SPRINT_CHECK);
+                self.end_sprint(state, |_| true);
+            }
+        }
+    }
+
     /// In each partition that is being revoked, hands back what need not run and lets the rest go first.
     pub(super) fn drain_revoked(&self) {
         let state = &mut *lock(&self.state);
@@ -139,6 +176,7 @@ impl Pool {
             worker.acks.into_iter().for_each(|job| job.item.release());
             worker.task
         }));
+        self.end_sprint(state, |id| ids.contains(&id));
         self.hire(state);
         tasks
     }
@@ -159,32 +197,61 @@ impl Pool {
     }
 
     fn hire(self: &Arc<Self>, state: &mut State) {
-        if !state.hiring && !state.turns.is_empty() && state.workers.len() < self.shape.concurrency {
+        let wanted = !state.hiring && state.sprinter.is_none() && !state.turns.is_empty();
+        if wanted && state.workers.len() < self.shape.concurrency {
             (state.hiring, state.hired) = (true, state.hired + 1);
             let task = (self.spawn_worker)(self.clone(), state.hired);
             state.workers.insert(state.hired, Worker { task, running: None, acks: Vec::new() });
         }
     }
 
+    fn end_sprint(self: &Arc<Self>, state: &mut State, is_over: impl FnOnce(u64) -> bool) {
+        if state.sprinter.take_if(|id| is_over(*id)).is_some() {
+            self.sprint_ended.notify_waiters();
+            self.hire(state);
+        }
+    }
+
     async fn work(self: Arc<Self>, id: u64, work: Arc<impl Work>) {
-        let (mut records, mut outcome) = (Vec::new(), Ok(()));
-        while self.exchange(id, outcome, &mut records) {
-            outcome = work.run(&records).await;
+        let (mut records, mut now, mut outcome) = (Vec::new(), runtime::now(), None);
+        while let Some(sprints) = self.exchange(id, outcome, now, &mut records) {
+            let started = runtime::now();
+            let result = {
+                let mut run = pin!(work.run(&records));
+                match poll_immediate(&mut run).await {
+                    Some(result) => result,
+                    None => {
+                        if sprints {
+                            self.end_sprint(&mut lock(&self.state), |sprinter| sprinter == id);
+                        }
+                        run.await
+                    }
+                }
+            };
+            now = runtime::now();
+            outcome = Some((result, now - started));
             records.clear();
             // A handler that never waits must not keep heartbeats off this thread.
             tokio::task::coop::consume_budget().await;
         }
     }
 
-    /// Settles what worker `id` was running, and fills `records` with its next work. If there is none, it is let go.
-    fn exchange(self: &Arc<Self>, id: u64, outcome: Result<()>, records: &mut Vec<OwnedRecord>) -> bool {
-        let now = runtime::now();
+    /// Settles what worker `id` was running, fills `records` with its next work, and says whether it sprints.
+    /// If there is no work for it, it is let go.
+    fn exchange(
+        self: &Arc<Self>,
+        id: u64,
+        outcome: Option<(Result<()>, Duration)>,
+        now: Instant,
+        records: &mut Vec<OwnedRecord>,
+    ) -> Option<bool> {
         let state = &mut *lock(&self.state);
-        let Some(worker) = state.workers.get_mut(&id) else { return false };
+        let worker = state.workers.get_mut(&id)?;
         state.hiring &= id != state.hired;
-        if let Some((name, ..)) = worker.running.take()
+        if let Some(((name, ..), (outcome, time))) = worker.running.take().zip(outcome)
             && let Some(partition) = state.partitions.get_mut(&name)
         {
+            state.pace.add(time);
             match outcome {
                 Ok(()) => partition.finish(&mut worker.acks),
                 Err(error) => {
@@ -195,7 +262,9 @@ impl Pool {
             }
             partition.queue_up(&name, &mut state.turns);
         }
-        while let Some(name) = state.turns.pop_front() {
+        let is_quick = state.pace.is_quick();
+        let is_spare = is_quick && state.sprinter.is_some_and(|sprinter| sprinter != id);
+        while !is_spare && let Some(name) = state.turns.pop_front() {
             let Some(partition) = state.partitions.get_mut(&name) else { continue };
             partition.has_turn = false;
             partition.backlog.take(self.shape.batch_records, &mut state.taken);
@@ -206,12 +275,18 @@ impl Pool {
             }
             if let Some(first) = records.first() {
                 worker.running = Some((name, first.offset(), now));
-                self.hire(state);
-                return true;
+                if !is_quick {
+                    self.end_sprint(state, |_| true);
+                    self.hire(state);
+                } else if state.sprinter.replace(id).is_none() {
+                    self.sprint_began.notify_one();
+                }
+                return Some(is_quick);
             }
         }
         state.workers.remove(&id);
-        false
+        self.end_sprint(state, |sprinter| sprinter == id);
+        None
     }
 }
 

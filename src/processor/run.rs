@@ -15,7 +15,7 @@ use crate::{
     consumer::{Consumer, ConsumerBuilder, ConsumerEvent, Events, OwnedRecord, Rebalance, RebalanceListener},
     error::{BoxError, Error, ErrorKind, Result},
     producer::Producer,
-    runtime::{self, Runtime},
+    runtime::{self, AbortOnDrop, Runtime},
     types::{Role, TopicPartition},
 };
 
@@ -24,6 +24,8 @@ const REBALANCE_MARGIN: Duration = Duration::from_secs(30);
 
 /// A cancelled handler stops at its next await. One that blocks its thread is not waited for longer than this.
 const CANCEL_WAIT: Duration = Duration::from_secs(1);
+
+const FEW_RECORDS: usize = 256;
 
 impl Processor {
     pub(super) async fn run_with<H, F>(self, handler: H, shutdown: impl Future) -> Result<()>
@@ -54,12 +56,13 @@ impl Processor {
         };
         let (runtime, vitals) = (Runtime::from_config(&config)?, probe.0);
         let attempts = Attempts { handler, policy, group, producer, vitals: vitals.clone(), runtime: runtime.clone() };
-        let pool = Pool::new(self.shape, runtime, attempts);
+        let pool = Pool::new(self.shape, runtime.clone(), attempts);
+        let _sprint_watch = AbortOnDrop(runtime.spawn(pool.clone().watch_sprints()));
         let mut consumer = builder.listener(Listener(Arc::downgrade(&vitals))).connect().await?;
         let observer = Observer { events: consumer.events(), pool: pool.clone(), on_event: self.on_event };
         consumer.subscribe(self.topics)?;
         vitals.started.get_or_init(|| (consumer.handle(), Arc::downgrade(&pool), self.stall_after));
-        Ok(Running { consumer, pool, observer, vitals })
+        Ok(Running { consumer, pool, observer, vitals, _sprint_watch })
     }
 
     fn consumer_builder(&self) -> Result<ConsumerBuilder> {
@@ -92,6 +95,7 @@ struct Running {
     pool: Arc<Pool>,
     observer: Observer,
     vitals: Arc<Vitals>,
+    _sprint_watch: AbortOnDrop<()>,
 }
 
 impl Running {
@@ -114,15 +118,25 @@ impl Running {
 
     async fn poll_until(&mut self, shutdown: impl Future) -> Result<()> {
         let mut shutdown = pin!(shutdown);
-        let mut batch_due = None::<Instant>;
+        let (mut batch_due, mut got_few) = (None::<Instant>, false);
         loop {
-            let wait = batch_due.map_or(Duration::MAX, |due| due - runtime::now());
+            let poll = async {
+                // At the cap each ack frees one place, and a poll for each would cost more than a quick handler.
+                if got_few {
+                    self.pool.sprint_end().await;
+                }
+                self.consumer.poll(batch_due.map_or(Duration::MAX, |due| due - runtime::now())).await
+            };
             tokio::select! {
                 biased;
                 _ = &mut shutdown => return Ok(()),
                 () = self.pool.failed() => return Ok(()),
                 Some(event) = self.observer.events.recv() => self.observer.see(event),
-                records = self.consumer.poll(wait) => batch_due = self.pool.add(records?.with_acks()?),
+                records = poll => {
+                    let records = records?.with_acks()?;
+                    got_few = records.len() < FEW_RECORDS;
+                    batch_due = self.pool.add(records);
+                }
             }
         }
     }
