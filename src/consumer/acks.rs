@@ -76,6 +76,13 @@ impl Ack {
         self.is_revoked() && self.first.as_ref().is_some_and(|claim| !lock(&claim.ledger.book).retired)
     }
 
+    /// That of its first record.
+    pub(crate) fn offset(&self) -> Option<i64> {
+        let Claim { ledger, entries } = self.first.as_ref()?;
+        let book = lock(&ledger.book);
+        Some(book.entries.get(entries.start.checked_sub(book.first_entry)? as usize)?.position.offset)
+    }
+
     pub(super) fn of(claims: impl IntoIterator<Item = Claim>) -> Self {
         let mut claims = claims.into_iter();
         Self { first: claims.next(), others: claims.collect() }

@@ -3,12 +3,26 @@
 use std::{
     cmp::Reverse,
     collections::{BinaryHeap, hash_map::Entry},
+    hash::{BuildHasherDefault, Hasher},
 };
 
 use slab::Slab;
 
 #[allow(clippy::disallowed_types, reason = "it is never iterated, and is looked up twice for each record")]
-type Lanes = std::collections::HashMap<u64, Lane>;
+type Lanes = std::collections::HashMap<u64, Lane, BuildHasherDefault<AlreadyHashed>>;
+
+#[derive(Default)]
+struct AlreadyHashed(u64);
+
+impl Hasher for AlreadyHashed {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = bytes.try_into().map_or(0, u64::from_ne_bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
 
 /// Records wait here from their arrival until they start. Those that share a lane run one after another.
 pub(super) struct Backlog<T> {
@@ -45,7 +59,7 @@ impl<T> Backlog<T> {
         Self {
             waiting: Slab::new(),
             ready: BinaryHeap::new(),
-            lanes: Lanes::new(),
+            lanes: Lanes::default(),
             arrived: 0,
             started: 0,
             end: u64::MAX,

@@ -6,7 +6,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    hash::{DefaultHasher, Hasher},
+    hash::{BuildHasher, RandomState},
     pin::pin,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -49,6 +49,7 @@ type Spawner = Box<dyn Fn(Arc<Pool>, u64) -> JoinHandle<()> + Send + Sync>;
 
 pub(super) struct Pool {
     shape: Shape,
+    key_hasher: RandomState,
     spawn_worker: Spawner,
     state: Mutex<State>,
     failed: Notify,
@@ -68,6 +69,8 @@ struct State {
     pace: Pace,
     /// While there is one, nobody is hired, and the others go as they finish.
     sprinter: Option<u64>,
+    /// Polls that the sprinter has yet to sort into backlogs, which so stay in its core's cache.
+    arrivals: Vec<Vec<(Option<u64>, Item)>>,
     taken: Vec<Job<Item>>,
     failure: Option<Error>,
 }
@@ -77,7 +80,7 @@ type Item = (OwnedRecord, Ack);
 struct Partition {
     backlog: Backlog<Item>,
     /// Records that wait for their batch to fill, and when they stop waiting.
-    gathered: Vec<Item>,
+    gathered: Vec<(Option<u64>, Item)>,
     gather_until: Option<Instant>,
     has_turn: bool,
 }
@@ -85,7 +88,7 @@ struct Partition {
 /// The acks stay here and not in the task, so that cancelling it settles them at once, whatever the handler does.
 struct Worker {
     task: JoinHandle<()>,
-    running: Option<(TopicPartition, i64, Instant)>,
+    running: Option<(TopicPartition, Instant)>,
     acks: Vec<Job<Ack>>,
 }
 
@@ -93,32 +96,24 @@ impl Pool {
     pub(super) fn new(shape: Shape, runtime: Runtime, work: impl Work) -> Arc<Self> {
         let work = Arc::new(work);
         let spawn_worker = Box::new(move |pool: Arc<Self>, id| runtime.spawn(pool.work(id, work.clone())));
+        let (key_hasher, state) = Default::default();
         let [failed, sprint_began, sprint_ended] = Default::default();
-        Arc::new(Self { shape, spawn_worker, state: Mutex::default(), failed, sprint_began, sprint_ended })
+        Arc::new(Self { shape, key_hasher, spawn_worker, state, failed, sprint_began, sprint_ended })
     }
 
     /// Takes in one poll's records, and gives the time at which to call again even if there are none.
     pub(super) fn add(self: &Arc<Self>, items: impl Iterator<Item = Item>) -> Option<Instant> {
-        let (now, mut items) = (runtime::now(), items.peekable());
-        let state = &mut *lock(&self.state);
-        while let Some((first, _)) = items.peek() {
-            let name = first.topic_partition().clone();
-            let partition = state.partitions.entry(name.clone()).or_insert_with(Partition::new);
-            partition.gathered.extend(std::iter::from_fn(|| items.next_if(|item| *item.0.topic_partition() == name)));
-            // What is left over after whole batches came with this poll, so its wait starts now.
-            let whole = partition.gathered.len() / self.shape.batch_records * self.shape.batch_records;
-            if whole > 0 {
-                partition.admit(whole, self.shape.order);
-                partition.queue_up(&name, &mut state.turns);
-            }
-            if !partition.gathered.is_empty() {
-                partition.gather_until.get_or_insert_with(|| runtime::deadline_after(self.shape.batch_wait));
-            }
+        // Before the lock is taken, since the workers wait for it.
+        let arrivals = Vec::from_iter(items.map(|item| (self.lane_of(&item.0), item)));
+        let (now, state) = (runtime::now(), &mut *lock(&self.state));
+        state.arrivals.push(arrivals);
+        if state.sprinter.is_none() || self.shape.batch_records > 1 {
+            self.sort_arrivals(state);
         }
         let mut next_call = None;
         for (name, partition) in state.partitions.iter_mut().filter(|_| self.shape.batch_records > 1) {
             if partition.gather_until.is_some_and(|until| until <= now) {
-                partition.admit(partition.gathered.len(), self.shape.order);
+                partition.admit(partition.gathered.len());
                 partition.queue_up(name, &mut state.turns);
             }
             next_call = next_call.into_iter().chain(partition.gather_until).min();
@@ -144,7 +139,7 @@ impl Pool {
             runtime::sleep(SPRINT_CHECK).await;
             let state = &mut *lock(&self.state);
             let running = state.sprinter.and_then(|id| state.workers.get(&id)?.running.as_ref());
-            if running.is_some_and(|&(.., since)| since + SPRINT_CHECK <= runtime::now()) {
+            if running.is_some_and(|&(_, since)| since + SPRINT_CHECK <= runtime::now()) {
                 state.pace.add(SPRINT_CHECK);
                 self.end_sprint(state, |_| true);
             }
@@ -154,8 +149,10 @@ impl Pool {
     /// In each partition that is being revoked, hands back what need not run and lets the rest go first.
     pub(super) fn drain_revoked(&self) {
         let state = &mut *lock(&self.state);
+        self.sort_arrivals(state);
         for partition in state.partitions.values_mut() {
-            if partition.gathered.iter().chain(partition.backlog.waiting()).any(|(_, ack)| ack.is_draining()) {
+            let gathered = partition.gathered.iter().map(|(_, item)| item);
+            if gathered.chain(partition.backlog.waiting()).any(|(_, ack)| ack.is_draining()) {
                 partition.cut(Backlog::cut_unstarted);
             }
         }
@@ -166,6 +163,7 @@ impl Pool {
     /// Hands back all records of the partitions that are `gone`, and gives the aborted tasks that were running some.
     pub(super) fn cancel(self: &Arc<Self>, gone: impl Fn(&TopicPartition) -> bool) -> Vec<JoinHandle<()>> {
         let state = &mut *lock(&self.state);
+        self.sort_arrivals(state);
         state.partitions.iter_mut().filter(|(name, _)| gone(name)).for_each(|(_, p)| p.cut(|backlog| backlog.cut(0)));
         state.partitions.retain(|name, _| !gone(name));
         state.turns.retain(|name| !gone(name));
@@ -192,8 +190,45 @@ impl Pool {
 
     pub(super) fn running(&self) -> Vec<StalledRecord> {
         let (now, state) = (runtime::now(), lock(&self.state));
-        let running = state.workers.values().filter_map(|worker| worker.running.clone());
-        running.map(|(partition, offset, since)| StalledRecord { partition, offset, time: now - since }).collect()
+        let stalled = |worker: &Worker| {
+            let (partition, since) = worker.running.clone()?;
+            Some(StalledRecord { partition, offset: worker.acks.first()?.item.offset()?, time: now - since })
+        };
+        state.workers.values().filter_map(stalled).collect()
+    }
+
+    /// No handler is quick by the real clock in a build without optimisation.
+    #[cfg(test)]
+    pub(super) fn assume_quick(&self) {
+        (0..1000).for_each(|_| lock(&self.state).pace.add(Duration::ZERO));
+    }
+
+    fn sort_arrivals(&self, state: &mut State) {
+        let mut arrivals = state.arrivals.drain(..).flatten().peekable();
+        while let Some((_, (first, _))) = arrivals.peek() {
+            let name = first.topic_partition().clone();
+            let partition = state.partitions.entry(name.clone()).or_insert_with(Partition::new);
+            let same_partition = || arrivals.next_if(|(_, (record, _))| *record.topic_partition() == name);
+            partition.gathered.extend(std::iter::from_fn(same_partition));
+            // What is left over after whole batches came with this poll, so its wait starts now.
+            let whole = partition.gathered.len() / self.shape.batch_records * self.shape.batch_records;
+            if whole > 0 {
+                partition.admit(whole);
+                partition.queue_up(&name, &mut state.turns);
+            }
+            if !partition.gathered.is_empty() {
+                partition.gather_until.get_or_insert_with(|| runtime::deadline_after(self.shape.batch_wait));
+            }
+        }
+    }
+
+    fn lane_of(&self, record: &OwnedRecord) -> Option<u64> {
+        match self.shape.order {
+            Order::Partition => Some(0),
+            // Two keys with one hash only wait for each other.
+            Order::Key => record.key().map(|key| self.key_hasher.hash_one(key)),
+            Order::Unordered => None,
+        }
     }
 
     fn hire(self: &Arc<Self>, state: &mut State) {
@@ -208,6 +243,7 @@ impl Pool {
     fn end_sprint(self: &Arc<Self>, state: &mut State, is_over: impl FnOnce(u64) -> bool) {
         if state.sprinter.take_if(|id| is_over(*id)).is_some() {
             self.sprint_ended.notify_waiters();
+            self.sort_arrivals(state);
             self.hire(state);
         }
     }
@@ -246,9 +282,12 @@ impl Pool {
         records: &mut Vec<OwnedRecord>,
     ) -> Option<bool> {
         let state = &mut *lock(&self.state);
+        if !state.arrivals.is_empty() {
+            self.sort_arrivals(state);
+        }
         let worker = state.workers.get_mut(&id)?;
         state.hiring &= id != state.hired;
-        if let Some(((name, ..), (outcome, time))) = worker.running.take().zip(outcome)
+        if let Some(((name, _), (outcome, time))) = worker.running.take().zip(outcome)
             && let Some(partition) = state.partitions.get_mut(&name)
         {
             state.pace.add(time);
@@ -273,8 +312,8 @@ impl Pool {
                 records.push(record);
                 worker.acks.push(Job { place, lane, item: ack });
             }
-            if let Some(first) = records.first() {
-                worker.running = Some((name, first.offset(), now));
+            if !records.is_empty() {
+                worker.running = Some((name, now));
                 if !is_quick {
                     self.end_sprint(state, |_| true);
                     self.hire(state);
@@ -295,19 +334,9 @@ impl Partition {
         Self { backlog: Backlog::new(), gathered: Vec::new(), gather_until: None, has_turn: false }
     }
 
-    fn admit(&mut self, count: usize, order: Order) {
+    fn admit(&mut self, count: usize) {
         self.gather_until = None;
-        for item in self.gathered.drain(..count) {
-            let lane = match order {
-                Order::Partition => Some(0),
-                // Two keys with one hash only wait for each other.
-                Order::Key => item.0.key().map(|key| {
-                    let mut hasher = DefaultHasher::new();
-                    hasher.write(key);
-                    hasher.finish()
-                }),
-                Order::Unordered => None,
-            };
+        for (lane, item) in self.gathered.drain(..count) {
             if let Some((_, ack)) = self.backlog.push(lane, item) {
                 ack.release();
             }
@@ -340,6 +369,7 @@ impl Partition {
 
     fn cut(&mut self, cut: impl FnOnce(&mut Backlog<Item>) -> Vec<Item>) {
         self.gather_until = None;
-        cut(&mut self.backlog).into_iter().chain(self.gathered.drain(..)).for_each(|(_, ack)| ack.release());
+        let gathered = self.gathered.drain(..).map(|(_, item)| item);
+        cut(&mut self.backlog).into_iter().chain(gathered).for_each(|(_, ack)| ack.release());
     }
 }

@@ -34,6 +34,8 @@ pub(super) struct Commits {
     last_number: u64,
     retry: Retry,
     next_automatic: Instant,
+    /// Whether a commit has failed since the last snapshot, which the next must make up for.
+    has_failed: bool,
 }
 
 struct Commit {
@@ -52,7 +54,8 @@ struct Commit {
 impl Commits {
     pub(super) fn new(cx: &Context) -> Self {
         let next_automatic = cx.now + cx.options.auto_commit_interval;
-        Self { queue: VecDeque::new(), sent_up_to: None, last_number: 0, retry: Retry::default(), next_automatic }
+        let (queue, retry) = Default::default();
+        Self { queue, sent_up_to: None, last_number: 0, retry, next_automatic, has_failed: false }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -60,7 +63,7 @@ impl Commits {
     }
 
     pub(super) fn is_awaited(&self) -> bool {
-        self.queue.iter().any(|commit| commit.waiter.as_ref().is_some_and(|waiter| !waiter.is_closed()))
+        self.queue.iter().any(Commit::is_awaited)
     }
 
     pub(super) fn is_in_flight(&self) -> bool {
@@ -77,6 +80,17 @@ impl Commits {
 
     /// Commits the chosen offsets.
     pub(super) fn push(
+        &mut self,
+        cx: &mut Context,
+        partitions: &mut Partitions,
+        offsets: Offsets,
+        waiter: Option<oneshot::Sender<Result<()>>>,
+    ) {
+        offsets.keys().for_each(|name| partitions.note_move(name));
+        self.enqueue(cx, partitions, offsets, waiter);
+    }
+
+    fn enqueue(
         &mut self,
         cx: &mut Context,
         partitions: &mut Partitions,
@@ -109,23 +123,32 @@ impl Commits {
         partitions: &mut Partitions,
         waiter: Option<oneshot::Sender<Result<()>>>,
     ) {
+        if std::mem::take(&mut self.has_failed) || self.queue.iter().any(|commit| commit.refusal.is_some()) {
+            partitions.disturb();
+        }
+        // A loop of `commit_async` must neither pile commits up nor gather the same offsets over and over, so a
+        // snapshot takes the place of one that nobody waits for. One in flight stays, to hear of a refusal.
+        let is_spare = |last: &&Commit| last.is_snapshot && !last.is_awaited() && self.sent_up_to < Some(last.number);
+        let spare = self.queue.back().filter(is_spare);
+        let adds_to_spare = spare.is_some() && partitions.knows_moves();
+        if !adds_to_spare {
+            self.queue.iter().flat_map(|commit| commit.offsets.keys()).for_each(|name| partitions.note_move(name));
+        }
         let polls = partitions.polls;
-        let offsets = partitions.news(|partition| finished(cx, partition, polls));
+        let offsets = partitions.take_news(|partition| finished(cx, partition, polls));
         if offsets.is_empty() && self.is_empty() {
             waiter.map(|waiter| waiter.send(Ok(())));
             return;
         }
-        // A loop of `commit_async` must not pile commits up while the coordinator is away.
-        let needless = |last: &Commit| {
-            let unwatched = last.waiter.as_ref().is_none_or(oneshot::Sender::is_closed);
-            last.is_snapshot && unwatched && last.offsets.keys().all(|name| offsets.contains_key(name))
-        };
-        let replaced = self.queue.back().is_some_and(needless).then(|| self.queue.pop_back()).flatten();
-        self.push(cx, partitions, offsets, waiter);
+        let covers = |spare: &Commit| adds_to_spare || spare.offsets.keys().all(|name| offsets.contains_key(name));
+        let replaced = spare.is_some_and(covers).then(|| self.queue.pop_back()).flatten();
+        self.enqueue(cx, partitions, offsets, waiter);
         let Some(commit) = self.queue.back_mut() else { return };
         commit.is_snapshot = true;
         if let Some(replaced) = replaced {
             (commit.last_failure, commit.was_sent) = (replaced.last_failure, replaced.was_sent);
+            let newer = std::mem::replace(&mut commit.offsets, replaced.offsets);
+            commit.offsets.extend(newer);
         }
     }
 
@@ -197,7 +220,13 @@ impl Commits {
         let (mut failure, mut stored) = (None, BTreeMap::new());
         for commit in &mut self.queue {
             if commit.number > sent_up_to {
-                commit.offsets.keys().for_each(|name| _ = stored.remove(name));
+                commit.offsets.retain(|name, offset| {
+                    let is_repeat = commit.is_snapshot && stored.get(name) == Some(&offset.offset);
+                    if !is_repeat {
+                        stored.remove(name);
+                    }
+                    !is_repeat
+                });
                 continue;
             }
             commit.offsets.retain(|name, offset| {
@@ -258,6 +287,7 @@ impl Commits {
         while self.queue.front().is_some_and(|oldest| oldest.offsets.is_empty()) {
             let Some(Commit { refusal, waiter, .. }) = self.queue.pop_front() else { return };
             cx.needs_step = true;
+            self.has_failed |= refusal.is_some();
             cx.meter.add(if refusal.is_some() { Metric::CommitFailures } else { Metric::Commits }, 1);
             let watched = waiter.is_some_and(|waiter| waiter.send(refusal.clone().map_or(Ok(()), Err)).is_ok());
             if let Some(error) = refusal.filter(|_| !watched) {
@@ -269,6 +299,10 @@ impl Commits {
 }
 
 impl Commit {
+    fn is_awaited(&self) -> bool {
+        self.waiter.as_ref().is_some_and(|waiter| !waiter.is_closed())
+    }
+
     fn fail(&mut self, what: std::fmt::Arguments<'_>) {
         let error = match self.last_failure.take() {
             Some(last) => last.context(format_args!("{what}; last failure")),

@@ -109,8 +109,8 @@ pub(super) struct Partitions {
     assignments: u64,
     /// Whether anything but reading and committing may have changed a partition since the last walk over all.
     disturbed: bool,
-    /// The only partitions that can have something to commit, unless a disturbance has made that unknown.
-    uncommitted: Option<BTreeSet<TopicPartition>>,
+    /// The only partitions that can have got further since the last snapshot, unless a disturbance made that unknown.
+    moved: Option<BTreeSet<TopicPartition>>,
     pub(super) window: Option<Arc<Window>>,
     /// Counts the times that the application came back, and so vouched for what it was given before.
     pub(super) polls: u64,
@@ -119,11 +119,11 @@ pub(super) struct Partitions {
 impl Partitions {
     pub(super) fn new(window: Option<Arc<Window>>) -> Self {
         let (held, line) = Default::default();
-        Self { held, line, assignments: 0, disturbed: true, uncommitted: None, window, polls: 0 }
+        Self { held, line, assignments: 0, disturbed: true, moved: None, window, polls: 0 }
     }
 
     pub(super) fn disturb(&mut self) {
-        (self.disturbed, self.uncommitted) = (true, None);
+        (self.disturbed, self.moved) = (true, None);
     }
 
     pub(super) fn is_disturbed(&self) -> bool {
@@ -141,19 +141,27 @@ impl Partitions {
 
     /// For reading and committing alone.
     pub(super) fn progress_mut(&mut self, name: &TopicPartition) -> Option<&mut Partition> {
-        self.uncommitted.as_mut().map(|names| names.insert(name.clone()));
         self.held.get_mut(name)
     }
 
-    /// What `news` finds to commit in the partitions that may have any.
-    pub(super) fn news<T>(&mut self, news: impl Fn(&Partition) -> Option<T>) -> BTreeMap<TopicPartition, T> {
+    pub(super) fn note_move(&mut self, name: &TopicPartition) {
+        self.moved.as_mut().map(|names| names.insert(name.clone()));
+    }
+
+    pub(super) fn knows_moves(&self) -> bool {
+        self.moved.is_some()
+    }
+
+    /// What `news` finds to commit in the partitions that may have moved since the last call.
+    pub(super) fn take_news<T>(&mut self, news: impl Fn(&Partition) -> Option<T>) -> BTreeMap<TopicPartition, T> {
         let mut found = Vec::new();
         let mut stays = |name: &TopicPartition, partition: &Partition| {
             // Open acks and records in hand finish without a word to anyone here.
             let unfinished = partition.finished(self.polls) != partition.position();
-            news(partition).map(|news| found.push((name.clone(), news))).is_some() || unfinished
+            found.extend(news(partition).map(|news| (name.clone(), news)));
+            unfinished
         };
-        match &mut self.uncommitted {
+        match &mut self.moved {
             Some(names) => names.retain(|name| self.held.get(name).is_some_and(|partition| stays(name, partition))),
             unknown => {
                 let names = self.held.iter().filter(|(name, partition)| stays(name, partition));
@@ -266,6 +274,7 @@ impl Partitions {
             let name = self.line.pop_front()?;
             let Some(partition) = self.held.get_mut(&name) else { continue };
             if std::mem::take(&mut partition.in_line) && partition.is_flowing() {
+                self.note_move(&name);
                 return self.progress_mut(&name).map(|partition| (name, partition));
             }
         }

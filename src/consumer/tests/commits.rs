@@ -103,3 +103,51 @@ async fn a_commit_does_not_queue_behind_a_long_fetch() {
     consumer.commit_sync().await.unwrap();
     assert!(runtime::now() - start < SECOND);
 }
+
+/// Polls one record at a time, and commits after each without waiting, while a commit takes ten polls.
+async fn commit_busily(cluster: &Cluster, consumer: &mut Consumer, polls: usize) {
+    cluster.delay_replies(1, SECOND / 10).unwrap();
+    for _ in 0..polls {
+        offsets(consumer).await;
+        drop(consumer.commit_async());
+        runtime::sleep(SECOND / 100).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_loop_of_commits_sends_only_what_has_moved() {
+    let cluster = cluster(1, 200, 1);
+    let mut consumer = assigned(builder(&cluster).group(GROUP).max_poll_records(1), 200);
+    commit_busily(&cluster, &mut consumer, 200).await;
+    consumer.commit_sync().await.unwrap();
+    assert!((0..200).all(|number| committed(&cluster, number) == Some(1)));
+    let sent = cluster.seen::<OffsetCommitRequest>().into_iter().map(|it| it.request.topics[0].partitions.len());
+    assert_eq!(sent.sum::<usize>(), 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_is_reported_while_the_loop_is_busy_and_the_next_commit_makes_up_for_it() {
+    let cluster = cluster(1, 50, 1);
+    let mut consumer = assigned(builder(&cluster).group(GROUP).max_poll_records(1), 50);
+    let mut events = consumer.events();
+    cluster.on_next::<OffsetCommitRequest>(Action::Fail(ErrorCode::GROUP_AUTHORIZATION_FAILED));
+    commit_busily(&cluster, &mut consumer, 50).await;
+    assert!(matches!(news(&mut events)[..], [ConsumerEvent::CommitFailed { .. }]));
+    consumer.commit_sync().await.unwrap();
+    assert!((0..50).all(|number| committed(&cluster, number) == Some(1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_of_the_positions_follows_a_refused_one_and_a_lower_one() {
+    let cluster = cluster(1, 1, 5);
+    let mut consumer = assigned(builder(&cluster).group(GROUP).set("fetch.max.wait.ms", 20_000), 1);
+    offsets(&mut consumer).await;
+    runtime::sleep(SECOND).await;
+    cluster.on_next::<OffsetCommitRequest>(Action::Fail(ErrorCode::GROUP_AUTHORIZATION_FAILED));
+    consumer.commit_sync().await.unwrap_err();
+    for _ in 0..2 {
+        consumer.commit_sync().await.unwrap();
+        assert_eq!(committed(&cluster, 0), Some(5));
+        consumer.commit_offsets_sync([(partition(0), 2)]).await.unwrap();
+    }
+}

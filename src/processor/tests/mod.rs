@@ -3,6 +3,7 @@
 mod exactly_once;
 mod failures;
 mod handovers;
+mod sprints;
 
 use std::sync::{Arc, Mutex};
 

@@ -219,3 +219,21 @@ async fn settings_that_conflict_are_refused_and_defaults_give_way() {
     assert_eq!(patient.shared().options.delivery_timeout, Duration::from_millis(200_005));
     assert!(!patient.shared().options.idempotent);
 }
+
+#[tokio::test(start_paused = true)]
+async fn batches_stay_large_when_the_partitions_outnumber_those_that_memory_holds() {
+    let cluster = cluster(1, 200);
+    let producer = impatient(&cluster).linger(Duration::ZERO).set("buffer.memory", 1 << 20).connect().await.unwrap();
+    cluster.delay_replies(1, SECOND / 100).unwrap();
+    let mut quiet = None;
+    for number in 0..50_000 {
+        producer.send(TOPIC, Record::new(&[0; 100]).partition(1 + number % 199)).await.unwrap();
+        if number == 20_000 {
+            quiet = Some(send(&producer, "quiet").await);
+        }
+    }
+    assert!(quiet.unwrap().is_finished(), "a quiet partition waits only for what is older");
+    producer.close().await.unwrap();
+    let batches: usize = (0..200).map(|number| cluster.batches(&partition(number)).len()).sum();
+    assert!(batches < 50_000 / 10, "{batches}");
+}

@@ -145,6 +145,8 @@ fn spoil<R: Api>(world: &World, before: &[&[Code]], after: &'static [Code]) {
     let rarity = if world.plan.orderly { 25 } else { world.dice.pick(&[6, 15, 40]) };
     world.cluster.clone().intercept::<R>(move |seen| {
         let dice = &world.dice;
+        let note_join = |is_cut| (R::NAME == JoinGroupRequest::NAME).then(|| world.note_join(&seen.client_id, is_cut));
+        note_join(false);
         let (what, action) = match dice.one_in(2) {
             true if !after.is_empty() && world.strikes(Fault::ErrorCodes, rarity) => {
                 ("fails after", Action::FailAfter(dice.pick(after)))
@@ -163,9 +165,7 @@ fn spoil<R: Api>(world: &World, before: &[&[Code]], after: &'static [Code]) {
             true => return Action::Delay(dice.millis(1..8)),
             false => return Action::DelayReply(dice.millis(1..8)),
         };
-        if R::NAME == JoinGroupRequest::NAME && matches!(action, Action::CloseAfter) {
-            world.note_cut_join();
-        }
+        note_join(matches!(action, Action::CloseAfter));
         tracing::info!(seen.client_id, seen.node, seen.connection, "{} {what}", R::NAME);
         action
     });

@@ -80,7 +80,9 @@ struct Notes {
     complaints: Vec<String>,
     trace: u32,
     last_id: u64,
-    has_cut_a_join: bool,
+    /// Since when each of these clients has been in a join that will get no reply.
+    cut_joins: BTreeMap<String, Instant>,
+    has_cut_a_long_join: bool,
 }
 
 /// One life of a client.
@@ -90,6 +92,10 @@ pub(super) struct Process {
     world: World,
     /// When it is to shut down in good order, if that comes before the end of the storm.
     stops_at: Instant,
+}
+
+fn is_long_ago(since: &Instant) -> bool {
+    runtime::now() - *since >= SESSION_TIMEOUT * 2 / 3
 }
 
 impl Plan {
@@ -153,12 +159,15 @@ impl World {
     }
 
     /// A join can be held for a whole session. A member that then gets no reply must take its partitions for lost.
-    pub fn note_cut_join(&self) {
-        lock(&self.notes).has_cut_a_join = true;
+    pub fn note_join(&self, client: &str, is_cut: bool) {
+        let notes = &mut *lock(&self.notes);
+        notes.has_cut_a_long_join |= notes.cut_joins.remove(client).as_ref().is_some_and(is_long_ago);
+        notes.cut_joins.extend(is_cut.then(|| (client.to_owned(), runtime::now())));
     }
 
     pub fn is_orderly(&self) -> bool {
-        self.plan.orderly && !lock(&self.notes).has_cut_a_join
+        let notes = lock(&self.notes);
+        self.plan.orderly && !notes.has_cut_a_long_join && !notes.cut_joins.values().any(is_long_ago)
     }
 
     /// A number for a record, a transaction or a process.
