@@ -122,7 +122,8 @@ async fn a_busy_loop_of_commits_sends_only_what_has_moved() {
     consumer.commit_sync().await.unwrap();
     assert!((0..200).all(|number| committed(&cluster, number) == Some(1)));
     let sent = cluster.seen::<OffsetCommitRequest>().into_iter().map(|it| it.request.topics[0].partitions.len());
-    assert_eq!(sent.sum::<usize>(), 200);
+    // The first commit has every position, and then each of the other partitions moves once.
+    assert_eq!(sent.sum::<usize>(), 200 + 199);
 }
 
 #[tokio::test(start_paused = true)]

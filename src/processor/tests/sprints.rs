@@ -47,7 +47,7 @@ struct Meeting(Barrier, Log<()>);
 
 impl pool::Work for Meeting {
     async fn run(&self, _: &[OwnedRecord]) -> Result<()> {
-        self.0.wait();
+        tokio::task::block_in_place(|| self.0.wait());
         self.1.add(());
         Ok(())
     }
