@@ -2,14 +2,13 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BinaryHeap, hash_map::Entry},
+    collections::{BinaryHeap, VecDeque, hash_map::Entry},
     hash::{BuildHasherDefault, Hasher},
+    vec,
 };
 
-use slab::Slab;
-
-#[allow(clippy::disallowed_types, reason = "it is never iterated, and is looked up twice for each record")]
-type Lanes = std::collections::HashMap<u64, Lane, BuildHasherDefault<AlreadyHashed>>;
+#[allow(clippy::disallowed_types, reason = "it is looked up twice for each record, and its order never shows")]
+type Lanes<T> = std::collections::HashMap<u64, Lane<T>, BuildHasherDefault<AlreadyHashed>>;
 
 #[derive(Default)]
 struct AlreadyHashed(u64);
@@ -25,92 +24,95 @@ impl Hasher for AlreadyHashed {
 }
 
 /// Records wait here from their arrival until they start. Those that share a lane run one after another.
+///
+/// A record stays where it arrived until a worker gets to it, and is parked only if its lane is busy then. So the
+/// usual one is never moved or indexed, which would cost more than a quick handler.
 pub(super) struct Backlog<T> {
-    waiting: Slab<Waiting<T>>,
-    /// The places and keys of what may start now, oldest first: the commit can only move once the oldest is done.
-    ready: BinaryHeap<Reverse<(u64, usize)>>,
-    /// A lane is here while one of its records is ready or running.
-    lanes: Lanes,
-    arrived: u64,
+    arrivals: VecDeque<vec::IntoIter<(Option<u64>, T)>>,
+    /// A lane is here while one of its records is running or parked.
+    lanes: Lanes<T>,
+    /// The lanes whose first parked record may start, by its place: the commit can only move once the oldest is done.
+    reopened: BinaryHeap<Reverse<(u64, u64)>>,
+    /// The place of the first of the arrivals.
+    next_place: u64,
     /// One past the newest record that has started.
     started: u64,
-    /// Records from this one on will not start.
-    end: u64,
+    batches: u64,
+    is_cut: bool,
 }
 
 pub(super) struct Job<T> {
     /// Counts arrivals. Offsets would not do, since a truncated log makes them repeat.
     pub(super) place: u64,
-    /// On a job that was taken: the lane to [`Backlog::reopen`] when it is done.
+    /// The lane to [`Backlog::reopen`] when it is done.
     pub(super) lane: Option<u64>,
     pub(super) item: T,
 }
 
-struct Waiting<T> {
-    job: Job<T>,
-    next_in_lane: Option<usize>,
+struct Lane<T> {
+    /// The last batch that took from it.
+    batch: u64,
+    parked: VecDeque<Job<T>>,
 }
-
-/// The keys of the first and the last record that wait behind the one that is ready or running.
-type Lane = Option<(usize, usize)>;
 
 impl<T> Backlog<T> {
     pub(super) fn new() -> Self {
-        Self {
-            waiting: Slab::new(),
-            ready: BinaryHeap::new(),
-            lanes: Lanes::default(),
-            arrived: 0,
-            started: 0,
-            end: u64::MAX,
-        }
+        let (arrivals, lanes, reopened) = Default::default();
+        Self { arrivals, lanes, reopened, next_place: 0, started: 0, batches: 0, is_cut: false }
     }
 
-    /// Gives the item back if the backlog has been cut.
-    pub(super) fn push(&mut self, lane: Option<u64>, item: T) -> Option<T> {
-        if self.is_cut() {
-            return Some(item);
+    /// Takes items with their lanes, or gives them back if the backlog has been cut.
+    pub(super) fn push(&mut self, items: Vec<(Option<u64>, T)>) -> Vec<(Option<u64>, T)> {
+        if self.is_cut || items.is_empty() {
+            return items;
         }
-        let place = self.arrived;
-        self.arrived += 1;
-        let key = self.waiting.insert(Waiting { job: Job { place, lane, item }, next_in_lane: None });
-        match lane.map(|lane| self.lanes.entry(lane)) {
-            Some(Entry::Occupied(busy)) => match busy.into_mut() {
-                Some((_, last)) => self.waiting[std::mem::replace(last, key)].next_in_lane = Some(key),
-                empty => *empty = Some((key, key)),
-            },
-            free => {
-                free.map(|lane| lane.or_default());
-                self.ready.push(Reverse((place, key)));
-            }
-        }
-        None
+        self.arrivals.push_back(items.into_iter());
+        Vec::new()
     }
 
     /// Starts up to `most` records, in order. One batch may hold several of a lane, since it runs as a whole.
     pub(super) fn take(&mut self, most: usize, batch: &mut Vec<Job<T>>) {
+        self.batches += 1;
         while batch.len() < most
-            && let Some(Reverse((_, key))) = self.ready.pop()
+            && let Some(Reverse((_, id))) = self.reopened.pop()
+            && let Some(lane) = self.lanes.get_mut(&id)
         {
-            let job = self.waiting.remove(key).job;
-            let lane = job.lane;
-            batch.push(job);
-            while batch.len() < most
-                && let Some(key) = lane.and_then(|lane| advance(self.lanes.get_mut(&lane)?, &self.waiting))
-            {
-                batch.push(Job { lane: None, ..self.waiting.remove(key).job });
-            }
+            lane.batch = self.batches;
+            batch.extend(lane.parked.pop_front().map(|job| Job { lane: Some(id), ..job }));
+            batch.extend(lane.parked.drain(..lane.parked.len().min(most - batch.len())));
         }
         batch.sort_unstable_by_key(|job| job.place);
+        while batch.len() < most
+            && let Some(job) = self.next_arrival()
+        {
+            match job.lane.map(|id| self.lanes.entry(id)) {
+                Some(Entry::Occupied(own)) if own.get().batch == self.batches => batch.push(Job { lane: None, ..job }),
+                Some(Entry::Occupied(busy)) => busy.into_mut().parked.push_back(Job { lane: None, ..job }),
+                free => {
+                    free.map(|lane| lane.or_insert(Lane { batch: self.batches, parked: VecDeque::new() }));
+                    batch.push(job);
+                }
+            }
+        }
         self.started = self.started.max(batch.last().map_or(0, |newest| newest.place + 1));
     }
 
-    /// Lets the next record of `lane` start.
-    pub(super) fn reopen(&mut self, lane: u64) {
-        if let Entry::Occupied(mut behind) = self.lanes.entry(lane) {
-            match advance(behind.get_mut(), &self.waiting) {
-                Some(key) => self.ready.push(Reverse((self.waiting[key].job.place, key))),
-                None => drop(behind.remove()),
+    fn next_arrival(&mut self) -> Option<Job<T>> {
+        let oldest = self.arrivals.front_mut()?;
+        let (lane, item) = oldest.next()?;
+        if oldest.len() == 0 {
+            self.arrivals.pop_front();
+        }
+        self.next_place += 1;
+        Some(Job { place: self.next_place - 1, lane, item })
+    }
+
+    /// Lets the next record of the lane start.
+    pub(super) fn reopen(&mut self, id: u64) {
+        if let Entry::Occupied(lane) = self.lanes.entry(id) {
+            match lane.get().parked.front() {
+                Some(next) => self.reopened.push(Reverse((next.place, id))),
+                None => drop(lane.remove()),
             }
         }
     }
@@ -121,32 +123,29 @@ impl<T> Backlog<T> {
         self.cut(self.started)
     }
 
-    /// Gives back every waiting record from `place` on, and takes no more.
-    pub(super) fn cut(&mut self, place: u64) -> Vec<T> {
-        self.end = self.end.min(place);
-        self.ready.retain(|&Reverse((place, _))| place < self.end);
-        let late = self.waiting.iter().filter(|(_, waiting)| waiting.job.place >= self.end).map(|(key, _)| key);
-        Vec::from_iter(late).into_iter().map(|key| self.waiting.remove(key).job.item).collect()
+    /// Gives back every waiting record from `end` on, which is at most one past a started one, and takes no more.
+    pub(super) fn cut(&mut self, end: u64) -> Vec<T> {
+        self.is_cut = true;
+        self.reopened.retain(|&Reverse((place, _))| place < end);
+        let late = |lane: &mut Lane<T>| lane.parked.split_off(lane.parked.partition_point(|job| job.place < end));
+        let parked = self.lanes.values_mut().flat_map(late).map(|job| job.item);
+        parked.chain(self.arrivals.drain(..).flatten().map(|(_, item)| item)).collect()
     }
 
     pub(super) fn is_cut(&self) -> bool {
-        self.end != u64::MAX
+        self.is_cut
     }
 
-    pub(super) fn has_ready(&self) -> bool {
-        !self.ready.is_empty()
+    /// Whether a [`take`](Self::take) is worth a try.
+    pub(super) fn may_have_ready(&self) -> bool {
+        !self.reopened.is_empty() || !self.arrivals.is_empty()
     }
 
+    /// In no order.
     pub(super) fn waiting(&self) -> impl Iterator<Item = &T> {
-        self.waiting.iter().map(|(_, waiting)| &waiting.job.item)
+        let parked = self.lanes.values().flat_map(|lane| &lane.parked).map(|job| &job.item);
+        parked.chain(self.arrivals.iter().flat_map(vec::IntoIter::as_slice).map(|(_, item)| item))
     }
-}
-
-/// Takes the first record off the lane. One that was cut ends it: no key is used again after a cut.
-fn advance<T>(lane: &mut Lane, waiting: &Slab<Waiting<T>>) -> Option<usize> {
-    let (first, last) = lane.take()?;
-    *lane = waiting.get(first)?.next_in_lane.map(|next| (next, last));
-    Some(first)
 }
 
 #[cfg(test)]
@@ -157,8 +156,8 @@ mod tests {
 
     fn backlog(lanes: impl IntoIterator<Item = Option<u64>>) -> Backlog<usize> {
         let mut backlog = Backlog::new();
-        for (item, lane) in lanes.into_iter().enumerate() {
-            assert_eq!(backlog.push(lane, item), None);
+        for poll in Vec::from_iter(lanes.into_iter().zip(0..)).chunks(3) {
+            assert_eq!(backlog.push(poll.to_vec()), []);
         }
         backlog
     }
@@ -186,7 +185,7 @@ mod tests {
     fn a_batch_takes_several_records_of_one_lane() {
         let mut backlog = backlog([1, 2, 1, 2, 2].map(Some));
         assert_eq!(items(&take(&mut backlog, 4)), [0, 1, 2, 3]);
-        assert!(!backlog.has_ready());
+        assert!(take(&mut backlog, 4).is_empty());
     }
 
     proptest! {

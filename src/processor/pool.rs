@@ -7,6 +7,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     hash::{BuildHasher, RandomState},
+    iter,
     pin::pin,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -60,7 +61,7 @@ pub(super) struct Pool {
 #[derive(Default)]
 struct State {
     partitions: BTreeMap<TopicPartition, Partition>,
-    /// The partitions that have a record ready, in the order in which they are served.
+    /// The partitions that may have a record ready, in the order in which they are served.
     turns: VecDeque<TopicPartition>,
     workers: BTreeMap<u64, Worker>,
     hired: u64,
@@ -69,18 +70,17 @@ struct State {
     pace: Pace,
     /// While there is one, nobody is hired, and the others go as they finish.
     sprinter: Option<u64>,
-    /// Polls that the sprinter has yet to sort into backlogs, which so stay in its core's cache.
-    arrivals: Vec<Vec<(Option<u64>, Item)>>,
     taken: Vec<Job<Item>>,
     failure: Option<Error>,
 }
 
 type Item = (OwnedRecord, Ack);
+type InLane = (Option<u64>, Item);
 
 struct Partition {
     backlog: Backlog<Item>,
     /// Records that wait for their batch to fill, and when they stop waiting.
-    gathered: Vec<(Option<u64>, Item)>,
+    gathered: Vec<InLane>,
     gather_until: Option<Instant>,
     has_turn: bool,
 }
@@ -104,11 +104,12 @@ impl Pool {
     /// Takes in one poll's records, and gives the time at which to call again even if there are none.
     pub(super) fn add(self: &Arc<Self>, items: impl Iterator<Item = Item>) -> Option<Instant> {
         // Before the lock is taken, since the workers wait for it.
-        let arrivals = Vec::from_iter(items.map(|item| (self.lane_of(&item.0), item)));
+        let arrivals = self.by_partition(items);
         let (now, state) = (runtime::now(), &mut *lock(&self.state));
-        state.arrivals.push(arrivals);
-        if state.sprinter.is_none() || self.shape.batch_records > 1 {
-            self.sort_arrivals(state);
+        for (name, items) in arrivals {
+            let partition = state.partitions.entry(name.clone()).or_insert_with(Partition::new);
+            partition.gather(items, &self.shape);
+            partition.queue_up(&name, &mut state.turns);
         }
         let mut next_call = None;
         for (name, partition) in state.partitions.iter_mut().filter(|_| self.shape.batch_records > 1) {
@@ -149,7 +150,6 @@ impl Pool {
     /// In each partition that is being revoked, hands back what need not run and lets the rest go first.
     pub(super) fn drain_revoked(&self) {
         let state = &mut *lock(&self.state);
-        self.sort_arrivals(state);
         for partition in state.partitions.values_mut() {
             let gathered = partition.gathered.iter().map(|(_, item)| item);
             if gathered.chain(partition.backlog.waiting()).any(|(_, ack)| ack.is_draining()) {
@@ -163,7 +163,6 @@ impl Pool {
     /// Hands back all records of the partitions that are `gone`, and gives the aborted tasks that were running some.
     pub(super) fn cancel(self: &Arc<Self>, gone: impl Fn(&TopicPartition) -> bool) -> Vec<JoinHandle<()>> {
         let state = &mut *lock(&self.state);
-        self.sort_arrivals(state);
         state.partitions.iter_mut().filter(|(name, _)| gone(name)).for_each(|(_, p)| p.cut(|backlog| backlog.cut(0)));
         state.partitions.retain(|name, _| !gone(name));
         state.turns.retain(|name| !gone(name));
@@ -203,23 +202,15 @@ impl Pool {
         (0..1000).for_each(|_| lock(&self.state).pace.add(Duration::ZERO));
     }
 
-    fn sort_arrivals(&self, state: &mut State) {
-        let mut arrivals = state.arrivals.drain(..).flatten().peekable();
-        while let Some((_, (first, _))) = arrivals.peek() {
+    fn by_partition(&self, items: impl Iterator<Item = Item>) -> Vec<(TopicPartition, Vec<InLane>)> {
+        let (mut items, mut runs) = (items.peekable(), Vec::new());
+        while let Some((first, _)) = items.peek() {
             let name = first.topic_partition().clone();
-            let partition = state.partitions.entry(name.clone()).or_insert_with(Partition::new);
-            let same_partition = || arrivals.next_if(|(_, (record, _))| *record.topic_partition() == name);
-            partition.gathered.extend(std::iter::from_fn(same_partition));
-            // What is left over after whole batches came with this poll, so its wait starts now.
-            let whole = partition.gathered.len() / self.shape.batch_records * self.shape.batch_records;
-            if whole > 0 {
-                partition.admit(whole);
-                partition.queue_up(&name, &mut state.turns);
-            }
-            if !partition.gathered.is_empty() {
-                partition.gather_until.get_or_insert_with(|| runtime::deadline_after(self.shape.batch_wait));
-            }
+            let same_partition = iter::from_fn(|| items.next_if(|(record, _)| *record.topic_partition() == name));
+            let run = same_partition.map(|item| (self.lane_of(&item.0), item)).collect();
+            runs.push((name, run));
         }
+        runs
     }
 
     fn lane_of(&self, record: &OwnedRecord) -> Option<u64> {
@@ -243,7 +234,6 @@ impl Pool {
     fn end_sprint(self: &Arc<Self>, state: &mut State, is_over: impl FnOnce(u64) -> bool) {
         if state.sprinter.take_if(|id| is_over(*id)).is_some() {
             self.sprint_ended.notify_waiters();
-            self.sort_arrivals(state);
             self.hire(state);
         }
     }
@@ -282,9 +272,6 @@ impl Pool {
         records: &mut Vec<OwnedRecord>,
     ) -> Option<bool> {
         let state = &mut *lock(&self.state);
-        if !state.arrivals.is_empty() {
-            self.sort_arrivals(state);
-        }
         let worker = state.workers.get_mut(&id)?;
         state.hiring &= id != state.hired;
         if let Some(((name, _), (outcome, time))) = worker.running.take().zip(outcome)
@@ -334,17 +321,31 @@ impl Partition {
         Self { backlog: Backlog::new(), gathered: Vec::new(), gather_until: None, has_turn: false }
     }
 
-    fn admit(&mut self, count: usize) {
-        self.gather_until = None;
-        for (lane, item) in self.gathered.drain(..count) {
-            if let Some((_, ack)) = self.backlog.push(lane, item) {
-                ack.release();
-            }
+    fn gather(&mut self, mut items: Vec<InLane>, shape: &Shape) {
+        if self.gathered.is_empty() {
+            self.gathered = items;
+        } else {
+            self.gathered.append(&mut items);
+        }
+        // What is left over after whole batches came with this poll, so its wait starts now.
+        let whole = self.gathered.len() / shape.batch_records * shape.batch_records;
+        if whole > 0 {
+            self.admit(whole);
+        }
+        if !self.gathered.is_empty() {
+            self.gather_until.get_or_insert_with(|| runtime::deadline_after(shape.batch_wait));
         }
     }
 
+    fn admit(&mut self, count: usize) {
+        self.gather_until = None;
+        let rest = self.gathered.split_off(count);
+        let refused = self.backlog.push(std::mem::replace(&mut self.gathered, rest));
+        refused.into_iter().for_each(|(_, (_, ack))| ack.release());
+    }
+
     fn queue_up(&mut self, name: &TopicPartition, turns: &mut VecDeque<TopicPartition>) {
-        if !self.has_turn && self.backlog.has_ready() {
+        if !self.has_turn && self.backlog.may_have_ready() {
             self.has_turn = true;
             // A drain has a deadline, and the group is waiting for it.
             if self.backlog.is_cut() { turns.push_front(name.clone()) } else { turns.push_back(name.clone()) }
