@@ -71,9 +71,8 @@ impl Ack {
         self.first.iter().chain(&self.others).any(|claim| claim.ledger.revoked.load(SeqCst))
     }
 
-    /// Whether its partition is being handed over. One of a topic that was recreated is revoked with no handover.
     pub(crate) fn is_draining(&self) -> bool {
-        self.is_revoked() && self.first.as_ref().is_some_and(|claim| !lock(&claim.ledger.book).retired)
+        self.first.as_ref().is_some_and(Claim::is_draining)
     }
 
     /// That of its first record.
@@ -106,6 +105,11 @@ pub(super) struct Claim {
 }
 
 impl Claim {
+    /// Whether its partition is being handed over. One of a topic that was recreated is revoked with no handover.
+    pub(super) fn is_draining(&self) -> bool {
+        self.ledger.revoked.load(SeqCst) && !lock(&self.ledger.book).retired
+    }
+
     pub(super) fn split_first(&mut self) -> Self {
         let first = self.entries.next().map_or(0..0, |first| first..first + 1);
         Self { ledger: self.ledger.clone(), entries: first }

@@ -195,6 +195,19 @@ impl Iterator for OwnedRecords {
 /// The iterator of [`Records::with_acks`].
 pub struct AckedRecords(OwnedRecords);
 
+impl AckedRecords {
+    /// For records of which none is taken yet.
+    pub(crate) fn into_partitions(self) -> impl Iterator<Item = (TopicPartition, Self)> {
+        let records = Records { segments: self.0.segments.collect(), len: self.0.left };
+        records.into_partitions().into_iter().map(|(name, records)| (name, Self(records.into_iter())))
+    }
+
+    /// Whether a partition of theirs is being handed over.
+    pub(crate) fn is_draining(&self) -> bool {
+        self.0.segments.as_slice().iter().flat_map(|segment| &segment.claim).any(Claim::is_draining)
+    }
+}
+
 impl Iterator for AckedRecords {
     type Item = (OwnedRecord, Ack);
 

@@ -4,7 +4,6 @@ use std::{
     cmp::Reverse,
     collections::{BinaryHeap, VecDeque, hash_map::Entry},
     hash::{BuildHasherDefault, Hasher},
-    vec,
 };
 
 #[allow(clippy::disallowed_types, reason = "it is looked up twice for each record, and its order never shows")]
@@ -25,15 +24,18 @@ impl Hasher for AlreadyHashed {
 
 /// Records wait here from their arrival until they start. Those that share a lane run one after another.
 ///
-/// A record stays where it arrived until a worker gets to it, and is parked only if its lane is busy then. So the
-/// usual one is never moved or indexed, which would cost more than a quick handler.
-pub(super) struct Backlog<T> {
-    arrivals: VecDeque<vec::IntoIter<(Option<u64>, T)>>,
+/// A record stays in its poll until a worker gets to it, and is parked only if its lane is busy then. So the usual
+/// one is never moved, indexed or touched by two cores, which would cost more than a quick handler.
+pub(super) struct Backlog<P: ExactSizeIterator> {
+    polls: VecDeque<P>,
     /// A lane is here while one of its records is running or parked.
-    lanes: Lanes<T>,
+    lanes: Lanes<P::Item>,
     /// The lanes whose first parked record may start, by its place: the commit can only move once the oldest is done.
     reopened: BinaryHeap<Reverse<(u64, u64)>>,
-    /// The place of the first of the arrivals.
+    arrived: u64,
+    /// Records from this one on wait for their batch to fill.
+    admitted: u64,
+    /// The first that is still in its poll.
     next_place: u64,
     /// One past the newest record that has started.
     started: u64,
@@ -55,23 +57,33 @@ struct Lane<T> {
     parked: VecDeque<Job<T>>,
 }
 
-impl<T> Backlog<T> {
+impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
     pub(super) fn new() -> Self {
-        let (arrivals, lanes, reopened) = Default::default();
-        Self { arrivals, lanes, reopened, next_place: 0, started: 0, batches: 0, is_cut: false }
+        let (polls, lanes, reopened) = Default::default();
+        Self { polls, lanes, reopened, arrived: 0, admitted: 0, next_place: 0, started: 0, batches: 0, is_cut: false }
     }
 
-    /// Takes items with their lanes, or gives them back if the backlog has been cut.
-    pub(super) fn push(&mut self, items: Vec<(Option<u64>, T)>) -> Vec<(Option<u64>, T)> {
-        if self.is_cut || items.is_empty() {
-            return items;
+    /// Gives the poll back if the backlog has been cut.
+    pub(super) fn push(&mut self, poll: P) -> Option<P> {
+        if self.is_cut || poll.len() == 0 {
+            return Some(poll);
         }
-        self.arrivals.push_back(items.into_iter());
-        Vec::new()
+        self.arrived += poll.len() as u64;
+        self.polls.push_back(poll);
+        None
+    }
+
+    /// How many records have arrived and are not admitted.
+    pub(super) fn gathered(&self) -> usize {
+        (self.arrived - self.admitted) as usize
+    }
+
+    pub(super) fn admit(&mut self, count: usize) {
+        self.admitted += count as u64;
     }
 
     /// Starts up to `most` records, in order. One batch may hold several of a lane, since it runs as a whole.
-    pub(super) fn take(&mut self, most: usize, batch: &mut Vec<Job<T>>) {
+    pub(super) fn take(&mut self, most: usize, lane_of: impl Fn(&T) -> Option<u64>, batch: &mut Vec<Job<T>>) {
         self.batches += 1;
         while batch.len() < most
             && let Some(Reverse((_, id))) = self.reopened.pop()
@@ -83,28 +95,29 @@ impl<T> Backlog<T> {
         }
         batch.sort_unstable_by_key(|job| job.place);
         while batch.len() < most
-            && let Some(job) = self.next_arrival()
+            && let Some(job) = self.next_admitted()
         {
-            match job.lane.map(|id| self.lanes.entry(id)) {
-                Some(Entry::Occupied(own)) if own.get().batch == self.batches => batch.push(Job { lane: None, ..job }),
-                Some(Entry::Occupied(busy)) => busy.into_mut().parked.push_back(Job { lane: None, ..job }),
+            let id = lane_of(&job.item);
+            match id.map(|id| self.lanes.entry(id)) {
+                Some(Entry::Occupied(own)) if own.get().batch == self.batches => batch.push(job),
+                Some(Entry::Occupied(busy)) => busy.into_mut().parked.push_back(job),
                 free => {
                     free.map(|lane| lane.or_insert(Lane { batch: self.batches, parked: VecDeque::new() }));
-                    batch.push(job);
+                    batch.push(Job { lane: id, ..job });
                 }
             }
         }
         self.started = self.started.max(batch.last().map_or(0, |newest| newest.place + 1));
     }
 
-    fn next_arrival(&mut self) -> Option<Job<T>> {
-        let oldest = self.arrivals.front_mut()?;
-        let (lane, item) = oldest.next()?;
+    fn next_admitted(&mut self) -> Option<Job<T>> {
+        let oldest = self.polls.front_mut().filter(|_| self.next_place < self.admitted)?;
+        let item = oldest.next()?;
         if oldest.len() == 0 {
-            self.arrivals.pop_front();
+            self.polls.pop_front();
         }
         self.next_place += 1;
-        Some(Job { place: self.next_place - 1, lane, item })
+        Some(Job { place: self.next_place - 1, lane: None, item })
     }
 
     /// Lets the next record of the lane start.
@@ -125,11 +138,11 @@ impl<T> Backlog<T> {
 
     /// Gives back every waiting record from `end` on, which is at most one past a started one, and takes no more.
     pub(super) fn cut(&mut self, end: u64) -> Vec<T> {
-        self.is_cut = true;
+        (self.is_cut, self.arrived, self.admitted) = (true, self.next_place, self.next_place);
         self.reopened.retain(|&Reverse((place, _))| place < end);
         let late = |lane: &mut Lane<T>| lane.parked.split_off(lane.parked.partition_point(|job| job.place < end));
         let parked = self.lanes.values_mut().flat_map(late).map(|job| job.item);
-        parked.chain(self.arrivals.drain(..).flatten().map(|(_, item)| item)).collect()
+        parked.chain(self.polls.drain(..).flatten()).collect()
     }
 
     pub(super) fn is_cut(&self) -> bool {
@@ -138,13 +151,16 @@ impl<T> Backlog<T> {
 
     /// Whether a [`take`](Self::take) is worth a try.
     pub(super) fn may_have_ready(&self) -> bool {
-        !self.reopened.is_empty() || !self.arrivals.is_empty()
+        !self.reopened.is_empty() || self.next_place < self.admitted
     }
 
     /// In no order.
-    pub(super) fn waiting(&self) -> impl Iterator<Item = &T> {
-        let parked = self.lanes.values().flat_map(|lane| &lane.parked).map(|job| &job.item);
-        parked.chain(self.arrivals.iter().flat_map(vec::IntoIter::as_slice).map(|(_, item)| item))
+    pub(super) fn parked(&self) -> impl Iterator<Item = &T> {
+        self.lanes.values().flat_map(|lane| &lane.parked).map(|job| &job.item)
+    }
+
+    pub(super) fn polls(&self) -> impl Iterator<Item = &P> {
+        self.polls.iter()
     }
 }
 
@@ -154,18 +170,22 @@ mod tests {
 
     use super::*;
 
-    fn backlog(lanes: impl IntoIterator<Item = Option<u64>>) -> Backlog<usize> {
+    /// Of items with their lanes.
+    type Backlog = super::Backlog<std::vec::IntoIter<(usize, Option<u64>)>>;
+
+    fn backlog(lanes: impl IntoIterator<Item = Option<u64>>) -> Backlog {
         let mut backlog = Backlog::new();
-        for poll in Vec::from_iter(lanes.into_iter().zip(0..)).chunks(3) {
-            assert_eq!(backlog.push(poll.to_vec()), []);
+        for poll in Vec::from_iter(lanes.into_iter().enumerate()).chunks(3) {
+            assert!(backlog.push(Vec::from(poll).into_iter()).is_none());
         }
+        backlog.admit(backlog.gathered());
         backlog
     }
 
-    fn take(backlog: &mut Backlog<usize>, most: usize) -> Vec<Job<usize>> {
+    fn take(backlog: &mut Backlog, most: usize) -> Vec<Job<usize>> {
         let mut batch = Vec::new();
-        backlog.take(most, &mut batch);
-        batch
+        backlog.take(most, |&(_, lane)| lane, &mut batch);
+        batch.into_iter().map(|Job { place, lane, item: (item, _) }| Job { place, lane, item }).collect()
     }
 
     fn items(batch: &[Job<usize>]) -> Vec<usize> {
@@ -197,7 +217,7 @@ mod tests {
         ) {
             let mut backlog = backlog(lanes.clone());
             let (mut running, mut done) = (Vec::<Vec<Job<usize>>>::new(), Vec::new());
-            let mut step = |backlog: &mut Backlog<usize>, finish: Option<usize>| match finish {
+            let mut step = |backlog: &mut Backlog, finish: Option<usize>| match finish {
                 None => running.push(take(backlog, most)),
                 Some(_) if running.is_empty() => {}
                 Some(pick) => for job in running.remove(pick % running.len()) {
@@ -206,7 +226,7 @@ mod tests {
                 },
             };
             steps.iter().for_each(|&finish| step(&mut backlog, finish));
-            let mut cut = backlog.cut_unstarted();
+            let mut cut = Vec::from_iter(backlog.cut_unstarted().into_iter().map(|(item, _)| item));
             for _ in 0..200 {
                 [None, Some(0), Some(0)].into_iter().for_each(|finish| step(&mut backlog, finish));
             }

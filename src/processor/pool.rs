@@ -7,7 +7,6 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     hash::{BuildHasher, RandomState},
-    iter,
     pin::pin,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -23,7 +22,7 @@ use super::{
     pace::Pace,
 };
 use crate::{
-    consumer::{Ack, OwnedRecord},
+    consumer::{Ack, AckedRecords, OwnedRecord},
     error::{Error, Result},
     runtime::{self, Runtime, lock},
     types::TopicPartition,
@@ -75,12 +74,10 @@ struct State {
 }
 
 type Item = (OwnedRecord, Ack);
-type InLane = (Option<u64>, Item);
 
 struct Partition {
-    backlog: Backlog<Item>,
-    /// Records that wait for their batch to fill, and when they stop waiting.
-    gathered: Vec<InLane>,
+    backlog: Backlog<AckedRecords>,
+    /// When records stop waiting for their batch to fill.
     gather_until: Option<Instant>,
     has_turn: bool,
 }
@@ -102,19 +99,18 @@ impl Pool {
     }
 
     /// Takes in one poll's records, and gives the time at which to call again even if there are none.
-    pub(super) fn add(self: &Arc<Self>, items: impl Iterator<Item = Item>) -> Option<Instant> {
-        // Before the lock is taken, since the workers wait for it.
-        let arrivals = self.by_partition(items);
+    pub(super) fn add(self: &Arc<Self>, records: AckedRecords) -> Option<Instant> {
+        let parts = records.into_partitions();
         let (now, state) = (runtime::now(), &mut *lock(&self.state));
-        for (name, items) in arrivals {
+        for (name, records) in parts {
             let partition = state.partitions.entry(name.clone()).or_insert_with(Partition::new);
-            partition.gather(items, &self.shape);
+            partition.gather(records, &self.shape);
             partition.queue_up(&name, &mut state.turns);
         }
         let mut next_call = None;
         for (name, partition) in state.partitions.iter_mut().filter(|_| self.shape.batch_records > 1) {
             if partition.gather_until.is_some_and(|until| until <= now) {
-                partition.admit(partition.gathered.len());
+                partition.admit(partition.backlog.gathered());
                 partition.queue_up(name, &mut state.turns);
             }
             next_call = next_call.into_iter().chain(partition.gather_until).min();
@@ -151,8 +147,8 @@ impl Pool {
     pub(super) fn drain_revoked(&self) {
         let state = &mut *lock(&self.state);
         for partition in state.partitions.values_mut() {
-            let gathered = partition.gathered.iter().map(|(_, item)| item);
-            if gathered.chain(partition.backlog.waiting()).any(|(_, ack)| ack.is_draining()) {
+            let backlog = &partition.backlog;
+            if backlog.polls().any(AckedRecords::is_draining) || backlog.parked().any(|(_, ack)| ack.is_draining()) {
                 partition.cut(Backlog::cut_unstarted);
             }
         }
@@ -200,17 +196,6 @@ impl Pool {
     #[cfg(test)]
     pub(super) fn assume_quick(&self) {
         (0..1000).for_each(|_| lock(&self.state).pace.add(Duration::ZERO));
-    }
-
-    fn by_partition(&self, items: impl Iterator<Item = Item>) -> Vec<(TopicPartition, Vec<InLane>)> {
-        let (mut items, mut runs) = (items.peekable(), Vec::new());
-        while let Some((first, _)) = items.peek() {
-            let name = first.topic_partition().clone();
-            let same_partition = iter::from_fn(|| items.next_if(|(record, _)| *record.topic_partition() == name));
-            let run = same_partition.map(|item| (self.lane_of(&item.0), item)).collect();
-            runs.push((name, run));
-        }
-        runs
     }
 
     fn lane_of(&self, record: &OwnedRecord) -> Option<u64> {
@@ -293,7 +278,7 @@ impl Pool {
         while !is_spare && let Some(name) = state.turns.pop_front() {
             let Some(partition) = state.partitions.get_mut(&name) else { continue };
             partition.has_turn = false;
-            partition.backlog.take(self.shape.batch_records, &mut state.taken);
+            partition.backlog.take(self.shape.batch_records, |(record, _)| self.lane_of(record), &mut state.taken);
             partition.queue_up(&name, &mut state.turns);
             for Job { place, lane, item: (record, ack) } in state.taken.drain(..) {
                 records.push(record);
@@ -318,30 +303,24 @@ impl Pool {
 
 impl Partition {
     fn new() -> Self {
-        Self { backlog: Backlog::new(), gathered: Vec::new(), gather_until: None, has_turn: false }
+        Self { backlog: Backlog::new(), gather_until: None, has_turn: false }
     }
 
-    fn gather(&mut self, mut items: Vec<InLane>, shape: &Shape) {
-        if self.gathered.is_empty() {
-            self.gathered = items;
-        } else {
-            self.gathered.append(&mut items);
-        }
+    fn gather(&mut self, records: AckedRecords, shape: &Shape) {
+        self.backlog.push(records).into_iter().flatten().for_each(|(_, ack)| ack.release());
         // What is left over after whole batches came with this poll, so its wait starts now.
-        let whole = self.gathered.len() / shape.batch_records * shape.batch_records;
+        let whole = self.backlog.gathered() / shape.batch_records * shape.batch_records;
         if whole > 0 {
             self.admit(whole);
         }
-        if !self.gathered.is_empty() {
+        if self.backlog.gathered() > 0 {
             self.gather_until.get_or_insert_with(|| runtime::deadline_after(shape.batch_wait));
         }
     }
 
     fn admit(&mut self, count: usize) {
         self.gather_until = None;
-        let rest = self.gathered.split_off(count);
-        let refused = self.backlog.push(std::mem::replace(&mut self.gathered, rest));
-        refused.into_iter().for_each(|(_, (_, ack))| ack.release());
+        self.backlog.admit(count);
     }
 
     fn queue_up(&mut self, name: &TopicPartition, turns: &mut VecDeque<TopicPartition>) {
@@ -368,9 +347,8 @@ impl Partition {
         acks.drain(..).for_each(|job| job.item.release());
     }
 
-    fn cut(&mut self, cut: impl FnOnce(&mut Backlog<Item>) -> Vec<Item>) {
+    fn cut(&mut self, cut: impl FnOnce(&mut Backlog<AckedRecords>) -> Vec<Item>) {
         self.gather_until = None;
-        let gathered = self.gathered.drain(..).map(|(_, item)| item);
-        cut(&mut self.backlog).into_iter().chain(gathered).for_each(|(_, ack)| ack.release());
+        cut(&mut self.backlog).into_iter().for_each(|(_, ack)| ack.release());
     }
 }
