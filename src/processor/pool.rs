@@ -31,6 +31,9 @@ use crate::{
 /// A sprinter that waits says so. One whose handler blocks its thread is found out within this time.
 const SPRINT_CHECK: Duration = Duration::from_millis(5);
 
+/// A sprinter reads the clock and offers to yield only once in so many calls. Each costs more than its handler.
+const SPRINT_STRIDE: u64 = 16;
+
 /// How records are let through.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Shape {
@@ -224,26 +227,30 @@ impl Pool {
     }
 
     async fn work(self: Arc<Self>, id: u64, work: Arc<impl Work>) {
-        let (mut records, mut now, mut outcome) = (Vec::new(), runtime::now(), None);
+        let (mut records, mut now, mut outcome, mut calls) = (Vec::new(), runtime::now(), None, 0_u64);
         while let Some(sprints) = self.exchange(id, outcome, now, &mut records) {
-            let started = runtime::now();
+            calls += 1;
+            let mut started = (!sprints || calls.is_multiple_of(SPRINT_STRIDE)).then(runtime::now);
             let result = {
                 let mut run = pin!(work.run(&records));
                 match poll_immediate(&mut run).await {
                     Some(result) => result,
                     None => {
                         if sprints {
+                            started = Some(runtime::now());
                             self.end_sprint(&mut lock(&self.state), |sprinter| sprinter == id);
                         }
                         run.await
                     }
                 }
             };
-            now = runtime::now();
-            outcome = Some((result, now - started));
             records.clear();
-            // A handler that never waits must not keep heartbeats off this thread.
-            tokio::task::coop::consume_budget().await;
+            if started.is_some() {
+                now = runtime::now();
+                // A handler that never waits must not keep heartbeats off this thread.
+                tokio::task::coop::consume_budget().await;
+            }
+            outcome = Some((result, started.map(|started| now - started)));
         }
     }
 
@@ -252,7 +259,7 @@ impl Pool {
     fn exchange(
         self: &Arc<Self>,
         id: u64,
-        outcome: Option<(Result<()>, Duration)>,
+        outcome: Option<(Result<()>, Option<Duration>)>,
         now: Instant,
         records: &mut Vec<OwnedRecord>,
     ) -> Option<bool> {
@@ -262,7 +269,7 @@ impl Pool {
         if let Some(((name, _), (outcome, time))) = worker.running.take().zip(outcome)
             && let Some(partition) = state.partitions.get_mut(&name)
         {
-            state.pace.add(time);
+            time.into_iter().for_each(|time| state.pace.add(time));
             match outcome {
                 Ok(()) => partition.finish(&mut worker.acks),
                 Err(error) => {

@@ -25,8 +25,6 @@ const REBALANCE_MARGIN: Duration = Duration::from_secs(30);
 /// A cancelled handler stops at its next await. One that blocks its thread is not waited for longer than this.
 const CANCEL_WAIT: Duration = Duration::from_secs(1);
 
-const FEW_RECORDS: usize = 256;
-
 impl Processor {
     pub(super) async fn run_with<H, F>(self, handler: H, shutdown: impl Future) -> Result<()>
     where
@@ -77,7 +75,11 @@ impl Processor {
         if !settings.is_set(keys::ACK_MAX_UNFINISHED_RECORDS) {
             cap = cap.max(busy.saturating_mul(2)).min(i32::MAX as usize);
         }
-        let builder = Consumer::builder(&self.config).group(&self.group).manual_acks();
+        let mut builder = Consumer::builder(&self.config).group(&self.group).manual_acks();
+        // The cap bounds the work in hand, and smaller polls would only wake the workers more often.
+        if !settings.is_set(keys::MAX_POLL_RECORDS) {
+            builder = builder.max_poll_records(cap);
+        }
         Ok(builder.max_unfinished_records(cap).rebalance_timeout(rebalance_timeout))
     }
 }
@@ -118,13 +120,11 @@ impl Running {
 
     async fn poll_until(&mut self, shutdown: impl Future) -> Result<()> {
         let mut shutdown = pin!(shutdown);
-        let (mut batch_due, mut got_few) = (None::<Instant>, false);
+        let mut batch_due = None::<Instant>;
         loop {
             let poll = async {
                 // At the cap each ack frees one place, and a poll for each would cost more than a quick handler.
-                if got_few {
-                    self.pool.sprint_end().await;
-                }
+                self.pool.sprint_end().await;
                 self.consumer.poll(batch_due.map_or(Duration::MAX, |due| due - runtime::now())).await
             };
             tokio::select! {
@@ -132,11 +132,7 @@ impl Running {
                 _ = &mut shutdown => return Ok(()),
                 () = self.pool.failed() => return Ok(()),
                 Some(event) = self.observer.events.recv() => self.observer.see(event),
-                records = poll => {
-                    let records = records?.with_acks()?;
-                    got_few = records.len() < FEW_RECORDS;
-                    batch_due = self.pool.add(records);
-                }
+                records = poll => batch_due = self.pool.add(records?.with_acks()?),
             }
         }
     }
