@@ -16,38 +16,45 @@ const IDLE_TIME: Duration = Duration::from_secs(20);
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result {
     let bed = Bed::start(Kafka::builder().steady().jvm_flag("-Xmx2g").set("log.index.size.max.bytes", 4096)).await;
-    for partitions in [10, 1000, 10_000] {
+    for (partitions, buffers_mib) in [(10, &[32][..]), (1000, &[32]), (10_000, &[320, 32])] {
         // The controller refuses to make 10,000 partitions in one step.
-        let (topic, records) = (bed.topic("scale", partitions / 2).await, partitions * RECORDS_PER_PARTITION);
+        let topic = bed.topic("scale", partitions / 2).await;
         bed.grow_topic(&topic, partitions).await;
-        let (start, heap_before) = (ProcessTime::now(), heap_mib());
-        let producer = Producer::builder(&bed.config()).connect().await?;
-        for partition in (0..partitions).cycle().take(records as usize) {
-            producer.send(&topic, Record::new(&[b'v'; 100]).partition(partition)).await?;
+        for &buffer_mib in buffers_mib {
+            measure(&bed, &topic, partitions, buffer_mib).await?;
         }
-        producer.flush().await?;
-        let batches = producer.metrics().get(Metric::BatchesWritten);
-        let (producing, start) = (start.elapsed(), ProcessTime::now());
-
-        let builder = Consumer::builder(&bed.config()).group(&topic).offset_reset(OffsetReset::Earliest);
-        let (mut consumer, mut seen) = (builder.connect().await?, 0);
-        consumer.subscribe([&topic])?;
-        while seen < records as usize {
-            seen += consumer.poll(Duration::MAX).await?.len();
-            consumer.commit_async();
-        }
-        consumer.commit_sync().await?;
-        let (consuming, start) = (start.elapsed(), ProcessTime::now());
-
-        consumer.poll(IDLE_TIME).await?;
-        let (idle, heap) = (start.elapsed().div_duration_f64(IDLE_TIME) * 100.0, heap_mib() - heap_before);
-        println!(
-            "{partitions} partitions, {batches} batches: CPU to produce {producing:.2?}, to consume {consuming:.2?}; \
-             then idle at {idle:.2}% of a core, with {heap:.1} MiB of heap"
-        );
-        producer.close().await.and(consumer.close().await)?;
     }
     Ok(())
+}
+
+async fn measure(bed: &Bed, topic: &str, partitions: i32, buffer_mib: usize) -> Result {
+    let records = partitions * RECORDS_PER_PARTITION;
+    let (start, heap_before) = (ProcessTime::now(), heap_mib());
+    let producer = Producer::builder(&bed.config().set("buffer.memory", buffer_mib << 20)).connect().await?;
+    for partition in (0..partitions).cycle().take(records as usize) {
+        producer.send(topic, Record::new(&[b'v'; 100]).partition(partition)).await?;
+    }
+    producer.flush().await?;
+    let batches = producer.metrics().get(Metric::BatchesWritten);
+    let (producing, start) = (start.elapsed(), ProcessTime::now());
+
+    let builder = Consumer::builder(&bed.config()).group(topic).offset_reset(OffsetReset::Earliest);
+    let (mut consumer, mut seen) = (builder.connect().await?, 0);
+    consumer.subscribe([topic])?;
+    while seen < records as usize {
+        seen += consumer.poll(Duration::MAX).await?.len();
+        consumer.commit_async();
+    }
+    consumer.commit_sync().await?;
+    let (consuming, start) = (start.elapsed(), ProcessTime::now());
+
+    consumer.poll(IDLE_TIME).await?;
+    let (idle, heap) = (start.elapsed().div_duration_f64(IDLE_TIME) * 100.0, heap_mib() - heap_before);
+    println!(
+        "{partitions} partitions, {buffer_mib} MiB buffer, {batches} batches: CPU to produce {producing:.2?}, \
+         to consume {consuming:.2?}; then idle at {idle:.2}% of a core, with {heap:.1} MiB of heap"
+    );
+    Ok(producer.close().await.and(consumer.close().await)?)
 }
 
 fn heap_mib() -> f64 {
