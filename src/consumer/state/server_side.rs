@@ -188,6 +188,10 @@ impl Protocol for ServerSide {
         if !of_commit || code == Some(ErrorCode::STALE_MEMBER_EPOCH) {
             self.next_heartbeat = None;
         }
+        // The join may have taken the seat all the same, so the next refusal proves nothing.
+        if !of_commit && self.own_seat == OwnSeat::Freed {
+            self.own_seat = OwnSeat::NotInQuestion;
+        }
     }
 
     /// The member id is the client's own, and lasts as long as the client.

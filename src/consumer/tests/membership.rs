@@ -251,6 +251,18 @@ async fn of_two_members_with_one_instance_id_one_is_fenced_for_good() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_static_member_whose_joins_get_no_reply_is_not_taken_for_its_twin() {
+    let cluster = cluster(1, 1, 1);
+    for _ in 0..3 {
+        // The join, the one that finds the seat taken, and the leave that frees it.
+        for action in [Action::CloseAfter, Action::Pass, Action::Pass] {
+            cluster.on_next::<ConsumerGroupHeartbeatRequest>(action);
+        }
+    }
+    assert_eq!(offsets(&mut subscribed(member(&cluster, Kind::ServerSide).group_instance_id("a"))).await, [0]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_live_group_rolls_from_eager_to_cooperative() {
     let cluster = cluster(1, 4, 0);
     let start = |strategy: &str| {
