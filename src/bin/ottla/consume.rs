@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::{
     Result,
-    interrupt::Interrupt,
+    interrupt::{self, Interrupt},
     output::{self, Output},
     records::{self, Decoded},
     with_default,
@@ -50,7 +50,7 @@ impl Consume {
     pub async fn run(self, config: &Config, out: &mut Output, interrupt: &Interrupt) -> Result {
         let Ok(reading) = interrupt.cancels(self.start(config)).await else { return Ok(()) };
         let mut reading = reading?;
-        let printed = interrupt.cancels(reading.print_all(out)).await.unwrap_or(Ok(()));
+        let printed = interrupt::as_success(reading.print_all(out, interrupt).await);
         let committed = match reading.last_commit {
             Some(commit) => commit.await,
             None => Ok(()),
@@ -83,13 +83,14 @@ impl Consume {
 }
 
 impl Reading {
-    async fn print_all(&mut self, out: &mut Output) -> Result {
+    async fn print_all(&mut self, out: &mut Output, interrupt: &Interrupt) -> Result {
         let progress = output::progress("Printed", !out.is_terminal);
         let wait = if self.ends.is_some() { CHECK_END_EVERY } else { Duration::MAX };
-        while self.records_left > 0 && !self.is_at_end().await? {
-            let records = self.consumer.poll(wait).await?;
+        while self.records_left > 0 && !interrupt.cancels(self.is_at_end()).await?? {
+            let records = interrupt.cancels(self.consumer.poll(wait)).await??;
             progress.inc(self.print(&records, out)?);
-            out.flush().await?;
+            // Cut short, this would leave half a record, or records that are printed and not committed.
+            interrupt.spares(out.flush()).await??;
             if self.in_group {
                 self.last_commit = Some(self.consumer.commit_async());
             }

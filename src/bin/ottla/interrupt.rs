@@ -1,6 +1,6 @@
 //! Ctrl-C and SIGTERM. The first asks the command to finish; the second ends the process.
 
-use std::{io, process, sync::Arc};
+use std::{io, process, sync::Arc, time::Duration};
 
 use futures_util::{Stream, StreamExt, stream};
 use tokio::sync::SetOnce;
@@ -8,6 +8,9 @@ use tokio::sync::SetOnce;
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted")]
 pub struct Interrupted;
+
+/// How long a signal waits for output that its reader does not take.
+const GRACE: Duration = Duration::from_secs(10);
 
 pub struct Interrupt(Arc<SetOnce<()>>);
 
@@ -32,6 +35,24 @@ impl Interrupt {
             done = work => Ok(done),
         }
     }
+
+    /// Runs `work` to its end, unless it is still stuck some time after a signal.
+    pub async fn spares<T>(&self, work: impl Future<Output = T>) -> Result<T, Interrupted> {
+        let out_of_patience = async {
+            self.0.wait().await;
+            tokio::time::sleep(GRACE).await;
+        };
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            () = out_of_patience => Err(Interrupted),
+        }
+    }
+}
+
+/// For a command to which a signal is the usual end.
+pub fn as_success(outcome: crate::Result) -> crate::Result {
+    outcome.or_else(|error| if error.is::<Interrupted>() { Ok(()) } else { Err(error) })
 }
 
 #[cfg(unix)]

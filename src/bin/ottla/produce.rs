@@ -10,7 +10,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use crate::{
     Result,
-    interrupt::Interrupt,
+    interrupt::{Interrupt, Interrupted},
     output::{self, Output},
 };
 
@@ -35,17 +35,16 @@ impl Produce {
         let producer = interrupt.cancels(Producer::builder(config).connect()).await??;
         let limit = config.get("max.request.size").and_then(|size| size.trim().parse().ok());
         let progress = output::progress("Read", !std::io::stdin().is_terminal());
-        let sent = self.send_lines(&producer, limit.unwrap_or(DEFAULT_MAX_REQUEST_SIZE), &progress);
-        let sent = interrupt.cancels(sent).await;
+        let sent = self.send_lines(&producer, limit.unwrap_or(DEFAULT_MAX_REQUEST_SIZE), &progress, interrupt).await;
         // Whatever stopped the input, the lines before it are still written.
         let closed = producer.close().await;
         progress.finish_and_clear();
 
         let written = producer.metrics().get(Metric::RecordsWritten);
         let outcome = match (sent, closed) {
-            (Ok(Err(first)), Err(second)) => Err(format!("{first}\n{second}").into()),
+            (Err(first), Err(second)) if !first.is::<Interrupted>() => Err(format!("{first}\n{second}").into()),
             (_, Err(error)) => Err(error.into()),
-            (sent, Ok(())) => sent.unwrap_or_else(|interrupted| Err(interrupted.into())),
+            (sent, Ok(())) => sent,
         };
         if outcome.is_err() || !progress.is_hidden() {
             output::complain(&format_args!("{written} records were written to {}", self.topic));
@@ -56,19 +55,29 @@ impl Produce {
         outcome.and(out.flush().await)
     }
 
-    async fn send_lines(&self, producer: &Producer, limit: u64, progress: &ProgressBar) -> Result {
+    async fn send_lines(
+        &self,
+        producer: &Producer,
+        limit: u64,
+        progress: &ProgressBar,
+        interrupt: &Interrupt,
+    ) -> Result {
         let mut input = BufReader::with_capacity(256 << 10, tokio::io::stdin());
         let mut line = Vec::new();
         for number in 1u64.. {
+            let is_buffered = input.buffer().contains(&b'\n');
             // Once for each buffer of input is often enough. `close` tells what failed.
-            if !input.buffer().contains(&b'\n') {
+            if !is_buffered {
                 progress.set_position(number - 1);
                 if producer.metrics().get(Metric::RecordsFailed) > 0 {
                     return Err(format!("stopped before line {number}, because a record failed").into());
                 }
             }
             line.clear();
-            let read = (&mut input).take(limit.saturating_add(1)).read_until(b'\n', &mut line).await;
+            let mut limited = (&mut input).take(limit.saturating_add(1));
+            let read = limited.read_until(b'\n', &mut line);
+            // A signal stops only the reading of more: lines already taken from a pipe cannot be put back.
+            let read = if is_buffered { read.await } else { interrupt.cancels(read).await? };
             if read.map_err(|error| format!("cannot read standard input: {error}"))? as u64 > limit {
                 return Err(format!("line {number} is longer than max.request.size, {limit} bytes").into());
             }

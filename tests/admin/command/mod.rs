@@ -3,6 +3,7 @@
 mod beside_apache;
 mod operating;
 mod records;
+mod signals;
 
 use std::process::Command;
 

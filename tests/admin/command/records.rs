@@ -2,15 +2,14 @@ use std::process::Command;
 
 use ottla::{Compression, Producer, Record};
 use serde_json::{Value, json};
-use support::{Bed, Process, Result, Signal, output, wait_until};
+use support::{Bed, Process, Result, output, wait_until};
 
-use super::{OTTLA, column, complaint, ended, json, ottla, shell, text};
+use super::{OTTLA, column, complaint, ended, ottla, shell, text};
 use crate::fill;
 
 support::behaviour!(
     lines_come_back_byte_for_byte,
     a_group_commits_exactly_what_was_printed,
-    an_interrupt_commits_and_leaves_the_group,
     exit_at_end_passes_markers_and_empty_partitions,
 );
 
@@ -47,27 +46,6 @@ async fn a_group_commits_exactly_what_was_printed(bed: Bed) -> Result {
     all.sort();
     assert_eq!(all, Vec::from_iter((0..30).map(|n| format!("{}-{}", n / 10, n % 10))));
     assert_eq!(text(&bed, &format!("{consume} --exit-at-end")).await, "");
-    Ok(())
-}
-
-async fn an_interrupt_commits_and_leaves_the_group(bed: Bed) -> Result {
-    let (topic, group) = (bed.topic("live", 1).await, bed.unique("g"));
-    let mut consumer = Process::spawn(&mut ottla(&bed, &format!("consume -t {topic} -g {group} --from-beginning")));
-    let mut producer = Process::spawn(&mut ottla(&bed, &format!("produce -t {topic}")));
-    for line in ["one", "two"] {
-        producer.write_line(line);
-        assert_eq!(consumer.next_line().await.as_deref(), Some(line));
-    }
-    consumer.signal(Signal::Int);
-    producer.signal(Signal::Term);
-    assert_eq!((consumer.wait().await.code(), consumer.stderr().as_str()), (Some(0), ""));
-    assert_eq!(producer.wait().await.code(), Some(130));
-    assert!(producer.stderr().contains("2 records were written"));
-    let described = json(&bed, &format!("groups describe {group}")).await;
-    assert_eq!(
-        (&described["state"], column(&described["partitions"], "current_offset")),
-        (&json!("Empty"), json!([2]))
-    );
     Ok(())
 }
 

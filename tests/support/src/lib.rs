@@ -17,7 +17,7 @@ use xtask::variables;
 pub use xtask::{
     kafka::{Builder, Kafka},
     kafka_version,
-    process::Signal,
+    process::{Guarded, Signal},
 };
 
 pub use self::{
