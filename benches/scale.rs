@@ -16,22 +16,23 @@ const IDLE_TIME: Duration = Duration::from_secs(20);
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result {
     let bed = Bed::start(Kafka::builder().steady().jvm_flag("-Xmx2g").set("log.index.size.max.bytes", 4096)).await;
-    for (partitions, buffers_mib) in [(10, &[32][..]), (1000, &[32]), (10_000, &[320, 32])] {
+    for partitions in [10, 1000, 10_000] {
         // The controller refuses to make 10,000 partitions in one step.
         let topic = bed.topic("scale", partitions / 2).await;
         bed.grow_topic(&topic, partitions).await;
-        for &buffer_mib in buffers_mib {
-            measure(&bed, &topic, partitions, buffer_mib).await?;
+        // Whole runs make the same batches at any size. Single records in turn are the worst case for batching.
+        for run_length in [RECORDS_PER_PARTITION, 1] {
+            measure(&bed, &topic, partitions, run_length).await?;
         }
     }
     Ok(())
 }
 
-async fn measure(bed: &Bed, topic: &str, partitions: i32, buffer_mib: usize) -> Result {
+async fn measure(bed: &Bed, topic: &str, partitions: i32, run_length: i32) -> Result {
     let records = partitions * RECORDS_PER_PARTITION;
     let (start, heap_before) = (ProcessTime::now(), heap_mib());
-    let producer = Producer::builder(&bed.config().set("buffer.memory", buffer_mib << 20)).connect().await?;
-    for partition in (0..partitions).cycle().take(records as usize) {
+    let producer = Producer::builder(&bed.config()).connect().await?;
+    for partition in (0..records).map(|record| record / run_length % partitions) {
         producer.send(topic, Record::new(&[b'v'; 100]).partition(partition)).await?;
     }
     producer.flush().await?;
@@ -51,7 +52,7 @@ async fn measure(bed: &Bed, topic: &str, partitions: i32, buffer_mib: usize) -> 
     consumer.poll(IDLE_TIME).await?;
     let (idle, heap) = (start.elapsed().div_duration_f64(IDLE_TIME) * 100.0, heap_mib() - heap_before);
     println!(
-        "{partitions} partitions, {buffer_mib} MiB buffer, {batches} batches: CPU to produce {producing:.2?}, \
+        "{partitions} partitions, runs of {run_length}, {batches} batches: CPU to produce {producing:.2?}, \
          to consume {consuming:.2?}; then idle at {idle:.2}% of a core, with {heap:.1} MiB of heap"
     );
     Ok(producer.close().await.and(consumer.close().await)?)
