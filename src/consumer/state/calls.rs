@@ -131,12 +131,8 @@ impl State {
         if matches!(subscription.interest, Interest::Nothing) {
             return Err(invalid("poll needs a subscription or an assignment"));
         }
-        let records = self.reader.read(cx, partitions, max_records);
-        // The reader asks for a step when it has made room for a fetch, or stopped a partition.
-        if cx.needs_step {
-            partitions.disturb();
-        }
-        let records = records?;
+        // A fault stops its partition.
+        let records = self.reader.read(cx, partitions, max_records).inspect_err(|_| partitions.disturb())?;
         cx.meter.add(Metric::RecordsPolled, records.len());
         Ok((!records.is_empty()).then_some(Polled::Records(records)))
     }

@@ -1,8 +1,9 @@
 //! Keeps a fetch on its way to each broker while the memory budget allows, and queues what comes back.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     sync::{Arc, Weak},
+    time::{Duration, Instant},
 };
 
 use super::{
@@ -23,89 +24,152 @@ const REPLIES_PER_BROKER: usize = 2;
 /// Every chunk of a reply holds this, since any one of them keeps the reply's whole buffer alive.
 pub(super) type Lease = Arc<()>;
 
+/// While fetches only repeat, a walk still comes this often, to refresh the gauges and end followers' leases.
+const WALK_EVERY: Duration = Duration::from_secs(1);
+
 #[derive(Default)]
 pub(super) struct Fetcher {
     brokers: BTreeMap<i32, Broker>,
     /// The broker that was asked last. When the budget is short, the next one goes first.
     asked_last: i32,
+    max_bytes: usize,
+    repeat_until: Option<Instant>,
 }
 
 #[derive(Default)]
 struct Broker {
     session: Session,
-    /// The bytes set aside for the fetch in flight.
-    reserved: Option<usize>,
+    phase: Phase,
     /// Replies that are not all handed out, with their sizes.
     buffered: Vec<(Weak<()>, usize)>,
     last_reply_bytes: usize,
     retry: Retry,
 }
 
+#[derive(Default)]
+enum Phase {
+    #[default]
+    Idle,
+    WaitsForRoom,
+    /// `reserved` bytes are set aside for the reply. It `can_repeat` while a walk would choose the same partitions.
+    Asked {
+        reserved: usize,
+        can_repeat: bool,
+    },
+    /// The partitions stay busy until the fetch is repeated or a walk frees them. `served` indexes those that gave data.
+    Answered {
+        served: Vec<usize>,
+    },
+}
+
 impl Fetcher {
+    /// Fetches again where nothing but offsets has changed, at a cost that does not grow with the partitions held.
+    pub(super) fn repeat(&mut self, cx: &mut Context, partitions: &mut Partitions) {
+        for node in self.turns() {
+            let waits = matches!(self.brokers[&node].phase, Phase::WaitsForRoom | Phase::Answered { .. });
+            if !waits || !self.has_room(cx, node) {
+                continue;
+            }
+            let (request, broker) = (self.empty_request(cx), self.brokers.entry(node).or_default());
+            let Phase::Answered { served } = std::mem::take(&mut broker.phase) else { return partitions.disturb() };
+            let offset_of = |name: &TopicPartition| partitions.get(name).map(|partition| partition.fetch_offset);
+            let request = broker.session.repeat(served, offset_of, cx.options.max_partition_fetch_bytes, request);
+            self.send(cx, node, request);
+        }
+    }
+
+    /// Starts a walk, which decides afresh about every partition that is not in a request on its way.
+    pub(super) fn free_answered(&mut self, partitions: &mut Partitions) {
+        for broker in self.brokers.values_mut().filter(|broker| broker.reserved().is_none()) {
+            if let Phase::Answered { .. } = std::mem::take(&mut broker.phase) {
+                partitions.each_of(&broker.session.asked, |it, wanted| it.busy &= it.tag != wanted.tag);
+            }
+        }
+    }
+
     pub(super) fn step(&mut self, cx: &mut Context, partitions: &mut Partitions) {
-        let mut sources = BTreeSet::new();
-        let mut wanted = BTreeMap::<i32, Vec<_>>::new();
+        let is_stalled = |partition: &Partition| !partition.is_flowing() && !partition.chunks.is_empty();
+        // For each source: how many of its partitions are rightly being fetched, and those that could be.
+        let (mut sources, mut any_stalled) = (BTreeMap::<i32, (usize, Vec<_>)>::new(), false);
         for (name, partition) in partitions.iter_mut() {
+            any_stalled |= is_stalled(partition);
             let Some(node) = source(cx, partition) else { continue };
-            sources.insert(node);
-            let idle = self.brokers.get(&node).is_none_or(|broker| broker.reserved.is_none());
-            if idle && is_fetchable(partition) && partition.retry.is_due(cx) {
+            let (under_way, wanted) = sources.entry(node).or_default();
+            if is_fetchable(partition) && partition.busy {
+                *under_way += 1;
+            } else if is_fetchable(partition) && partition.retry.is_due(cx) {
                 let Partition { tag, topic_id, fetch_offset: offset, leader_epoch, .. } = *partition;
-                let entry = Wanted { tag, topic_id, offset, leader_epoch: leader_epoch.unwrap_or(-1) };
-                wanted.entry(node).or_default().push((name.clone(), entry));
+                wanted.push((name.clone(), Wanted { tag, topic_id, offset, leader_epoch: leader_epoch.unwrap_or(-1) }));
             }
         }
         // Half of the budget for the replies being read and half for those behind them, but no more than a quarter each.
         let share = cx.options.fetch_buffer_bytes / (REPLIES_PER_BROKER * sources.len().max(2));
-        let max_bytes = share.min(cx.options.fetch_max_bytes).max(cx.options.fetch_min_bytes);
+        self.max_bytes = share.min(cx.options.fetch_max_bytes).max(cx.options.fetch_min_bytes);
+        // Only a walk can drop what stalled partitions hold.
+        self.repeat_until = (!any_stalled).then(|| cx.now + WALK_EVERY);
 
-        let later = wanted.split_off(&self.asked_last.saturating_add(1));
-        let mut unpinned = false;
-        for (node, wanted) in later.into_iter().chain(wanted) {
-            if !self.brokers.entry(node).or_default().retry.is_due(cx) {
+        sources.keys().for_each(|&node| _ = self.brokers.entry(node).or_default());
+        for node in self.turns() {
+            let (under_way, wanted) = sources.remove(&node).unwrap_or_default();
+            let broker = self.brokers.entry(node).or_default();
+            if let Phase::Asked { can_repeat, .. } = &mut broker.phase {
+                *can_repeat &= wanted.is_empty() && under_way == broker.session.asked.len();
                 continue;
             }
-            if !self.has_room(cx, node, max_bytes) && !std::mem::replace(&mut unpinned, true) {
-                // Nobody is reading these, and they must not keep the others from being fetched.
-                let stalled = partitions.iter_mut().filter(|(_, it)| !it.is_flowing() && !it.chunks.is_empty());
-                stalled.for_each(|(_, partition)| partition.discard_fetched());
+            if wanted.is_empty() || !broker.retry.is_due(cx) {
+                continue;
             }
-            if self.has_room(cx, node, max_bytes) {
+            broker.phase = Phase::WaitsForRoom;
+            if !self.has_room(cx, node) && std::mem::take(&mut any_stalled) {
+                // Nobody is reading these, and they must not keep the others from being fetched.
+                partitions.iter_mut().filter(|(_, it)| is_stalled(it)).for_each(|(_, it)| it.discard_fetched());
+            }
+            if self.has_room(cx, node) {
                 partitions.each_of(&wanted, |partition, _| partition.busy = true);
-                self.send(cx, node, wanted, max_bytes);
+                let (request, broker) = (self.empty_request(cx), self.brokers.entry(node).or_default());
+                let request = broker.session.request(wanted, cx.options.max_partition_fetch_bytes, request);
+                self.send(cx, node, request);
             }
         }
     }
 
-    fn has_room(&mut self, cx: &Context, node: i32, max_bytes: usize) -> bool {
+    fn turns(&self) -> Vec<i32> {
+        let mut nodes = Vec::from_iter(self.brokers.keys().copied());
+        let first = nodes.partition_point(|&node| node <= self.asked_last);
+        nodes.rotate_left(first);
+        nodes
+    }
+
+    fn has_room(&self, cx: &Context, node: i32) -> bool {
         let in_use = self.bytes_in_use();
         let nothing_to_read = self.brokers.values().all(|broker| broker.buffered_replies().next().is_none());
-        let broker = self.brokers.entry(node).or_default();
+        let broker = &self.brokers[&node];
         // A batch larger than the whole budget must still get through, though only one at a time.
-        let fits = in_use + broker.expected_bytes(max_bytes) <= cx.options.fetch_buffer_bytes
+        let fits = in_use + broker.expected_bytes(self.max_bytes) <= cx.options.fetch_buffer_bytes
             || (nothing_to_read && in_use < cx.options.fetch_buffer_bytes);
         fits && broker.buffered_replies().count() < REPLIES_PER_BROKER
     }
 
-    fn send(&mut self, cx: &mut Context, node: i32, wanted: Vec<(TopicPartition, Wanted)>, max_bytes: usize) {
-        let (options, broker) = (&cx.options, self.brokers.entry(node).or_default());
-        let request = FetchRequest {
-            max_wait_ms: options.fetch_max_wait.as_millis() as i32,
-            min_bytes: options.fetch_min_bytes as i32,
-            max_bytes: max_bytes as i32,
-            isolation_level: options.isolation as i8,
-            rack_id: options.rack.clone().unwrap_or_default(),
+    fn empty_request(&self, cx: &Context) -> FetchRequest {
+        FetchRequest {
+            max_wait_ms: cx.options.fetch_max_wait.as_millis() as i32,
+            min_bytes: cx.options.fetch_min_bytes as i32,
+            max_bytes: self.max_bytes as i32,
+            isolation_level: cx.options.isolation as i8,
+            rack_id: cx.options.rack.clone().unwrap_or_default(),
             ..Default::default()
-        };
-        let request = broker.session.request(wanted, options.max_partition_fetch_bytes as i32, request);
-        broker.reserved = Some(broker.expected_bytes(max_bytes));
+        }
+    }
+
+    fn send(&mut self, cx: &mut Context, node: i32, request: FetchRequest) {
+        let broker = self.brokers.entry(node).or_default();
+        broker.phase = Phase::Asked { reserved: broker.expected_bytes(self.max_bytes), can_repeat: true };
         self.asked_last = node;
-        let by_id = broker.session.asked.iter().all(|(_, wanted)| !wanted.topic_id.is_zero());
-        cx.act(Action::Fetch { node, request, by_id });
+        cx.act(Action::Fetch { node, request, by_id: broker.session.is_by_id() });
     }
 
     pub(super) fn bytes_in_use(&self) -> usize {
-        self.brokers.values().flat_map(|broker| broker.buffered_replies().chain(broker.reserved)).sum()
+        self.brokers.values().flat_map(|broker| broker.buffered_replies().chain(broker.reserved())).sum()
     }
 
     pub(super) fn handle(
@@ -116,20 +180,18 @@ impl Fetcher {
         reply: Result<FetchResponse>,
     ) {
         let Some(broker) = self.brokers.get_mut(&node) else { return };
-        broker.reserved = None;
+        let can_repeat = matches!(broker.phase, Phase::Asked { can_repeat: true, .. });
+        let mut served = Vec::new();
         let reply = reply.and_then(|reply| {
             reply.error_code.check(format_args!("cannot fetch from broker {node}"))?;
-            broker.take_in(cx, partitions, node, reply)
+            broker.take_in(cx, partitions, node, reply, &mut served)
         });
-        partitions.each_of(&broker.session.asked, |partition, wanted| {
-            if partition.tag == wanted.tag {
-                partition.busy = false;
-                partition.follower.take_if(|_| reply.is_err());
-            }
-        });
+        broker.phase = Phase::Answered { served };
         match reply {
             Ok(()) => broker.retry = Retry::default(),
             Err(error) => {
+                partitions
+                    .each_of(&broker.session.asked, |it, wanted| _ = it.follower.take_if(|_| it.tag == wanted.tag));
                 // That the broker has evicted a session is routine, unless it says so of a full request.
                 let evicted = [ErrorCode::FETCH_SESSION_ID_NOT_FOUND, ErrorCode::INVALID_FETCH_SESSION_EPOCH];
                 if broker.session.is_full() || !error.code().is_some_and(|code| evicted.contains(&code)) {
@@ -140,10 +202,17 @@ impl Fetcher {
                 broker.session.restart();
             }
         }
+        if !can_repeat || broker.session.is_full() || self.repeat_until.is_none_or(|until| until <= cx.now) {
+            partitions.disturb();
+        }
     }
 }
 
 impl Broker {
+    fn reserved(&self) -> Option<usize> {
+        if let Phase::Asked { reserved, .. } = self.phase { Some(reserved) } else { None }
+    }
+
     fn buffered_replies(&self) -> impl Iterator<Item = usize> {
         self.buffered.iter().filter(|(lease, _)| lease.strong_count() > 0).map(|&(_, bytes)| bytes)
     }
@@ -159,28 +228,34 @@ impl Broker {
         partitions: &mut Partitions,
         node: i32,
         reply: FetchResponse,
+        served: &mut Vec<usize>,
     ) -> Result<()> {
         let asked = &self.session.asked;
-        let topics = asked.chunk_by(|(_, a), (_, b)| a.topic_id == b.topic_id);
-        let names: BTreeMap<_, _> = topics.map(|run| (run[0].1.topic_id, &run[0].0.topic)).collect();
         let (lease, mut bytes, mut seen) = (Lease::default(), 0, vec![false; asked.len()]);
         let throttled_to_nothing = reply.responses.is_empty() && reply.throttle_time_ms > 0;
         let (mut served_last, mut hints) = (None, Vec::new());
         for topic in reply.responses {
-            let by_id = names.get(&topic.topic_id).filter(|_| topic.topic.is_empty());
-            let topic_name = by_id.map_or_else(|| topic.topic.into(), |&name| name.clone());
+            let by_id = self.session.topics.get(&topic.topic_id).filter(|_| topic.topic.is_empty());
+            let topic_name = by_id.map_or_else(|| topic.topic.into(), Clone::clone);
             for data in topic.partitions {
                 let name = TopicPartition::new(topic_name.clone(), data.partition_index);
                 let size = data.records.as_ref().map_or(0, |records| records.len());
                 bytes += size;
                 let index = asked.binary_search_by(|(asked, _)| asked.cmp(&name)).ok();
                 let Some(index) = index.filter(|&index| !std::mem::replace(&mut seen[index], true)) else { continue };
-                let Some(partition) = partitions.answered(&name, asked[index].1.tag) else { continue };
+                let Some(partition) = partitions.progress_mut(&name).filter(|it| it.tag == asked[index].1.tag) else {
+                    continue;
+                };
                 if data.current_leader.leader_id >= 0 {
                     hints.push((name.clone(), data.current_leader.leader_id, data.current_leader.leader_epoch));
                 }
+                let stays = data.error_code == ErrorCode::NONE && data.preferred_read_replica < 0;
                 take_partition(cx, &name, partition, node, data, &lease);
+                if !(stays && is_fetchable(partition) && partition.retry.is_due(cx)) {
+                    partitions.disturb();
+                }
                 if size > 0 {
+                    served.push(index);
                     served_last = Some(name.clone());
                     partitions.line_up(name, false);
                 }
@@ -216,7 +291,7 @@ fn source(cx: &Context, partition: &mut Partition) -> Option<i32> {
 fn is_fetchable(partition: &Partition) -> bool {
     let ends_in_fault = partition.chunks.back().is_some_and(Chunk::ends_in_fault);
     let located = partition.position().is_some() && !partition.needs_validation();
-    partition.is_flowing() && located && !partition.busy && !ends_in_fault
+    partition.is_flowing() && located && !ends_in_fault
 }
 
 fn take_partition(

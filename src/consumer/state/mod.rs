@@ -140,7 +140,7 @@ impl State {
 
     pub(super) fn handle(&mut self, outcome: Outcome) {
         let Common { cx, subscription, partitions, commits, coordinator, .. } = &mut self.common;
-        if !matches!(outcome, Outcome::Commit { .. }) {
+        if !matches!(outcome, Outcome::Commit { .. } | Outcome::Fetch { .. }) {
             partitions.disturb();
         }
         match outcome {
@@ -194,7 +194,11 @@ impl State {
         subscription.step(cx);
         partitions.report_dropped_acks(cx);
         commits.step(cx, partitions, coordinator, identity);
-        if partitions.is_disturbed() || self.next_walk.is_some_and(|at| cx.due(at)) {
+        let walk_is_due = partitions.is_disturbed() || self.next_walk.is_some_and(|at| cx.due(at));
+        if !walk_is_due {
+            self.fetcher.repeat(cx, partitions);
+        }
+        if walk_is_due || partitions.is_disturbed() {
             self.walk();
         }
     }
@@ -203,6 +207,7 @@ impl State {
     fn walk(&mut self) {
         let Common { cx, subscription, partitions, coordinator, .. } = &mut self.common;
         let other_deadline = cx.wake_at.take();
+        self.fetcher.free_answered(partitions);
         positions::step(cx, partitions, coordinator, subscription);
         self.fetcher.step(cx, partitions);
         partitions.walked();

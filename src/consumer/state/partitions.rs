@@ -101,13 +101,13 @@ pub(super) struct Partition {
     pub(super) stored_commit: Option<(i64, Instant)>,
 }
 
-/// Polls and commits come far more often than anything else, so neither may cost a walk over all partitions.
+/// Polls, fetches and commits come far more often than anything else, so none may cost a walk over all partitions.
 pub(super) struct Partitions {
     held: BTreeMap<TopicPartition, Partition>,
     /// Partitions with fetched data, in the order of their turns.
     line: VecDeque<TopicPartition>,
     assignments: u64,
-    /// Whether anything but reading and committing may have changed a partition since the last walk over all.
+    /// Whether anything but fetching, reading and committing may have changed a partition since the last walk over all.
     disturbed: bool,
     /// The only partitions that can have got further since the last snapshot, unless a disturbance made that unknown.
     moved: Option<BTreeSet<TopicPartition>>,
@@ -139,7 +139,7 @@ impl Partitions {
         &mut self.held
     }
 
-    /// For reading and committing alone.
+    /// For fetching, reading and committing alone.
     pub(super) fn progress_mut(&mut self, name: &TopicPartition) -> Option<&mut Partition> {
         self.held.get_mut(name)
     }

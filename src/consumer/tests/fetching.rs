@@ -181,6 +181,31 @@ async fn a_session_names_only_what_changed_and_a_refused_one_costs_a_full_fetch(
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_repeated_fetch_takes_up_each_change_at_once() {
+    let cluster = cluster(1, 3, 0);
+    let mut consumer = assigned(builder(&cluster).set("fetch.max.wait.ms", 10), 3);
+    let step = SECOND / 20;
+    assert_eq!(read_for(&mut consumer, step).await, []);
+    for offset in 0..3 {
+        append(&cluster, 1, 1);
+        assert_eq!(read_for(&mut consumer, step).await, [(1, offset)]);
+    }
+    let requests = || cluster.seen::<FetchRequest>().into_iter().map(|seen| seen.request);
+    let named = requests().skip(1).flat_map(|request| request.topics).flat_map(|topic| topic.partitions);
+    assert_eq!(Vec::from_iter(named.map(|it| (it.partition, it.fetch_offset))), [(1, 1), (1, 2), (1, 3)]);
+
+    consumer.pause([&partition(2)]).unwrap();
+    assert_eq!(read_for(&mut consumer, step).await, []);
+    let forgotten = requests().flat_map(|request| request.forgotten_topics_data).flat_map(|topic| topic.partitions);
+    assert_eq!(Vec::from_iter(forgotten), [2]);
+    append(&cluster, 2, 1);
+    consumer.resume([&partition(2)]).unwrap();
+    assert_eq!(read_for(&mut consumer, step).await, [(2, 0)]);
+    consumer.seek(&partition(1), 2).unwrap();
+    assert_eq!(read_for(&mut consumer, step).await, [(1, 2)]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_throttled_empty_fetch_is_no_error() {
     let cluster = cluster(1, 1, 1);
     cluster.throttle(SECOND);
