@@ -67,9 +67,10 @@ async fn time(step: Step, records: &[Record<'_>], times: u64) -> ottla::Result<D
         }
         total += time;
         // The embedded cluster keeps everything in memory.
-        let all = (0..producer.partitions_for("t").await?.len()).map(|number| TopicPartition::new("t", number as i32));
+        let count = producer.partitions_for("t").await?.len() as i32;
+        let all = Vec::from_iter((0..count).map(|number| TopicPartition::new("t", number)));
         admin
-            .delete_records(admin.end_offsets(all, ottla::IsolationLevel::ReadUncommitted).await.all()?)
+            .delete_records(admin.end_offsets(&all, ottla::IsolationLevel::ReadUncommitted).await.all()?)
             .await
             .all()?;
     }

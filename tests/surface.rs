@@ -60,15 +60,15 @@ const _: fn(Config, String, Vec<TopicPartition>) = |config, name, all| {
         _ = admin.describe_topics(names).await;
         _ = admin.describe_topic_configs(names).await;
         _ = admin.delete_topics(names).await;
-        _ = admin.end_offsets(all.clone(), IsolationLevel::ReadCommitted).await;
+        _ = admin.end_offsets(&all, IsolationLevel::ReadCommitted).await;
         _ = admin.delete_records([(one.clone(), 1)]).await;
         _ = admin.list_groups().await?;
         _ = admin.describe_groups(names).await;
         _ = admin.delete_groups(names).await;
         _ = admin.list_group_offsets(&name).await?;
         _ = admin.alter_group_offsets(&name, [(one.clone(), 1)]).await;
-        _ = admin.delete_group_offsets(&name, all.iter().cloned()).await;
-        _ = admin.reset_group_offsets(&name, all.clone(), ResetTo::Earliest).await;
+        _ = admin.delete_group_offsets(&name, all.iter().filter(|it| it.partition() > 0)).await;
+        _ = admin.reset_group_offsets(&name, &all, ResetTo::Earliest).await;
         admin.lag(&name).await?;
         diagnose(&config).await?;
 

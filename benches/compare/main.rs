@@ -125,8 +125,8 @@ impl Stage {
         let (bed, warmup) = (&self.cluster.bed, job.records / 3);
         let topic = if mode == "consume" { source.into() } else { bed.topic("sink", job.partitions).await };
         let outcome = driver.run(&self.arguments(job, mode, &topic, warmup, runtime));
-        let partitions = (0..job.partitions).map(|number| TopicPartition::new(&*topic, number));
-        let ends = bed.admin().await.end_offsets(partitions, IsolationLevel::ReadUncommitted).await.all()?;
+        let partitions = Vec::from_iter((0..job.partitions).map(|number| TopicPartition::new(&*topic, number)));
+        let ends = bed.admin().await.end_offsets(&partitions, IsolationLevel::ReadUncommitted).await.all()?;
         if topic != source {
             bed.delete_topic(&topic).await;
         }

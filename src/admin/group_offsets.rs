@@ -55,25 +55,25 @@ impl Admin {
     }
 
     /// The offsets that [`reset_group_offsets`](Self::reset_group_offsets) would commit now. It changes nothing.
-    pub async fn plan_reset(
+    pub async fn plan_reset<'a>(
         &self,
         group: &str,
-        partitions: impl IntoIterator<Item = TopicPartition>,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
         to: ResetTo,
     ) -> Outcomes<TopicPartition, i64> {
-        Call::new(self).plan_reset(group, partitions.into_iter().collect(), to).await
+        Call::new(self).plan_reset(group, partitions.into_iter().cloned().collect(), to).await
     }
 
     /// Moves a group that has no members, and gives its new offsets.
     /// The errors are those of [`alter_group_offsets`](Self::alter_group_offsets).
-    pub async fn reset_group_offsets(
+    pub async fn reset_group_offsets<'a>(
         &self,
         group: &str,
-        partitions: impl IntoIterator<Item = TopicPartition>,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
         to: ResetTo,
     ) -> Outcomes<TopicPartition, i64> {
         let call = Call::new(self);
-        let plan = call.plan_reset(group, partitions.into_iter().collect(), to).await;
+        let plan = call.plan_reset(group, partitions.into_iter().cloned().collect(), to).await;
         let offsets = plan.values().map(|(partition, &offset)| (partition.clone(), offset.into())).collect();
         let committed = call.commit(group, offsets).await;
         plan.try_map(|partition, offset| committed.0[partition].clone().map(|()| offset))
@@ -82,10 +82,10 @@ impl Admin {
     /// Makes `group` forget its offsets for some partitions. It needs Kafka 2.4.
     ///
     /// While a member subscribes to the topic the code is `GROUP_SUBSCRIBED_TO_TOPIC`.
-    pub async fn delete_group_offsets(
+    pub async fn delete_group_offsets<'a>(
         &self,
         group: &str,
-        partitions: impl IntoIterator<Item = TopicPartition>,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
     ) -> Outcomes<TopicPartition, ()> {
         let call = &Call::new(self);
         let delete = |partitions: Vec<TopicPartition>| async move {
@@ -104,7 +104,7 @@ impl Admin {
             });
             Ok(answers.collect())
         };
-        call.each(partitions.into_iter().collect(), delete).await
+        call.each(partitions.into_iter().cloned().collect(), delete).await
     }
 }
 

@@ -15,21 +15,21 @@ use crate::{
 
 impl Admin {
     /// The offset at which each partition's log starts.
-    pub async fn beginning_offsets(
+    pub async fn beginning_offsets<'a>(
         &self,
-        partitions: impl IntoIterator<Item = TopicPartition>,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
     ) -> Outcomes<TopicPartition, i64> {
-        let times = partitions.into_iter().map(|partition| (partition, EARLIEST)).collect();
+        let times = partitions.into_iter().map(|partition| (partition.clone(), EARLIEST)).collect();
         Call::new(self).offsets(times, IsolationLevel::ReadUncommitted).await.try_map(boundary)
     }
 
     /// The offset after the last record that a reader with this isolation can see.
-    pub async fn end_offsets(
+    pub async fn end_offsets<'a>(
         &self,
-        partitions: impl IntoIterator<Item = TopicPartition>,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
         isolation: IsolationLevel,
     ) -> Outcomes<TopicPartition, i64> {
-        let times = partitions.into_iter().map(|partition| (partition, LATEST)).collect();
+        let times = partitions.into_iter().map(|partition| (partition.clone(), LATEST)).collect();
         Call::new(self).offsets(times, isolation).await.try_map(boundary)
     }
 

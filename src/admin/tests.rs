@@ -162,7 +162,7 @@ async fn the_oldest_brokers_give_lag_and_call_a_missing_group_not_found() {
 fn every_call_can_be_spawned() {
     fn spawnable(_: impl Future + Send) {}
     let _ = |admin: Admin, partition: TopicPartition| {
-        let (one, at) = (|| [partition.clone()], || [(partition.clone(), 0)]);
+        let (one, at) = (|| [&partition], || [(partition.clone(), 0)]);
         spawnable(admin.describe_cluster());
         spawnable(admin.create_topics([NewTopic::new("t")]));
         spawnable(admin.delete_topics(["t"]));

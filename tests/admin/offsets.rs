@@ -31,8 +31,8 @@ async fn offsets_are_found_by_time_and_old_records_deleted(bed: Bed) -> Result {
     let (past_end, unknown) = (refused(ErrorCode::OFFSET_OUT_OF_RANGE), refused(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
     assert_eq!(Vec::from_iter(deleted), [Ok(4), past_end, Err((ErrorKind::InvalidUse, None)), unknown]);
 
-    assert_eq!(Vec::from_iter(admin.beginning_offsets(partitions.clone()).await.all()?.into_values()), [4, 0, 0]);
-    let ends = admin.end_offsets([partitions[0].clone(), missing], IsolationLevel::ReadCommitted).await;
+    assert_eq!(Vec::from_iter(admin.beginning_offsets(&partitions).await.all()?.into_values()), [4, 0, 0]);
+    let ends = admin.end_offsets([&partitions[0], &missing], IsolationLevel::ReadCommitted).await;
     assert_eq!(Vec::from_iter(ends.into_iter().map(|(_, end)| end.ok())), [Some(10), None]);
     Ok(())
 }
@@ -41,7 +41,7 @@ async fn a_reset_stays_inside_the_log_and_a_plan_changes_nothing(bed: Bed) -> Re
     let (admin, topic, group) = (bed.admin().await, bed.topic("reset", 2).await, bed.unique("g"));
     let partitions = fill(&bed, &topic, 2, Compression::None).await?;
     admin.delete_records([(partitions[1].clone(), 4)]).await.all()?;
-    let unshifted = admin.plan_reset(&group, [partitions[0].clone()], ResetTo::ShiftBy(1)).await.only();
+    let unshifted = admin.plan_reset(&group, &partitions[..1], ResetTo::ShiftBy(1)).await.only();
     assert_eq!(unshifted.unwrap_err().kind(), ErrorKind::NoOffset);
 
     let mut before = Vec::new();
@@ -54,9 +54,9 @@ async fn a_reset_stays_inside_the_log_and_a_plan_changes_nothing(bed: Bed) -> Re
         (ResetTo::Timestamp(now() - 7 * HOUR / 2), [7, 7]),
         (ResetTo::Timestamp(now()), [10, 10]),
     ] {
-        let plan = admin.plan_reset(&group, partitions.clone(), to).await.all()?;
+        let plan = admin.plan_reset(&group, &partitions, to).await.all()?;
         assert_eq!(committed(&admin, &group).await?, before);
-        assert_eq!(admin.reset_group_offsets(&group, partitions.clone(), to).await.all()?, plan);
+        assert_eq!(admin.reset_group_offsets(&group, &partitions, to).await.all()?, plan);
         before = committed(&admin, &group).await?;
         assert_eq!(before, expected, "{to:?}");
     }
@@ -77,7 +77,7 @@ async fn a_groups_offsets_are_altered_listed_and_deleted(bed: Bed) -> Result {
     let listed = async || Result::Ok(admin.list_groups().await?.all()?.values().flatten().any(|it| it.id() == group));
     assert!(listed().await?);
     if kafka_at_least(2, 4) {
-        admin.delete_group_offsets(&group, [partition(0)]).await.all()?;
+        admin.delete_group_offsets(&group, [&partition(0)]).await.all()?;
         assert_eq!(committed(&admin, &group).await?, [6]);
     }
 

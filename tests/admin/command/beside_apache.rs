@@ -35,7 +35,7 @@ async fn lag_listings_and_commits_match_apaches_tools(bed: Bed) -> Result {
         assert!(complaint(&mut ottla(&bed, &reset)).await.contains("The group has members"));
         assert!(complaint(&mut ottla(&bed, &format!("groups delete {group}"))).await.contains("NON_EMPTY_GROUP"));
         if kafka_at_least(2, 4) {
-            let refusal = admin.delete_group_offsets(group, [partitions[0].clone()]).await.only().unwrap_err();
+            let refusal = admin.delete_group_offsets(group, &partitions[..1]).await.only().unwrap_err();
             assert_eq!(refusal.code(), Some(ErrorCode::GROUP_SUBSCRIBED_TO_TOPIC));
         }
     }

@@ -181,5 +181,5 @@ impl Bed {
 
 async fn wait_for_leaders(admin: &Admin, topic: &str, count: i32) {
     let partitions: Vec<_> = (0..count).map(|number| TopicPartition::new(topic, number)).collect();
-    wait_until("the topic's leaders", async || admin.beginning_offsets(partitions.clone()).await.all().is_ok()).await;
+    wait_until("the topic's leaders", async || admin.beginning_offsets(&partitions).await.all().is_ok()).await;
 }
