@@ -10,25 +10,34 @@ use tools::{Side, events, named, now_ms};
 
 const PARTITIONS: i64 = 6;
 
-/// Each row lists who leads in the short run; the full run takes both sides everywhere.
-macro_rules! share_a_group {
-    ($($name:ident: $assignor:expr, $leaders:expr;)*) => {$(
-        async fn $name(bed: Bed) {
-            let leaders: &[Side] = if full() { &[Side::Ottla, Side::Java] } else { &$leaders };
-            for &leader in leaders {
-                joins_exits_and_kills(&bed, $assignor, leader).await;
-            }
-        }
-        support::apache!($name);
-    )*};
+support::apache!(
+    members_share_a_group_under_eager_assignors,
+    members_share_a_group_under_cooperative_sticky,
+    members_share_a_group_under_the_consumer_protocol,
+);
+
+async fn members_share_a_group_under_eager_assignors(bed: Bed) {
+    share_a_group(&bed, Some("RangeAssignor"), Side::Java).await;
+    if full() {
+        share_a_group(&bed, Some("RoundRobinAssignor"), Side::Ottla).await;
+        share_a_group(&bed, Some("StickyAssignor"), Side::Java).await;
+    }
 }
 
-share_a_group! {
-    members_share_a_group_under_range: Some("RangeAssignor"), [Side::Java];
-    members_share_a_group_under_roundrobin: Some("RoundRobinAssignor"), [Side::Ottla];
-    members_share_a_group_under_sticky: Some("StickyAssignor"), [Side::Java];
-    members_share_a_group_under_cooperative_sticky: Some("CooperativeStickyAssignor"), [Side::Ottla];
-    members_share_a_group_under_the_consumer_protocol: None, [Side::Ottla];
+async fn members_share_a_group_under_cooperative_sticky(bed: Bed) {
+    share_a_group(&bed, Some("CooperativeStickyAssignor"), Side::Ottla).await;
+}
+
+async fn members_share_a_group_under_the_consumer_protocol(bed: Bed) {
+    share_a_group(&bed, None, Side::Ottla).await;
+}
+
+/// The full run lets the other side lead too.
+async fn share_a_group(bed: &Bed, assignor: Option<&str>, leader: Side) {
+    joins_exits_and_kills(bed, assignor, leader).await;
+    if full() {
+        joins_exits_and_kills(bed, assignor, leader.other()).await;
+    }
 }
 
 /// The first member of a classic group leads it until it is killed at the end, and the other side then takes over.

@@ -20,7 +20,7 @@ use xtask::{
 enum Command {
     /// Run every test, those on real brokers too
     Test {
-        /// Add the long matrices
+        /// Add the long matrices, every old broker, and a check of each feature alone
         #[arg(long)]
         full: bool,
         /// The release that brokers run: 4.4.0, 3.9.1, 2.6.0 or 2.1.1
@@ -143,9 +143,22 @@ fn test(full: bool, version: &str, filters: &[String]) -> Result<()> {
         let targets = if version == KAFKA_VERSION { &[][..] } else { &FOR_OLD_BROKERS };
         return on_brokers(version, tests(targets, filters));
     }
+    if full {
+        check_each_feature_alone()?;
+    }
     on_brokers(version, tests(&[], &[]))?;
     let older: &[&str] = if full { &["3.9.1", "2.6.0", "2.1.1"] } else { &["2.6.0"] };
     older.iter().try_for_each(|version| on_brokers(version, tests(&FOR_OLD_BROKERS, &["::apache".into()])))
+}
+
+fn check_each_feature_alone() -> Result<()> {
+    let metadata = cargo().args(["metadata", "--no-deps", "--format-version", "1"]).output()?;
+    let metadata: serde_json::Value = serde_json::from_slice(&metadata.stdout)?;
+    let ottla = metadata["packages"].as_array().into_iter().flatten().find(|package| package["name"] == "ottla");
+    let features = ottla.and_then(|ottla| ottla["features"].as_object()).context("cargo lists no features of ottla")?;
+    features.keys().try_for_each(|feature| {
+        run(cargo().args(["clippy", "--locked", "--no-default-features", "--features", feature, "--", "-Dwarnings"]))
+    })
 }
 
 /// Producing, groups, transactions, admin and lag.
