@@ -18,13 +18,15 @@ const PARTITIONS: i32 = 6;
 const CODECS: [Compression; 5] =
     [Compression::None, Compression::Gzip, Compression::Snappy, Compression::Lz4, Compression::Zstd];
 
-#[tokio::test(flavor = "multi_thread")]
+#[test]
 #[ignore = "needs Apache Kafka: cargo xtask test"]
-async fn records_survive_an_outage_and_timeouts_explain_themselves() -> Result {
+fn records_survive_an_outage_and_timeouts_explain_themselves() -> Result {
     let kafka = Kafka::builder().brokers(3).set("auto.create.topics.enable", false).set("min.insync.replicas", 2);
-    let bed = Bed::start(kafka).await;
-    every_codec_reaches_a_group_of_three_while_a_broker_restarts(&bed).await?;
-    five_timeouts_read_differently(&bed).await
+    support::run(async {
+        let bed = Bed::start(kafka).await;
+        every_codec_reaches_a_group_of_three_while_a_broker_restarts(&bed).await?;
+        five_timeouts_read_differently(&bed).await
+    })
 }
 
 async fn every_codec_reaches_a_group_of_three_while_a_broker_restarts(bed: &Bed) -> Result {
@@ -62,7 +64,10 @@ async fn flow(bed: &Bed, codec: Compression, count: i64, thirds: &Barrier) -> Re
         producer.send(&topic, Record::from_parts(key.as_deref(), value.as_deref()).headers(&headers)).await?;
     }
     producer.close().await?;
-    try_join_all(members.map(|member| async { member.await? })).await?;
+    // None leaves until all have committed: the rebalance would refuse a late commit, and its records would repeat.
+    let members = try_join_all(members.map(|member| async { member.await? })).await?;
+    try_join_all(members.into_iter().map(Consumer::close)).await?;
+    assert_eq!(bed.committed(&topic).await, count, "{codec}: not committed");
 
     let mut numbers: Vec<i64> = log.lock().unwrap().values().flatten().copied().collect();
     assert!(log.lock().unwrap().values().all(|partition| partition.is_sorted()), "{codec}: out of order");
@@ -79,7 +84,7 @@ fn contents(number: i64) -> (Option<Vec<u8>>, Option<Vec<u8>>) {
 /// Each partition's numbers, by offset.
 type Log = Arc<Mutex<BTreeMap<i32, Vec<i64>>>>;
 
-async fn read(bed: Bed, topic: String, log: Log, count: i64) -> Result {
+async fn read(bed: Bed, topic: String, log: Log, count: i64) -> Result<Consumer> {
     let builder = Consumer::builder(&bed.config()).group(&topic).offset_reset(OffsetReset::Earliest);
     let mut consumer = builder.set("heartbeat.interval.ms", 500).connect().await?;
     consumer.subscribe([&topic])?;
@@ -92,7 +97,9 @@ async fn read(bed: Bed, topic: String, log: Log, count: i64) -> Result {
             partition.push(checked_number(&record));
         }
     }
-    Ok(consumer.close().await?)
+    // Auto-commit never covers the last poll, not even in `close`.
+    consumer.commit_sync().await?;
+    Ok(consumer)
 }
 
 fn checked_number(record: &ConsumerRecord<'_>) -> i64 {

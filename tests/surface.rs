@@ -127,6 +127,22 @@ fn modules_import_only_from_the_rows_above_them() {
     assert!(imports > 100, "only {imports} imports were found");
 }
 
+/// Cargo finds neither by itself here, so one that no manifest names would never be compiled.
+#[test]
+fn every_example_and_benchmark_is_in_a_manifest() {
+    let manifests = ["Cargo.toml", "examples/Cargo.toml", "benches/Cargo.toml"].map(fs::read_to_string);
+    let manifests = manifests.map(|text| text.unwrap()).concat();
+    for (folder, table) in [("examples", "example"), ("benches", "bench")] {
+        let named = captures(&format!(r#"\[\[{table}\]\]\s+name = "(\w+)""#), &manifests);
+        for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+            if path.extension().is_some_and(|extension| extension == "rs") || path.join("main.rs").exists() {
+                let name = path.file_stem().unwrap().to_str().unwrap();
+                assert!(named.iter().any(|it| it == name), "no manifest names {}", path.display());
+            }
+        }
+    }
+}
+
 #[test]
 fn the_manual_is_compiled_and_its_links_hold() {
     let compiled = fs::read_to_string("src/lib.rs").unwrap();

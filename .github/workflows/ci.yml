@@ -11,12 +11,9 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-        with:
-          # The check for breaking changes builds the last release.
-          fetch-depth: 0
       # Clippy's lints and rustdoc's JSON change from one compiler to the next.
       - run: rustup default 1.95.0
       - run: .ci/run

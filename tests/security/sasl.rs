@@ -72,10 +72,7 @@ async fn every_setting_that_java_logs_is_understood(kafka: &Secured) -> Result {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Apache Kafka: cargo xtask test --full"]
-async fn the_oldest_release_accepts_a_login() -> Result {
-    if !support::full() {
-        return Ok(());
-    }
+async fn full_the_oldest_release_accepts_a_login() -> Result {
     let bed =
         Bed::start(with_logins(Kafka::builder().version("2.1.1").listener("SASL", "SASL_PLAINTEXT"), "sasl")).await;
     let config = Config::new(bed.kafka().listener("SASL")).set("security.protocol", "SASL_PLAINTEXT");

@@ -1,6 +1,7 @@
 //! Apache's jars, fetched through Maven and kept in the user's cache.
 
 use std::{
+    env,
     fs::{self, File},
     io,
     path::{Path, PathBuf},
@@ -23,7 +24,7 @@ pub fn directory(version: &str) -> Result<PathBuf> {
 /// Where everything that is cached for `version` lives.
 pub(crate) fn home(version: &str) -> Result<PathBuf> {
     release(version)?;
-    Ok(std::env::home_dir().context("there is no home directory")?.join(".cache/kafka-jars").join(version))
+    Ok(env::home_dir().context("there is no home directory")?.join(".cache/kafka-jars").join(version))
 }
 
 /// Fills `directory` unless that was done before. Of several processes one fills it and the others wait.
@@ -44,7 +45,10 @@ fn fetch(version: &str, home: &Path) -> Result<()> {
     eprintln!("Fetching Apache Kafka {version} into {}", home.display());
     fs::write(home.join("pom.xml"), pom(version)?)?;
     let arguments = ["--quiet", "--batch-mode", "dependency:copy-dependencies", "-DoutputDirectory=libs"];
-    run(Command::new("mvn").args(arguments).current_dir(home).stdout(io::stderr()))
+    let mut maven = Command::new("mvn");
+    // It runs beside a build, and for too short a time to gain from the optimising compiler.
+    maven.env("MAVEN_OPTS", format!("-XX:TieredStopAtLevel=1 {}", env::var("MAVEN_OPTS").unwrap_or_default()));
+    run(maven.args(arguments).current_dir(home).stdout(io::stderr()))
         .with_context(|| format!("cannot fetch Kafka {version}"))
 }
 

@@ -77,7 +77,7 @@ pub(crate) fn fingerprint(key: impl Hash) -> String {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Need {
+pub enum Need {
     Jdk,
     JdkAndMaven,
 }
@@ -92,7 +92,7 @@ const INSTALLERS: [(&str, &str, bool); 5] = [
 ];
 
 /// Installs what is missing if that needs no password, and otherwise names the command to run.
-pub(crate) fn install(need: Need) -> Result<()> {
+pub fn install(need: Need) -> Result<()> {
     let present =
         || java_version().is_some_and(|version| version >= OLDEST_JAVA) && (need == Need::Jdk || on_path("mvn"));
     if present() {

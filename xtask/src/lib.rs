@@ -21,6 +21,8 @@ pub mod variables {
     pub const FULL: &str = "OTTLA_TEST_FULL";
     /// The range of seeds that the simulation runs, as `FROM..TO`.
     pub const SEEDS: &str = "OTTLA_TEST_SEEDS";
+    /// If set, the simulation stops at the first seed with a violation that contains this text.
+    pub const UNTIL: &str = "OTTLA_TEST_UNTIL";
     /// For how long faults go on in the chaos test.
     pub const CHAOS_MINUTES: &str = "OTTLA_TEST_CHAOS_MINUTES";
 }

@@ -2,13 +2,15 @@
 
 mod api;
 mod background;
+mod git;
+mod planted;
+mod suite;
 
-use std::{env, path::Path, process};
+use std::{path::Path, process};
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use xtask::{
-    KAFKA_VERSION,
     kafka::Kafka,
     kafka_version,
     process::{cargo, run},
@@ -19,21 +21,20 @@ use xtask::{
 #[command(bin_name = "cargo xtask", about)]
 enum Command {
     /// Run every test, those on real brokers too
-    Test {
-        /// Add the long matrices, every old broker, and a check of each feature alone
-        #[arg(long)]
-        full: bool,
-        /// The release that brokers run: 4.4.0, 3.9.1, 2.6.0 or 2.1.1
-        #[arg(long, default_value_t = kafka_version())]
-        kafka: String,
-        /// Run only the tests with one of these in their names
-        filters: Vec<String>,
-    },
+    Test(suite::Options),
     /// Run the seeded simulation over many seeds
     Simulate {
         /// The seeds to run
         #[arg(value_name = "FROM..TO", default_value = "0..50000")]
         seeds: String,
+    },
+    /// Plant each bug of tests/planted in a copy of the library, and require the simulation to find it
+    Planted {
+        /// Only check that each patch applies
+        #[arg(long)]
+        check: bool,
+        /// The bugs to plant, if not all
+        names: Vec<String>,
     },
     /// Run client processes under load while real brokers fail, and check the history
     Chaos {
@@ -55,12 +56,16 @@ enum Command {
         #[arg(allow_hyphen_values = true)]
         options: Vec<String>,
     },
-    /// Write the listing of the public API
+    /// Write the listing of the public API, and fail if it lacks anything that was released
     Api {
         /// Write nothing, and fail if the committed listing is stale
         #[arg(long)]
         check: bool,
     },
+    /// Before a release: compare with the last one by cargo-semver-checks, which is installed if it is missing
+    Semver,
+    /// After a release: name its commit in .ci/releases, and keep its API as a baseline
+    RecordRelease { version: String, commit: String },
     /// Run Apache Kafka on loopback, in the background
     #[command(subcommand)]
     Kafka(KafkaCommand),
@@ -94,10 +99,11 @@ enum KafkaCommand {
 
 fn main() -> Result<()> {
     match Command::parse() {
-        Command::Test { full, kafka, filters } => test(full, &kafka, &filters),
+        Command::Test(options) => suite::run(&options),
         Command::Simulate { seeds } => {
             run(optimised_test(&["--lib", "simulation", "--", "--nocapture"]).env(variables::SEEDS, seeds))
         }
+        Command::Planted { check, names } => planted::run(&names, check),
         Command::Chaos { minutes } => {
             let mut test = optimised_test(&["--test", "chaos", "--", "--ignored", "--nocapture"]);
             run(test.env(variables::CHAOS_MINUTES, minutes.to_string()))
@@ -109,6 +115,8 @@ fn main() -> Result<()> {
             run(cargo().args(["bench", "--bench", "compare", "--"]).args(options).envs(memory))
         }
         Command::Api { check } => api::run(check),
+        Command::Semver => api::check_semver(),
+        Command::RecordRelease { version, commit } => api::record_release(&version, &commit),
         Command::Kafka(KafkaCommand::Up { owner: false, .. }) => background::up(),
         Command::Kafka(KafkaCommand::Up { brokers, kafka, settings, owner: true }) => {
             let mut builder = Kafka::builder().version(&kafka).brokers(brokers).steady();
@@ -121,53 +129,6 @@ fn main() -> Result<()> {
         Command::Kafka(KafkaCommand::Down) => background::down(),
         Command::Codegen { check } => xtask::codegen::run(check),
     }
-}
-
-const EVERYTHING: [&str; 3] = ["test", "--workspace", "--all-features"];
-
-fn test(full: bool, version: &str, filters: &[String]) -> Result<()> {
-    // A missing JDK should show before the long build, and the brokers should not compete with it.
-    xtask::jars::directory(version)?;
-    run(cargo().args(EVERYTHING).arg("--no-run"))?;
-
-    let tests = |targets: &[&str], filters: &[String]| {
-        let mut tests = cargo();
-        tests.args(EVERYTHING).args(targets).args(["--no-fail-fast", "--", "--include-ignored"]).args(filters);
-        tests.envs(full.then_some((variables::FULL, "1")));
-        tests
-    };
-    if env::var_os(variables::BOOTSTRAP).is_some() {
-        return run(tests(&[], filters).env(variables::KAFKA, version));
-    }
-    if version != KAFKA_VERSION || !filters.is_empty() {
-        let targets = if version == KAFKA_VERSION { &[][..] } else { &FOR_OLD_BROKERS };
-        return on_brokers(version, tests(targets, filters));
-    }
-    if full {
-        check_each_feature_alone()?;
-    }
-    on_brokers(version, tests(&[], &[]))?;
-    let older: &[&str] = if full { &["3.9.1", "2.6.0", "2.1.1"] } else { &["2.6.0"] };
-    older.iter().try_for_each(|version| on_brokers(version, tests(&FOR_OLD_BROKERS, &["::apache".into()])))
-}
-
-fn check_each_feature_alone() -> Result<()> {
-    let metadata = cargo().args(["metadata", "--no-deps", "--format-version", "1"]).output()?;
-    let metadata: serde_json::Value = serde_json::from_slice(&metadata.stdout)?;
-    let ottla = metadata["packages"].as_array().into_iter().flatten().find(|package| package["name"] == "ottla");
-    let features = ottla.and_then(|ottla| ottla["features"].as_object()).context("cargo lists no features of ottla")?;
-    features.keys().try_for_each(|feature| {
-        run(cargo().args(["clippy", "--locked", "--no-default-features", "--features", feature, "--", "-Dwarnings"]))
-    })
-}
-
-/// Producing, groups, transactions, admin and lag.
-const FOR_OLD_BROKERS: [&str; 6] = ["--test", "producer", "--test", "consumer", "--test", "admin"];
-
-fn on_brokers(version: &str, mut tests: process::Command) -> Result<()> {
-    eprintln!("Starting three brokers of Apache Kafka {version}");
-    let kafka = Kafka::builder().version(version).brokers(3).steady().start()?;
-    run(tests.env(variables::KAFKA, version).env(variables::BOOTSTRAP, kafka.bootstrap_servers()))
 }
 
 fn optimised_test(arguments: &[&str]) -> process::Command {

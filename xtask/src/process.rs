@@ -18,6 +18,14 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// Like [`run`], and gives what the command printed. Its errors still go where ours do.
+pub fn stdout(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot run {program}"))?;
+    ensure!(output.status.success(), "{program} ended with {}", output.status);
+    Ok(String::from_utf8(output.stdout)?)
+}
+
 /// Cargo, in the project's root.
 pub fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
@@ -66,6 +74,13 @@ impl Guarded {
         }
         let name = format!("{signal:?}").to_uppercase();
         run(Command::new("sh").args(["-c", &format!("kill -s {name} {}", self.child.id())]))
+    }
+
+    /// Waits until the child has ended.
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        let status = self.child.wait()?;
+        self.watchdog = None;
+        Ok(status)
     }
 
     /// How the child ended, if it has.

@@ -14,7 +14,6 @@ use anyhow::Result;
 use xtask::{
     kafka::Kafka,
     process::{Guarded, Signal},
-    variables,
 };
 
 #[test]
@@ -41,10 +40,9 @@ fn a_child_dies_with_a_parent_that_is_killed() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs Apache Kafka: cargo xtask test"]
-fn a_broker_of_each_release_can_be_stopped_in_every_way_and_comes_back() -> Result<()> {
-    let all = ["4.4.0", "3.9.1", "2.6.0", "2.1.1"];
-    for version in &all[..if env::var_os(variables::FULL).is_some() { all.len() } else { 1 }] {
+#[ignore = "needs Apache Kafka: cargo xtask test --full"]
+fn full_a_broker_of_each_release_can_be_stopped_in_every_way_and_comes_back() -> Result<()> {
+    for version in ["4.4.0", "3.9.1", "2.6.0", "2.1.1"] {
         let kafka = Kafka::builder().version(version).listener("SECOND", "PLAINTEXT").start()?;
         let address = kafka.listener("SECOND");
         kafka.freeze(1);

@@ -28,7 +28,8 @@ group.consumer.assignment.interval.ms=0
 broker.heartbeat.interval.ms=500
 broker.session.timeout.ms=5000
 zookeeper.session.timeout.ms=6000
-zookeeper.connection.timeout.ms=60000
+zookeeper.connection.timeout.ms=240000
+initial.broker.registration.timeout.ms=240000
 replica.fetch.backoff.ms=100
 transaction.abort.timed.out.transaction.cleanup.interval.ms=1000
 

@@ -8,7 +8,7 @@ use std::{
     fs::{self, File},
     hash::{BuildHasher, RandomState},
     io::{self, Read, Write},
-    net::{Ipv4Addr, TcpListener, TcpStream},
+    net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket},
     path::PathBuf,
     process::Stdio,
     sync::{Mutex, MutexGuard, PoisonError},
@@ -35,6 +35,7 @@ pub struct Kafka {
     ports: BTreeMap<i32, Ports>,
     running: Mutex<BTreeMap<i32, Guarded>>,
     home: Scratch,
+    _reservations: Vec<UdpSocket>,
 }
 
 impl Kafka {
@@ -64,7 +65,7 @@ impl Kafka {
             }
         }
         let zookeeper = builder.needs_zookeeper()?.then(|| reserve_port(&mut reserved)).transpose()?;
-        let kafka = Self { builder, ports, running: Mutex::default(), home: Scratch::new()? };
+        let kafka = Self { builder, ports, running: Mutex::default(), home: Scratch::new()?, _reservations: reserved };
         if let Some(port) = zookeeper {
             let data = kafka.path(ZOOKEEPER, "data");
             let fixed = "clientPortAddress=127.0.0.1\nadmin.enableServer=false\nforceSync=no\npreAllocSize=1024";
@@ -212,13 +213,18 @@ impl Kafka {
 }
 
 /// Picks from below the range that outgoing connections use, so that none takes the port while its broker is down.
-fn reserve_port(reserved: &mut Vec<TcpListener>) -> Result<u16> {
-    let mut candidates = (0..100).map(|_| 10_000 + (random() % 22_000) as u16);
-    let listener =
-        candidates.find_map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()).context("no port is free")?;
-    let port = listener.local_addr()?.port();
-    reserved.push(listener);
-    Ok(port)
+/// Holding the UDP port of the same number keeps the clusters of other test binaries off it meanwhile.
+fn reserve_port(reserved: &mut Vec<UdpSocket>) -> Result<u16> {
+    for _ in 0..100 {
+        let port = 10_000 + (random() % 22_000) as u16;
+        if let Ok(reservation) = UdpSocket::bind((Ipv4Addr::LOCALHOST, port))
+            && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
+        {
+            reserved.push(reservation);
+            return Ok(port);
+        }
+    }
+    bail!("no port is free")
 }
 
 fn random() -> u64 {
