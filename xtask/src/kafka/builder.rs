@@ -31,6 +31,7 @@ zookeeper.session.timeout.ms=6000
 zookeeper.connection.timeout.ms=240000
 initial.broker.registration.timeout.ms=240000
 replica.fetch.backoff.ms=100
+metadata.max.idle.interval.ms=0
 transaction.abort.timed.out.transaction.cleanup.interval.ms=1000
 
 num.network.threads=2
@@ -39,7 +40,8 @@ background.threads=2
 group.coordinator.threads=1
 log.cleaner.dedupe.buffer.size=2097152
 log.index.size.max.bytes=1048576
-log.segment.delete.delay.ms=0
+# This is also the period of the task that deletes logs. At 0 that task never rests.
+log.segment.delete.delay.ms=1000
 ";
 
 /// Describes a cluster. In a setting's value `{id}` stands for the broker's id, and a listener's name in braces for

@@ -24,7 +24,7 @@ use super::{
 const LOGS: &str = "target/test-logs";
 
 /// For each binary, unless `RUST_TEST_THREADS` says otherwise. Most of these threads wait for a broker.
-const THREADS: &str = "12";
+const THREADS: &str = "8";
 
 #[derive(Clone)]
 pub enum Job {
@@ -83,6 +83,13 @@ impl Job {
         }
     }
 
+    pub fn binary_name(&self) -> Option<&str> {
+        match self {
+            Self::Doctests { .. } => None,
+            Self::Tests(tests) => Some(&tests.binary.name),
+        }
+    }
+
     pub fn run(self, round: u32) -> Outcome {
         let name = match &self {
             Self::Doctests { .. } => "doctests".to_owned(),
@@ -126,7 +133,7 @@ impl Tests {
     fn command(&self) -> Command {
         // The simulation's clock is paused, so it can give way to tests and brokers whose timeouts are real.
         let mut command = Command::new("nice");
-        command.args(["-n", if self.simulates { "10" } else { "0" }]).arg(&self.binary.executable).arg("--exact");
+        command.args(["-n", if self.simulates { "5" } else { "0" }]).arg(&self.binary.executable).arg("--exact");
         command.current_dir(&self.binary.directory).env(variables::KAFKA, &self.version);
         command.env("RUST_TEST_THREADS", env::var_os("RUST_TEST_THREADS").unwrap_or_else(|| THREADS.into()));
         if self.full {

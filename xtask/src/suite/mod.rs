@@ -7,16 +7,9 @@ mod binaries;
 mod brokers;
 mod job;
 mod report;
+mod schedule;
 
-use std::{
-    collections::BTreeMap,
-    env,
-    num::NonZero,
-    panic,
-    sync::{Arc, Mutex},
-    thread,
-    time::Instant,
-};
+use std::{collections::BTreeMap, env, num::NonZero, panic, sync::Arc, thread, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use xtask::{
@@ -25,17 +18,10 @@ use xtask::{
     variables,
 };
 
-use self::{
-    binaries::Binary,
-    brokers::Brokers,
-    job::{Job, Outcome},
-};
+use self::{binaries::Binary, brokers::Brokers, job::Job, schedule::run_side_by_side};
 
 /// Producing, groups, transactions, admin and lag.
 const FOR_OLD_BROKERS: [&str; 3] = ["producer", "consumer", "admin"];
-
-/// These take longest, so they start first.
-const LONGEST: [&str; 4] = ["chaos", "outages", "processing", "mixed_group"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -48,7 +34,7 @@ pub struct Options {
     /// Run only the tests on real brokers, this many times on one cluster, and count each test's failures
     #[arg(long, value_name = "N")]
     repeat: Option<NonZero<u32>>,
-    /// How many test binaries run at a time [default: two for each core, or one with --full]
+    /// How many test binaries run at a time, beside the simulation [default: one more than there are cores]
     #[arg(long, value_name = "N")]
     jobs: Option<NonZero<usize>>,
     /// Run only the tests with one of these in their names
@@ -74,7 +60,7 @@ impl Options {
 
     fn lanes(&self) -> usize {
         let cores = thread::available_parallelism().map_or(1, usize::from);
-        self.jobs.map_or(if self.full { cores } else { 2 * cores }, usize::from)
+        self.jobs.map_or(cores + 1, usize::from)
     }
 }
 
@@ -82,7 +68,6 @@ pub fn run(options: &Options) -> Result<()> {
     let start = Instant::now();
     let mut binaries = build_and_fetch(options)?;
     eprintln!("Built and fetched in {} s", start.elapsed().as_secs());
-    binaries.sort_by_key(|binary| LONGEST.iter().position(|name| *name == binary.name).unwrap_or(LONGEST.len()));
     if options.kafka != KAFKA_VERSION {
         binaries.retain(|binary| FOR_OLD_BROKERS.contains(&&*binary.name));
     }
@@ -115,15 +100,15 @@ fn build_and_fetch(options: &Options) -> Result<Vec<Binary>> {
 
 fn run_once(options: &Options, binaries: &[Binary]) -> Result<()> {
     let mut jobs = Vec::new();
-    if options.kafka == KAFKA_VERSION {
-        jobs.push(Job::doctests(&options.filters));
-    }
     // The jobs alone hold the brokers, which so stop with the last job that needs them.
     let brokers = Arc::new(Brokers::new(&options.kafka));
     for binary in binaries {
         jobs.extend(Job::new(binary, binary.tests(&options.filters)?, &brokers, options.full));
     }
     drop(brokers);
+    if options.kafka == KAFKA_VERSION {
+        jobs.push(Job::doctests(&options.filters));
+    }
     for version in options.old_releases() {
         let brokers = Arc::new(Brokers::new(version));
         for binary in binaries.iter().filter(|binary| FOR_OLD_BROKERS.contains(&&*binary.name)) {
@@ -160,25 +145,6 @@ fn run_repeatedly(options: &Options, binaries: &[Binary], rounds: u32) -> Result
         }
     }
     report::conclude_rounds(&failures, rounds)
-}
-
-/// Jobs that compute get a lane of their own, in which they take the time that the waiting ones leave.
-fn run_side_by_side(jobs: Vec<Job>, lanes: usize, round: u32, show: fn(&Outcome)) -> Vec<Outcome> {
-    let (computing, waiting): (Vec<_>, Vec<_>) = jobs.into_iter().partition(Job::mostly_computes);
-    let (computing, waiting) = (Mutex::new(computing.into_iter()), Mutex::new(waiting.into_iter()));
-    let outcomes = Mutex::new(Vec::new());
-    thread::scope(|scope| {
-        for queue in std::iter::repeat_n(&waiting, lanes).chain([&computing]) {
-            scope.spawn(|| {
-                for job in std::iter::from_fn(|| queue.lock().unwrap().next()) {
-                    let outcome = job.run(round);
-                    show(&outcome);
-                    outcomes.lock().unwrap().push(outcome);
-                }
-            });
-        }
-    });
-    outcomes.into_inner().unwrap()
 }
 
 fn check_each_feature_alone() -> Result<()> {
