@@ -26,6 +26,9 @@ const LOGS: &str = "target/test-logs";
 /// For each binary, unless `RUST_TEST_THREADS` says otherwise. Most of these threads wait for a broker.
 const THREADS: &str = "8";
 
+/// Unoptimised, a seed takes most of a second. The full run leaves the choice to the simulation.
+const SEEDS: &str = "0..100";
+
 #[derive(Clone)]
 pub enum Job {
     Doctests { filters: Vec<String> },
@@ -138,6 +141,8 @@ impl Tests {
         command.env("RUST_TEST_THREADS", env::var_os("RUST_TEST_THREADS").unwrap_or_else(|| THREADS.into()));
         if self.full {
             command.env(variables::FULL, "1");
+        } else {
+            command.env(variables::SEEDS, env::var_os(variables::SEEDS).unwrap_or_else(|| SEEDS.into()));
         }
         command
     }

@@ -25,7 +25,7 @@ const FOR_OLD_BROKERS: [&str; 3] = ["producer", "consumer", "admin"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Add the tests named `full_`, the long matrices, every old broker, and a check of each feature alone
+    /// Add the tests named `full_`, the long matrices, more seeds, every old broker, and a check of each feature alone
     #[arg(long)]
     full: bool,
     /// The release that brokers run: 4.4.0, 3.9.1, 2.6.0 or 2.1.1
