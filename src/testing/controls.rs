@@ -11,6 +11,7 @@ use super::{
         apis::{self, Api},
         groups::Members,
         log::visit_records,
+        stale::Staleness,
         topics::Partition,
     },
     listener::Pipes,
@@ -105,6 +106,15 @@ impl Cluster {
 
     pub(crate) fn open_connections(&self, id: i32) -> usize {
         lock(&self.0.server.doors)[&id].connections.iter().filter(|task| !task.0.is_finished()).count()
+    }
+
+    /// From now on the node hears nothing from the controller. Clients still reach it.
+    pub(crate) fn make_stale(&self, id: i32, staleness: Staleness) {
+        self.with(|state| state.make_stale(id, staleness, runtime::now()));
+    }
+
+    pub(crate) fn end_staleness(&self) {
+        self.with(|state| state.end_staleness(runtime::now()));
     }
 
     pub(crate) fn evict_fetch_sessions(&self) {
@@ -249,6 +259,17 @@ impl Cluster {
             Some(Members::Modern(group)) => group.members.iter().map(|member| member.id.clone()).collect(),
             None => Vec::new(),
         })
+    }
+
+    /// The `client.id` of a member.
+    pub(crate) fn client_of(&self, group: &str, member_id: &str) -> String {
+        let client_id = self.with(|state| match &state.groups[group].members {
+            Members::Classic(group) => {
+                group.members.iter().find(|it| it.id == member_id).map(|it| it.client_id.clone())
+            }
+            Members::Modern(group) => group.members.iter().find(|it| it.id == member_id).map(|it| it.client_id.clone()),
+        });
+        client_id.expect("there is no such member")
     }
 
     /// As if the member's session had ended.

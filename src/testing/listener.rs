@@ -140,8 +140,7 @@ impl Transport for Pipes {
 
     fn connect(&self, address: SocketAddr, _: SocketBuffers) -> BoxFuture<'_, io::Result<Socket>> {
         let socket = self.0.upgrade().and_then(|server| {
-            let id =
-                server.with(|state| state.live_nodes().find(|(_, node)| node.address == address).map(|(id, _)| id))?;
+            let id = server.with(|state| state.node_listening_at(address))?;
             let (near, far) = tokio::io::duplex(PIPE_BYTES);
             server.admit(id, Box::new(far));
             Some(Box::new(near) as Socket)

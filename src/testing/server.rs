@@ -199,6 +199,8 @@ impl Arrival {
     pub(super) async fn apply<R: Api>(&self, request: &R, refusal: Option<ErrorCode>) -> Option<R::Response> {
         let (sender, receiver) = oneshot::channel();
         self.server.with(|state| {
+            #[cfg(test)]
+            let (state, refusal) = state.as_seen_by(self.node, R::API_KEY, refusal);
             let is_served = state.serves(R::API_KEY, self.header.version) || R::API_KEY == ApiVersionsRequest::API_KEY;
             if is_served && state.nodes[&self.node].is_up {
                 let ordered = state.refusals.iter().position(|(keys, _)| keys.contains(&R::API_KEY));

@@ -30,9 +30,8 @@ macro_rules! on_both {
             #[tokio::test]
             #[ignore = "needs Apache Kafka: cargo xtask test"]
             async fn apache() {
-                if support::kafka_at_least(4, 4) {
-                    super::$test(Talk::new(Config::new(support::Bed::apache().await.bootstrap_servers())).await).await;
-                }
+                assert!(support::kafka_at_least(4, 4), "the embedded cluster can be compared only with Kafka 4.4");
+                super::$test(Talk::new(Config::new(support::Bed::apache().await.bootstrap_servers())).await).await;
             }
         }
     )*};

@@ -11,8 +11,8 @@ use std::{
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use ottla::{
-    BoxError, Config, Consumer, Delivery, Error, ErrorKind, ExactlyOnce, Order, Output, OwnedRecord, Processor,
-    Producer, Rebalance, RebalanceListener, Record, Records, Recovery, Result, TopicPartition,
+    BoxError, Config, Consumer, ConsumerEvent, Delivery, Error, ErrorKind, ExactlyOnce, Order, Output, OwnedRecord,
+    Processor, Producer, Rebalance, RebalanceListener, Record, Records, Recovery, Result, TopicPartition,
 };
 use serde::{Deserialize, Serialize};
 use support::history::{Event, Partition};
@@ -23,6 +23,8 @@ use tokio::{
 
 pub const INPUT: &str = "in";
 pub const OUTPUT: &str = "out";
+/// Every group reads it too, and it is deleted for good. Its records are not in the history.
+pub const DOOMED: &str = "doomed";
 pub const POLLERS: &str = "pollers";
 pub const WORKERS: &str = "workers";
 pub const COPIERS: &str = "copiers";
@@ -36,13 +38,21 @@ pub const STOP: &str = "stop";
 
 const PACE: Duration = Duration::from_millis(50);
 
-/// A line of output, which follows the time in nanoseconds.
+/// A line of output, which follows the time since 1970.
 #[derive(Serialize, Deserialize)]
 pub enum Line {
     Event(Event),
     Usage(Usage),
-    /// An error that the faults do not excuse.
-    Complaint(String),
+    /// One life of a client.
+    Starts(u64),
+    Ends(u64),
+    /// The whole process has not run since this time.
+    Paused(Duration),
+    /// What a life ended with.
+    Failure {
+        error: String,
+        may_follow_hindrance: bool,
+    },
     WritersEnded,
 }
 
@@ -57,8 +67,8 @@ static LAST_ID: AtomicU64 = AtomicU64::new(0);
 static IS_QUIET: AtomicBool = AtomicBool::new(false);
 static STOPPED: LazyLock<tokio::sync::SetOnce<()>> = LazyLock::new(Default::default);
 
-pub fn now() -> u128 {
-    UNIX_EPOCH.elapsed().unwrap().as_nanos()
+pub fn now() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap()
 }
 
 fn say(line: Line) {
@@ -67,6 +77,16 @@ fn say(line: Line) {
 
 fn note(event: Event) {
     say(Line::Event(event));
+}
+
+fn note_event(consumer: u64, event: ConsumerEvent) {
+    match event {
+        ConsumerEvent::PartitionsLost { partitions, .. } => {
+            partitions.iter().for_each(|partition| note(Event::Forfeited { consumer, partition: plain(partition) }));
+        }
+        ConsumerEvent::CommitFailed { .. } => note(Event::CommitFailed { consumer }),
+        _ => {}
+    }
 }
 
 fn next_id() -> u64 {
@@ -86,21 +106,26 @@ pub async fn run_if_asked() {
         .set("auto.offset.reset", "earliest")
         .set("auto.commit.interval.ms", 500)
         .set("isolation.level", "read_committed");
+    // A broker that is cut off answers fetches without an error, so only a routine refresh leads away from it.
+    let reader = config.clone().set("metadata.max.age.ms", 3000);
     let classic = |assignor| {
-        let config = config.clone().set("partition.assignment.strategy", assignor);
+        let config = reader.clone().set("partition.assignment.strategy", assignor);
         config.set("session.timeout.ms", 6000).set("heartbeat.interval.ms", 500)
     };
     let writers = async {
-        tokio::join!(supervise(async || write(&config).await), supervise(async || transact(&config, slot).await));
+        let (plain, transactional) =
+            (async |id| write(&config, id).await, async |id| transact(&config, id, slot).await);
+        tokio::join!(supervise(plain), supervise(transactional));
         say(Line::WritersEnded);
     };
     tokio::spawn(take_orders());
     tokio::spawn(report_usage());
+    tokio::spawn(report_pauses());
     tokio::join!(
         writers,
-        supervise(async || poll(&classic("cooperative-sticky")).await),
-        supervise(async || work(&config.clone().set("group.protocol", "consumer")).await),
-        supervise(async || copy(&classic("range"), slot).await),
+        supervise(async |id| poll(&classic("cooperative-sticky"), id).await),
+        supervise(async |id| work(&reader.clone().set("group.protocol", "consumer"), id).await),
+        supervise(async |_| copy(&classic("range"), slot).await),
     );
     // The runtime would wait for the read of standard input.
     std::process::exit(0)
@@ -128,14 +153,30 @@ async fn report_usage() -> Option<()> {
     }
 }
 
-/// Starts a client again after an error that ends it, as a supervisor would.
-async fn supervise(life: impl AsyncFn() -> Result<()>) {
-    while let Err(error) = life().await {
-        eprintln!("{error}");
-        // A frozen process outlives its session and its transaction's timeout.
-        if !matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Fenced | ErrorKind::NotAssigned) {
-            say(Line::Complaint(format!("{error:?}")));
+/// The process is frozen on purpose, or a busy machine starves it.
+async fn report_pauses() {
+    loop {
+        let before = now();
+        sleep(PACE).await;
+        if now() > before + Duration::from_secs(1) {
+            say(Line::Paused(before));
         }
+    }
+}
+
+/// Starts a client again after an error that ends it, as a supervisor would. Each life has a number.
+async fn supervise(life: impl AsyncFn(u64) -> Result<()>) {
+    loop {
+        let id = next_id();
+        say(Line::Starts(id));
+        let outcome = life(id).await;
+        say(Line::Ends(id));
+        let Err(error) = outcome else { return };
+        note(Event::Died { consumer: id });
+        // A frozen process outlives its session and its transaction's timeout.
+        let may_follow_hindrance =
+            matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Fenced | ErrorKind::NotAssigned);
+        say(Line::Failure { error: format!("{error:?}"), may_follow_hindrance });
         sleep(PACE * 10).await;
     }
 }
@@ -144,7 +185,7 @@ fn value_of(bytes: Option<&[u8]>) -> u64 {
     u64::from_be_bytes(bytes.unwrap().try_into().unwrap())
 }
 
-fn plain(partition: &TopicPartition) -> Partition {
+pub fn plain(partition: &TopicPartition) -> Partition {
     (partition.topic().to_owned(), partition.partition())
 }
 
@@ -162,8 +203,8 @@ fn follow(sent: Result<Delivery>, producer: u64, value: u64, transaction: Option
     }
 }
 
-async fn write(config: &Config) -> Result<()> {
-    let (producer, id) = (Producer::builder(config).build()?, next_id());
+async fn write(config: &Config, id: u64) -> Result<()> {
+    let producer = Producer::builder(config).build()?;
     let (mut outcomes, mut pace) = (FuturesUnordered::new(), tokio::time::interval(PACE));
     while !IS_QUIET.load(Relaxed) {
         tokio::select! {
@@ -172,15 +213,19 @@ async fn write(config: &Config) -> Result<()> {
                 let value = next_id();
                 let bytes = value.to_be_bytes();
                 outcomes.push(follow(producer.send(INPUT, Record::new(&bytes).key(&bytes)).await, id, value, None));
+                _ = producer.try_send(DOOMED, Record::new(&bytes));
             }
         }
     }
     outcomes.count().await;
-    producer.close().await
+    match producer.close().await {
+        Err(error) if error.partition().is_some_and(|partition| partition.topic() == DOOMED) => Ok(()),
+        closed => closed,
+    }
 }
 
-async fn transact(config: &Config, slot: &str) -> Result<()> {
-    let (producer, id) = (Producer::builder(config).transactional_id(format!("writer-{slot}")).build()?, next_id());
+async fn transact(config: &Config, id: u64, slot: &str) -> Result<()> {
+    let producer = Producer::builder(config).transactional_id(format!("writer-{slot}")).build()?;
     producer.init_transactions().await?;
     for round in (0_u64..).take_while(|_| !IS_QUIET.load(Relaxed)) {
         let (transaction, number) = (producer.begin_transaction().await?, next_id());
@@ -218,18 +263,21 @@ async fn transact(config: &Config, slot: &str) -> Result<()> {
     producer.close().await
 }
 
-async fn poll(config: &Config) -> Result<()> {
-    let id = next_id();
+async fn poll(config: &Config, id: u64) -> Result<()> {
     let mut consumer = Consumer::builder(config).group(POLLERS).listener(Witness(id)).connect().await?;
-    consumer.subscribe([INPUT])?;
+    tokio::spawn(consumer.events().for_each(move |event| async move { note_event(id, event) }));
+    consumer.subscribe([INPUT, DOOMED])?;
     while !STOPPED.initialized() {
-        for record in &consumer.poll(PACE * 4).await? {
+        for record in consumer.poll(PACE * 4).await?.iter().filter(|record| record.topic() == INPUT) {
             let (partition, offset, value) =
                 (plain(record.topic_partition()), record.offset(), value_of(record.value()));
-            note(Event::Polled { consumer: id, partition, offset, value });
-            note(Event::Finished { group: POLLERS.into(), value });
+            note(Event::Polled { consumer: id, partition: partition.clone(), offset, value });
+            note(Event::Started { group: POLLERS.into(), consumer: id, partition: partition.clone(), offset });
+            note(Event::Finished { group: POLLERS.into(), partition, offset, value });
         }
     }
+    // Auto-commit leaves the last poll's records out.
+    drop(consumer.commit_async());
     consumer.close().await
 }
 
@@ -255,24 +303,29 @@ impl RebalanceListener for Witness {
     }
 }
 
-async fn work(config: &Config) -> Result<()> {
-    let handler = async |record: OwnedRecord| {
-        let value = value_of(record.value());
-        sleep(Duration::from_millis(value % 10)).await;
-        note(Event::Finished { group: WORKERS.into(), value });
+async fn work(config: &Config, id: u64) -> Result<()> {
+    let handler = move |record: OwnedRecord| async move {
+        if record.topic() == INPUT {
+            let (partition, offset, value) =
+                (plain(record.topic_partition()), record.offset(), value_of(record.value()));
+            note(Event::Started { group: WORKERS.into(), consumer: id, partition: partition.clone(), offset });
+            sleep(Duration::from_millis(value % 10)).await;
+            note(Event::Finished { group: WORKERS.into(), partition, offset, value });
+        }
         Ok(())
     };
-    Processor::new(config, WORKERS, [INPUT]).concurrency(8).order(Order::Key).run(handler, STOPPED.wait()).await
+    let processor = Processor::new(config, WORKERS, [INPUT, DOOMED]).concurrency(8).order(Order::Key);
+    processor.on_event(move |event| note_event(id, event)).run(handler, STOPPED.wait()).await
 }
 
 async fn copy(config: &Config, slot: &str) -> Result<()> {
     let handler = async |records: &Records, output: &Output| {
-        for record in records {
+        for record in records.iter().filter(|record| record.topic() == INPUT) {
             output.send(OUTPUT, Record::from_parts(record.key(), record.value())).await?;
         }
         sleep(PACE * 4).await;
         Ok(())
     };
-    let copier = ExactlyOnce::new(config, COPIERS, [INPUT]).transactional_id(format!("copier-{slot}"));
+    let copier = ExactlyOnce::new(config, COPIERS, [INPUT, DOOMED]).transactional_id(format!("copier-{slot}"));
     copier.retries(100).run(handler, STOPPED.wait()).await
 }

@@ -7,13 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use ottla::{IsolationLevel::ReadUncommitted, TopicPartition, admin::Admin};
 use serde_json::json;
-use support::{Process, Proxied, Signal, output, this_test, tool};
+use support::{PATIENCE, Process, Proxied, Signal, output, this_test, tool, wait_for, wait_until};
 use tokio::time::sleep;
 
 use crate::{
     PARTITIONS,
-    client::{INPUT, OUTPUT, SCRIPT, STOP},
+    client::{COPIERS, DOOMED, INPUT, OUTPUT, POLLERS, SCRIPT, STOP, WORKERS, now},
+    controllers::Controllers,
 };
 
 fn roll(range: Range<u64>) -> u64 {
@@ -24,22 +26,49 @@ async fn pause(millis: Range<u64>) {
     sleep(Duration::from_millis(roll(millis))).await;
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     Kill,
     Freeze,
-    Cut,
+    /// Clients' connections are closed, again and again.
+    Disconnect,
+    /// Clients reach a broker that the controller does not.
+    CutOff,
     Reassign,
     RollingRestart,
 }
 
-/// Strikes one broker at a time until `end`, and with each fault at least once. Gives the number of faults.
-pub async fn strike_brokers(cluster: &Proxied, end: Instant) -> usize {
-    let (bed, all) = (&cluster.bed, [Fault::Kill, Fault::Freeze, Fault::Cut, Fault::Reassign, Fault::RollingRestart]);
-    let mut count = 0;
-    while count < all.len() || Instant::now() < end {
-        let (fault, id) = (all[count % all.len()], roll(1..4) as i32);
-        println!("{fault:?}, broker {id}");
+pub struct Brokers {
+    pub cluster: Proxied,
+    pub controllers: Controllers,
+}
+
+impl Brokers {
+    /// Deletes a topic that all groups read. Then it strikes one broker at a time until `end`, and with each fault at
+    /// least once. Gives the number of faults, and the times in which a broker was away.
+    pub async fn strike(&self, end: Instant) -> (usize, Vec<Range<Duration>>) {
+        use Fault::*;
+
+        self.cluster.bed.delete_topic(DOOMED).await;
+        self.wait_for_progress(None).await;
+        let all = [Disconnect, Reassign, Kill, CutOff, Freeze, RollingRestart];
+        let (mut count, mut outages) = (0, Vec::new());
+        while count < all.len() || Instant::now() < end {
+            let (fault, id, start) = (all[count % all.len()], roll(1..4) as i32, now());
+            println!("{start:.3?}: {fault:?}, broker {id}");
+            self.strike_with(fault, id, end).await;
+            heal(&self.cluster).await;
+            if fault != Disconnect && fault != Reassign {
+                outages.push(start..now());
+            }
+            pause(0..2000).await;
+            count += 1;
+        }
+        (count, outages)
+    }
+
+    async fn strike_with(&self, fault: Fault, id: i32, end: Instant) {
+        let (cluster, bed) = (&self.cluster, &self.cluster.bed);
         match fault {
             Fault::Kill => {
                 bed.kafka().kill(id);
@@ -51,11 +80,16 @@ pub async fn strike_brokers(cluster: &Proxied, end: Instant) -> usize {
                 pause(3000..10_000).await;
                 bed.kafka().thaw(id);
             }
-            Fault::Cut => {
+            Fault::Disconnect => {
                 for _ in 0..30 {
                     cluster.cut(roll(1..4) as i32);
                     pause(0..300).await;
                 }
+            }
+            Fault::CutOff => {
+                self.controllers.cut_off(Some(id));
+                self.wait_for_progress(Some(id)).await;
+                self.controllers.cut_off(None);
             }
             Fault::Reassign => {
                 reassign(cluster, id, 2).await;
@@ -70,11 +104,32 @@ pub async fn strike_brokers(cluster: &Proxied, end: Instant) -> usize {
                 }
             }
         }
-        heal(cluster).await;
-        pause(0..2000).await;
-        count += 1;
     }
-    count
+
+    /// Waits until every group has committed, on every partition, a record that was written after the `fenced` broker
+    /// had left the cluster.
+    async fn wait_for_progress(&self, fenced: Option<i32>) {
+        let bed = &self.cluster.bed;
+        let healthy = format!("127.0.0.1:{}", bed.kafka().port(fenced.unwrap_or(1) % 3 + 1, "PLAINTEXT"));
+        let connect = async || Admin::builder(&ottla::Config::new(&healthy)).timeout(PATIENCE).connect().await.unwrap();
+        wait_until("the broker to be fenced", async || {
+            let cluster = connect().await.describe_cluster().await;
+            cluster.is_ok_and(|cluster| cluster.brokers().iter().all(|broker| Some(broker.id()) != fenced))
+        })
+        .await;
+        let admin = connect().await;
+        let partitions = Vec::from_iter((0..PARTITIONS).map(|number| TopicPartition::new(INPUT, number)));
+        let ends =
+            wait_for("the end offsets", async || admin.end_offsets(&partitions, ReadUncommitted).await.all().ok())
+                .await;
+        for group in [POLLERS, WORKERS, COPIERS] {
+            wait_until(&format!("{group} to go on beside what is broken"), async || {
+                let offsets = admin.list_group_offsets(group).await.and_then(|it| it.all()).unwrap_or_default();
+                ends.iter().all(|(partition, &end)| offsets.get(partition).is_some_and(|next| next.offset() > end))
+            })
+            .await;
+        }
+    }
 }
 
 async fn heal(cluster: &Proxied) {

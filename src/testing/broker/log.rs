@@ -14,7 +14,7 @@ use crate::{
 const REMEMBERED_BATCHES: usize = 5;
 const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Log {
     pub batches: Vec<Batch>,
     pub start: i64,
@@ -27,12 +27,13 @@ pub(crate) struct Log {
     pub aborted: Vec<Aborted>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Producer {
     epoch: i16,
     recent: VecDeque<Batch>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Aborted {
     pub producer_id: i64,
     pub first_offset: i64,

@@ -21,8 +21,10 @@ mod metadata;
 mod modern;
 mod offsets;
 mod produce;
+#[cfg(test)]
+pub(super) mod stale;
 pub(super) mod topics;
-mod transactions;
+pub(super) mod transactions;
 
 use std::{
     collections::BTreeMap,
@@ -57,8 +59,14 @@ pub(crate) struct State {
     /// The API keys and the code of each request that is to fail.
     pub refusals: Vec<(&'static [i16], ErrorCode)>,
     last_id: i64,
+    #[cfg(test)]
+    pub stale: Option<stale::StaleView>,
+    /// Hears of each offset that is stored outside a transaction.
+    #[cfg(test)]
+    pub on_commit: Option<offsets::CommitObserver>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Node {
     /// The name that it advertises.
     pub host: String,
@@ -67,6 +75,7 @@ pub(crate) struct Node {
     pub reply_delay: Duration,
 }
 
+#[derive(Clone)]
 pub(crate) struct Settings {
     /// The newest version of each API that is served, by key.
     pub versions: BTreeMap<i16, i16>,
@@ -123,6 +132,10 @@ impl State {
             coordinators: BTreeMap::new(),
             refusals: Vec::new(),
             last_id: 0,
+            #[cfg(test)]
+            stale: None,
+            #[cfg(test)]
+            on_commit: None,
         }
     }
 
@@ -131,10 +144,16 @@ impl State {
         self.groups.values_mut().for_each(|group| group.members.advance(now));
         self.advance_transactions(now);
         self.advance_fetches(now);
+        #[cfg(test)]
+        if let Some(stale) = &mut self.stale {
+            stale.state.advance(now);
+        }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         let groups = self.groups.values().filter_map(|group| group.members.deadline());
+        #[cfg(test)]
+        let groups = groups.chain(self.stale.as_ref().and_then(|stale| stale.state.deadline()));
         groups.chain(self.transactions.values().filter_map(Transaction::deadline)).chain(self.fetches.deadline()).min()
     }
 
@@ -180,6 +199,15 @@ impl State {
 
     pub fn live_nodes(&self) -> impl Iterator<Item = (i32, &Node)> {
         self.nodes.iter().filter(|(_, node)| node.is_up).map(|(&id, node)| (id, node))
+    }
+
+    pub fn node_listening_at(&self, address: SocketAddr) -> Option<i32> {
+        let (&id, node) = self.nodes.iter().find(|(_, node)| node.address == address)?;
+        #[cfg(test)]
+        if self.is_cut_off(id) {
+            return Some(id);
+        }
+        node.is_up.then_some(id)
     }
 
     fn next_id(&mut self) -> i64 {

@@ -15,6 +15,10 @@ use crate::{
 
 const MAX_METADATA_BYTES: usize = 4096;
 
+/// Is given the group, the partition and the offset.
+#[cfg(test)]
+pub(crate) type CommitObserver = Box<dyn Fn(&str, &TopicPartition, &OffsetAndMetadata) + Send>;
+
 #[derive(Clone)]
 pub(crate) struct Commit {
     pub offset: OffsetAndMetadata,
@@ -117,6 +121,10 @@ impl State {
         }
         let offsets = producer.map_or(&mut group.offsets, |producer| group.pending.entry(producer).or_default());
         offsets.extend(commit.valid().cloned().map(|(partition, offset)| (partition, Commit { offset, order })));
+        #[cfg(test)]
+        if let (Some(observe), None) = (&self.on_commit, producer) {
+            commit.valid().for_each(|(partition, offset)| observe(&member.group_id, partition, offset));
+        }
         Ok(())
     }
 

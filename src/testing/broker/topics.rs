@@ -19,7 +19,7 @@ pub(super) const CONFIGS: [(&str, &str); 8] = [
     ("segment.bytes", "1073741824"),
 ];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Topics {
     pub by_name: BTreeMap<String, Topic>,
     pub names: BTreeMap<Uuid, String>,
@@ -29,6 +29,7 @@ pub(crate) struct Topics {
     pub touched: bool,
 }
 
+#[derive(Clone)]
 pub(crate) struct Topic {
     pub id: Uuid,
     pub partitions: Vec<Partition>,
@@ -36,7 +37,7 @@ pub(crate) struct Topic {
 }
 
 /// All replicas share the one log, so they are always in sync.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Partition {
     pub leader: Option<i32>,
     pub replicas: Vec<i32>,

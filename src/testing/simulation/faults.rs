@@ -6,20 +6,23 @@ use std::{
     time::Duration,
 };
 
-use support::history::Event;
-
 use super::{
     GROUP, INPUT, OUTPUT,
     consumers::Readers,
     dice::Dice,
-    producers::Writer,
-    world::{Plan, World},
+    hindrances::{ClientId, Reach},
+    ordeals::Ordeal,
+    plan::{Plan, Start},
+    world::{REQUEST_TIMEOUT, World},
 };
 use crate::{
     error::ErrorCode as Code,
     protocol::{Message, messages::*},
     runtime::{self, lock},
-    testing::{Action, Release, broker::apis::Api},
+    testing::{
+        Action, Release,
+        broker::{apis::Api, groups::Members},
+    },
 };
 
 /// Longer than a request's timeout, so that the request lands after its own retry.
@@ -43,7 +46,10 @@ pub(super) enum Fault {
     FailingHandlers,
     /// Clients close and start again.
     Restarts,
+    /// A transactional producer that was replaced wakes up.
+    Zombies,
     // From here on a group may have to repeat work.
+    DroppedAcks,
     LostMessages,
     LateRequests,
     BrokerStops,
@@ -61,40 +67,32 @@ impl Fault {
     pub fn choose(dice: &Dice, plan: &Plan) -> Vec<Self> {
         use Fault::*;
 
-        let mut possible =
-            vec![ErrorCodes, Disconnects, SplitSockets, Resets, LeaderMoves, CoordinatorMoves, StaleMetadata];
-        possible.extend([
-            Throttling,
-            ForgottenSessions,
-            FollowerReads,
-            Growth,
-            DroppedFutures,
-            Pauses,
-            FailingHandlers,
-            Restarts,
-        ]);
-        if !plan.orderly {
-            possible.extend([
-                LostMessages,
-                LateRequests,
-                BrokerStops,
-                Crashes,
-                Isolation,
-                Evictions,
-                SlowHandlers,
-                Seeks,
-            ]);
+        let mut possible = vec![ErrorCodes, Disconnects, SplitSockets, Resets, LeaderMoves, CoordinatorMoves];
+        possible.extend([StaleMetadata, Throttling, ForgottenSessions, FollowerReads, Growth, DroppedFutures]);
+        possible.extend([Pauses, FailingHandlers, Restarts, Zombies]);
+        if !plan.mild {
+            possible.extend([LostMessages, LateRequests, BrokerStops, Crashes, Isolation, Evictions, SlowHandlers]);
+            possible.extend(plan.readers.eq(&Readers::Acks).then_some(DroppedAcks));
+            // With `latest`, a seek could go back past the group's start.
+            possible.extend(plan.start.eq(&Start::Earliest).then_some(Seeks));
         }
-        // No transaction survives these. A client notices the first by leader epochs, and the second by topic ids.
-        if !plan.orderly && !plan.writers.contains(&Writer::Transactional) && plan.readers != Readers::ExactlyOnce {
+        // No transaction survives these, and a reset to `latest` skips records by design. A client notices the first
+        // by leader epochs, and the second by topic ids.
+        if !plan.mild && !plan.has_transactions() && plan.start == Start::Earliest {
             possible.extend((plan.release >= Release::V2_6).then_some(Truncation));
             possible.extend((plan.release == Release::V4_4).then_some(Recreation));
         }
         let rarity = dice.roll(2..6);
-        possible.retain(|&fault| dice.one_in(if fault == Restarts { 2 } else { rarity }));
+        let is_likely = |fault| matches!(fault, Restarts | DroppedAcks | Zombies);
+        possible.retain(|&fault| dice.one_in(if is_likely(fault) { 2 } else { rarity }));
         // A seek to a bare offset has no leader epoch, so no client could notice a truncation below it.
-        let truncates = possible.contains(&Truncation);
-        possible.retain(|&fault| fault != Seeks || !truncates);
+        if possible.contains(&Truncation) {
+            possible.retain(|fault| !matches!(fault, Seeks | DroppedAcks));
+        }
+        // These producers refresh their metadata too seldom to find new partitions.
+        if matches!(plan.ordeal, Some(Ordeal::CutOffBroker | Ordeal::StaleBroker)) {
+            possible.retain(|&fault| fault != Growth);
+        }
         possible
     }
 }
@@ -112,6 +110,11 @@ pub(super) fn spoil_requests(world: &World) {
     const APPENDED: &[Code] =
         &[Code::REQUEST_TIMED_OUT, Code::NOT_LEADER_OR_FOLLOWER, Code::NOT_ENOUGH_REPLICAS_AFTER_APPEND];
 
+    // A coordinator's write may be durable though it timed out, or the coordinator moved.
+    const WRITTEN: &[Code] = &[Code::NOT_COORDINATOR, Code::COORDINATOR_NOT_AVAILABLE, Code::REQUEST_TIMED_OUT];
+    const CONTROLLER: &[Code] = &[Code::NOT_CONTROLLER];
+    const TIMED_OUT: &[Code] = &[Code::REQUEST_TIMED_OUT];
+
     spoil::<ApiVersionsRequest>(world, &[], &[]);
     spoil::<MetadataRequest>(world, &[&[Code::LEADER_NOT_AVAILABLE, Code::UNKNOWN_TOPIC_OR_PARTITION]], &[]);
     spoil::<FindCoordinatorRequest>(world, &[&[Code::COORDINATOR_NOT_AVAILABLE]], &[]);
@@ -128,25 +131,28 @@ pub(super) fn spoil_requests(world: &World) {
     spoil::<HeartbeatRequest>(world, &[GROUPS], &[]);
     spoil::<LeaveGroupRequest>(world, &[GROUPS], MOVED);
     spoil::<ConsumerGroupHeartbeatRequest>(world, &[GROUPS], MOVED);
-    spoil::<OffsetCommitRequest>(world, &[GROUPS, &[Code::UNKNOWN_TOPIC_OR_PARTITION]], MOVED);
+    spoil::<OffsetCommitRequest>(world, &[GROUPS, &[Code::UNKNOWN_TOPIC_OR_PARTITION]], WRITTEN);
     spoil::<OffsetFetchRequest>(world, &[GROUPS, &[Code::UNSTABLE_OFFSET_COMMIT]], &[]);
     spoil::<InitProducerIdRequest>(world, &[GROUPS, BUSY], MOVED);
     spoil::<AddPartitionsToTxnRequest>(world, &[GROUPS, BUSY], MOVED);
     spoil::<AddOffsetsToTxnRequest>(world, &[GROUPS, BUSY], MOVED);
     spoil::<TxnOffsetCommitRequest>(world, &[GROUPS], MOVED);
-    spoil::<EndTxnRequest>(world, &[GROUPS, BUSY], MOVED);
+    spoil::<EndTxnRequest>(world, &[GROUPS, BUSY], GROUPS);
+    spoil::<CreateTopicsRequest>(world, &[CONTROLLER], TIMED_OUT);
+    spoil::<CreatePartitionsRequest>(world, &[CONTROLLER], TIMED_OUT);
+    spoil::<DeleteTopicsRequest>(world, &[CONTROLLER], TIMED_OUT);
     serve_stale_metadata(world);
-    note_commits(world);
+    note_missed_epochs(world);
 }
 
 /// A broker gives the codes `before` to a request that had no effect, and those `after` to one that had.
 fn spoil<R: Api>(world: &World, before: &[&[Code]], after: &'static [Code]) {
     let (world, before) = (world.clone(), before.concat());
-    let rarity = if world.plan.orderly { 25 } else { world.dice.pick(&[6, 15, 40]) };
+    let rarity = if world.plan.mild { 25 } else { world.dice.pick(&[6, 15, 40]) };
     world.cluster.clone().intercept::<R>(move |seen| {
         let dice = &world.dice;
-        let note_join = |is_cut| (R::NAME == JoinGroupRequest::NAME).then(|| world.note_join(&seen.client_id, is_cut));
-        note_join(false);
+        let client = ClientId::parse(&seen.client_id);
+        lock(&world.hindrances).end_unanswered(&client, R::NAME, world.age());
         let (what, action) = match dice.one_in(2) {
             true if !after.is_empty() && world.strikes(Fault::ErrorCodes, rarity) => {
                 ("fails after", Action::FailAfter(dice.pick(after)))
@@ -165,9 +171,40 @@ fn spoil<R: Api>(world: &World, before: &[&[Code]], after: &'static [Code]) {
             true => return Action::Delay(dice.millis(1..8)),
             false => return Action::DelayReply(dice.millis(1..8)),
         };
-        note_join(matches!(action, Action::CloseAfter));
+        note_hindrance(&world, &client, &action);
         tracing::info!(seen.client_id, seen.node, seen.connection, "{} {what}", R::NAME);
         action
+    });
+}
+
+/// An error code or a closed connection is no hindrance: the client must try again in time.
+fn note_hindrance<R: Api>(world: &World, client: &ClientId, action: &Action<R>) {
+    let is_held = [JoinGroupRequest::NAME, SyncGroupRequest::NAME].contains(&R::NAME);
+    let is_data = [ProduceRequest::NAME, FetchRequest::NAME, ListOffsetsRequest::NAME].contains(&R::NAME);
+    let reach = if is_data { Reach::Data } else { Reach::Group };
+    match *action {
+        Action::DropRequest | Action::DropReply if is_held => {
+            lock(&world.hindrances).add_unanswered(client, R::NAME, world.age());
+        }
+        Action::DropRequest | Action::DropReply => world.hinder(Some(client), reach, REQUEST_TIMEOUT),
+        Action::Delay(delay) | Action::DelayReply(delay) => world.hinder(Some(client), reach, delay),
+        _ => {}
+    }
+}
+
+/// Under KIP-848 the coordinator fences a member that has missed the reply with its new epoch, if it still has a
+/// partition that the reply took away.
+fn note_missed_epochs(world: &World) {
+    let world = world.clone();
+    world.cluster.clone().intercept::<ConsumerGroupHeartbeatRequest>(move |seen| {
+        let known = world.cluster.with(|state| match &state.groups.get(GROUP)?.members {
+            Members::Modern(group) => group.member(&seen.request.member_id).ok().map(|member| member.epoch),
+            Members::Classic(_) => None,
+        });
+        if known.is_some_and(|known| (1..known).contains(&seen.request.member_epoch)) {
+            world.hinder(Some(&ClientId::parse(&seen.client_id)), Reach::Group, Duration::ZERO);
+        }
+        Action::Pass
     });
 }
 
@@ -188,23 +225,13 @@ fn serve_stale_metadata(world: &World) {
     });
 }
 
-/// An offset counts as committed once it is sent, whatever becomes of the request.
-fn note_commits(world: &World) {
-    let world = world.clone();
-    world.cluster.clone().intercept::<OffsetCommitRequest>(move |seen| {
-        for row in seen.request.topics.iter().flat_map(|topic| &topic.partitions) {
-            let (group, partition) = (seen.request.group_id.clone(), (INPUT.into(), row.partition_index));
-            world.note(Event::OffsetCommitted { group, partition, offset: row.committed_offset });
-        }
-        Action::Pass
-    });
-}
-
 /// Strikes the cluster for a time, and then mends it.
 pub(super) async fn rage(world: &World, time: Duration) {
     let end = runtime::now() + time;
     while runtime::now() < end {
-        runtime::sleep(world.dice.millis(1..300)).await;
+        let pause = world.dice.millis(1..300);
+        note_outages(world, pause);
+        runtime::sleep(pause).await;
         world.cluster.throttle(Duration::ZERO);
         for &fault in world.plan.faults.iter().filter(|_| world.dice.one_in(6)) {
             strike(world, fault);
@@ -212,10 +239,19 @@ pub(super) async fn rage(world: &World, time: Duration) {
     }
     world.cluster.throttle(Duration::ZERO);
     (1..=world.plan.nodes).for_each(|node| world.cluster.start_broker(node as i32).unwrap());
-    for partition in [INPUT, OUTPUT].into_iter().flat_map(|topic| world.partitions(topic)) {
+    for partition in [world.input_partitions(), world.partitions(OUTPUT)].concat() {
         if world.cluster.leader(&partition).is_none() {
             world.cluster.set_leader(&partition, Some(1));
         }
+    }
+}
+
+/// A stopped broker is a hindrance only if no other can take over.
+fn note_outages(world: &World, length: Duration) {
+    if world.cluster.with(|state| state.live_nodes().next().is_none()) {
+        world.hinder(None, Reach::Group, length);
+    } else if world.partitions(INPUT).iter().any(|partition| world.cluster.leader(partition).is_none()) {
+        world.hinder(None, Reach::Data, length);
     }
 }
 
@@ -235,20 +271,23 @@ fn strike(world: &World, fault: Fault) {
         Fault::BrokerStops => cluster.start_broker(node).unwrap(),
         Fault::Evictions => match &cluster.members(GROUP)[..] {
             [] => return,
-            members => cluster.evict_member(GROUP, &dice.pick(members)),
+            members => {
+                let member = dice.pick(members);
+                world.hinder(Some(&ClientId::parse(&cluster.client_of(GROUP, &member))), Reach::Group, Duration::ZERO);
+                cluster.evict_member(GROUP, &member);
+            }
         },
         Fault::Truncation => {
-            let end = cluster.batches(&partition).last().map_or(0, |batch| batch.last_offset());
-            cluster.truncate(&partition, end - dice.roll(0..8) as i64);
+            let end = || cluster.batches(&partition).last().map_or(0, |batch| batch.last_offset() + 1);
+            let log = world.log(&partition);
+            cluster.truncate(&partition, end() - dice.roll(1..9) as i64);
+            world.note_loss(&partition, &log, end());
         }
         Fault::Recreation if dice.one_in(3) => {
-            cluster.delete_topic(INPUT);
+            world.delete_topic(INPUT);
             cluster.create_topic(INPUT, inputs.len() as i32).unwrap();
         }
         _ => return,
     }
     tracing::info!(?fault, node, %partition);
-    if matches!(fault, Fault::Truncation | Fault::Recreation) {
-        world.note(Event::Damaged { topic: INPUT.into() });
-    }
 }

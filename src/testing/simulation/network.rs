@@ -14,33 +14,36 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{
     faults::{Fault, LONGEST_DELAY},
+    hindrances::{ClientId, Reach},
     world::{Stage, World},
 };
 use crate::runtime::{self, Socket, SocketBuffers, Transport, lock};
 
 pub(super) struct Link {
     world: World,
+    client: ClientId,
     cluster: Arc<dyn Transport>,
     /// Nothing passes before this time.
     cut_until: Arc<Mutex<Instant>>,
 }
 
 impl Link {
-    pub fn new(world: World) -> Self {
-        Self { cluster: world.cluster.transport(), world, cut_until: Arc::new(Mutex::new(runtime::now())) }
+    pub fn new(world: World, client: ClientId) -> Self {
+        Self { cluster: world.cluster.transport(), world, client, cut_until: Arc::new(Mutex::new(runtime::now())) }
     }
 
     /// Cuts the process off now and then. It ends if the process crashes, after which nothing more gets out.
     pub async fn misfortune(&self) {
-        while self.world.stage() == Stage::Storm {
+        while self.world.stage() <= Stage::Storm {
             runtime::sleep(self.world.dice.millis(1..1500)).await;
             if self.world.strikes(Fault::Crashes, 5) {
                 return *lock(&self.cut_until) = runtime::deadline_after(Duration::MAX);
             }
             if self.world.strikes(Fault::Isolation, 6) {
-                *lock(&self.cut_until) =
-                    runtime::now() + self.world.dice.millis(0..2 * LONGEST_DELAY.as_millis() as u64);
-                tracing::info!("a process is cut off");
+                let length = self.world.dice.millis(0..2 * LONGEST_DELAY.as_millis() as u64);
+                *lock(&self.cut_until) = runtime::now() + length;
+                self.world.hinder(Some(&self.client), Reach::Group, length);
+                tracing::info!(?self.client, ?length, "is cut off");
             }
         }
         std::future::pending().await

@@ -1,22 +1,26 @@
-//! Applications that write: they send in bursts, and note what they are told of each record.
+//! Applications that write: they send in bursts, in every way there is, and note what they are told of each record.
 
-use std::time::Duration;
+use std::{cell::RefCell, time::Duration};
 
+use futures_util::future::join_all;
 use support::history::Event;
-use tokio::task::spawn_local;
+use tokio::task::{JoinHandle, spawn_local};
 
 use super::{
-    INPUT,
+    INPUT, SICK,
     dice::Dice,
-    world::{API_TIMEOUT, Process, Stage, World},
+    faults::Fault,
+    ordeals::Ordeal,
+    process::{Process, supervise},
+    transactions::{self, Checkpoint},
+    world::{API_TIMEOUT, Stage, World},
 };
 use crate::{
-    error::{Error, ErrorKind, Recovery, Result},
+    error::{Error, Recovery, Result},
     metrics::Metric,
-    producer::{Producer, Record, Transaction},
+    producer::{Delivery, Producer, Record, Transaction},
     record::Compression,
     runtime,
-    testing::Release,
 };
 
 const MAX_BLOCK: Duration = Duration::from_secs(3);
@@ -27,38 +31,63 @@ pub(super) enum Writer {
     /// Without idempotence.
     Plain,
     Transactional,
+    /// Commits through a prepared transaction's token.
+    TwoPhase,
 }
 
 impl Writer {
     pub fn choose(dice: &Dice) -> Self {
-        dice.pick(&[Self::Idempotent, Self::Idempotent, Self::Plain, Self::Transactional, Self::Transactional])
+        use Writer::*;
+
+        dice.pick(&[Idempotent, Idempotent, Idempotent, Plain, Transactional, Transactional, TwoPhase])
     }
+
+    pub fn is_transactional(self) -> bool {
+        matches!(self, Self::Transactional | Self::TwoPhase)
+    }
+}
+
+pub(super) fn name(index: usize) -> String {
+    format!("writer-{index}")
 }
 
 pub(super) fn all(world: &World) -> impl Iterator<Item = impl Future<Output = ()> + use<>> {
     world.plan.writers.iter().enumerate().map(|(index, &kind)| {
-        let (world, name) = (world.clone(), format!("writer-{index}"));
+        let world = world.clone();
         async move {
-            let life = async |process: &Process| Writing::start(&world, process, kind, &name).await?.run().await;
-            world.supervise(&name, Stage::LastWrites, life).await;
+            let checkpoint = RefCell::default();
+            let life = async |process: &Process| Writing::start(&world, process, kind, &checkpoint).await?.run().await;
+            supervise(&world, &name(index), Stage::LastWrites, life).await;
         }
     })
 }
 
-struct Writing<'a> {
-    world: &'a World,
-    process: &'a Process,
-    kind: Writer,
-    producer: Producer,
+pub(super) struct Writing<'a> {
+    pub world: &'a World,
+    pub process: &'a Process,
+    pub kind: Writer,
+    pub producer: Producer,
+    pub checkpoint: &'a Checkpoint,
     delivery_timeout: Duration,
     buffer_memory: u64,
 }
 
+/// A record, before it is sent.
+struct Draft {
+    value: u64,
+    bytes: Vec<u8>,
+    key: Option<[u8; 1]>,
+    partition: Option<i32>,
+}
+
+/// The task that waits to hear whether a record was written. `None` if the producer did not take the record.
+type Outcome = Option<JoinHandle<bool>>;
+
 impl<'a> Writing<'a> {
-    async fn start(world: &'a World, process: &'a Process, kind: Writer, name: &str) -> Result<Self> {
+    async fn start(world: &'a World, process: &'a Process, kind: Writer, checkpoint: &'a Checkpoint) -> Result<Self> {
         let dice = &world.dice;
-        let (delivery_timeout, buffer_memory) =
-            (Duration::from_millis(dice.pick(&[1200, 3000, 20_000])), dice.pick(&[8 << 10, 1 << 20]));
+        let delivery_timeout = Duration::from_millis(dice.pick(&[1200, 3000, 20_000]));
+        let buffer_memory = dice.pick(&[8 << 10, 1 << 20]);
         let codecs = Compression::ALL.into_iter().filter(|&codec| crate::record::Compressor::new(codec, None).is_ok());
         let mut builder = Producer::builder(&process.config)
             .delivery_timeout(delivery_timeout)
@@ -69,91 +98,184 @@ impl<'a> Writing<'a> {
             .compression(if dice.one_in(4) { dice.pick(&Vec::from_iter(codecs)) } else { Compression::None })
             .set("max.in.flight.requests.per.connection", dice.pick(&[1, 2, 5, 5]))
             .set("enable.idempotence", kind != Writer::Plain);
-        if kind == Writer::Transactional {
-            builder = builder.transactional_id(name).transaction_timeout(world.transaction_timeout());
+        match world.plan.ordeal {
+            Some(Ordeal::QuietSpell) => builder = builder.set("metadata.max.idle.ms", dice.pick(&[10_000, 300_000])),
+            // The default, so that only failures make it ask.
+            Some(Ordeal::CutOffBroker | Ordeal::StaleBroker) => builder = builder.set("metadata.max.age.ms", 300_000),
+            _ => {}
         }
-        let producer = if dice.one_in(2) { builder.connect().await? } else { builder.build()? };
-        Ok(Self { world, process, kind, producer, delivery_timeout, buffer_memory })
+        if kind.is_transactional() {
+            builder = builder.transactional_id(&process.client.name).transaction_timeout(world.transaction_timeout());
+        }
+        // To connect is to abort what an earlier life has prepared.
+        let connects = checkpoint.borrow().is_none() && dice.one_in(2);
+        let producer = if connects { builder.connect().await? } else { builder.build()? };
+        Ok(Self { world, process, kind, producer, checkpoint, delivery_timeout, buffer_memory })
     }
 
     async fn run(self) -> Result<()> {
-        let (world, dice) = (self.world, &self.world.dice);
-        while !self.process.must_stop(Stage::LastWrites) {
-            if world.stage() == Stage::Storm {
-                let some_partition = || dice.one_in(3).then(|| dice.pick(&world.partitions(INPUT)).partition());
-                self.burst(Vec::from_iter((0..dice.roll(1..10)).map(|_| some_partition())), dice.one_in(4)).await?;
-            }
-            runtime::sleep(dice.millis(0..dice.pick(&[20, 700]))).await;
+        let world = self.world;
+        self.commit_checkpoint().await?;
+        let is_replaced = tokio::select! {
+            biased;
+            is_replaced = self.write() => is_replaced?,
+            error = self.flood_sick_topic() => return Err(error),
+        };
+        if is_replaced {
+            spawn_local(transactions::wake_up_later(world.clone(), self.process.client.clone(), self.producer));
+            return Ok(());
         }
-        let everywhere = || Vec::from_iter(world.partitions(INPUT).iter().map(|partition| Some(partition.partition())));
-        while world.stage() == Stage::LastWrites && !self.burst(everywhere(), true).await? {
-            runtime::sleep(Duration::from_millis(500)).await;
-        }
-        let limit = Duration::from_millis(dice.pick(&[0, 100, 5000]));
+        let limit = Duration::from_millis(world.dice.pick(&[0, 100, 5000]));
         world.within(limit, "closing a producer", self.producer.close_within(limit)).await;
         Ok(())
     }
 
-    /// Sends a record to each of the partitions, or by key. With `confirm`, it says whether all are surely written.
-    async fn burst(&self, partitions: Vec<Option<i32>>, confirm: bool) -> Result<bool> {
-        let (world, id) = (self.world, self.world.next_id());
-        let transaction = match self.kind {
-            Writer::Transactional => match self.step("begin", self.producer.begin_transaction()).await? {
-                Some(Ok(transaction)) => Some(transaction),
-                _ => return Ok(false),
-            },
-            _ => None,
+    /// Says whether it ended because the process seems dead, and is replaced.
+    async fn write(&self) -> Result<bool> {
+        let (world, dice) = (self.world, &self.world.dice);
+        let is_quiet = world.plan.ordeal == Some(Ordeal::QuietSpell);
+        let mut was_idle = false;
+        while !self.process.must_stop(Stage::LastWrites) {
+            match world.stage() {
+                Stage::Storm => {
+                    let some_partition = || dice.one_in(3).then(|| dice.pick(&world.partitions(INPUT)).partition());
+                    let partitions = Vec::from_iter((0..dice.roll(1..10)).map(|_| some_partition()));
+                    let is_written = self.burst(partitions, dice.one_in(4)).await?;
+                    if is_written && self.kind.is_transactional() && world.strikes(Fault::Zombies, 4) {
+                        return Ok(true);
+                    }
+                }
+                Stage::Ordeal if is_quiet && !was_idle => {
+                    self.producer.partitions_for(INPUT).await?;
+                    was_idle = true;
+                }
+                Stage::Ordeal if !is_quiet && self.write_everywhere().await? => {
+                    world.client(&self.process.client.name, |notes| notes.last_full_write = Some(runtime::now()));
+                    runtime::sleep(Duration::from_secs(2)).await;
+                }
+                _ => runtime::sleep(Duration::from_millis(300)).await,
+            }
+            runtime::sleep(dice.millis(1..dice.pick(&[20, 700]))).await;
+        }
+        while world.stage() == Stage::LastWrites && !self.write_everywhere().await? {
+            // A transaction that finds its id expired has to be aborted once.
+            if std::mem::take(&mut was_idle) && !self.kind.is_transactional() {
+                world.complain("needless failure: a send failed after a quiet spell");
+            }
+            runtime::sleep(Duration::from_millis(500)).await;
+        }
+        Ok(false)
+    }
+
+    /// Sends to the sick topic for as long as it is sick, enough to fill a small buffer. It ends only with an error.
+    async fn flood_sick_topic(&self) -> Error {
+        let world = self.world;
+        if !world.plan.has_sick_topic() || self.kind.is_transactional() {
+            return std::future::pending().await;
+        }
+        loop {
+            let count = if world.stage() == Stage::Ordeal { 3 } else { u64::from(world.dice.one_in(4)) };
+            if (Stage::Storm..=Stage::Ordeal).contains(&world.stage())
+                && let Err(error) = self.send(SICK, (0..count).map(|_| None).collect(), None).await
+            {
+                return error;
+            }
+            runtime::sleep(world.dice.millis(100..900)).await;
+        }
+    }
+
+    async fn write_everywhere(&self) -> Result<bool> {
+        self.burst(self.world.partitions(INPUT).iter().map(|partition| Some(partition.partition())).collect(), true)
+            .await
+    }
+
+    /// Sends a record to each of the partitions, or by key. It says whether all are surely written.
+    async fn burst(&self, partitions: Vec<Option<i32>>, waits: bool) -> Result<bool> {
+        if self.kind.is_transactional() {
+            return self.transact(partitions).await;
+        }
+        let outcomes = self.send(INPUT, partitions, None).await?;
+        if !waits {
+            return Ok(false);
+        }
+        // A flush waits for the sick topic too.
+        if !self.world.plan.has_sick_topic() {
+            self.step("a flush", self.producer.flush()).await?;
+        }
+        let is_written = async |outcome: Outcome| match outcome {
+            Some(task) => task.await.unwrap(),
+            None => false,
         };
+        Ok(join_all(outcomes.into_iter().map(is_written)).await.into_iter().all(|is_written| is_written))
+    }
+
+    pub async fn send(
+        &self,
+        topic: &'static str,
+        partitions: Vec<Option<i32>>,
+        to: Option<(u64, &Transaction)>,
+    ) -> Result<Vec<Outcome>> {
+        let (world, transaction) = (self.world, to.map(|(id, _)| id));
+        let drafts = Vec::from_iter(partitions.into_iter().map(|partition| Draft::new(world, partition)));
         let mut outcomes = Vec::new();
-        for partition in partitions {
-            outcomes.push(self.send(partition, transaction.as_ref().map(|transaction| (id, transaction))).await?);
+        if world.dice.one_in(4) {
+            let (records, mut deliveries) = (Vec::from_iter(drafts.iter().map(Draft::record)), Vec::new());
+            let send_all = async {
+                match to {
+                    Some((_, transaction)) => transaction.send_all(topic, &records, &mut deliveries).await,
+                    None => self.producer.send_all(topic, &records, &mut deliveries).await,
+                }
+            };
+            let sent = world.call(MAX_BLOCK * drafts.len() as u32, "send_all", send_all).await;
+            let mut deliveries = deliveries.into_iter();
+            outcomes.extend(drafts.iter().map(|draft| self.follow(topic, draft.value, deliveries.next(), transaction)));
+            self.survive(sent)?;
+            return Ok(outcomes);
+        }
+        for draft in drafts {
+            let sent = self.send_one(topic, &draft, to.map(|(_, transaction)| transaction)).await;
+            let delivery = self.survive(sent)?.and_then(Result::ok);
+            outcomes.push(self.follow(topic, draft.value, delivery, transaction));
             if world.dice.one_in(3) {
                 runtime::sleep(world.dice.millis(0..10)).await;
             }
         }
-        let mut all_written = outcomes.iter().all(Option::is_some);
-        if let Some(transaction) = transaction {
-            return Ok(self.end(id, transaction).await? && all_written);
-        }
-        if confirm {
-            self.step("flush", self.producer.flush()).await?;
-            for outcome in outcomes.into_iter().flatten() {
-                all_written &= outcome.await.unwrap();
-            }
-        }
-        Ok(all_written)
+        Ok(outcomes)
     }
 
-    /// If the producer takes the record, this gives the task that waits to hear whether it was written.
-    async fn send(
-        &self,
-        partition: Option<i32>,
-        to: Option<(u64, &Transaction)>,
-    ) -> Result<Option<tokio::task::JoinHandle<bool>>> {
-        let (world, value) = (self.world.clone(), self.world.next_id());
-        let (bytes, key) = (value.to_be_bytes().repeat(world.dice.roll(1..16) as usize), [world.dice.roll(0..8) as u8]);
-        let record = Record::from_parts(world.dice.one_in(2).then_some(&key[..]), Some(&bytes));
-        let record = if let Some(partition) = partition { record.partition(partition) } else { record };
-        let sent = match to {
-            Some((_, transaction)) => world.call(MAX_BLOCK, "send", transaction.send(INPUT, record)).await,
-            None => world.call(MAX_BLOCK, "send", self.producer.send(INPUT, record)).await,
+    async fn send_one(&self, topic: &str, draft: &Draft, to: Option<&Transaction>) -> Option<Result<Delivery>> {
+        let (world, record) = (self.world, draft.record());
+        let typed_key = draft.key.as_ref().filter(|_| draft.partition.is_none() && world.dice.one_in(3));
+        let send = async {
+            match (to, typed_key) {
+                (Some(transaction), Some(key)) => transaction.send_as(topic, &key[..], &draft.bytes[..]).await,
+                (Some(transaction), None) => transaction.send(topic, record).await,
+                (None, Some(key)) => self.producer.send_as(topic, &key[..], &draft.bytes[..]).await,
+                (None, None) if world.dice.one_in(3) => self.producer.try_send(topic, record),
+                (None, None) => self.producer.send(topic, record).await,
+            }
         };
+        world.call(MAX_BLOCK, "a send", send).await
+    }
+
+    fn follow(&self, topic: &'static str, value: u64, delivery: Option<Delivery>, transaction: Option<u64>) -> Outcome {
+        let world = self.world.clone();
         let used = self.producer.metrics().get(Metric::BufferBytes);
         // Each half of a batch that was split has a header and bookkeeping of its own.
         if used > self.buffer_memory + if world.plan.splits { 4096 } else { 0 } {
-            world.complain(format_args!("a producer holds {used} bytes, and may hold {}", self.buffer_memory));
+            world.complain(format_args!("over budget: a producer holds {used} bytes of {}", self.buffer_memory));
         }
-        let Some(Ok(delivery)) = self.survive(sent)? else {
+        let Some(delivery) = delivery else {
             world.note(Event::NotWritten { value });
-            return Ok(None);
+            return None;
         };
         let (producer, idempotent, limit) = (self.process.id, self.kind != Writer::Plain, self.delivery_timeout);
-        world.note(Event::Sent { producer, value, idempotent, transaction: to.map(|(id, _)| id) });
-        Ok(Some(spawn_local(async move {
+        world.note(Event::Sent { producer, value, idempotent, transaction });
+        Some(spawn_local(async move {
             let outcome = world.within(limit, &format!("the delivery of {value}"), delivery).await;
             match &outcome {
                 Some(Ok(at)) => {
-                    world.note(Event::Written { value, partition: (INPUT.into(), at.partition()), offset: at.offset() })
+                    world.note(Event::Written { value, partition: (topic.into(), at.partition()), offset: at.offset() })
                 }
                 Some(Err(error)) => {
                     tracing::info!(value, ?error, doubt = error.may_have_been_written());
@@ -164,42 +286,18 @@ impl<'a> Writing<'a> {
                 None => {}
             }
             outcome.is_some_and(|outcome| outcome.is_ok())
-        })))
-    }
-
-    /// Commits, aborts or drops the transaction, and says whether it committed.
-    async fn end(&self, id: u64, transaction: Transaction) -> Result<bool> {
-        let world = self.world;
-        if world.stage() != Stage::Storm || !world.dice.one_in(4) {
-            world.note(Event::Committing { transaction: id });
-            loop {
-                match self.step("commit", transaction.commit()).await? {
-                    Some(Ok(())) => {
-                        world.note(Event::Committed { transaction: id });
-                        return Ok(true);
-                    }
-                    Some(Err(error)) if error.recovery() == Recovery::AbortTransaction => break,
-                    Some(Err(error)) if error.recovery() != Recovery::Retry => return Err(error),
-                    _ => runtime::sleep(Duration::from_millis(20)).await,
-                }
-            }
-        }
-        world.note(Event::Aborted { transaction: id });
-        if !world.dice.one_in(4) {
-            self.step("abort", transaction.abort()).await?;
-        }
-        Ok(false)
+        }))
     }
 
     /// A call that may have to wait for records and then for a coordinator. `None` if it was dropped.
-    async fn step<T>(&self, what: &str, call: impl Future<Output = Result<T>>) -> Result<Option<Result<T>>> {
+    pub async fn step<T>(&self, what: &str, call: impl Future<Output = Result<T>>) -> Result<Option<Result<T>>> {
         self.survive(self.world.call(self.delivery_timeout + API_TIMEOUT, what, call).await)
     }
 
     /// Only a fatal error ends the process.
     fn survive<T>(&self, outcome: Option<Result<T>>) -> Result<Option<Result<T>>> {
         match outcome {
-            Some(Err(error)) if error.recovery() == Recovery::Fatal => Err(excused(self.world, error)),
+            Some(Err(error)) if error.recovery() == Recovery::Fatal => Err(error),
             Some(Err(error)) => {
                 tracing::info!(?error, recovery = ?error.recovery());
                 Ok(Some(Err(error)))
@@ -209,11 +307,18 @@ impl<'a> Writing<'a> {
     }
 }
 
-/// Before Kafka 2.5 a transactional producer cannot bump its epoch, so after any doubt only a new one is safe.
-fn excused(world: &World, error: Error) -> Error {
-    if world.plan.release == Release::V2_1 && error.kind() == ErrorKind::Unsupported {
-        error.with_kind(ErrorKind::Timeout)
-    } else {
-        error
+impl Draft {
+    fn new(world: &World, partition: Option<i32>) -> Self {
+        let (dice, value) = (&world.dice, world.next_id());
+        let bytes = value.to_be_bytes().repeat(dice.roll(1..16) as usize);
+        Self { value, bytes, key: dice.one_in(2).then(|| [dice.roll(0..8) as u8]), partition }
+    }
+
+    fn record(&self) -> Record<'_> {
+        let record = Record::from_parts(self.key.as_ref().map(|key| &key[..]), Some(&self.bytes));
+        match self.partition {
+            Some(partition) => record.partition(partition),
+            None => record,
+        }
     }
 }

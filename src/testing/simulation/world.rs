@@ -1,7 +1,7 @@
-//! What the parts of one run share: its plan, the cluster, the history, and the life of a client process.
+//! What the parts of one run share: its plan, the cluster, the history, and the hindrances.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     future::poll_fn,
     ops::Deref,
@@ -11,21 +11,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use support::history::{Event, Partition};
+use support::history::{Event, Log, Partition};
 
 use super::{
-    INPUT, OUTPUT,
-    consumers::{Protocol, Readers},
+    GROUP, INPUT, OUTPUT,
+    commits::Commits,
     dice::Dice,
     faults::Fault,
-    network::Link,
-    producers::Writer,
+    hindrances::{ClientId, Hindrances, Reach},
+    plan::Plan,
+    story::Warnings,
 };
 use crate::{
-    config::Config,
-    error::{Error, ErrorCode, ErrorKind, Result},
-    runtime::{self, Runtime, lock},
-    testing::{Cluster, Release},
+    runtime::{self, lock},
+    testing::Cluster,
     types::TopicPartition,
 };
 
@@ -33,30 +32,17 @@ pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) const API_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const SESSION_TIMEOUT: Duration = Duration::from_secs(3);
 /// By how much a call may overrun its deadline.
-pub(super) const GRACE: Duration = Duration::from_millis(50);
-
-/// The choices that hold for a whole run. Each process makes further ones.
-#[derive(Debug)]
-pub(super) struct Plan {
-    pub release: Release,
-    pub nodes: u64,
-    pub writers: Vec<Writer>,
-    pub readers: Readers,
-    pub protocol: Protocol,
-    pub static_members: bool,
-    /// The topic refuses all but small batches.
-    pub splits: bool,
-    /// Only faults that leave a client no excuse for repeating work.
-    pub orderly: bool,
-    /// A run with few kinds of fault gets further into each than one with all.
-    pub faults: Vec<Fault>,
-}
+const GRACE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub(super) enum Stage {
+    /// Clients start. Nothing is written, and nothing fails.
     #[default]
+    Prelude,
     Storm,
     Calm,
+    /// One thing stays broken, and producers write steadily.
+    Ordeal,
     /// Each producer writes to every partition, and closes.
     LastWrites,
     Over,
@@ -69,6 +55,11 @@ pub(super) struct Shared {
     pub plan: Plan,
     pub dice: Dice,
     pub cluster: Cluster,
+    pub warnings: Warnings,
+    pub hindrances: Mutex<Hindrances>,
+    pub commits: Mutex<Commits>,
+    /// By the name of the client.
+    pub clients: Mutex<BTreeMap<String, ClientNotes>>,
     start: Instant,
     notes: Mutex<Notes>,
 }
@@ -76,50 +67,31 @@ pub(super) struct Shared {
 #[derive(Default)]
 struct Notes {
     stage: Stage,
-    events: Vec<Event>,
+    events: Vec<(Duration, Event)>,
     complaints: Vec<String>,
     trace: u32,
     last_id: u64,
-    /// Since when each of these clients has been in a join that will get no reply.
-    cut_joins: BTreeMap<String, Instant>,
-    has_cut_a_long_join: bool,
+    lost_values: BTreeSet<u64>,
+    last_losses: BTreeMap<TopicPartition, Duration>,
+    /// Offsets and values.
+    finished_records: BTreeSet<(i64, u64)>,
 }
 
-/// One life of a client.
-pub(super) struct Process {
-    pub id: u64,
-    pub config: Config,
-    world: World,
-    /// When it is to shut down in good order, if that comes before the end of the storm.
-    stops_at: Instant,
-}
-
-fn is_long_ago(since: &Instant) -> bool {
-    runtime::now() - *since >= SESSION_TIMEOUT * 2 / 3
-}
-
-impl Plan {
-    fn new(dice: &Dice) -> Self {
-        let release =
-            dice.pick(&[Release::V2_1, Release::V2_6, Release::V3_9, Release::V4_4, Release::V4_4, Release::V4_4]);
-        let mut plan = Self {
-            release,
-            nodes: dice.pick(&[1, 2, 3, 3]),
-            writers: (0..dice.roll(1..3)).map(|_| Writer::choose(dice)).collect(),
-            readers: Readers::choose(dice, release),
-            protocol: Protocol::choose(dice, release),
-            static_members: release > Release::V2_1 && dice.one_in(4),
-            splits: dice.one_in(2),
-            orderly: dice.one_in(4),
-            faults: Vec::new(),
-        };
-        plan.faults = Fault::choose(dice, &plan);
-        plan
-    }
+/// What outlives the processes of one name.
+#[derive(Default)]
+pub(super) struct ClientNotes {
+    /// The process that runs, or ran last.
+    pub process: u64,
+    /// The process that is asked to shut down, so that another can start.
+    pub restarted_process: u64,
+    /// The last process that began a transaction, and so holds the transactional id.
+    pub transaction_owner: u64,
+    /// When it last wrote to every healthy partition.
+    pub last_full_write: Option<Instant>,
 }
 
 impl World {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64, warnings: Warnings) -> Self {
         let dice = Dice::new(seed);
         let plan = Plan::new(&dice);
         let cluster = Cluster::seeded(plan.nodes as usize, seed);
@@ -132,11 +104,27 @@ impl World {
             settings.marker_delay = Duration::from_millis(dice.pick(&[0, 5, 150]));
             settings.first_producer_epoch = dice.pick(&[0, 0, 0, i16::MAX - 3]);
         });
-        cluster.create_topic(INPUT, dice.roll(1..5) as i32).unwrap();
+        for topic in plan.inputs() {
+            cluster.create_topic(topic, dice.roll(1..5) as i32).unwrap();
+        }
         cluster.create_topic(OUTPUT, 2).unwrap();
         cluster.set_topic_config(INPUT, "max.message.bytes", if plan.splits { 400 } else { 1 << 20 });
         tracing::info!(?plan);
-        Self(Arc::new(Shared { plan, dice, cluster, start: runtime::now(), notes: Mutex::default() }))
+        Self(Arc::new(Shared {
+            plan,
+            dice,
+            cluster,
+            warnings,
+            hindrances: Mutex::default(),
+            commits: Mutex::default(),
+            clients: Mutex::default(),
+            start: runtime::now(),
+            notes: Mutex::default(),
+        }))
+    }
+
+    pub fn age(&self) -> Duration {
+        runtime::now() - self.start
     }
 
     pub fn stage(&self) -> Stage {
@@ -153,21 +141,25 @@ impl World {
         self.stage() == Stage::Storm && self.plan.faults.contains(&fault) && self.dice.one_in(one_in)
     }
 
-    /// One that a partition without a leader can outlast is an excuse to fail.
+    /// Notes that a fault holds up one client, or all, from now for `length`.
+    pub fn hinder(&self, client: Option<&ClientId>, reach: Reach, length: Duration) {
+        lock(&self.hindrances).add(client, reach, self.age(), length);
+    }
+
+    pub fn is_hindered(&self, client: &ClientId) -> bool {
+        let is_meant =
+            |hindered: &ClientId| hindered == client || (self.plan.static_members && hindered.name == client.name);
+        lock(&self.hindrances).any(self.age()..self.age(), is_meant)
+    }
+
+    pub fn client<T>(&self, name: &str, change: impl FnOnce(&mut ClientNotes) -> T) -> T {
+        change(lock(&self.clients).entry(name.into()).or_default())
+    }
+
+    /// A short one runs out behind a hindrance.
     pub fn transaction_timeout(&self) -> Duration {
-        Duration::from_secs(if self.plan.orderly { 20 } else { self.dice.pick(&[4, 20]) })
-    }
-
-    /// A join can be held for a whole session. A member that then gets no reply must take its partitions for lost.
-    pub fn note_join(&self, client: &str, is_cut: bool) {
-        let notes = &mut *lock(&self.notes);
-        notes.has_cut_a_long_join |= notes.cut_joins.remove(client).as_ref().is_some_and(is_long_ago);
-        notes.cut_joins.extend(is_cut.then(|| (client.to_owned(), runtime::now())));
-    }
-
-    pub fn is_orderly(&self) -> bool {
-        let notes = lock(&self.notes);
-        self.plan.orderly && !notes.has_cut_a_long_join && !notes.cut_joins.values().any(is_long_ago)
+        let may_be_short = !self.plan.mild && self.stage() == Stage::Storm && self.plan.ordeal.is_none();
+        Duration::from_secs(if may_be_short { self.dice.pick(&[4, 20]) } else { 20 })
     }
 
     /// A number for a record, a transaction or a process.
@@ -180,26 +172,58 @@ impl World {
     pub fn note(&self, event: Event) {
         tracing::debug!(?event);
         self.witness(format!("{event:?}").as_bytes());
-        lock(&self.notes).events.push(event);
+        lock(&self.notes).events.push((self.age(), event));
+    }
+
+    pub fn note_started(&self, consumer: u64, partition: &TopicPartition, offset: i64) {
+        self.note(Event::Started { group: GROUP.into(), consumer, partition: plain(partition), offset });
+    }
+
+    pub fn note_finished(&self, partition: &TopicPartition, offset: i64, value: Option<&[u8]>) {
+        let value = value_of(value);
+        lock(&self.notes).finished_records.insert((offset, value));
+        self.note(Event::Finished { group: GROUP.into(), partition: plain(partition), offset, value });
+    }
+
+    pub fn is_finished(&self, offset: i64, value: u64) -> bool {
+        lock(&self.notes).finished_records.contains(&(offset, value))
+    }
+
+    /// Notes that the cluster has lost `log` from an offset on.
+    pub fn note_loss(&self, partition: &TopicPartition, log: &Log, from: i64) {
+        let records = Vec::from_iter(log.range(from..).map(|(&offset, &value)| (offset, value)));
+        lock(&self.notes).lost_values.extend(records.iter().map(|&(_, value)| value));
+        lock(&self.notes).last_losses.insert(partition.clone(), self.age());
+        self.note(Event::RecordsLost { partition: plain(partition), from, records });
+    }
+
+    /// How long ago the partition last lost records, if ever.
+    pub fn time_since_loss(&self, partition: &TopicPartition) -> Option<Duration> {
+        lock(&self.notes).last_losses.get(partition).map(|&at| self.age() - at)
+    }
+
+    pub fn is_lost(&self, value: u64) -> bool {
+        lock(&self.notes).lost_values.contains(&value)
     }
 
     /// Adds to the trace.
     pub fn witness(&self, bytes: &[u8]) {
-        let time = (runtime::now() - self.start).as_millis().to_be_bytes();
+        let time = self.age().as_millis().to_be_bytes();
         let trace = &mut lock(&self.notes).trace;
         *trace = crc32c::crc32c_append(crc32c::crc32c_append(*trace, &time), bytes);
     }
 
+    /// A complaint starts with the name of the rule that was broken.
     pub fn complain(&self, complaint: impl fmt::Display) {
         tracing::error!(%complaint);
-        lock(&self.notes).complaints.push(format!("at {:.3?}: {complaint}", runtime::now() - self.start));
+        lock(&self.notes).complaints.push(format!("{complaint} (at {:.3?})", self.age()));
     }
 
     pub fn trace(&self) -> u32 {
         lock(&self.notes).trace
     }
 
-    pub fn take_events(&self) -> Vec<Event> {
+    pub fn take_events(&self) -> Vec<(Duration, Event)> {
         std::mem::take(&mut lock(&self.notes).events)
     }
 
@@ -207,23 +231,42 @@ impl World {
         std::mem::take(&mut lock(&self.notes).complaints)
     }
 
+    /// A deleted topic has none.
     pub fn partitions(&self, topic: &str) -> Vec<TopicPartition> {
-        let count = self.cluster.with(|state| state.topics.by_name[topic].partitions.len());
+        let count = self.cluster.with(|state| state.topics.named(topic).map_or(0, |topic| topic.partitions.len()));
         (0..count as i32).map(|index| TopicPartition::new(topic, index)).collect()
     }
 
-    pub fn logs(&self, topic: &str) -> impl Iterator<Item = (Partition, BTreeMap<i64, u64>)> {
-        self.partitions(topic).into_iter().map(|partition| {
-            let records = self.cluster.committed_records(&partition).into_iter();
-            (plain(&partition), records.map(|record| (record.offset, value_of(record.value.as_deref()))).collect())
-        })
+    pub fn input_partitions(&self) -> Vec<TopicPartition> {
+        self.plan.inputs().iter().flat_map(|topic| self.partitions(topic)).collect()
+    }
+
+    /// A deleted topic's are empty.
+    pub fn log(&self, partition: &TopicPartition) -> Log {
+        if self.cluster.with(|state| state.topics.get(partition).is_err()) {
+            return Log::new();
+        }
+        let records = self.cluster.committed_records(partition).into_iter();
+        records.map(|record| (record.offset, value_of(record.value.as_deref()))).collect()
+    }
+
+    /// Writes records past the clients.
+    pub fn append(&self, partition: &TopicPartition, count: u64) {
+        self.cluster.append(partition, (0..count).map(|_| self.next_id().to_be_bytes()));
+    }
+
+    pub fn delete_topic(&self, topic: &str) {
+        for partition in self.partitions(topic) {
+            self.note_loss(&partition, &self.log(&partition), 0);
+        }
+        self.cluster.delete_topic(topic);
     }
 
     /// Complains if `work` takes longer than it may.
     pub async fn within<T>(&self, limit: Duration, what: &str, work: impl Future<Output = T>) -> Option<T> {
         let outcome = runtime::timeout_at(runtime::now() + limit + GRACE, work).await;
         if outcome.is_none() {
-            self.complain(format_args!("{what} took over {limit:?}"));
+            self.complain(format_args!("missed deadline: {what} took over {limit:?}"));
         }
         outcome
     }
@@ -243,39 +286,6 @@ impl World {
         });
         runtime::timeout_at(runtime::now() + self.dice.millis(0..30), cut_short).await.flatten()
     }
-
-    /// Runs one process after another under the same name, until one ends at or after `last_stage`.
-    pub async fn supervise(&self, name: &str, last_stage: Stage, life: impl AsyncFn(&Process) -> Result<()>) {
-        loop {
-            runtime::sleep(self.dice.millis(0..1000)).await;
-            let link = Arc::new(Link::new(self.clone()));
-            let process = Process::new(self, name, link.clone());
-            tracing::info!(name, process.id, "starts");
-            let outcome = tokio::select! {
-                biased;
-                outcome = life(&process) => Some(outcome),
-                () = link.misfortune() => None,
-            };
-            tracing::info!(name, process.id, ?outcome, "ends");
-            match outcome {
-                Some(Ok(())) if self.stage() >= last_stage && process.stops_at > runtime::now() => return,
-                Some(Err(error)) if !self.excuses(&error) => {
-                    return self.complain(format_args!("{name} failed: {error:?}"));
-                }
-                _ => {}
-            }
-        }
-    }
-
-    /// Whether a process may end with this error, and be started again.
-    fn excuses(&self, error: &Error) -> bool {
-        match error.kind() {
-            ErrorKind::Timeout => true,
-            // A request of an earlier life can arrive late and take the id over.
-            ErrorKind::Fenced | ErrorKind::NotAssigned => !self.is_orderly(),
-            _ => error.code() == Some(ErrorCode::INVALID_TXN_STATE) && !self.is_orderly(),
-        }
-    }
 }
 
 impl Deref for World {
@@ -283,33 +293,6 @@ impl Deref for World {
 
     fn deref(&self) -> &Shared {
         &self.0
-    }
-}
-
-impl Process {
-    fn new(world: &World, name: &str, link: Arc<Link>) -> Self {
-        let id = world.next_id();
-        let config = (world.cluster.config().attach(Runtime::replayable(link, world.dice.roll(0..u64::MAX)).unwrap()))
-            .set("client.id", format!("{name}.{id}"))
-            .set("request.timeout.ms", REQUEST_TIMEOUT.as_millis())
-            .set("socket.connection.setup.timeout.ms", REQUEST_TIMEOUT.as_millis())
-            .set("default.api.timeout.ms", API_TIMEOUT.as_millis())
-            .set("metadata.max.age.ms", 4000)
-            .set("retry.backoff.ms", world.dice.pick(&[10, 100]))
-            .set("retry.backoff.max.ms", 400);
-        let lifetime = if world.strikes(Fault::Restarts, 1) { world.dice.millis(0..6000) } else { Duration::MAX };
-        Self { id, config, world: world.clone(), stops_at: runtime::deadline_after(lifetime) }
-    }
-
-    /// Whether it is time to shut down, at the latest at `stage`.
-    pub fn must_stop(&self, stage: Stage) -> bool {
-        self.world.stage() >= stage || runtime::now() >= self.stops_at
-    }
-
-    pub async fn stop_signal(&self) {
-        while !self.must_stop(Stage::Over) {
-            runtime::sleep(Duration::from_millis(300)).await;
-        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a cluster is to be like, and the properties files that follow from it.
 
-use std::{collections::BTreeMap, fmt::Display, path::Path};
+use std::{collections::BTreeMap, fmt::Display, path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
 
@@ -9,6 +9,8 @@ use crate::{kafka_version, release};
 
 /// Each broker's ports, by listener name.
 pub(super) type Ports = BTreeMap<String, u16>;
+
+type Hook = Arc<dyn Fn(&Kafka) + Send + Sync>;
 
 pub(super) const PLAINTEXT: &str = "PLAINTEXT";
 const CONTROLLER: &str = "CONTROLLER";
@@ -52,6 +54,7 @@ pub struct Builder {
     pub(super) brokers: i32,
     pub(super) jvm_flags: Vec<String>,
     pub(super) format_args: Vec<String>,
+    pub(super) before_start: Option<Hook>,
     listeners: Vec<(String, String)>,
     settings: Vec<(Option<i32>, String)>,
     advertised: BTreeMap<(i32, String), u16>,
@@ -64,6 +67,7 @@ impl Builder {
             brokers: 1,
             jvm_flags: Vec::new(),
             format_args: Vec::new(),
+            before_start: None,
             listeners: vec![(PLAINTEXT.to_owned(), PLAINTEXT.to_owned())],
             settings: Vec::new(),
             advertised: BTreeMap::new(),
@@ -98,10 +102,16 @@ impl Builder {
         self
     }
 
-    /// Has one broker advertise another loopback port for a listener, such as that of a proxy.
+    /// Has one broker advertise another loopback port for a listener, such as that of a proxy. The listener of its
+    /// KRaft controller is named `CONTROLLER`.
     pub fn advertise(mut self, id: i32, listener: &str, port: u16) -> Self {
         self.advertised.insert((id, listener.to_owned()), port);
         self
+    }
+
+    /// Calls `hook` when the ports are chosen, before any broker starts.
+    pub fn before_start(self, hook: impl Fn(&Kafka) + Send + Sync + 'static) -> Self {
+        Self { before_start: Some(Arc::new(hook)), ..self }
     }
 
     /// Passes a flag to each broker's JVM.
@@ -149,10 +159,11 @@ impl Builder {
     ) -> String {
         let listener = |name: &str| format!("{name}://127.0.0.1:{{{name}}}");
         let listeners = join(self.listeners.iter().map(|(name, _)| listener(name)));
-        let advertised = join(self.listeners.iter().map(|(name, _)| match self.advertised.get(&(id, name.clone())) {
-            Some(port) => format!("{name}://127.0.0.1:{port}"),
-            None => listener(name),
-        }));
+        let advertised_port =
+            |id: i32, name: &str| self.advertised.get(&(id, name.to_owned())).copied().unwrap_or(ports[&id][name]);
+        let names =
+            self.port_names().filter(|&name| name != CONTROLLER || self.advertised.contains_key(&(id, name.into())));
+        let advertised = join(names.map(|name| format!("{name}://127.0.0.1:{}", advertised_port(id, name))));
         let protocols = join(self.listeners.iter().map(|(name, protocol)| format!("{name}:{protocol}")));
         let replicas = self.brokers.min(3);
         let mut lines = vec![
@@ -178,7 +189,7 @@ impl Builder {
                 "process.roles=broker,controller".to_owned(),
                 format!(
                     "controller.quorum.voters={}",
-                    join(ports.iter().map(|(id, ports)| format!("{id}@127.0.0.1:{}", ports[CONTROLLER])))
+                    join(ports.keys().map(|&id| format!("{id}@127.0.0.1:{}", advertised_port(id, CONTROLLER))))
                 ),
             ]),
         }

@@ -85,6 +85,9 @@ impl Kafka {
     }
 
     fn launch(&self) -> Result<()> {
+        if let Some(hook) = &self.builder.before_start {
+            hook(self);
+        }
         if self.builder.needs_zookeeper()? {
             self.spawn(ZOOKEEPER)?;
         }

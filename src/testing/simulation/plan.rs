@@ -1,0 +1,80 @@
+//! The choices that hold for a whole run. Each process makes further ones.
+
+use super::{
+    consumers::{Protocol, Readers},
+    dice::Dice,
+    faults::Fault,
+    ordeals::Ordeal,
+    producers::Writer,
+};
+use crate::testing::Release;
+
+#[derive(Debug)]
+pub(super) struct Plan {
+    pub release: Release,
+    pub nodes: u64,
+    pub writers: Vec<Writer>,
+    pub members: u64,
+    pub readers: Readers,
+    pub protocol: Protocol,
+    pub static_members: bool,
+    /// Members may subscribe by pattern.
+    pub patterns: bool,
+    pub start: Start,
+    /// The topic refuses all but small batches.
+    pub splits: bool,
+    /// Only faults that clients must ride out with no trace: none of them is a hindrance.
+    pub mild: bool,
+    /// A run with few kinds of fault gets further into each than one with all.
+    pub faults: Vec<Fault>,
+    pub ordeal: Option<Ordeal>,
+}
+
+/// Where the group starts, having no commits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Start {
+    Earliest,
+    /// `latest`, while records are being written.
+    Latest,
+    /// `latest`, and the group has settled before the first record is written.
+    LatestInQuiet,
+}
+
+impl Plan {
+    pub fn new(dice: &Dice) -> Self {
+        use Release::*;
+
+        let release = dice.pick(&[V2_1, V2_6, V3_9, V4_4, V4_4, V4_4]);
+        let mut plan = Self {
+            release,
+            nodes: dice.pick(&[1, 2, 3, 3]),
+            writers: (0..dice.roll(1..3)).map(|_| Writer::choose(dice)).collect(),
+            members: dice.roll(1..4),
+            readers: Readers::choose(dice, release),
+            protocol: Protocol::choose(dice, release),
+            static_members: release > V2_1 && dice.one_in(4),
+            patterns: dice.one_in(3),
+            start: if dice.one_in(4) { dice.pick(&[Start::Latest, Start::LatestInQuiet]) } else { Start::Earliest },
+            splits: dice.one_in(2),
+            mild: dice.one_in(4),
+            faults: Vec::new(),
+            ordeal: None,
+        };
+        plan.ordeal = Ordeal::choose(dice, &plan);
+        plan.faults = Fault::choose(dice, &plan);
+        plan
+    }
+
+    pub fn has_transactions(&self) -> bool {
+        self.readers == Readers::ExactlyOnce || self.writers.iter().any(|writer| writer.is_transactional())
+    }
+
+    pub fn has_sick_topic(&self) -> bool {
+        self.ordeal.is_some_and(Ordeal::strikes_one_topic)
+    }
+
+    /// The topics that the group reads.
+    pub fn inputs(&self) -> &'static [&'static str] {
+        if self.has_sick_topic() { &[super::INPUT, super::SICK] } else { &[super::INPUT] }
+    }
+}
