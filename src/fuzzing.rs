@@ -10,7 +10,7 @@ use crate::{
     consumer::assignor::Assignors,
     protocol::{Message, Request, frame, messages::*},
     record::{BATCH_HEADER_LEN, Batch, BatchBuilder, BufferPool, Compression, Compressor, Decompressor, RecordParts},
-    record::{Stamp, split_record},
+    record::{ForgedMessage, LogEntry, MessageSet, Stamp, split_record},
     security::tls::store::{Purpose, Store},
     types::Role,
 };
@@ -57,17 +57,82 @@ pub fn batches(input: &[u8]) {
     assert!(*flip != 0 || records == value.chunks(40).len(), "a sound batch lost records");
 }
 
+/// Formats 0 and 1. One byte chooses the format, the codec and the wrapper's flags, and one the wrapper's offset.
+///
+/// The rest is a log; then a wrapper's compressed bytes; then its plain bytes; then, cut at each 0xff, the offsets and
+/// bodies of messages that get right lengths and checksums; and last the values of a sound log.
+pub fn old_formats(input: &[u8]) {
+    let [choice, offset, rest @ ..] = input else { return };
+    let (magic, compression) = (choice & 1, Compression::ALL[usize::from(choice >> 1 & 3)]);
+    let wrap = |offset, inner: Vec<u8>| match ForgedMessage::wrapper(magic, offset, compression, &inner) {
+        Some(wrapper) => ForgedMessage { attributes: wrapper.attributes | choice & 0xf8, ..wrapper }.bytes(),
+        None => inner,
+    };
+    let offset = any_offset(*offset);
+    let packed =
+        ForgedMessage { offset, magic, attributes: choice >> 1, value: Some(rest.into()), ..Default::default() };
+    let frame =
+        |piece: &[u8]| piece.split_first().map(|(offset, body)| ForgedMessage::frame(any_offset(*offset), body));
+    let framed = rest.split(|byte| *byte == 0xff).filter_map(frame).flatten().collect();
+    for log in [rest.to_vec(), packed.bytes(), wrap(offset, rest.to_vec()), wrap(offset, framed)] {
+        read_log(log.into());
+    }
+
+    let values = &rest[..rest.len().min(DECOMPRESSED_LIMIT / 4)];
+    let message = |(value, offset): (&[u8], i64)| {
+        ForgedMessage { offset, magic, timestamp: offset, value: Some(value.into()), ..Default::default() }.bytes()
+    };
+    let count = values.chunks(40).len();
+    let sound = wrap(count as i64 - 1, values.chunks(40).zip(0..).flat_map(message).collect());
+    assert_eq!(read_log(sound.into()), count, "sound messages were lost");
+}
+
+/// Small offsets, and those at which arithmetic overflows.
+fn any_offset(byte: u8) -> i64 {
+    let edges = [i64::MIN, -1, i64::from(i32::MAX), 1 << 31, 1 << 40, i64::MAX - 1, i64::MAX];
+    edges.get(usize::from(byte.wrapping_sub(0xf0))).copied().unwrap_or(byte.into())
+}
+
 /// Reads on past a wrong checksum, as with `check.crcs=false`. Gives the number of records.
 fn read_log(mut log: Bytes) -> usize {
     let (mut decompressor, mut count) = (Decompressor::default(), 0);
-    while let Ok(Some(batch)) = Batch::split_from(&mut log) {
-        black_box((batch.check_crc().is_ok(), batch.control_type().is_ok(), batch.last_offset()));
-        let plain = decompressor.records(&batch, DECOMPRESSED_LIMIT).unwrap_or_default();
-        let mut rest = &plain[..];
-        while let Some(record) = split_record(&mut rest) {
-            record.headers.for_each(|header| _ = black_box((header.key(), header.value())));
-            count += 1;
+    while let Ok(Some(entry)) = LogEntry::split_from(&mut log) {
+        black_box(entry.last_offset());
+        match entry {
+            LogEntry::Batch(batch) => count += read_batch(&batch, &mut decompressor),
+            LogEntry::Legacy(set) => {
+                let checked = read_messages(&set, &mut decompressor, true);
+                let unchecked = read_messages(&set, &mut decompressor, false);
+                assert!(checked <= unchecked, "checksums added records");
+                count += unchecked;
+            }
         }
+    }
+    count
+}
+
+fn read_messages(set: &MessageSet, decompressor: &mut Decompressor, check_crcs: bool) -> usize {
+    let Ok(mut messages) = set.open(0, decompressor, DECOMPRESSED_LIMIT) else { return 0 };
+    let (mut position, mut count) = (0, 0);
+    while !messages.is_done()
+        && let Ok(batch) = messages.next_batch(position, check_crcs)
+    {
+        let records = read_batch(&batch, decompressor);
+        assert_eq!(records, batch.count() as usize, "a converted batch is malformed");
+        assert!(records == 0 || batch.base_offset() >= position, "a record came twice");
+        position = position.max(batch.last_offset().saturating_add(1));
+        count += records;
+    }
+    count
+}
+
+fn read_batch(batch: &Batch, decompressor: &mut Decompressor) -> usize {
+    black_box((batch.check_crc().is_ok(), batch.control_type().is_ok()));
+    let plain = decompressor.records(batch, DECOMPRESSED_LIMIT).unwrap_or_default();
+    let (mut rest, mut count) = (&plain[..], 0);
+    while let Some(record) = split_record(&mut rest) {
+        record.headers.for_each(|header| _ = black_box((header.key(), header.value())));
+        count += 1;
     }
     count
 }
@@ -98,10 +163,11 @@ pub fn offsets_topic(input: &[u8]) {
     }
 }
 
-/// The input as a JAAS line, and as a whole properties file.
+/// The input as a JAAS line, as a key and a value to show, and as a whole properties file.
 pub fn settings(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     black_box(jaas::options(&text).is_ok());
+    black_box(format!("{:?}", Config::new(&text).set(&text, "")));
     black_box(Config::from_properties(&text).and_then(|config| Settings::check(&config, Role::Consumer)).is_ok());
 }
 
@@ -121,6 +187,24 @@ proptest::proptest! {
 
     #[test]
     fn no_target_panics(input in proptest::collection::vec(proptest::prop_oneof![0u8..3, 0u8..=255], 0..200)) {
-        [replies, batches, groups, offsets_topic, settings, key_stores].iter().for_each(|target| target(&input));
+        [replies, batches, old_formats, groups, offsets_topic, settings, key_stores].iter().for_each(|target| target(&input));
+    }
+
+    /// Random bytes seldom make a message, so these are well formed but for one byte.
+    #[test]
+    fn no_old_messages_panic(
+        choice: u8,
+        offsets in proptest::collection::vec(proptest::prop_oneof![0u8..6, 0xf0u8..0xf7], 2..8),
+        place: proptest::sample::Index,
+        byte: u8,
+    ) {
+        let message = ForgedMessage { magic: choice & 1, key: Some(vec![1]), value: Some(vec![2]), ..Default::default() };
+        let mut input = vec![choice, offsets[0]];
+        for offset in &offsets[1..] {
+            input.extend([&[*offset][..], &message.bytes()[16..], &[0xff]].concat());
+        }
+        old_formats(&input);
+        *place.get_mut(&mut input) = byte;
+        old_formats(&input);
     }
 }

@@ -251,6 +251,9 @@ pub(crate) enum Role {
     Admin,
 }
 
+/// Stands for any longer time, such as `Duration::MAX`. A few of these can be added to an `Instant` without overflow.
+pub(crate) const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
 /// A wait that doubles with each failure up to a ceiling, and is then spread by a fifth either way.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Backoff {
@@ -262,6 +265,21 @@ impl Backoff {
     /// The wait after `earlier_failures` + 1 failures in a row. Any `random` number will do.
     pub(crate) fn wait(self, earlier_failures: u32, random: u64) -> Duration {
         let doubled = self.first.saturating_mul(1 << earlier_failures.min(20));
-        doubled.min(self.ceiling.max(self.first)).mul_f64(0.8 + (random % 401) as f64 / 1000.0)
+        doubled.min(self.ceiling.max(self.first)).min(FOR_EVER).mul_f64(0.8 + (random % 401) as f64 / 1000.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_backoff_lasts_years_and_can_be_added_to_the_clock() {
+        let (backoff, year) =
+            (Backoff { first: Duration::MAX, ceiling: Duration::MAX }, Duration::from_secs(365 * 86_400));
+        for random in 0..=400 {
+            let wait = backoff.wait(u32::MAX, random);
+            assert!(wait > year && crate::runtime::now().checked_add(wait).is_some());
+        }
     }
 }

@@ -25,7 +25,44 @@ async fn work_grows_with_batches_and_partitions_and_not_with_records() -> Result
         assert!(large.allocations < 12 * small.allocations, "{protocol}: {small:?} {large:?}");
         assert!(large.bytes_allocated < 15 * small.bytes_allocated, "{protocol}: {small:?} {large:?}");
     }
+    for codec in [Compression::Lz4, Compression::Zstd] {
+        let held = most_held_between_polls(codec).await?;
+        // The bound that docs/consumer.md states. That it passes the budget shows that the counter counts.
+        assert!((UNPACKED..BUDGET + 2 * UNPACKED + SPARE_BUFFERS).contains(&held), "{codec}: {held} bytes");
+    }
     Ok(())
+}
+
+const BUDGET: usize = 2 << 20;
+/// Just past a power of two, where a buffer wastes the most.
+const UNPACKED: usize = (8 << 20) + (64 << 10);
+const SPARE_BUFFERS: usize = 8 << 20;
+
+/// Reads a backlog on four partitions, of batches that each decompress to four times the budget.
+async fn most_held_between_polls(codec: Compression) -> Result<usize> {
+    let (cluster, value) = (Cluster::in_memory(1), [0; 64 << 10]);
+    cluster.create_topic("t", 4)?;
+    let builder = Producer::builder(&cluster.config()).compression(codec).batch_size(2 * UNPACKED);
+    let producer = builder.set("max.request.size", 2 * UNPACKED).linger(Duration::MAX).connect().await?;
+    for partition in (0..4).cycle().take(8) {
+        for _ in 0..UNPACKED / value.len() {
+            producer.send("t", Record::new(&value).partition(partition)).await?;
+        }
+        producer.flush().await?;
+    }
+    assert_eq!(producer.metrics().get(Metric::BatchesWritten), 8);
+
+    let builder = Consumer::builder(&cluster.config()).offset_reset(OffsetReset::Earliest);
+    let mut consumer = builder.set("fetch.buffer.bytes", BUDGET).connect().await?;
+    let region = Region::new(ALLOCATOR);
+    consumer.assign((0..4).map(|partition| TopicPartition::new("t", partition)))?;
+    let (mut seen, mut most) = (0, 0);
+    while seen < 8 * UNPACKED / value.len() {
+        seen += consumer.poll(Duration::MAX).await?.len();
+        let Stats { bytes_allocated, bytes_deallocated, .. } = region.change();
+        most = most.max(bytes_allocated.saturating_sub(bytes_deallocated));
+    }
+    Ok(most)
 }
 
 /// How often the producer and the consumer allocate for `batches` batches of `size` records.

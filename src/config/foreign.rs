@@ -1,6 +1,6 @@
 //! Keys that other clients know and this one does not read.
 
-use super::keys;
+use super::{keys, redact::redacted_name};
 
 /// Keys that change nothing here. A name that ends in a dot stands for every key that starts with it.
 pub(super) const IGNORED: &[(&str, &str)] = &[
@@ -127,7 +127,7 @@ pub(super) fn describe_unknown(name: &str) -> String {
             "this looks like a part of sasl.jaas.config. Keep that on one line, or end the line before with a backslash"
                 .into()
         }
-        Some(known) => format!("there is no setting {name:?}. Did you mean {known}?"),
+        Some(known) => format!("there is no setting {:?}. Did you mean {known}?", redacted_name(name)),
         None if plain && name.contains('.') => format!("there is no setting {name:?}"),
         None => "this is no known setting. A value goes on to the next line only after a backslash".into(),
     }

@@ -2,10 +2,7 @@
 
 use std::{ops::RangeInclusive, time::Duration};
 
-use crate::types::OffsetReset;
-
-/// Longer times are cut to this, so that adding one to an `Instant` cannot overflow.
-const LONGEST_TIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+use crate::types::{FOR_EVER, OffsetReset};
 
 /// The protocol carries sizes and counts as 32-bit numbers.
 pub(super) const INT_MAX: usize = i32::MAX as usize;
@@ -21,27 +18,30 @@ pub(crate) trait Format<T>: Sync {
     }
 }
 
-/// Milliseconds in a range. librdkafka allows fractions.
-pub(super) struct Millis(pub RangeInclusive<u64>);
+/// Milliseconds. librdkafka allows fractions.
+///
+/// No time is too long: Java users write `Long.MAX_VALUE` for "no limit", and builders are given `Duration::MAX`.
+pub(super) struct Millis {
+    least: u32,
+    /// What every longer time is cut to.
+    longest: Duration,
+}
 
-/// Any time that fits the protocol's 32 bits.
-pub(super) const TIME: Millis = Millis(0..=INT_MAX as u64);
-pub(super) const POSITIVE_TIME: Millis = Millis(1..=INT_MAX as u64);
-/// A time that never goes on the wire. Java users write `Long.MAX_VALUE` for "no limit".
-pub(super) const LONG_TIME: Millis = Millis(0..=i64::MAX as u64);
+pub(super) const TIME: Millis = Millis { least: 0, longest: FOR_EVER };
+pub(super) const POSITIVE_TIME: Millis = Millis { least: 1, ..TIME };
+/// A time that a broker is told, in the protocol's 32 bits.
+pub(super) const WIRE_TIME: Millis = Millis { least: 0, longest: Duration::from_millis(INT_MAX as u64) };
+pub(super) const POSITIVE_WIRE_TIME: Millis = Millis { least: 1, ..WIRE_TIME };
 
 impl Format<Duration> for Millis {
     fn parse(&self, text: &str) -> Option<Duration> {
         let millis: f64 = text.trim().parse().ok()?;
-        let valid = (*self.0.start() as f64..=*self.0.end() as f64).contains(&millis);
-        valid.then(|| Duration::from_micros((millis * 1000.0) as u64).min(LONGEST_TIME))
+        let valid = millis.is_finite() && millis >= self.least.into();
+        valid.then(|| Duration::from_micros((millis * 1000.0) as u64).min(self.longest))
     }
 
     fn allowed(&self) -> String {
-        match *self.0.end() > INT_MAX as u64 {
-            true => format!("milliseconds, {} or more", self.0.start()),
-            false => format!("milliseconds from {} to {}", self.0.start(), self.0.end()),
-        }
+        format!("milliseconds, {} or more", self.least)
     }
 }
 
@@ -51,7 +51,7 @@ pub(super) struct MillisOrNever(pub Millis, pub &'static str);
 impl Format<Duration> for MillisOrNever {
     fn parse(&self, text: &str) -> Option<Duration> {
         match [self.1, "0"].contains(&text.trim()) {
-            true => Some(Duration::from_millis(*self.0.0.end()).min(LONGEST_TIME)),
+            true => Some(self.0.longest),
             false => self.0.parse(text),
         }
     }
@@ -171,6 +171,23 @@ impl Format<Vec<String>> for List {
     }
 }
 
+/// A list that is never shown.
+pub(super) struct SecretList;
+
+impl Format<Vec<String>> for SecretList {
+    fn parse(&self, text: &str) -> Option<Vec<String>> {
+        List.parse(text)
+    }
+
+    fn allowed(&self) -> String {
+        format!("{}, which is never shown", List.allowed())
+    }
+
+    fn is_secret(&self) -> bool {
+        true
+    }
+}
+
 pub(super) struct Addresses;
 
 impl Format<Vec<(String, u16)>> for Addresses {
@@ -227,15 +244,17 @@ impl Format<OffsetReset> for Reset {
 fn iso_duration(text: &str) -> Option<Duration> {
     let text = text.strip_prefix('p').filter(|text| !text.is_empty() && !text.ends_with('t'))?;
     let (days, time) = text.split_once('t').unwrap_or((text, ""));
-    let mut seconds = 0.0;
+    let mut seconds = 0.0_f64;
     for (mut rest, units) in [(days, &[('d', 86400.0)][..]), (time, &[('h', 3600.0), ('m', 60.0), ('s', 1.0)])] {
         for &(unit, length) in units {
             if let Some((number, after)) = rest.split_once(unit) {
-                seconds += number.parse::<f64>().ok().filter(|number| *number >= 0.0)? * length;
+                seconds += number.parse::<f64>().ok().filter(|number| number.is_finite() && *number >= 0.0)? * length;
                 rest = after;
             }
         }
         rest.is_empty().then_some(())?;
     }
-    Duration::try_from_secs_f64(seconds).ok().map(|duration| duration.min(10 * LONGEST_TIME))
+    // An age that reaches back before 1970.
+    let oldest = 10 * FOR_EVER;
+    Some(Duration::from_secs_f64(seconds.min(oldest.as_secs_f64())))
 }

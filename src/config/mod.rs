@@ -6,6 +6,7 @@ pub(crate) mod jaas;
 pub(crate) mod keys;
 #[cfg(test)]
 mod page;
+mod redact;
 mod settings;
 mod sources;
 #[cfg(test)]
@@ -13,8 +14,11 @@ mod tests;
 
 use std::{any::Any, collections::BTreeMap, fmt, sync::Arc};
 
-pub(crate) use self::settings::{Settings, unsupported};
-pub(crate) use self::sources::read_file;
+pub(crate) use self::{
+    redact::redacted,
+    settings::{Settings, unsupported},
+    sources::read_file,
+};
 use crate::{
     error::{Error, ErrorKind, Result},
     types::Role,
@@ -75,6 +79,7 @@ pub(crate) fn invalid(message: impl fmt::Display) -> Error {
 
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_map().entries(self.values.iter().map(|(name, value)| (name, keys::shown(name, value)))).finish()
+        let shown = self.values.iter().map(|(name, value)| (redact::redacted_name(name), keys::shown(name, value)));
+        f.debug_map().entries(shown).finish()
     }
 }

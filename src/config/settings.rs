@@ -7,14 +7,12 @@ use super::{
     format::{Choice, Format, items},
     invalid,
     keys::{self, Key, Setting},
+    redact::{HIDDEN, redacted_name},
 };
 use crate::{
     error::{Error, ErrorKind, Recovery, Result},
     types::Role,
 };
-
-/// What Java's client logs in place of a secret.
-pub(super) const HIDDEN: &str = "[hidden]";
 
 /// Properties that are known to be valid. Cheap to clone. `get` parses, so keep its result off the hot path.
 #[derive(Clone, Debug)]
@@ -61,7 +59,7 @@ impl Settings {
         });
         tracing::info!(?role, settings = %effective.collect::<Vec<_>>().join(" "), "starting a Kafka client");
         let ignored = config.values.keys().filter(|name| keys::find(name).is_none() || !self.uses(name));
-        let ignored: Vec<_> = ignored.collect();
+        let ignored: Vec<_> = ignored.map(|name| redacted_name(name)).collect();
         if !ignored.is_empty() {
             tracing::warn!(?role, keys = ?ignored, "ignoring settings that have no effect here");
         }

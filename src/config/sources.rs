@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ffi::OsString, fs::File, io, io::Read, path::Pa
 
 use java_properties::{LineContent, PropertiesIter};
 
-use super::{Config, foreign, invalid, keys};
+use super::{Config, foreign, invalid, keys, redacted};
 use crate::error::Result;
 
 /// Many times a full bundle of the public certificate authorities.
@@ -20,8 +20,8 @@ impl Config {
     /// [`Config`](crate::ErrorKind::Config) if the file cannot be read, is over 4 MiB, or has a bad line.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let bytes =
-            read_file(path).map_err(|cause| invalid(format_args!("cannot read {}: {cause}", path.display())))?;
+        let unreadable = |cause| invalid(format_args!("cannot read {}: {cause}", redacted(&path.to_string_lossy())));
+        let bytes = read_file(path).map_err(unreadable)?;
         Self::from_properties(&encoding_rs::UTF_8.decode(&bytes).0).map_err(|error| error.context(path.display()))
     }
 

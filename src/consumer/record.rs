@@ -173,7 +173,7 @@ macro_rules! accessors {
                 self.origin().to_commit(self.offset().saturating_add(1), self.leader_epoch())
             }
 
-            /// Milliseconds since the Unix epoch; -1 if the producer gave no time.
+            /// Milliseconds since the Unix epoch; -1 if the producer gave no time, and in message format 0.
             #[inline]
             pub fn timestamp(&self) -> i64 {
                 let delta = if self.has_log_append_time() { 0 } else { self.view().timestamp_delta };
@@ -186,7 +186,7 @@ macro_rules! accessors {
                 self.origin().has_log_append_time
             }
 
-            /// The epoch of the leader that stored the record.
+            /// The epoch of the leader that stored the record. Message formats 0 and 1 have none.
             pub fn leader_epoch(&self) -> Option<i32> {
                 self.origin().leader_epoch
             }

@@ -1,9 +1,11 @@
 //! The one error type, and the facts that it carries.
 
+mod causes;
 mod code;
 
 use std::{any::Any, fmt, sync::Arc};
 
+pub(crate) use self::causes::deeper_causes;
 pub use self::code::ErrorCode;
 use crate::types::TopicPartition;
 
@@ -17,6 +19,10 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 ///
 /// The message is for people and may change between releases. Programs decide by [`kind`](Self::kind),
 /// [`recovery`](Self::recovery) and [`code`](Self::code).
+///
+/// When the application's own code has failed, `{}` ends with that error's message, and `{:#}` and `{:?}` go on with
+/// the whole chain of its causes. [`source`](std::error::Error::source) gives that error, to downcast. One that is only
+/// words, as a string and the outside of an `anyhow` chain are, is passed over, so that a report says them once.
 #[derive(Clone)]
 pub struct Error(Arc<Facts>);
 
@@ -24,6 +30,8 @@ pub struct Error(Arc<Facts>);
 struct Facts {
     kind: ErrorKind,
     message: String,
+    /// The message with every cause, if the source has causes that `message` leaves out.
+    full_message: Option<String>,
     recovery: Recovery,
     code: Option<ErrorCode>,
     may_have_been_written: bool,
@@ -31,6 +39,8 @@ struct Facts {
     partition: Option<TopicPartition>,
     offset: Option<i64>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    /// Whether `source` has nothing to give but the words that are in `message`.
+    source_is_only_words: bool,
     details: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -141,6 +151,7 @@ impl Error {
         Self(Arc::new(Facts {
             kind,
             message: message.to_string(),
+            full_message: None,
             recovery,
             code: None,
             may_have_been_written: false,
@@ -148,6 +159,7 @@ impl Error {
             partition: None,
             offset: None,
             source: None,
+            source_is_only_words: false,
             details: Vec::new(),
         }))
     }
@@ -175,14 +187,21 @@ impl Error {
         self
     }
 
+    fn reword(self, change: impl Fn(&str) -> String) -> Self {
+        self.edit(|facts| {
+            facts.message = change(&facts.message);
+            facts.full_message = facts.full_message.as_deref().map(change);
+        })
+    }
+
     /// Puts `context` in front of the message, and keeps every fact.
     pub(crate) fn context(self, context: impl fmt::Display) -> Self {
-        self.edit(|facts| facts.message = format!("{context}: {}", facts.message))
+        self.reword(|message| format!("{context}: {message}"))
     }
 
     /// Adds a sentence, such as the remedy, after the message.
     pub(crate) fn advice(self, sentence: impl fmt::Display) -> Self {
-        self.edit(|facts| facts.message = format!("{}. {sentence}", facts.message.trim_end_matches('.')))
+        self.reword(|message| format!("{}. {sentence}", message.trim_end_matches('.')))
     }
 
     pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
@@ -214,8 +233,15 @@ impl Error {
         self.edit(|facts| facts.offset = Some(offset))
     }
 
+    /// For an error whose message ends with that of `source`.
     pub(crate) fn with_source(self, source: impl Into<BoxError>) -> Self {
-        self.edit(|facts| facts.source = Some(source.into().into()))
+        let source = source.into();
+        let deeper = deeper_causes(&*source);
+        self.edit(|facts| {
+            facts.full_message = (!deeper.is_empty()).then(|| format!("{}{deeper}", facts.message));
+            facts.source_is_only_words = causes::is_only_words(&*source);
+            facts.source = Some(source.into());
+        })
     }
 
     /// Attaches a report whose type belongs to a higher layer, which gives `Error` the getter for it.
@@ -235,7 +261,11 @@ impl Error {
 impl fmt::Display for Error {
     /// Messages quote names that others chose, so control characters are escaped here, once for all.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.message.chars().try_for_each(|c| match c.is_control() && c != '\n' {
+        let message = match &self.0.full_message {
+            Some(full) if f.alternate() => full,
+            _ => &self.0.message,
+        };
+        message.chars().try_for_each(|c| match c.is_control() && c != '\n' {
             true => write!(f, "{}", c.escape_default()),
             false => write!(f, "{c}"),
         })
@@ -245,13 +275,14 @@ impl fmt::Display for Error {
 impl fmt::Debug for Error {
     /// This is what `main` prints when it returns the error, so it stays readable.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {self}", self.0.kind)
+        write!(f, "{:?}: {self:#}", self.0.kind)
     }
 }
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.source.as_deref().map(|source| source as _)
+        let source = self.0.source.as_deref()?;
+        if self.0.source_is_only_words { source.source() } else { Some(source) }
     }
 }
 

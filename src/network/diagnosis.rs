@@ -1,9 +1,12 @@
 //! The report on each address of a cluster: where it came from, how far a connection got, and why.
 
+mod identity;
+
 use std::{
     collections::BTreeMap,
     fmt,
-    sync::{Arc, Mutex},
+    ops::RangeInclusive,
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use futures_util::future::join_all;
@@ -21,7 +24,13 @@ use crate::{
 /// When a large cluster is down, a few addresses tell the story. The diagnosis has them all.
 const FAILURES_IN_A_MESSAGE: usize = 5;
 
+/// Those in which a client asks for metadata.
+const METADATA_VERSIONS: RangeInclusive<i16> = 4..=i16::MAX;
+
 /// Tries each bootstrap address once, and then each address that the cluster advertises.
+///
+/// An advertised address must also lead to its own broker. Brokers before Kafka 4.4 tell that only to a client that
+/// may describe the cluster's settings.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> ottla::Result<()> {
@@ -55,6 +64,9 @@ pub async fn diagnose(config: &Config) -> Result<Diagnosis> {
         advertised.sort_by_key(|peer| peer.node);
         cluster_id = reply.cluster_id.filter(|_| context.check_cluster);
     }
+    if let Some(id) = &cluster_id {
+        context.addresses.diagnosed_cluster.get_or_init(|| id.clone());
+    }
     replies.extend(join_all(advertised.iter().map(|peer| visit(&context, peer))).await);
 
     let attempts = bootstrap.iter().chain(&advertised).zip(replies).map(|(peer, reply)| {
@@ -70,11 +82,20 @@ pub async fn diagnose(config: &Config) -> Result<Diagnosis> {
 async fn visit(context: &Arc<Context>, peer: &Peer) -> Result<MetadataResponse, Failure> {
     let request = MetadataRequest { topics: Some(Vec::new()), ..Default::default() };
     let connection = Connection::open(context.clone(), peer.clone(), None);
-    let reply = connection.call(&request, SendOptions::versions(4..=i16::MAX)).await.map_err(|error| {
+    let failure_of = |error: Error| {
         let known = error.diagnosis().and_then(|diagnosis| diagnosis.failures().next().cloned());
         known.unwrap_or_else(|| symptoms::other(Stage::Metadata, error))
-    })?;
-    super::refresh::check(context, &reply).map(|()| reply)
+    };
+    let versions = connection.ready().await.map_err(failure_of)?;
+    if versions.best_within::<MetadataRequest>(&METADATA_VERSIONS).is_none() {
+        return Err(symptoms::lacks_api(versions.explain_lack::<MetadataRequest>(&METADATA_VERSIONS)));
+    }
+    let reply = connection.call(&request, SendOptions::versions(METADATA_VERSIONS)).await.map_err(failure_of)?;
+    super::refresh::check(context, &reply)?;
+    if peer.node >= 0 && context.check_cluster {
+        identity::check(&connection, &versions, peer.node).await?;
+    }
+    Ok(reply)
 }
 
 /// How connecting to each address went. It comes from [`diagnose`], and from [`Error::diagnosis`].
@@ -204,7 +225,7 @@ impl Context {
 
     fn attempt(&self, peer: &Peer, failure: Option<Failure>) -> Attempt {
         let address = peer.address.to_string();
-        let known = lock(&self.addresses.0).get(&address).cloned().unwrap_or_default();
+        let known = lock(&self.addresses.histories).get(&address).cloned().unwrap_or_default();
         let failure = failure.map(|failure| match failure.problem {
             Problem::UnresolvedName | Problem::Refused | Problem::NoAnswer if peer.node >= 0 && !known.reached => {
                 symptoms::badly_advertised(failure)
@@ -224,7 +245,11 @@ impl Context {
 
 /// What tells a broker that is down from an address that was never right.
 #[derive(Default)]
-pub(super) struct AddressBook(Mutex<BTreeMap<String, History>>);
+pub(super) struct AddressBook {
+    histories: Mutex<BTreeMap<String, History>>,
+    /// The cluster that [`diagnose`] has met. It keeps no metadata, from which a client's handshake takes the id.
+    diagnosed_cluster: OnceLock<String>,
+}
 
 #[derive(Clone, Default)]
 struct History {
@@ -233,12 +258,16 @@ struct History {
 }
 
 impl AddressBook {
+    pub(super) fn diagnosed_cluster(&self) -> Option<String> {
+        self.diagnosed_cluster.get().cloned()
+    }
+
     pub(super) fn note_reached(&self, address: &Address) {
-        lock(&self.0).entry(address.to_string()).or_default().reached = true;
+        lock(&self.histories).entry(address.to_string()).or_default().reached = true;
     }
 
     pub(super) fn note_advertised(&self, reply: &MetadataResponse, informant: &Address) {
-        let mut book = lock(&self.0);
+        let mut book = lock(&self.histories);
         for broker in &reply.brokers {
             let history = book.entry(Address::new(broker.host.clone(), broker.port).to_string()).or_default();
             history.advertised_by.get_or_insert_with(|| informant.to_string());

@@ -136,7 +136,8 @@ impl<'a> Handshake<'a> {
     async fn negotiate(&self, socket: &mut Socket, offer: i16) -> Result<Versions, Failure> {
         let (context, peer) = (self.context, self.peer);
         let cluster_id =
-            context.refresher.snapshot().cluster_id.clone().filter(|_| context.check_cluster && peer.node >= 0);
+            context.refresher.snapshot().cluster_id.clone().or_else(|| context.addresses.diagnosed_cluster());
+        let cluster_id = cluster_id.filter(|_| context.check_cluster && peer.node >= 0);
         let request = ApiVersionsRequest {
             client_software_name: env!("CARGO_PKG_NAME").into(),
             client_software_version: env!("CARGO_PKG_VERSION").into(),

@@ -9,6 +9,7 @@ use crate::{
 };
 
 const CHECK_PORT: &str = "Check that the port is that of a broker's listener for clients";
+const ROUTES: &str = "advertised.listeners, and that any proxy or port forwarding leads each address to its own broker";
 const SEE_LOG: &str = "The broker's log may say more";
 
 pub(super) fn unresolved(cause: impl Display) -> Failure {
@@ -110,11 +111,21 @@ pub(super) fn other_cluster(theirs: &str, ours: &str) -> Failure {
     Failure::new(Stage::Metadata, Problem::WrongCluster, cause, remedy).with_code(ErrorCode::INCONSISTENT_CLUSTER_ID)
 }
 
+pub(super) fn other_broker(theirs: i32, expected: i32) -> Failure {
+    let cause = format_args!("the address leads to broker {theirs}, and not to broker {expected}");
+    Failure::new(Stage::Metadata, Problem::WrongCluster, cause, format!("Check {ROUTES}"))
+}
+
+pub(super) fn lacks_api(cause: String) -> Failure {
+    let remedy = "Check the broker's release, and any proxy in between";
+    Failure::new(Stage::Metadata, Problem::Other, cause, remedy)
+}
+
 pub(super) fn refusal(stage: Stage, code: ErrorCode) -> Failure {
     let failure = match code {
         ErrorCode::REBOOTSTRAP_REQUIRED => {
             let cause = format_args!("the address now belongs to another broker or cluster ({code})");
-            Failure::new(stage, Problem::WrongCluster, cause, "If this lasts, check advertised.listeners")
+            Failure::new(stage, Problem::WrongCluster, cause, format!("If this lasts, check {ROUTES}"))
         }
         _ => other(stage, format_args!("refused ({code})")),
     };

@@ -4,6 +4,9 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use crate::protocol::{Request, messages::*};
 
+/// The oldest release of Apache Kafka that this crate supports.
+const OLDEST_RELEASE: &str = "2.1";
+
 /// What a broker offers.
 #[derive(Debug, Default)]
 pub(crate) struct Versions {
@@ -35,6 +38,29 @@ impl Versions {
         ranges.iter().all(|range| range.contains(&highest)).then_some(highest)
     }
 
+    /// Why [`best_within`](Self::best_within) has no version.
+    pub(super) fn explain_lack<R: Request>(&self, wanted: &RangeInclusive<i16>) -> String {
+        let (oldest, newest) = (*wanted.start().max(R::VERSIONS.start()), *wanted.end().min(R::VERSIONS.end()));
+        let (name, release) = (R::NAME, first_release::<R>(oldest));
+        let lack = match self.apis.get(&R::API_KEY).map(|offered| (*offered.start(), *offered.end())) {
+            None => format!("the broker does not offer {name}"),
+            Some((first, last)) => {
+                let lack = format!("the broker offers {name} in versions {first} to {last}");
+                if first > newest {
+                    return format!("{lack}, and this client can send this one only up to version {newest}");
+                }
+                format!("{lack}, and not in version {oldest}")
+            }
+        };
+        if release == OLDEST_RELEASE {
+            format!(
+                "{lack}, though Apache Kafka does in every supported release. A proxy or another service may leave it out"
+            )
+        } else {
+            format!("{lack}, which needs Kafka {release} or later")
+        }
+    }
+
     /// The level at which the cluster has turned on a feature such as `transaction.version`; 0 if it has not.
     pub(crate) fn feature_level(&self, name: &str) -> i16 {
         self.features.get(name).copied().unwrap_or(0)
@@ -49,6 +75,6 @@ pub(super) fn first_release<R: Request>(version: i16) -> &'static str {
         (InitProducerIdRequest::API_KEY | TxnOffsetCommitRequest::API_KEY, 3..) => "2.5",
         (OffsetDeleteRequest::API_KEY, _) | (CreateTopicsRequest::API_KEY, 4..) => "2.4",
         (JoinGroupRequest::API_KEY, 5..) => "2.3",
-        _ => "2.1",
+        _ => OLDEST_RELEASE,
     }
 }

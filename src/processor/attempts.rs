@@ -82,7 +82,7 @@ where
             if !failure.retriable {
                 break;
             }
-            tracing::warn!(error = %failure.error, "the handler will be tried again");
+            tracing::warn!(error = %format_args!("{:#}", failure.error), "the handler will be tried again");
             lock(&self.vitals.counts).retries += 1;
             runtime::sleep(self.policy.backoff.wait(earlier, self.runtime.random())).await;
             match self.attempt(records).await {
@@ -117,16 +117,16 @@ where
     async fn give_up(&self, record: &OwnedRecord, error: Error) -> Result<()> {
         match (&self.policy.on_failure, &self.producer) {
             (OnFailure::Skip, _) => {
-                tracing::error!(%error, "the record is skipped");
+                tracing::error!(error = %format_args!("{error:#}"), "the record is skipped");
                 lock(&self.vitals.counts).skipped += 1;
             }
             // A dead letter that fails in turn would go round for ever.
             (OnFailure::DeadLetter(topic), Some(producer)) if topic != record.topic() => {
                 self.write_dead_letter(producer, topic, record, &error).await.map_err(|refusal| {
-                    let context = format!("{error}, and its dead letter cannot be written to {topic}");
+                    let context = format!("{error:#}, and its dead letter cannot be written to {topic}");
                     refusal.context(context).with_partition(record.topic_partition()).with_offset(record.offset())
                 })?;
-                tracing::warn!(%error, topic, "the record went to the dead-letter topic");
+                tracing::warn!(error = %format_args!("{error:#}"), topic, "the record went to the dead-letter topic");
                 lock(&self.vitals.counts).dead_letters += 1;
             }
             _ => return Err(error),
@@ -148,12 +148,25 @@ where
             ("ottla.dead-letter.offset", record.offset().to_string()),
             ("ottla.dead-letter.timestamp", record.timestamp().to_string()),
             ("ottla.dead-letter.group", self.group.clone()),
-            ("ottla.dead-letter.error", error.to_string().chars().take(MAX_ERROR_HEADER_CHARS).collect()),
+            ("ottla.dead-letter.error", error_header(error)),
         ];
         let letter = Record::from_parts(record.key(), record.value()).headers(Vec::from_iter(record.headers()));
         let letter = origin.iter().fold(letter, |letter, (name, text)| letter.header(name, text));
         producer.send(topic, letter).await?.await.map(drop)
     }
+}
+
+/// The whole chain of causes. A long one loses its middle, since its start names the record and its end the root cause.
+fn error_header(error: &Error) -> String {
+    const GAP: &str = " ... ";
+    let text = format!("{error:#}");
+    let length = text.chars().count();
+    if length <= MAX_ERROR_HEADER_CHARS {
+        return text;
+    }
+    let head = MAX_ERROR_HEADER_CHARS / 2;
+    let tail = MAX_ERROR_HEADER_CHARS - head - GAP.len();
+    text.chars().take(head).chain(GAP.chars()).chain(text.chars().skip(length - tail)).collect()
 }
 
 struct HandlerOf<'a>(&'a [OwnedRecord]);

@@ -25,6 +25,8 @@ pub enum Acks {
 }
 
 /// Makes a [`Producer`]. Each setter overrides the [`Config`]; values are checked by `build` or `connect`.
+///
+/// Any time may be `Duration::MAX`, for no limit.
 #[derive(Clone)]
 #[must_use]
 pub struct ProducerBuilder {
@@ -140,6 +142,7 @@ impl ProducerBuilder {
     }
 
     /// `transaction.timeout.ms`: the broker aborts a transaction that is open for longer, prepared or not.
+    /// It refuses a time over its `transaction.max.timeout.ms`.
     pub fn transaction_timeout(self, timeout: Duration) -> Self {
         self.set(keys::TRANSACTION_TIMEOUT_MS.name(), timeout.as_millis())
     }

@@ -103,7 +103,8 @@ fn idempotence(settings: &Settings) -> Result<bool> {
 fn delivery_timeout(settings: &Settings) -> Result<Duration> {
     let given = settings.get(keys::DELIVERY_TIMEOUT_MS);
     let (linger, request) = (settings.get(keys::LINGER_MS), settings.get(keys::REQUEST_TIMEOUT_MS));
-    if given >= linger + request {
+    // Java caps the sum in the same way, so that every one of these times may be the longest.
+    if given >= (linger + request).min(Duration::from_millis(i32::MAX as u64)) {
         return Ok(given);
     }
     let [given_ms, linger_ms, request_ms] = [given, linger, request].map(|time| time.as_millis());

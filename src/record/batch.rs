@@ -27,7 +27,7 @@ pub(super) mod at {
 }
 
 pub(super) const MAGIC: u8 = 2;
-const CODEC_MASK: u8 = 0x07;
+pub(super) const CODEC_MASK: u8 = 0x07;
 pub(super) const LOG_APPEND_TIME: u8 = 0x08;
 const TRANSACTIONAL: u8 = 0x10;
 pub(super) const CONTROL: u8 = 0x20;
@@ -47,6 +47,8 @@ pub(crate) enum ControlType {
 
 impl Batch {
     /// Splits the first batch off `log`. `None` if `log` ends before that batch does, which leaves `log` as it was.
+    ///
+    /// A fetched log may have older formats too, and is for [`LogEntry`](super::LogEntry).
     pub(crate) fn split_from(log: &mut Bytes) -> Result<Option<Self>> {
         let Some(start) = log.first_chunk::<{ at::MAGIC + 1 }>() else { return Ok(None) };
         let offset = i64::from_be_bytes(field(start, at::BASE_OFFSET));
@@ -56,7 +58,7 @@ impl Batch {
         match start[at::MAGIC] {
             MAGIC if size >= BATCH_HEADER_LEN => Ok((size <= log.len()).then(|| Self(log.split_to(size)))),
             old @ (0 | 1) if size >= start.len() => {
-                refuse(ErrorKind::Unsupported, format!("the batch has message format {old}, from before Kafka 0.11"))
+                refuse(ErrorKind::Unsupported, format!("the batch has message format {old}, where it must have 2"))
             }
             0..=MAGIC => refuse(ErrorKind::Corrupt, format!("the batch claims a length of {length} bytes")),
             other => refuse(ErrorKind::Corrupt, format!("the batch has the unknown magic byte {other}")),

@@ -63,22 +63,34 @@ impl BatchBuilder {
         }
     }
 
+    /// Appends a record that already has its offset, and grows as needed. The caller sets the header's last offset.
+    pub(super) fn append_at(&mut self, offset_delta: i32, record: &RecordParts<'_>) {
+        while self.try_append_at(offset_delta, record).is_none() {
+            self.set_capacity(self.size_with(record).max(self.capacity() + 1).next_power_of_two());
+        }
+    }
+
     /// Appends and returns the record's index, if the capacity allows.
     #[inline]
     pub(crate) fn try_append(&mut self, record: &RecordParts<'_>) -> Option<u32> {
+        self.try_append_at(self.count, record)
+    }
+
+    #[inline(always)]
+    fn try_append_at(&mut self, offset_delta: i32, record: &RecordParts<'_>) -> Option<u32> {
         let index = self.count;
         if index == 0 {
             (self.base_timestamp, self.max_timestamp) = (record.timestamp, record.timestamp);
         }
         let timestamp_delta = record.timestamp.wrapping_sub(self.base_timestamp);
-        let body_len = record.body_len(timestamp_delta, index);
+        let body_len = record.body_len(timestamp_delta, offset_delta);
         let size = with_prefix(body_len);
         let out = self.buffer.room(0).get_mut(..size)?;
 
         let mut at = varint::put(out, 0, body_len as i64);
         out[at] = 0;
         at = varint::put(out, at + 1, timestamp_delta);
-        at = varint::put(out, at, index.into());
+        at = varint::put(out, at, offset_delta.into());
         at = varint::put_field(out, at, record.key);
         at = varint::put_field(out, at, record.value);
         at = varint::put(out, at, record.headers.len() as i64);

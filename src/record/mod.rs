@@ -1,4 +1,6 @@
-//! Record batches in Kafka's format 2: building, reading, checksums and codecs. No I/O and no clock.
+//! Record batches: building, reading, checksums and codecs. No I/O and no clock.
+//!
+//! Format 2 is written and read. Formats 0 and 1 are only read, in [`legacy`].
 
 mod batch;
 #[cfg(any(test, feature = "testing"))]
@@ -6,17 +8,23 @@ mod broker;
 mod buffer;
 mod builder;
 mod codec;
+mod entry;
 mod header;
+mod legacy;
 #[cfg(test)]
 mod tests;
 mod varint;
 mod view;
 
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::legacy::forge::ForgedMessage;
 pub(crate) use self::{
     batch::{BATCH_HEADER_LEN, Batch, ControlType, Stamp, sequence_after},
     buffer::BufferPool,
     builder::{BatchBuilder, RecordParts, SealedBatch},
     codec::{Compressor, Decompressor},
+    entry::LogEntry,
+    legacy::{MessageSet, Upconverter},
     view::{RecordView, split_record},
 };
 pub use self::{

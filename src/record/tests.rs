@@ -80,7 +80,7 @@ fn a_batch_cut_at_any_byte_is_no_batch_and_no_error() {
 }
 
 #[test]
-fn a_bad_length_an_old_format_and_a_flipped_bit_are_errors_at_their_offset() {
+fn a_bad_length_an_old_magic_byte_and_a_flipped_bit_are_errors_at_their_offset() {
     let good = build(&[valued(b"value")], Compression::None).placed(42, 0, None);
     let failure = |change: fn(&mut [u8])| {
         let mut bytes = good.bytes().to_vec();

@@ -2,11 +2,14 @@
 
 #[cfg(feature = "cli")]
 mod command;
+mod doctor;
+mod for_ever;
 mod lag;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod offsets;
 mod offsets_topic;
+mod old_formats;
 mod topics;
 
 use std::time::UNIX_EPOCH;

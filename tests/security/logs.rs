@@ -7,7 +7,7 @@ use support::Result;
 use tracing::{Dispatch, subscriber::NoSubscriber};
 
 /// What is logged on this thread during `work`.
-async fn logged(work: impl Future<Output = Result>) -> Result<String> {
+pub async fn logged(work: impl Future<Output = Result>) -> Result<String> {
     // With one dispatcher alone, tracing lets a thread that has none turn an event off for all.
     let _second = Dispatch::new(NoSubscriber::new());
     let file = tempfile::NamedTempFile::new()?;

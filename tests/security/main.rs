@@ -1,10 +1,12 @@
 //! TLS, SASL and the diagnosis of failed connections, against one Apache broker with a listener for each case.
 
+mod causes;
 mod certificates;
 mod diagnosis;
 mod logs;
 mod oauth;
 mod sasl;
+mod secrets;
 mod secured;
 mod tls;
 

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use crate::{
     error::Result,
     protocol::messages::fetch_response::AbortedTransaction,
-    record::{Batch, ControlType, Decompressor, split_record},
+    record::{Batch, ControlType, Decompressor, LogEntry, split_record},
 };
 
 /// A bound on one batch after decompression, far above what brokers accept before it.
@@ -34,8 +34,16 @@ impl Scan {
     /// Takes in what a fetch from `position` gave.
     pub(super) fn advance(&mut self, mut log: Bytes, mut aborted: Vec<AbortedTransaction>) -> Result<()> {
         while !self.is_done()
-            && let Some(batch) = Batch::split_from(&mut log)?
+            && let Some(entry) = LogEntry::split_from(&mut log)?
         {
+            let batch = match entry {
+                LogEntry::Batch(batch) => batch,
+                // The first converted batch starts with the first unread record, if the set has one.
+                LogEntry::Legacy(set) => {
+                    let mut messages = set.open(self.position, &mut Decompressor::default(), MAX_BATCH_BYTES)?;
+                    messages.next_batch(self.position, true)?
+                }
+            };
             batch.check_crc()?;
             let stamp = batch.stamp();
             let covers = |transaction: &AbortedTransaction| {

@@ -13,7 +13,7 @@ mod topics;
 
 use std::{iter, path::PathBuf, process};
 
-use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
 use ottla::{BoxError, Config, admin::Admin};
 
 use self::{
@@ -63,8 +63,8 @@ struct Connection {
     #[arg(long, value_name = "FILE")]
     command_config: Option<PathBuf>,
     /// A client setting, which overrides the file
-    #[arg(short = 'X', value_name = "KEY=VALUE", value_parser = key_and_value)]
-    settings: Vec<(String, String)>,
+    #[arg(short = 'X', value_name = "KEY=VALUE")]
+    settings: Vec<String>,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -110,8 +110,13 @@ fn config(matches: &ArgMatches) -> Result<Config> {
     let file = flags.iter().filter_map(|level| level.command_config.as_ref()).next_back();
     let mut config = file.map(Config::from_file).transpose()?.unwrap_or_default();
     for Connection { bootstrap_server, settings, .. } in flags {
-        let servers = bootstrap_server.map(|servers| ("bootstrap.servers".to_owned(), servers));
-        config = settings.into_iter().chain(servers).fold(config, |config, (key, value)| config.set(key, value));
+        for setting in &settings {
+            let (key, value) = split_setting(setting);
+            config = config.set(key, value);
+        }
+        if let Some(servers) = bootstrap_server {
+            config = config.set("bootstrap.servers", servers);
+        }
     }
     if config.get("bootstrap.servers").is_none() {
         return Err(
@@ -123,6 +128,12 @@ fn config(matches: &ArgMatches) -> Result<Config> {
 
 fn with_default(config: Config, key: &str, value: impl ToString) -> Config {
     if config.get(key).is_some() { config } else { config.set(key, value) }
+}
+
+/// Clap's own parsers quote what they refuse, and a client's setting may be a secret.
+fn split_setting(text: &str) -> (&str, &str) {
+    let malformed = || Cli::command().error(ErrorKind::InvalidValue, "-X expects KEY=VALUE").exit();
+    text.split_once('=').unwrap_or_else(malformed)
 }
 
 fn key_and_value(text: &str) -> Result<(String, String)> {

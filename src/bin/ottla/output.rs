@@ -105,7 +105,8 @@ impl Output {
 
 /// Writes to standard error, which may be closed too.
 pub fn complain(message: &impl Display) {
-    let lines: Vec<_> = message.to_string().split('\n').map(escaped).collect();
+    // The alternate form of an `ottla::Error` has every cause.
+    let lines: Vec<_> = format!("{message:#}").split('\n').map(escaped).collect();
     let _ = writeln!(io::stderr(), "ottla: {}", lines.join("\n  "));
 }
 

@@ -88,7 +88,7 @@ impl Produce {
                 break;
             }
             let record = self.record(&line).ok_or_else(|| format!("line {number} has no key separator"))?;
-            drop(producer.send(&self.topic, record).await.map_err(|error| format!("line {number}: {error}"))?);
+            drop(producer.send(&self.topic, record).await.map_err(|error| format!("line {number}: {error:#}"))?);
         }
         Ok(())
     }

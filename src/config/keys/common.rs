@@ -15,23 +15,23 @@ keys! {
     CLIENT_DNS_LOOKUP: &'static str = "client.dns.lookup",
         Choice(&["use_all_dns_ips default", "resolve_canonical_bootstrap_servers_only"]), "use_all_dns_ips",
         "Every address of a name is tried under either value. Canonical names matter only to Kerberos.";
-    REQUEST_TIMEOUT_MS: Duration = "request.timeout.ms", POSITIVE_TIME, "30000",
+    REQUEST_TIMEOUT_MS: Duration = "request.timeout.ms", POSITIVE_WIRE_TIME, "30000",
         "How long to wait for one reply before closing the connection.";
     DEFAULT_API_TIMEOUT_MS: Duration = "default.api.timeout.ms", TIME, "60000",
         "The deadline of a call that has no other, with all its retries.";
-    RETRY_BACKOFF_MS: Duration = "retry.backoff.ms", LONG_TIME, "100",
+    RETRY_BACKOFF_MS: Duration = "retry.backoff.ms", TIME, "100",
         "The first pause before a failed request is repeated. It doubles each time.";
-    RETRY_BACKOFF_MAX_MS: Duration = "retry.backoff.max.ms", LONG_TIME, "1000",
+    RETRY_BACKOFF_MAX_MS: Duration = "retry.backoff.max.ms", TIME, "1000",
         "The longest pause before a failed request is repeated.";
-    RECONNECT_BACKOFF_MS: Duration = "reconnect.backoff.ms", LONG_TIME, "50",
+    RECONNECT_BACKOFF_MS: Duration = "reconnect.backoff.ms", TIME, "50",
         "The first pause before connecting to a broker again. It doubles each time.";
-    RECONNECT_BACKOFF_MAX_MS: Duration = "reconnect.backoff.max.ms", LONG_TIME, "1000",
+    RECONNECT_BACKOFF_MAX_MS: Duration = "reconnect.backoff.max.ms", TIME, "1000",
         "The longest pause before connecting to a broker again.";
     SOCKET_CONNECTION_SETUP_TIMEOUT_MS: Duration = "socket.connection.setup.timeout.ms", POSITIVE_TIME, "10000",
         "How long the first attempt to connect may take. It doubles after each failure.";
     SOCKET_CONNECTION_SETUP_TIMEOUT_MAX_MS: Duration = "socket.connection.setup.timeout.max.ms", POSITIVE_TIME, "30000",
         "The longest that one attempt to connect may take.";
-    CONNECTIONS_MAX_IDLE_MS: Duration = "connections.max.idle.ms", MillisOrNever(LONG_TIME, "-1"), "210000",
+    CONNECTIONS_MAX_IDLE_MS: Duration = "connections.max.idle.ms", MillisOrNever(TIME, "-1"), "210000",
         "An unused connection is closed after this time."
         differs "Java waits 9 minutes, and some cloud load balancers silently drop a connection after 4.";
     SEND_BUFFER_BYTES: Option<usize> = "send.buffer.bytes" | "socket.send.buffer.bytes", SocketBuffer, "-1",
@@ -43,7 +43,7 @@ keys! {
     RECEIVE_MESSAGE_MAX_BYTES: usize = "receive.message.max.bytes", Number(1000..=INT_MAX), "100000000",
         "The largest reply that is read from a broker."
         differs "Java has no limit, so a port that is not Kafka can exhaust its memory.";
-    METADATA_MAX_AGE_MS: Duration = "metadata.max.age.ms", LONG_TIME, "300000",
+    METADATA_MAX_AGE_MS: Duration = "metadata.max.age.ms", TIME, "300000",
         "Metadata is refreshed this often, to notice new brokers, topics and partitions.";
     METADATA_RECOVERY_STRATEGY: &'static str = "metadata.recovery.strategy", Choice(&["rebootstrap", "none"]), "rebootstrap",
         "Whether to go back to the bootstrap list when no known broker answers.";

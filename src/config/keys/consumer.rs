@@ -21,13 +21,13 @@ keys! {
         "The broker's assignor to ask for under the `consumer` protocol.";
     PARTITION_ASSIGNMENT_STRATEGY: Vec<&'static str> = "partition.assignment.strategy", Choices(ASSIGNORS),
         "range,cooperative-sticky", "The classic protocol's assignors, best first. Java's class names are understood.";
-    SESSION_TIMEOUT_MS: Duration = "session.timeout.ms", POSITIVE_TIME, "45000",
+    SESSION_TIMEOUT_MS: Duration = "session.timeout.ms", POSITIVE_WIRE_TIME, "45000",
         "A classic member that sends no heartbeat for this long is removed.";
     HEARTBEAT_INTERVAL_MS: Duration = "heartbeat.interval.ms", POSITIVE_TIME, "3000",
         "How often a classic member sends a heartbeat.";
     MAX_POLL_INTERVAL_MS: Duration = "max.poll.interval.ms", POSITIVE_TIME, "300000",
         "A member leaves the group when the application stays away from `poll` for this long.";
-    REBALANCE_TIMEOUT_MS: Duration = "rebalance.timeout.ms", TIME, "0",
+    REBALANCE_TIMEOUT_MS: Duration = "rebalance.timeout.ms", WIRE_TIME, "0",
         "How long the group waits for this member to give partitions up. With 0 it is `max.poll.interval.ms`, plus the drain if acks are on.";
     MAX_POLL_RECORDS: usize = "max.poll.records", Number(1..=INT_MAX), "500", "The most records that one poll returns.";
     ENABLE_AUTO_COMMIT: bool = "enable.auto.commit" | "auto.commit.enable", Flag, "true",
@@ -41,22 +41,22 @@ keys! {
         "Whether records of open and aborted transactions are read.";
     FETCH_MIN_BYTES: usize = "fetch.min.bytes", Number(0..=INT_MAX), "1",
         "The bytes that a broker waits for before it answers a fetch.";
-    FETCH_MAX_WAIT_MS: Duration = "fetch.max.wait.ms" | "fetch.wait.max.ms", TIME, "500", "How long it waits for them.";
+    FETCH_MAX_WAIT_MS: Duration = "fetch.max.wait.ms" | "fetch.wait.max.ms", WIRE_TIME, "500", "How long it waits for them.";
     FETCH_MAX_BYTES: usize = "fetch.max.bytes", Number(0..=INT_MAX), "52428800",
         "The most bytes in one fetch. A larger first batch is still returned.";
     MAX_PARTITION_FETCH_BYTES: usize = "max.partition.fetch.bytes" | "fetch.message.max.bytes", Number(0..=INT_MAX),
         "1048576", "The most bytes of one partition in one fetch. A larger first batch is still returned.";
     FETCH_BUFFER_BYTES: usize = "fetch.buffer.bytes", Number(1024..=INT_MAX), "16777216",
-        "The memory for fetches in flight and records not yet handed out, over all partitions. One larger batch still gets through.";
+        "The memory for fetches in flight and replies not yet handed out, over all partitions, by their size as fetched. One larger batch still gets through. The one batch that is decompressed at a time comes on top.";
     MAX_DECOMPRESSED_BATCH_BYTES: usize = "max.decompressed.batch.bytes", Number(1..=INT_MAX), "134217728",
-        "A batch that decompresses to more than this is an error.";
+        "A batch that decompresses to more than this is an error. A batch's buffer may take twice its size, and three times while it grows.";
     ACK_MAX_UNFINISHED_RECORDS: usize = "ack.max.unfinished.records", Number(1..=INT_MAX), "10000",
         "With acks on: the most records handed out from each partition's first unfinished one on, summed.";
     ACK_MAX_UNFINISHED_BYTES: usize = "ack.max.unfinished.bytes", Number(1..=usize::MAX), "67108864",
         "The same cap in bytes. The record that passes it is still handed out.";
     ACK_DRAIN_TIMEOUT_MS: Duration = "ack.drain.timeout.ms", TIME, "30000",
         "With acks on: how long a revoke or `close` waits for the open ones.";
-    CHECK_CRCS: bool = "check.crcs", Flag, "true", "Whether each batch's checksum is verified.";
+    CHECK_CRCS: bool = "check.crcs", Flag, "true", "Whether each batch's checksum is verified. In message formats 0 and 1 it is each record's.";
     ALLOW_AUTO_CREATE_TOPICS: bool = "allow.auto.create.topics", Flag, "true",
         "Whether subscribing to a missing topic may create it, if the broker allows that.";
     EXCLUDE_INTERNAL_TOPICS: bool = "exclude.internal.topics", Flag, "true",

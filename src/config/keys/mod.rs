@@ -27,8 +27,13 @@ pub(super) mod consumer;
 pub(super) mod producer;
 pub(super) mod security;
 
+use std::borrow::Cow;
+
 pub(crate) use self::{common::*, consumer::*, producer::*, security::*};
-use super::format::Format;
+use super::{
+    format::Format,
+    redact::{HIDDEN, redacted},
+};
 
 /// A setting whose value is a `T`.
 pub(crate) struct Key<T: 'static> {
@@ -101,6 +106,6 @@ pub(super) fn canonical(name: &str) -> String {
 }
 
 /// The value as a log may show it. A key that we do not know may hold anything.
-pub(super) fn shown<'a>(name: &str, value: &'a str) -> &'a str {
-    if find(name).is_none_or(|key| key.is_secret()) { super::settings::HIDDEN } else { value }
+pub(super) fn shown<'a>(name: &str, value: &'a str) -> Cow<'a, str> {
+    if find(name).is_none_or(|key| key.is_secret()) { HIDDEN.into() } else { redacted(value) }
 }

@@ -22,7 +22,7 @@ keys! {
         "The size in bytes at which a partition's batch is full.";
     BUFFER_MEMORY: usize = "buffer.memory", Number(1..=isize::MAX as usize), "33554432",
         "The bytes that records may take while they wait to be written.";
-    MAX_BLOCK_MS: Duration = "max.block.ms", LONG_TIME, "60000",
+    MAX_BLOCK_MS: Duration = "max.block.ms", TIME, "60000",
         "How long a send may wait for metadata or room, and a transaction's call for its answer.";
     MAX_REQUEST_SIZE: usize = "max.request.size" | "message.max.bytes", Number(1..=INT_MAX), "1048576",
         "The largest request in bytes, and so the largest record.";
@@ -44,12 +44,12 @@ keys! {
         "Whether the default partitioner spreads records with keys as it does those without.";
     PARTITIONER_ADAPTIVE_PARTITIONING_ENABLE: bool = "partitioner.adaptive.partitioning.enable", Flag, "true",
         "Whether faster brokers get more of the records without a key.";
-    PARTITIONER_AVAILABILITY_TIMEOUT_MS: Duration = "partitioner.availability.timeout.ms", LONG_TIME, "0",
+    PARTITIONER_AVAILABILITY_TIMEOUT_MS: Duration = "partitioner.availability.timeout.ms", TIME, "0",
         "A partition that could not be sent to for this long gets no more records without a key. 0 turns this off.";
-    METADATA_MAX_IDLE_MS: Duration = "metadata.max.idle.ms", LONG_TIME, "300000",
+    METADATA_MAX_IDLE_MS: Duration = "metadata.max.idle.ms", TIME, "300000",
         "A topic's metadata is no longer refreshed after this long without a send.";
     TRANSACTIONAL_ID: Option<String> = "transactional.id", Text, "",
         "The name under which the producer runs transactions. A newer producer with the same name fences it.";
-    TRANSACTION_TIMEOUT_MS: Duration = "transaction.timeout.ms", POSITIVE_TIME, "60000",
+    TRANSACTION_TIMEOUT_MS: Duration = "transaction.timeout.ms", POSITIVE_WIRE_TIME, "60000",
         "The broker aborts a transaction that is open for longer.";
 }

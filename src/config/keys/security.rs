@@ -58,7 +58,7 @@ keys! {
     SASL_OAUTHBEARER_SCOPE: Option<String> = "sasl.oauthbearer.scope", Text, "", "The scope to ask the token endpoint for.";
     SASL_OAUTHBEARER_HEADER_URLENCODE: bool = "sasl.oauthbearer.header.urlencode", Flag, "false",
         "Whether the id and the secret are URL-encoded for the token endpoint, as RFC 6749 asks.";
-    SASL_OAUTHBEARER_EXTENSIONS: Vec<String> = "sasl.oauthbearer.extensions", List, "",
+    SASL_OAUTHBEARER_EXTENSIONS: Vec<String> = "sasl.oauthbearer.extensions", SecretList, "",
         "Pairs of `name=value` to send with each token, besides the `extension_` options in `sasl.jaas.config`.";
     HTTPS_CA_LOCATION: Option<String> = "https.ca.location", Text, "",
         "The certificate authorities to trust for the token endpoint, in place of the system's.";

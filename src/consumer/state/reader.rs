@@ -1,7 +1,7 @@
 //! Turns fetched bytes into the records of one poll. This is the only place where a position moves forward.
 //!
 //! Data stays compressed until its turn, and only one batch is open at a time, so what the consumer holds
-//! after decompression is never more than that batch.
+//! after decompression is never more than that batch. It comes on top of `fetch.buffer.bytes`.
 
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
@@ -20,7 +20,7 @@ use crate::{
     },
     error::{Error, ErrorKind, Result},
     protocol::messages::fetch_response::AbortedTransaction,
-    record::{Batch, ControlType, Decompressor, split_record},
+    record::{BATCH_HEADER_LEN, Batch, ControlType, Decompressor, LogEntry, MessageSet, Upconverter, split_record},
     types::TopicPartition,
 };
 
@@ -52,6 +52,10 @@ struct OpenBatch {
     batch: Batch,
     rest: Bytes,
     records_left: usize,
+    /// The bytes to take off the chunk's log once it is finished.
+    size_in_log: usize,
+    /// If the batch was converted from format 0 or 1: the rest of its message set, if there is any.
+    legacy_rest: Option<Upconverter>,
 }
 
 impl Chunk {
@@ -64,8 +68,8 @@ impl Chunk {
     ) -> Option<Self> {
         let (mut rest, before) = (log.clone(), *fetch_offset);
         let fault = loop {
-            match Batch::split_from(&mut rest) {
-                Ok(Some(batch)) => *fetch_offset = batch.last_offset().saturating_add(1).max(*fetch_offset),
+            match LogEntry::split_from(&mut rest) {
+                Ok(Some(entry)) => *fetch_offset = entry.last_offset().saturating_add(1).max(*fetch_offset),
                 Ok(None) if rest.len() == log.len() && !log.is_empty() => {
                     let fault = format!("the broker sent {} bytes that hold no whole batch", log.len());
                     break Some(Error::new(ErrorKind::Corrupt, fault));
@@ -160,11 +164,17 @@ impl Reader {
             return Ok(());
         };
         let mut open = match open {
+            Some(OpenBatch { records_left: 0, legacy_rest: Some(rest), tag, size_in_log, .. }) => {
+                OpenBatch::converted(cx, tag, rest, size_in_log, position).map_err(legacy_skip_advice)?
+            }
             Some(open) => open,
-            None => match Batch::split_from(&mut chunk.log.clone())? {
-                Some(batch) => self
+            None => match LogEntry::split_from(&mut chunk.log.clone())? {
+                Some(LogEntry::Batch(batch)) => self
                     .open_batch(cx, chunk, partition.tag, &batch, position)
                     .map_err(|fault| skip_advice(fault, &batch))?,
+                Some(LogEntry::Legacy(set)) => {
+                    self.open_legacy(cx, partition.tag, &set, position).map_err(legacy_skip_advice)?
+                }
                 None => return Err(chunk.fault.clone().unwrap_or_else(|| Error::new(ErrorKind::Corrupt, "no batch"))),
             },
         };
@@ -182,11 +192,11 @@ impl Reader {
         } else {
             records.pass_over(name, next);
         }
-        if open.records_left > 0 {
+        if open.records_left > 0 || open.legacy_rest.is_some() {
             self.open = Some(open);
             return Ok(());
         }
-        chunk.log.advance(open.batch.bytes().len());
+        chunk.log.advance(open.size_in_log);
         if chunk.log.is_empty() && chunk.fault.is_none() {
             // The last chunk of a reply frees its place for the next fetch.
             cx.needs_step |= Arc::strong_count(&chunk.lease) == 1;
@@ -208,22 +218,43 @@ impl Reader {
         if wanted && cx.options.check_crcs {
             batch.check_crc()?;
         }
-        let mut open = OpenBatch { tag, batch: batch.clone(), rest: Bytes::new(), records_left: 0 };
+        let size_in_log = batch.bytes().len();
+        let mut open = OpenBatch {
+            tag,
+            batch: batch.clone(),
+            rest: Bytes::new(),
+            records_left: 0,
+            size_in_log,
+            legacy_rest: None,
+        };
         if !chunk.hides(batch)? && wanted {
             open.records_left = batch.count().try_into().map_err(|_| batch.corrupt("the record count is negative"))?;
-            open.rest = self.decompressor.records(batch, cx.options.max_decompressed_bytes).map_err(|fault| {
-                if fault.kind() == ErrorKind::TooLarge {
-                    fault.advice("Raise max.decompressed.batch.bytes")
-                } else {
-                    fault
-                }
-            })?;
+            open.rest = self.decompressor.records(batch, cx.options.max_decompressed_bytes).map_err(limit_advice)?;
         }
         Ok(open)
+    }
+
+    /// The old formats have no transactions, so nothing in them is hidden.
+    fn open_legacy(&mut self, cx: &Context, tag: Tag, set: &MessageSet, position: Position) -> Result<OpenBatch> {
+        let messages = set.open(position.offset, &mut self.decompressor, cx.options.max_decompressed_bytes);
+        OpenBatch::converted(cx, tag, messages.map_err(limit_advice)?, set.size(), position)
     }
 }
 
 impl OpenBatch {
+    fn converted(
+        cx: &Context,
+        tag: Tag,
+        mut messages: Upconverter,
+        size_in_log: usize,
+        from: Position,
+    ) -> Result<Self> {
+        let batch = messages.next_batch(from.offset, cx.options.check_crcs)?;
+        let (rest, records_left) = (batch.bytes().slice(BATCH_HEADER_LEN..), batch.count() as usize);
+        let legacy_rest = if messages.is_done() { None } else { Some(messages) };
+        Ok(Self { tag, batch, rest, records_left, size_in_log, legacy_rest })
+    }
+
     /// Checks and splits off the next records from `from` on. Returns them, their number, and the offset after them.
     /// Compaction leaves gaps, so that offset comes from the records, and at the end from the batch's header.
     fn cut(&mut self, from: i64, room: &mut Room) -> Result<(Bytes, usize, i64)> {
@@ -259,6 +290,19 @@ impl OpenBatch {
     }
 }
 
+fn limit_advice(fault: Error) -> Error {
+    if fault.kind() == ErrorKind::TooLarge { fault.advice("Raise max.decompressed.batch.bytes") } else { fault }
+}
+
+/// The fault has the offset of its message, which for a wrapper is the last one in it.
+fn legacy_skip_advice(fault: Error) -> Error {
+    let Some(offset) = fault.offset() else { return fault };
+    fault.advice(format_args!("The next message starts at offset {}", offset.saturating_add(1)))
+}
+
 fn skip_advice(fault: Error, batch: &Batch) -> Error {
     fault.advice(format_args!("The next batch starts at offset {}", batch.last_offset().saturating_add(1)))
 }
+
+#[cfg(test)]
+mod legacy_tests;

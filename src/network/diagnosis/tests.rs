@@ -7,10 +7,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
 use crate::{
+    error::ErrorCode,
     network::Lane,
-    protocol::messages::ListGroupsRequest,
+    protocol::messages::{DescribeConfigsRequest, ListGroupsRequest},
     runtime::{self, Runtime, Socket, SocketBuffers, Transport},
-    testing::{Action, Cluster},
+    testing::{Action, Cluster, Release},
 };
 
 #[derive(Clone, Copy)]
@@ -123,6 +124,25 @@ async fn the_report_covers_every_bootstrap_and_advertised_address() {
     assert_eq!((one.origin(), one.failure().is_none()), (&Origin::Advertised { broker: 1, by: Some(first) }, true));
     assert_eq!((two.passed(), two.failure().unwrap().problem()), (&[][..], Problem::AdvertisedUnreachable));
     assert_eq!(diagnosis.to_string().lines().count(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_broker_without_a_usable_version_of_metadata_is_told_so() {
+    let cluster = Cluster::in_memory(1);
+    cluster.limit_version::<MetadataRequest>(2);
+    let diagnosis = diagnose(&cluster.config()).await.unwrap();
+    assert!(diagnosis.to_string().contains("to 2, and not in version 4"), "{diagnosis}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_old_broker_that_will_not_tell_its_id_is_given_the_benefit_of_the_doubt() {
+    for action in [Action::Fail(ErrorCode::CLUSTER_AUTHORIZATION_FAILED), Action::Close] {
+        let cluster = Cluster::in_memory(1);
+        cluster.act_as(Release::V3_9);
+        cluster.on_next::<DescribeConfigsRequest>(action);
+        assert!(diagnose(&cluster.config()).await.unwrap().is_healthy());
+        assert_eq!(cluster.seen::<DescribeConfigsRequest>().len(), 1);
+    }
 }
 
 #[tokio::test(start_paused = true)]

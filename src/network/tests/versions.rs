@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use super::*;
 use crate::{
-    protocol::Uuid,
+    network::Versions,
+    protocol::{Request, Uuid},
     types::{GroupMetadata, OffsetAndMetadata},
 };
 
@@ -59,6 +60,25 @@ async fn an_api_that_the_broker_lacks_names_the_release_that_has_it() {
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert!(error.to_string().contains("Kafka 4.0") && !error.is_retriable(), "{error}");
     ping(&client, 1).await.unwrap();
+}
+
+#[test]
+fn the_lack_of_an_old_api_is_not_blamed_on_the_release() {
+    let lack = |offered: Option<(i16, i16)>, wanted| {
+        let api = |(min_version, max_version)| api_versions_response::ApiVersion {
+            api_key: JoinGroupRequest::API_KEY,
+            min_version,
+            max_version,
+        };
+        let reply = ApiVersionsResponse { api_keys: Vec::from_iter(offered.map(api)), ..Default::default() };
+        Versions::new(reply).explain_lack::<JoinGroupRequest>(&wanted)
+    };
+    let absent = lack(None, 0..=i16::MAX);
+    assert!(absent.contains("does not offer JoinGroup") && !absent.contains("needs Kafka"), "{absent}");
+    let too_new = lack(Some((90, 99)), 0..=i16::MAX);
+    assert!(too_new.contains("90 to 99, and this client can") && !too_new.contains("needs Kafka"), "{too_new}");
+    let too_old = lack(Some((0, 3)), 5..=i16::MAX);
+    assert!(too_old.ends_with("0 to 3, and not in version 5, which needs Kafka 2.3 or later"), "{too_old}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -30,7 +30,11 @@ impl Encode for Encoder {
 pub(super) fn decode(packed: &[u8], out: &mut Buffer, limit: usize) -> io::Result<()> {
     let mut decoder = MultiGzDecoder::new(packed);
     loop {
-        match decoder.read(out.room(1))? {
+        // One byte past the limit shows that it is passed.
+        let allowed = (limit - out.len()).saturating_add(1);
+        let room = out.room(1);
+        let size = room.len().min(allowed);
+        match decoder.read(&mut room[..size])? {
             0 => return Ok(()),
             written => out.advance(written),
         }

@@ -45,7 +45,8 @@ impl Encode for Encoder {
     }
 }
 
-/// The frame's own checksums are skipped: the batch's CRC covers the same bytes.
+/// The frame's own checksums are skipped: Kafka's cover the same data, and in message format 0 the one of the frame's
+/// header is wrong (KIP-57).
 pub(super) fn decode(mut packed: &[u8], out: &mut Buffer, limit: usize) -> io::Result<()> {
     while !packed.is_empty() {
         let start = take(&mut packed, 6)?;

@@ -158,24 +158,33 @@ impl Decompressor {
         if compression == Compression::None || packed.is_empty() {
             return Ok(packed);
         }
+        self.decompress(compression, &packed, limit).map_err(|fault| fault.with_offset(batch.base_offset()))
+    }
+
+    pub(super) fn pool(&self) -> &BufferPool {
+        &self.pool
+    }
+
+    pub(super) fn decompress(&mut self, compression: Compression, packed: &[u8], limit: usize) -> Result<Bytes> {
         let mut out = self.pool.take(self.last_size.max(packed.len()).next_power_of_two());
         let decoded: Option<io::Result<()>> = match compression {
             #[cfg(feature = "gzip")]
-            Compression::Gzip => Some(gzip::decode(&packed, &mut out, limit)),
+            Compression::Gzip => Some(gzip::decode(packed, &mut out, limit)),
             #[cfg(feature = "snappy")]
-            Compression::Snappy => Some(snappy::decode(&packed, &mut out, limit)),
+            Compression::Snappy => Some(snappy::decode(packed, &mut out, limit)),
             #[cfg(feature = "lz4")]
-            Compression::Lz4 => Some(lz4::decode(&packed, &mut out, limit)),
+            Compression::Lz4 => Some(lz4::decode(packed, &mut out, limit)),
             #[cfg(feature = "zstd")]
-            Compression::Zstd => Some(self.zstd.decode(&packed, &mut out, limit)),
+            Compression::Zstd => Some(self.zstd.decode(packed, &mut out, limit)),
             _ => None,
         };
-        let decoded = decoded.ok_or_else(|| compression.not_built().with_offset(batch.base_offset()))?;
+        let decoded = decoded.ok_or_else(|| compression.not_built())?;
         decoded.and_then(|()| within(out.len(), limit)).map_err(|cause| match cause.kind() {
-            io::ErrorKind::FileTooLarge => batch
-                .corrupt(format_args!("the {compression} batch decompresses to more than {limit} bytes"))
-                .with_kind(ErrorKind::TooLarge),
-            _ => batch.corrupt(format_args!("the batch is not valid {compression}: {cause}")),
+            io::ErrorKind::FileTooLarge => Error::new(
+                ErrorKind::TooLarge,
+                format_args!("the {compression} batch decompresses to more than {limit} bytes"),
+            ),
+            _ => Error::new(ErrorKind::Corrupt, format_args!("the batch is not valid {compression}: {cause}")),
         })?;
         self.last_size = out.len();
         // Whoever holds a small result must not pin a large buffer, unseen by any budget.

@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 
 use super::{Channel, Options};
 use crate::{
-    config::{Config, Settings, invalid, keys, read_file},
+    config::{Config, Settings, invalid, keys, read_file, redacted},
     error::{BoxError, Error, Result},
     runtime::{self, Runtime},
     security::{Failure, Problem, Stage},
@@ -104,7 +104,7 @@ impl<P: TokenProvider> Source for P {
                 Ok(Err(cause)) => Error::from_application(NAME, cause),
                 Err(panic) => Error::from_panic(NAME, &*panic),
             };
-            Err(no_token(error))
+            Err(no_token(format_args!("{error:#}")))
         })
     }
 }
@@ -117,7 +117,8 @@ impl Source for TokenFile {
         let path = self.0.clone();
         Box::pin(async move {
             let bytes = runtime.spawn_blocking(move || read_file(&path)).await.map_err(no_token)?;
-            let bytes = bytes.map_err(|cause| no_token(format_args!("cannot read {}: {cause}", self.0.display())))?;
+            let path = self.0.to_string_lossy();
+            let bytes = bytes.map_err(|cause| no_token(format_args!("cannot read {}: {cause}", redacted(&path))))?;
             Ok(Token::new(encoding_rs::UTF_8.decode(&bytes).0.trim()))
         })
     }
@@ -224,10 +225,16 @@ fn source(settings: &Settings, options: &Options) -> Result<Arc<dyn Source>> {
 fn check_extension((name, value): &(String, String)) -> Result<(), String> {
     let name_is_valid = !name.is_empty() && name != "auth" && name.bytes().all(|byte| byte.is_ascii_alphabetic());
     let value_is_valid = !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ');
-    match name_is_valid && value_is_valid {
-        true => Ok(()),
-        false => Err(format!("the SASL extension {name:?} must have a name of letters and a value of printable ASCII")),
+    if name_is_valid && value_is_valid {
+        return Ok(());
     }
+    // Without a value, what stands as the name may be a secret that has lost its own name.
+    let which = if value.is_empty() {
+        "each SASL extension".into()
+    } else {
+        format!("the SASL extension {:?}", redacted(name))
+    };
+    Err(format!("{which} must have a name of letters and a value of printable ASCII"))
 }
 
 pub(super) fn no_token(cause: impl fmt::Display) -> Failure {
@@ -301,6 +308,13 @@ mod tests {
         log_in(&bearer, 0, true).await.unwrap();
         assert_eq!(log_in(&bearer, 1, false).await.unwrap_err().problem(), Problem::NoToken);
         assert_eq!(log_in(&bearer, 1, false).await.unwrap_err().problem(), Problem::WrongCredentials);
+    }
+
+    #[tokio::test]
+    async fn a_token_in_place_of_its_files_path_is_not_quoted() {
+        let file = TokenFile("eyJhbGciOiJub25lIn0.eyJzdWIiOiJhIn0.hunter2".into());
+        let failure = file.fetch(&Runtime::system().unwrap()).await.unwrap_err();
+        assert!(failure.cause().starts_with("cannot read [hidden]"), "{failure}");
     }
 
     #[tokio::test]

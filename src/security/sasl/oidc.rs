@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     config::{Config, Settings, invalid, keys},
-    error::{BoxError, Result},
+    error::{BoxError, Result, deeper_causes},
     runtime::{AbortOnDrop, Runtime, Socket, SocketBuffers},
     security::{Failure, Problem, Stage, Tls},
     types::Role,
@@ -85,7 +85,8 @@ impl Source for Endpoint {
     fn fetch<'a>(&'a self, runtime: &'a Runtime) -> BoxFuture<'a, Result<Token, Failure>> {
         Box::pin(async move {
             let endpoint = format!("the token endpoint at {}:{}", self.host, self.port);
-            let (status, body) = self.post(runtime).await.map_err(|cause| no_token(format!("{endpoint}: {cause}")))?;
+            let unreachable = |cause: BoxError| no_token(format!("{endpoint}: {cause}{}", deeper_causes(&*cause)));
+            let (status, body) = self.post(runtime).await.map_err(unreachable)?;
             token_from(status, &body, &endpoint)
         })
     }

@@ -11,7 +11,7 @@ use crate::{
     config::{
         Settings, invalid,
         keys::{self, Key},
-        read_file,
+        read_file, redacted,
     },
     error::Result,
 };
@@ -115,7 +115,7 @@ fn pieces(
         if path.contains("-----BEGIN") {
             return Err(invalid(format_args!("{name} must be a file's path, and not PEM text")));
         }
-        let origin = format!("{name} ({path})");
+        let origin = format!("{name} ({})", redacted(&path));
         let bytes =
             read_all(Path::new(&path)).map_err(|cause| invalid(format_args!("cannot read {origin}: {cause}")))?;
         pieces.push(Piece { origin, bytes });

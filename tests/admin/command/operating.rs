@@ -97,6 +97,13 @@ async fn the_doctor_tries_every_address(bed: Bed) -> Result {
     Ok(())
 }
 
+#[tokio::test]
+async fn a_malformed_setting_is_refused_without_being_quoted() {
+    let refused = ended(Command::new(OTTLA).args(["doctor", "-X", "sasl.password:hunter2"]), b"", 2).await;
+    let message = refused.stderr();
+    assert!(message.contains("KEY=VALUE") && !message.contains("hunter2"), "{message}");
+}
+
 fn closed_port() -> String {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
 }
