@@ -24,7 +24,7 @@ fn is_skipped(test: &str) -> bool {
     if skipped {
         let release = support::kafka_version();
         let reason = format!("Kafka {release} writes only message format 2 (KIP-724). Set OTTLA_TEST_KAFKA=2.6.0");
-        writeln!(std::io::stderr(), "SKIPPED old_formats::{test}: {reason}").unwrap();
+        _ = writeln!(std::io::stderr(), "SKIPPED old_formats::{test}: {reason}");
     }
     skipped
 }

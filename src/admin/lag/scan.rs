@@ -85,7 +85,7 @@ fn first_time_from(batch: &Batch, position: i64) -> Result<Option<i64>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::{BatchBuilder, BufferPool, RecordParts, Stamp};
+    use crate::record::{BatchBuilder, BufferPool, Compression, ForgedMessage, RecordParts, Stamp};
 
     fn data(offset: i64, producer: Option<i64>, times: &[i64]) -> Batch {
         let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
@@ -120,6 +120,22 @@ mod tests {
     #[test]
     fn the_brokers_time_counts_where_it_sets_one() {
         assert_eq!(scan(0..2, &[data(0, None, &[5, 6]).placed(0, 0, Some(77))], &[]), (Some(77), 0));
+    }
+
+    #[test]
+    fn the_time_comes_from_inside_an_old_wrapper_and_is_unknown_in_format_0() {
+        let message = |magic, offset| ForgedMessage { offset, magic, timestamp: 100 + offset, ..Default::default() };
+        let wrapper = |magic, last, inner: &[i64]| {
+            let inner = Vec::from_iter(inner.iter().flat_map(|&offset| message(magic, offset).bytes()));
+            ForgedMessage::wrapper(magic, last, Compression::Gzip, &inner).unwrap().bytes()
+        };
+        // The second wrapper has the offsets 2, 5 and 6.
+        let log = Bytes::from([wrapper(0, 1, &[0, 1]), wrapper(1, 6, &[0, 3, 4]), message(1, 7).bytes()].concat());
+        for (position, time) in [(1, -1), (2, 100), (3, 103), (7, 107)] {
+            let mut scan = Scan::new(position, 8);
+            scan.advance(log.clone(), Vec::new()).unwrap();
+            assert_eq!((scan.found, scan.invisible), (Some(time), 0));
+        }
     }
 
     #[test]

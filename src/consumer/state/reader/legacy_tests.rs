@@ -5,7 +5,6 @@ use std::{ops::Range, time::Duration};
 use proptest::{collection::vec, prelude::*};
 
 use crate::{
-    admin::Admin,
     consumer::{Consumer, ConsumerBuilder, OwnedRecord},
     error::{Error, ErrorKind},
     protocol::messages::{FetchRequest, FetchResponse, fetch_response::AbortedTransaction},
@@ -226,22 +225,6 @@ async fn a_long_wrapper_is_read_over_many_polls_and_a_pause() {
     assert!(consumer.poll(QUIET).await.unwrap().is_empty());
     consumer.resume([&partition()]).unwrap();
     assert_eq!(offsets(&[first, read(&mut consumer).await.0].concat()), all);
-}
-
-#[tokio::test(start_paused = true)]
-async fn lag_in_time_comes_from_inside_a_wrapper_and_is_unknown_in_format_0() {
-    let log = [wrapper(0, Compression::Gzip, 0, &[0, 1]), wrapper(1, Compression::Lz4, 2, &[2, 5, 6]), message(1, 7)];
-    let cluster = serving(log.map(entry).into(), usize::MAX);
-    let admin = Admin::builder(&cluster.config()).connect().await.unwrap();
-    let mut ages = Vec::new();
-    for committed in [1, 2, 3, 7] {
-        admin.alter_group_offsets("billing", [(partition(), committed)]).await.all().unwrap();
-        let row = admin.lag("billing").await.unwrap().partitions()[0].clone();
-        assert_eq!((row.lag(), row.error().map(Error::to_string)), (Some(8 - committed), None));
-        let now = crate::runtime::Runtime::from_config(&cluster.config()).unwrap().wall_clock_ms();
-        ages.push(row.lag_time().map(|age| now - age.as_millis() as i64));
-    }
-    assert_eq!(ages, [None, Some(1002), Some(1005), Some(1007)]);
 }
 
 proptest! {
