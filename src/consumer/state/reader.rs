@@ -305,4 +305,4 @@ fn skip_advice(fault: Error, batch: &Batch) -> Error {
 }
 
 #[cfg(test)]
-mod legacy_tests;
+mod tests;
