@@ -113,6 +113,7 @@ impl<'a> Call<'a> {
                 }
             }
             if !open.is_empty() {
+                self.network.distrust_informant();
                 runtime::sleep_until(resume).await;
                 failures += 1;
             }
@@ -160,7 +161,7 @@ impl<'a> Call<'a> {
     }
 
     pub(super) async fn coordinator(&self, group: &str) -> Result<i32> {
-        self.within("the search for the coordinator", self.network.find_coordinator(CoordinatorKind::Group, group))
+        self.within("the search for the coordinator", self.network.look_up_coordinator(CoordinatorKind::Group, group))
             .await
     }
 
@@ -198,6 +199,11 @@ pub(super) fn check(code: ErrorCode, message: Option<String>, action: impl fmt::
         Some(message) => final_if_unknown(error).advice(message),
         None => final_if_unknown(error),
     })
+}
+
+/// As [`check`], for an item that was to be changed.
+pub(super) fn check_change(code: ErrorCode, message: Option<String>, action: impl fmt::Display) -> Result<()> {
+    check(code, message, action).map_err(Error::of_change)
 }
 
 /// A producer waits for a missing topic to appear, but an operator wants to be told.

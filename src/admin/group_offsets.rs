@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Admin, Outcomes,
-    call::{Call, check, final_if_unknown},
+    call::{Call, check_change, final_if_unknown},
     partitions::{boundary, negative_offset},
 };
 use crate::{
@@ -94,12 +94,12 @@ impl Admin {
             let topics = topics.map(|(name, partitions)| OffsetDeleteRequestTopic { name: name.into(), partitions });
             let request = OffsetDeleteRequest { group_id: group.into(), topics: topics.collect() };
             let reply = call.ask(call.coordinator(group).await?, &request).await?;
-            check(reply.error_code, None, format_args!("cannot delete offsets of group {group}"))?;
+            check_change(reply.error_code, None, format_args!("cannot delete offsets of group {group}"))?;
             let answers = reply.topics.iter().flat_map(|topic| {
                 topic.partitions.iter().map(|row| {
                     let partition = TopicPartition::new(&*topic.name, row.partition_index);
                     let action = format_args!("cannot delete the offset of group {group} for {partition}");
-                    (partition.clone(), check(row.error_code, None, action))
+                    (partition.clone(), check_change(row.error_code, None, action))
                 })
             });
             Ok(answers.collect())

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{
     Admin, Outcomes,
-    call::{Answers, Call, check, names},
+    call::{Answers, Call, check, check_change, names},
     report::report,
 };
 use crate::{
@@ -107,7 +107,7 @@ impl Admin {
             let reply = call.ask(coordinator, &DeleteGroupsRequest { groups_names }).await?;
             let answers = reply.results.into_iter().map(|group| {
                 let action = format_args!("cannot delete group {}", group.group_id);
-                (group.group_id.clone(), check(group.error_code, group.error_message, action))
+                (group.group_id.clone(), check_change(group.error_code, group.error_message, action))
             });
             Ok(answers.collect())
         };

@@ -65,7 +65,7 @@ impl Admin {
             let answers = reply.topics.iter().flat_map(|topic| {
                 topic.partitions.iter().map(|row| {
                     let partition = TopicPartition::new(&*topic.name, row.partition_index);
-                    let checked = row.error_code.check(format_args!("cannot delete records of {partition}"));
+                    let checked = row.error_code.check_change(format_args!("cannot delete records of {partition}"));
                     (partition, checked.map(|()| row.low_watermark))
                 })
             });

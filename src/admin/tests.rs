@@ -139,6 +139,66 @@ async fn a_creation_whose_reply_was_lost_says_that_it_may_have_happened() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_change_is_in_doubt_after_any_code_that_can_follow_its_effect() {
+    let codes = [
+        ErrorCode::REQUEST_TIMED_OUT,
+        ErrorCode::NOT_CONTROLLER,
+        ErrorCode::NOT_COORDINATOR,
+        ErrorCode::COORDINATOR_LOAD_IN_PROGRESS,
+        ErrorCode::NOT_LEADER_OR_FOLLOWER,
+        ErrorCode::UNKNOWN_SERVER_ERROR,
+    ];
+    for code in codes {
+        let (cluster, admin) = start().await;
+        let first = TopicPartition::new("t", 0);
+        macro_rules! fail_after_the_effect_and_refuse_the_retry {
+            ($($request:ty),*) => {$(
+                cluster.on_next::<$request>(Action::FailAfter(code));
+                cluster.on_next::<$request>(Action::Fail(ErrorCode::CLUSTER_AUTHORIZATION_FAILED));
+            )*};
+        }
+        fail_after_the_effect_and_refuse_the_retry!(
+            CreateTopicsRequest,
+            CreatePartitionsRequest,
+            OffsetCommitRequest,
+            OffsetDeleteRequest,
+            DeleteGroupsRequest,
+            DeleteRecordsRequest,
+            DeleteTopicsRequest
+        );
+        let errors = [
+            admin.create_topics([NewTopic::new("t")]).await.only().unwrap_err(),
+            admin.add_partitions([("t", 2)]).await.only().unwrap_err(),
+            admin.alter_group_offsets("g", [(first.clone(), 0)]).await.only().unwrap_err(),
+            admin.delete_group_offsets("g", [&first]).await.only().unwrap_err(),
+            admin.delete_groups(["g"]).await.only().unwrap_err(),
+            admin.delete_records([(first.clone(), 0)]).await.only().unwrap_err(),
+            admin.delete_topics(["t"]).await.only().unwrap_err(),
+        ];
+        for error in errors {
+            assert!(error.may_have_been_written(), "after {code}: {error}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_get_past_a_broker_with_stale_metadata() {
+    for topic in ["moved", "new"] {
+        let (cluster, admin) = start().await;
+        cluster.create_topic("moved", 1).unwrap();
+        let frozen = admin.network.call_any(&MetadataRequest { topics: None, ..Default::default() }).await.unwrap();
+        let stale = cluster.seen::<MetadataRequest>().last().unwrap().node;
+        cluster.intercept::<MetadataRequest>(move |seen| match seen.node == stale {
+            true => Action::Answer(frozen.clone()),
+            false => Action::Pass,
+        });
+        cluster.move_leader(&TopicPartition::new("moved", 0), 2).unwrap();
+        cluster.create_topic("new", 1).unwrap();
+        assert_eq!(admin.beginning_offsets([&TopicPartition::new(topic, 0)]).await.only().unwrap(), 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_failure_that_never_passes_is_a_timeout_with_its_code() {
     let (cluster, admin) = start().await;
     cluster.intercept::<DeleteGroupsRequest>(|_| Action::Fail(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS));

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 
 use super::{
     Admin, Outcomes,
-    call::{Call, check, names},
+    call::{Call, check, check_change, names},
     report::report,
 };
 use crate::{
@@ -97,7 +97,7 @@ impl Admin {
             let request = CreateTopicsRequest { topics, timeout_ms: call.broker_wait_ms(), validate_only: false };
             let answers = call.ask_controller(&request).await?.topics.into_iter().map(|topic| {
                 let action = format_args!("cannot create topic {}", topic.name);
-                (topic.name.clone(), check(topic.error_code, topic.error_message, action))
+                (topic.name.clone(), check_change(topic.error_code, topic.error_message, action))
             });
             Ok(answers.collect())
         };
@@ -113,7 +113,7 @@ impl Admin {
             let request = DeleteTopicsRequest { topic_names, timeout_ms: call.broker_wait_ms() };
             let answers = call.ask_controller(&request).await?.responses.into_iter().map(|topic| {
                 let action = format_args!("cannot delete topic {}", topic.name);
-                (topic.name.clone(), check(topic.error_code, topic.error_message, action))
+                (topic.name.clone(), check_change(topic.error_code, topic.error_message, action))
             });
             Ok(answers.collect())
         };
@@ -138,7 +138,7 @@ impl Admin {
             let request = CreatePartitionsRequest { topics, timeout_ms: call.broker_wait_ms(), validate_only: false };
             let answers = call.ask_controller(&request).await?.results.into_iter().map(|topic| {
                 let action = format_args!("cannot add partitions to topic {}", topic.name);
-                (topic.name.clone(), check(topic.error_code, topic.error_message, action))
+                (topic.name.clone(), check_change(topic.error_code, topic.error_message, action))
             });
             Ok(answers.collect())
         };

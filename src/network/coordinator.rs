@@ -10,6 +10,7 @@ use crate::{
         offset_fetch_request::{OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics},
         *,
     },
+    runtime::lock,
     types::{GroupMetadata, OffsetAndMetadata, TopicPartition, by_topic},
 };
 
@@ -24,19 +25,38 @@ pub(crate) enum CoordinatorKind {
 
 impl NetworkClient {
     /// The id of the broker that coordinates the group or transactional id `key`.
+    ///
+    /// This is for a client that keeps the answer until it fails, so each call asks another broker than the last did.
     pub(crate) async fn find_coordinator(&self, kind: CoordinatorKind, key: &str) -> Result<i32> {
+        let last_informant = &self.context.coordinator_informants[kind as usize];
+        if let Some(node) = *lock(last_informant) {
+            self.pool.distrust(node);
+        }
+        let (informant, coordinator) = self.ask_for_coordinator(kind, key).await?;
+        *lock(last_informant) = Some(informant);
+        coordinator
+    }
+
+    /// As [`find_coordinator`](Self::find_coordinator), for a client that asks anew for each call.
+    pub(crate) async fn look_up_coordinator(&self, kind: CoordinatorKind, key: &str) -> Result<i32> {
+        self.ask_for_coordinator(kind, key).await?.1
+    }
+
+    /// The broker that answered, and its answer.
+    async fn ask_for_coordinator(&self, kind: CoordinatorKind, key: &str) -> Result<(i32, Result<i32>)> {
         let request =
             FindCoordinatorRequest { key: key.into(), key_type: kind as i8, coordinator_keys: vec![key.into()] };
-        let mut reply = self.call_any(&request).await?;
+        let (informant, mut reply) = self.pool.call_any(&request).await?;
         let (code, node, address) = match reply.coordinators.pop() {
             Some(found) => (found.error_code, found.node_id, Address::new(found.host, found.port)),
             None => (reply.error_code, reply.node_id, Address::new(reply.host, reply.port)),
         };
         let found = node >= 0 && !address.host.is_empty();
         let code = if code == ErrorCode::NONE && !found { ErrorCode::COORDINATOR_NOT_AVAILABLE } else { code };
-        code.check(format_args!("cannot find the coordinator of {key:?}"))?;
-        self.pool.set_address(node, &address);
-        Ok(node)
+        if code == ErrorCode::NONE {
+            self.pool.set_address(node, &address);
+        }
+        Ok((informant, code.check(format_args!("cannot find the coordinator of {key:?}")).map(|()| node)))
     }
 
     /// The group's committed offsets: of `partitions`, or with `None` all of them. Where nothing is committed the
@@ -141,7 +161,8 @@ impl NetworkClient {
                 outcomes.insert(partition.clone(), checked(row.error_code, &action, &partition));
             }
         }
-        Ok(only(offsets.keys(), outcomes))
+        let outcomes = only(offsets.keys(), outcomes).into_iter();
+        Ok(outcomes.map(|(partition, outcome)| (partition, outcome.map_err(Error::of_change))).collect())
     }
 }
 

@@ -1,6 +1,10 @@
 //! A snapshot of the cluster, and the rules for believing a newer reply. No I/O.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 use crate::{
     error::{Error, ErrorCode},
@@ -15,7 +19,14 @@ use crate::{
 const RELIABLE_EPOCHS_FROM: i16 = 9;
 
 /// Without topic ids, a recreated topic looks like a lagging broker. This many such replies in a row are believed.
+/// So they are against a leader hint, which names no topic id and may be about the topic's former life.
 const SETBACKS_BELIEVED: u32 = 5;
+
+/// Refreshes go round the brokers, so after this many in a row it is the epoch that we hold that is wrong.
+const SETBACKS_ALWAYS_BELIEVED: u32 = 30;
+
+/// What Redpanda calls its cluster until it has chosen an id.
+const PLACEHOLDER_CLUSTER_ID: &str = "redpanda.initializing";
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Metadata {
@@ -54,6 +65,8 @@ pub(crate) struct Topic {
     pub(crate) partitions: Vec<PartitionInfo>,
     former_id: Uuid,
     setbacks: u32,
+    /// The partitions whose leader comes from a hint that no metadata has confirmed.
+    hinted: BTreeSet<i32>,
 }
 
 impl Metadata {
@@ -81,6 +94,7 @@ impl Metadata {
 
     /// The snapshot after `reply`. It holds the topics that were `asked` for, and any others in the reply.
     pub(super) fn updated(&self, reply: MetadataResponse, version: i16, asked: &[Arc<str>]) -> Self {
+        let cluster_id = cluster_id(&reply).map(String::from).or_else(|| self.cluster_id.clone());
         let missing = MetadataResponseTopic { error_code: ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, ..Default::default() };
         let mut reported: BTreeMap<_, _> = asked.iter().map(|name| (name.clone(), missing.clone())).collect();
         reported.extend(reply.topics.into_iter().filter_map(|mut topic| Some((topic.name.take()?.into(), topic))));
@@ -95,11 +109,32 @@ impl Metadata {
         Self {
             topics: topics.collect(),
             brokers: brokers.collect(),
-            cluster_id: reply.cluster_id.or_else(|| self.cluster_id.clone()),
+            cluster_id,
             controller: (reply.controller_id >= 0).then_some(reply.controller_id),
             failure: None,
             ..*self
         }
+    }
+
+    /// Whether `reply` says what a broker with a stale view would: that a topic is gone or back, or has an older leader.
+    pub(super) fn is_contradicted_by(&self, reply: &MetadataResponse, version: i16, asked: &[Arc<str>]) -> bool {
+        let exists = |name: &str| self.topic(name).is_some_and(|known| known.error == ErrorCode::NONE);
+        missing_topics(reply, asked).any(exists)
+            || reply.topics.iter().filter(|report| report.error_code == ErrorCode::NONE).any(|report| {
+                let known = report.name.as_deref().and_then(|name| self.topic(name));
+                known.is_some_and(|known| known.is_contradicted_by(report, version >= RELIABLE_EPOCHS_FROM))
+            })
+    }
+
+    /// Whether this has anything for a client to act on that `before` had not.
+    pub(super) fn has_news_since(&self, before: &Self) -> bool {
+        let is_known = |(name, topic): (&Arc<str>, &Arc<Topic>)| {
+            before.topics.get(name).is_some_and(|old| {
+                Arc::ptr_eq(old, topic)
+                    || (old.id, old.error, &old.partitions) == (topic.id, topic.error, &topic.partitions)
+            })
+        };
+        self.brokers != before.brokers || !self.topics.iter().all(is_known)
     }
 
     /// Takes a broker's word for a newer leader (KIP-951). Returns whether it was news.
@@ -107,19 +142,54 @@ impl Metadata {
         let newer =
             self.partition(partition).is_some_and(|known| leader >= 0 && known_epoch(epoch) > known.leader_epoch);
         if let Some(topic) = self.topics.get_mut(partition.topic()).filter(|_| newer) {
-            let info = &mut Arc::make_mut(topic).partitions[partition.partition as usize];
+            let topic = Arc::make_mut(topic);
+            topic.hinted.insert(partition.partition);
+            topic.setbacks = 0;
+            let info = &mut topic.partitions[partition.partition as usize];
             (info.leader, info.leader_epoch) = (Some(leader), Some(epoch));
         }
         newer
     }
 }
 
+/// The id in a reply, unless the cluster has none yet.
+pub(super) fn cluster_id(reply: &MetadataResponse) -> Option<&str> {
+    reply.cluster_id.as_deref().filter(|id| !id.is_empty() && *id != PLACEHOLDER_CLUSTER_ID)
+}
+
+/// The topics that were `asked` for, and that `reply` calls unknown or leaves out.
+pub(super) fn missing_topics<'a>(reply: &'a MetadataResponse, asked: &'a [Arc<str>]) -> impl Iterator<Item = &'a str> {
+    let reports = reply.topics.iter().filter(|report| report.error_code != ErrorCode::UNKNOWN_TOPIC_OR_PARTITION);
+    let found: BTreeSet<_> = reports.filter_map(|report| report.name.as_deref()).collect();
+    asked.iter().map(|name| &**name).filter(move |name| !found.contains(name))
+}
+
 impl Topic {
+    fn is_contradicted_by(&self, report: &MetadataResponseTopic, trust_epochs: bool) -> bool {
+        if report.topic_id != self.id {
+            return !report.topic_id.is_zero() && report.topic_id == self.former_id;
+        }
+        if self.error == ErrorCode::UNKNOWN_TOPIC_OR_PARTITION {
+            return !self.partitions.is_empty();
+        }
+        trust_epochs
+            && report.partitions.iter().any(|report| {
+                let known = usize::try_from(report.partition_index).ok().and_then(|index| self.partitions.get(index));
+                let epoch = known_epoch(report.leader_epoch);
+                epoch.is_some() && known.is_some_and(|known| epoch < known.leader_epoch)
+            })
+    }
+
     fn updated(&self, report: MetadataResponseTopic, trust_epochs: bool) -> Self {
         let id = report.topic_id;
         if report.error_code != ErrorCode::NONE {
             let partitions = self.partitions.iter().map(|info| PartitionInfo { leader: None, ..info.clone() });
-            return Self { error: report.error_code, partitions: partitions.collect(), ..*self };
+            return Self {
+                error: report.error_code,
+                partitions: partitions.collect(),
+                hinted: self.hinted.clone(),
+                ..*self
+            };
         }
         let believe_all = self.setbacks + 1 >= SETBACKS_BELIEVED;
         if !id.is_zero() && id == self.former_id && !believe_all {
@@ -130,7 +200,8 @@ impl Topic {
             false => id != self.id,
         };
         let mut partitions = if recreated { Vec::new() } else { self.partitions.clone() };
-        let mut setback = report.partitions.len() < partitions.len();
+        let mut hinted = if recreated { BTreeSet::new() } else { self.hinted.clone() };
+        let mut setback = id.is_zero() && report.partitions.len() < partitions.len();
         // A reply may leave partitions out, but a wild index must not size the table.
         let plausible = 0..(2 * report.partitions.len() + 16).max(partitions.len()) as i32;
         for report in report.partitions.into_iter().filter(|report| plausible.contains(&report.partition_index)) {
@@ -138,10 +209,13 @@ impl Topic {
             partitions.extend(new_numbers.map(|partition| PartitionInfo { partition, ..PartitionInfo::default() }));
             let known = &mut partitions[report.partition_index as usize];
             let leader_epoch = known_epoch(report.leader_epoch).filter(|_| trust_epochs);
-            if leader_epoch.is_some() && leader_epoch < known.leader_epoch {
+            let is_hinted = hinted.contains(&report.partition_index);
+            let patience = if is_hinted { SETBACKS_BELIEVED } else { SETBACKS_ALWAYS_BELIEVED };
+            if leader_epoch.is_some() && leader_epoch < known.leader_epoch && self.setbacks + 1 < patience {
                 setback = true;
                 continue;
             }
+            hinted.remove(&report.partition_index);
             *known = PartitionInfo {
                 partition: report.partition_index,
                 leader: (report.leader_id >= 0).then_some(report.leader_id),
@@ -156,7 +230,8 @@ impl Topic {
             internal: report.is_internal,
             partitions,
             former_id: if id == self.id { self.former_id } else { self.id },
-            setbacks: if setback && id.is_zero() { self.setbacks + 1 } else { 0 },
+            setbacks: if setback { self.setbacks + 1 } else { 0 },
+            hinted,
         }
     }
 }

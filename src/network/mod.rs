@@ -3,6 +3,8 @@
 mod connection;
 mod coordinator;
 mod diagnosis;
+mod doubt;
+mod fetch_metadata;
 mod frames;
 mod handshake;
 mod login;
@@ -16,7 +18,7 @@ mod versions;
 
 use std::{
     fmt,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -54,6 +56,8 @@ struct Context {
     meter: Meter,
     refresher: Refresher,
     addresses: AddressBook,
+    /// For each kind of coordinator, the broker that was last asked where it is.
+    coordinator_informants: [Mutex<Option<i32>>; 2],
     tls: Option<Tls>,
     sasl: Option<Sasl>,
     client_id: String,
@@ -77,6 +81,7 @@ impl Context {
             meter: Meter::new(role, &client_id),
             refresher: Refresher::new(settings, role),
             addresses: AddressBook::default(),
+            coordinator_informants: Default::default(),
             tls: settings.uses_tls().then(|| Tls::new(settings)).transpose()?,
             sasl: settings.uses_sasl().then(|| Sasl::new(settings)).transpose()?,
             client_id,
@@ -142,7 +147,17 @@ impl NetworkClient {
 
     /// Asks whichever broker answers first. Several may get the request, so it must change nothing.
     pub(crate) async fn call_any<R: Request>(&self, request: &R) -> Result<R::Response> {
-        self.pool.ask_any(|connection| async move { connection.call(request, SendOptions::default()).await }).await
+        self.pool.call_any(request).await.map(|(_, reply)| reply)
+    }
+
+    /// Has look-ups prefer other brokers to this one, whose view of the cluster may be stale.
+    pub(crate) fn distrust(&self, node: i32) {
+        self.pool.distrust(node);
+    }
+
+    /// [`distrust`](Self::distrust)s the broker that answered the last look-up, since acting on that has failed.
+    pub(crate) fn distrust_informant(&self) {
+        self.pool.distrust_informant();
     }
 
     /// Repeats `attempt` while it fails retriably. `action` says what failed, as in "cannot list groups".
@@ -161,6 +176,7 @@ impl NetworkClient {
                     Err(error) if error.is_retriable() => last = Some(error),
                     outcome => return outcome,
                 }
+                self.distrust_informant();
                 runtime::sleep(self.retry_wait(failures)).await;
                 failures += 1;
             }

@@ -45,6 +45,8 @@ struct Pipeline {
     /// When the SASL session must be renewed. Only a request after that time makes it happen.
     renew_at: Option<Instant>,
     answered: bool,
+    /// A request has gone out that wants no reply. Azure Event Hubs answers those all the same.
+    may_get_unwanted_replies: bool,
 }
 
 /// Why serving stopped.
@@ -66,6 +68,7 @@ pub(super) fn run(link: Arc<Link>, queue: UnboundedReceiver<Outgoing>) -> impl F
         last_progress: runtime::now(),
         renew_at: None,
         answered: false,
+        may_get_unwanted_replies: false,
     };
     async move {
         tokio::select! {
@@ -151,6 +154,7 @@ impl Pipeline {
         }
         let may_start = throttle.is_none() && !session_due;
         if let Some(mut request) = self.held.take_if(|_| may_start).filter(|it| !it.outcome.is_closed()) {
+            self.may_get_unwanted_replies |= request.correlation_id.is_none();
             self.unwritten = Some(std::mem::take(&mut request.segments).into());
             self.in_flight.push_back((request, now));
         }
@@ -197,6 +201,10 @@ impl Pipeline {
         meter.add(Metric::BytesReceived, frame.len() + 4);
         let id = frame.try_get_i32().ok();
         let expected = self.in_flight.front().and_then(|(request, _)| request.correlation_id);
+        let is_awaited = |id| self.in_flight.iter().any(|(request, _)| request.correlation_id == Some(id));
+        if self.may_get_unwanted_replies && id.is_some_and(|id| id >= 0 && !is_awaited(id)) {
+            return Ok(());
+        }
         let Some((request, started)) = (id.is_some() && id == expected).then(|| self.in_flight.pop_front()).flatten()
         else {
             return Err(self.link.peer.error(ErrorKind::Protocol, "a reply belongs to no request"));

@@ -6,15 +6,16 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 
 use super::{
-    Address, Connection, ConnectionState, Context, closed,
+    Address, Connection, ConnectionState, Context, SendOptions, closed,
     connection::{Peer, Trouble},
 };
 use crate::{
     config::{Settings, keys},
     error::{Error, ErrorCode, ErrorKind, Result},
+    protocol::Request,
     runtime::{self, lock},
 };
 
@@ -23,6 +24,9 @@ const ASK_NEXT_AFTER: Duration = Duration::from_secs(2);
 
 /// How many known brokers are asked before the bootstrap list. In a large cluster that has moved, all would take minutes.
 const BROKERS_BEFORE_BOOTSTRAP: usize = 3;
+
+/// Look-ups that keep failing go round one broker more than this, and not round all of a large cluster.
+const MOST_DISTRUSTED: usize = 4;
 
 /// An address that is still needed is tried again within this time, so an older failure explains nothing.
 const FAILURES_MATTER_FOR: Duration = Duration::from_secs(120);
@@ -49,6 +53,11 @@ pub(super) struct Pool {
 struct Nodes {
     addresses: BTreeMap<i32, Address>,
     connections: BTreeMap<(i32, Lane), Connection>,
+    /// The broker that answered the last look-up.
+    informant: Option<i32>,
+    /// Brokers that are asked only after the others, the least trusted last. One that is cut off from the controller
+    /// goes on answering from its old view of the cluster, and nothing in its answers says so.
+    distrusted: VecDeque<i32>,
     closed: bool,
 }
 
@@ -103,15 +112,64 @@ impl Pool {
         });
     }
 
-    /// Runs `ask` on one broker after another until one succeeds, or fails for good.
-    pub(super) async fn ask_any<T, F: Future<Output = Result<T>>>(&self, ask: impl Fn(Connection) -> F) -> Result<T> {
+    pub(super) fn distrust(&self, node: i32) {
+        lock(&self.nodes).distrust(node);
+    }
+
+    pub(super) fn distrust_informant(&self) {
+        let mut nodes = lock(&self.nodes);
+        if let Some(node) = nodes.informant.take() {
+            nodes.distrust(node);
+        }
+    }
+
+    /// The reply of whichever broker answers first, with that broker's id.
+    pub(super) async fn call_any<R: Request>(&self, request: &R) -> Result<(i32, R::Response)> {
+        self.ask_any(|connection| async move { connection.call(request, SendOptions::default()).await }).await
+    }
+
+    /// Runs `ask` on one broker after another until one succeeds, or fails for good. Also gives that broker's id.
+    pub(super) async fn ask_any<T, F: Future<Output = Result<T>>>(
+        &self,
+        ask: impl Fn(Connection) -> F,
+    ) -> Result<(i32, T)> {
+        let (node, answer) = self.ask_among(self.candidates(), ask).await?;
+        lock(&self.nodes).informant = Some(node);
+        Ok((node, answer))
+    }
+
+    /// As [`ask_any`](Self::ask_any), among the known brokers that were not `asked` already.
+    pub(super) async fn ask_another<T, F: Future<Output = Result<T>>>(
+        &self,
+        asked: &[i32],
+        ask: impl Fn(Connection) -> F,
+    ) -> Option<(i32, T)> {
         let mut candidates = self.candidates();
-        let mut pending = FuturesUnordered::new();
+        candidates.retain(|node| *node >= 0 && !asked.contains(node));
+        if candidates.is_empty() { None } else { self.ask_among(candidates, ask).await.ok() }
+    }
+
+    async fn ask_among<T, F: Future<Output = Result<T>>>(
+        &self,
+        mut candidates: VecDeque<i32>,
+        ask: impl Fn(Connection) -> F,
+    ) -> Result<(i32, T)> {
+        let (mut pending, mut tried) = (FuturesUnordered::new(), Vec::new());
         loop {
-            pending.extend(candidates.pop_front().map(|node| ask(self.connection(node, Lane::Control))));
+            if let Some(node) = candidates.pop_front() {
+                tried.push(node);
+                pending.push(ask(self.connection(node, Lane::Control)).map(move |outcome| (node, outcome)));
+            }
             tokio::select! {
                 biased;
-                Some(outcome) = pending.next() => match outcome {
+                Some((node, outcome)) = pending.next() => match outcome {
+                    Ok(answer) => {
+                        // A dead broker must not stay in front of a distrusted one that answers.
+                        for &failed in tried.iter().take_while(|&&other| other != node) {
+                            self.distrust(failed);
+                        }
+                        return Ok((node, answer));
+                    }
                     Err(error) if error.is_retriable() => {
                         if self.rebootstrap && error.code() == Some(ErrorCode::REBOOTSTRAP_REQUIRED) {
                             candidates.make_contiguous().sort_by_key(|&node| node >= 0);
@@ -120,7 +178,7 @@ impl Pool {
                             return Err(error);
                         }
                     }
-                    outcome => return outcome,
+                    Err(error) => return Err(error),
                 },
                 () = runtime::sleep(ASK_NEXT_AFTER), if !candidates.is_empty() => {}
             }
@@ -136,7 +194,9 @@ impl Pool {
             let start = self.context.runtime.random() as usize % group.len().max(1);
             group.rotate_left(start);
             let nodes = lock(&self.nodes);
-            group.sort_by_cached_key(|&node| nodes.reluctance(node));
+            group.sort_by_cached_key(|&node| {
+                (nodes.distrusted.iter().position(|&other| other == node), nodes.reluctance(node))
+            });
             group
         });
         let rest = known.split_off(known.len().min(BROKERS_BEFORE_BOOTSTRAP));
@@ -180,6 +240,17 @@ impl Drop for Pool {
 }
 
 impl Nodes {
+    fn distrust(&mut self, node: i32) {
+        if node < 0 {
+            return;
+        }
+        self.distrusted.retain(|&other| other != node);
+        self.distrusted.push_back(node);
+        if self.distrusted.len() > MOST_DISTRUSTED {
+            self.distrusted.pop_front();
+        }
+    }
+
     fn reluctance(&self, node: i32) -> u32 {
         let Some(connection) = self.connections.get(&(node, Lane::Control)) else { return 1 };
         let status = lock(&connection.link.status);

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    mem,
     pin::pin,
     sync::{Arc, Mutex},
     time::Duration,
@@ -9,12 +10,18 @@ use std::{
 
 use tokio::sync::Notify;
 
-use super::{Address, Connection, Context, Metadata, NetworkClient, SendOptions, closed, pool::Pool, symptoms};
+use super::{
+    Address, Context, Metadata, NetworkClient, closed,
+    fetch_metadata::{Fetched, fetch},
+    metadata::{cluster_id, missing_topics},
+    pool::Pool,
+    symptoms,
+};
 use crate::{
     config::{Settings, keys},
     error::{Error, ErrorCode, Result},
     metrics::Metric,
-    protocol::messages::{MetadataRequest, MetadataResponse, metadata_request::MetadataRequestTopic},
+    protocol::messages::MetadataResponse,
     runtime::{self, lock},
     security::{Failure, Stage},
     types::{Role, TopicPartition},
@@ -32,9 +39,14 @@ pub(super) struct Refresher {
 struct State {
     snapshot: Arc<Metadata>,
     topics: BTreeSet<Arc<str>>,
+    /// Topics that stay in the snapshots, but are asked about only once in `metadata.max.age.ms` and never created.
+    idle_topics: BTreeSet<Arc<str>>,
     all_topics: bool,
     /// Counts the requests for a refresh.
     ticket: u64,
+    /// The last of them that was for every topic. While it is answered, only the `wanted` topics are asked about.
+    ticket_for_all: u64,
+    wanted: BTreeSet<Arc<str>>,
     /// Someone waits for a topic that was never asked for, or a group for its leader, so the backoff does not apply.
     urgent: bool,
 }
@@ -62,17 +74,34 @@ impl NetworkClient {
         self.context.refresher.request()
     }
 
+    /// As [`refresh_metadata`](Self::refresh_metadata), for one tracked topic.
+    pub(crate) fn refresh_topic(&self, topic: &str) -> u64 {
+        let refresher = &self.context.refresher;
+        refresher.request_topic(&mut lock(&refresher.state), topic)
+    }
+
     /// Keeps `topic` in the snapshots from now on. A broker may create it.
     pub(crate) fn track(&self, topic: &Arc<str>) {
-        let mut state = lock(&self.context.refresher.state);
+        let refresher = &self.context.refresher;
+        let mut state = lock(&refresher.state);
         if state.topics.insert(topic.clone()) {
+            state.idle_topics.remove(topic);
             state.urgent = true;
-            self.context.refresher.requested.notify_one();
+            refresher.request_topic(&mut state, topic);
         }
     }
 
+    /// Leaves a tracked topic out of all refreshes but one in each `metadata.max.age.ms`, until it is tracked again.
+    pub(crate) fn track_as_idle(&self, topic: &str) {
+        let mut state = lock(&self.context.refresher.state);
+        let tracked = state.topics.take(topic);
+        state.idle_topics.extend(tracked);
+    }
+
     pub(crate) fn untrack(&self, topic: &str) {
-        lock(&self.context.refresher.state).topics.remove(topic);
+        let mut state = lock(&self.context.refresher.state);
+        state.topics.remove(topic);
+        state.idle_topics.remove(topic);
     }
 
     /// Replaces the tracked topics, and gives a ticket as `refresh_metadata` does. With `all_topics`, snapshots hold
@@ -87,8 +116,13 @@ impl NetworkClient {
 
     /// One attempt to fetch the named topics, or all of them, without tracking or creating any.
     pub(crate) async fn look_up_topics(&self, topics: Option<&[Arc<str>]>) -> Result<Metadata> {
-        let (reply, version) = fetch(&self.context, &self.pool, topics, false).await?;
-        Ok(self.metadata().updated(reply, version, topics.unwrap_or_default()))
+        let asked = topics.unwrap_or_default();
+        // Callers take a missing topic for final, so one broker's word is not enough.
+        let is_suspect = |reply: &MetadataResponse, version| {
+            missing_topics(reply, asked).next().is_some() || self.metadata().is_contradicted_by(reply, version, asked)
+        };
+        let Fetched { reply, version, .. } = fetch(&self.context, &self.pool, topics, false, is_suspect).await?;
+        Ok(self.metadata().updated(reply, version, asked))
     }
 
     /// Takes in what a produce or fetch reply says about new leaders (KIP-951), as `(partition, leader, epoch)`.
@@ -100,8 +134,8 @@ impl NetworkClient {
         endpoints.into_iter().for_each(|(node, address)| self.pool.set_address(node, &address));
         let mut hints = hints.into_iter().peekable();
         if hints.peek().is_some() {
-            self.context.refresher.publish(|known| {
-                let mut next = known.clone();
+            self.context.refresher.publish(|state| {
+                let mut next = Metadata::clone(&state.snapshot);
                 let news = hints.filter(|(partition, leader, epoch)| next.apply_hint(partition, *leader, *epoch));
                 (news.count() > 0).then_some(next)
             });
@@ -130,20 +164,41 @@ impl Refresher {
 
     fn request_in(&self, state: &mut State) -> u64 {
         state.ticket += 1;
+        state.ticket_for_all = state.ticket;
         self.requested.notify_one();
         state.ticket
     }
 
-    fn publish(&self, change: impl FnOnce(&Metadata) -> Option<Metadata>) {
+    fn request_topic(&self, state: &mut State, topic: &str) -> u64 {
+        state.wanted.extend(state.topics.get(topic).cloned());
+        state.ticket += 1;
+        self.requested.notify_one();
+        state.ticket
+    }
+
+    fn plan(&self, all_are_due: bool) -> Plan {
         let mut state = lock(&self.state);
-        if let Some(next) = change(&state.snapshot) {
+        state.urgent = false;
+        let wanted = mem::take(&mut state.wanted);
+        let is_complete = all_are_due || state.all_topics || state.ticket_for_all > state.snapshot.ticket;
+        let topics = if is_complete {
+            state.topics.iter().cloned().collect()
+        } else {
+            wanted.into_iter().filter(|topic| state.topics.contains(topic)).collect()
+        };
+        Plan { topics, all_topics: state.all_topics, is_complete, ticket: state.ticket }
+    }
+
+    fn publish(&self, change: impl FnOnce(&State) -> Option<Metadata>) {
+        let mut state = lock(&self.state);
+        if let Some(next) = change(&state) {
             state.snapshot = Arc::new(Metadata { version: state.snapshot.version + 1, ..next });
             self.published.notify_waiters();
         }
     }
 
     fn publish_failure(&self, failure: Error) {
-        self.publish(|known| Some(Metadata { failure: Some(failure), ..known.clone() }));
+        self.publish(|state| Some(Metadata { failure: Some(failure), ..Metadata::clone(&state.snapshot) }));
     }
 }
 
@@ -161,21 +216,39 @@ pub(super) fn run(context: Arc<Context>, pool: Arc<Pool>) -> impl Future<Output 
         let context = &*report_end.0;
         let refresher = &context.refresher;
         let mut fruitless = 0;
+        let mut all_due = runtime::now();
+        let mut idle_due = all_due + refresher.max_age;
         loop {
             let before = refresher.snapshot();
-            refresh(context, &pool).await;
+            let plan = refresher.plan(runtime::now() >= all_due);
+            let informant = refresh(context, &pool, &plan).await;
             let (after, refreshed_at) = (refresher.snapshot(), runtime::now());
-            let changed = after.topics != before.topics || after.brokers != before.brokers;
-            fruitless = if changed { 0 } else { fruitless + 1 };
+            if after.has_news_since(&before) {
+                fruitless = 0;
+            } else {
+                fruitless += 1;
+                if let Some(node) = informant {
+                    pool.distrust(node);
+                }
+            }
+            if informant.is_some() && refreshed_at >= idle_due {
+                idle_due = refreshed_at + refresher.max_age;
+                refresh_idle_topics(context, &pool).await;
+            }
 
             let pause = context.retry_backoff.wait(fruitless, context.runtime.random()).max(Duration::from_millis(1));
+            if after.failure.is_some() {
+                all_due = refreshed_at;
+            } else if plan.is_complete {
+                all_due = refreshed_at + refresher.max_age;
+            }
             loop {
                 let due = {
                     let state = lock(&refresher.state);
-                    match (state.urgent, state.ticket > after.ticket || after.failure.is_some()) {
+                    match (state.urgent, state.ticket > after.ticket) {
                         (true, _) => break,
                         (false, true) => refreshed_at + pause,
-                        (false, false) => refreshed_at + refresher.max_age.max(pause),
+                        (false, false) => all_due.max(refreshed_at + pause),
                     }
                 };
                 if runtime::timeout_at(due, refresher.requested.notified()).await.is_none() {
@@ -189,50 +262,64 @@ pub(super) fn run(context: Arc<Context>, pool: Arc<Pool>) -> impl Future<Output 
     }
 }
 
-async fn refresh(context: &Context, pool: &Pool) {
+/// What one refresh asks about.
+struct Plan {
+    topics: Vec<Arc<str>>,
+    all_topics: bool,
+    /// These are all the topics that are tracked and not idle.
+    is_complete: bool,
+    ticket: u64,
+}
+
+/// Returns the broker that answered.
+async fn refresh(context: &Context, pool: &Pool, plan: &Plan) -> Option<i32> {
     let refresher = &context.refresher;
-    let (topics, all_topics, ticket) = {
-        let mut state = lock(&refresher.state);
-        state.urgent = false;
-        (state.topics.iter().cloned().collect::<Vec<_>>(), state.all_topics, state.ticket)
-    };
-    match fetch(context, pool, (!all_topics).then_some(&topics), refresher.auto_create).await {
-        Ok((reply, version)) => {
+    let named = (!plan.all_topics).then_some(&plan.topics[..]);
+    let is_suspect =
+        |reply: &MetadataResponse, version| refresher.snapshot().is_contradicted_by(reply, version, &plan.topics);
+    match fetch(context, pool, named, refresher.auto_create, is_suspect).await {
+        Ok(Fetched { reply, version, informant }) => {
             context.meter.add(Metric::MetadataRefreshes, 1);
-            refresher.publish(|known| Some(Metadata { ticket, ..known.updated(reply, version, &topics) }));
+            refresher
+                .publish(|state| Some(Metadata { ticket: plan.ticket, ..state.merge(reply, version, &plan.topics) }));
+            Some(informant)
         }
-        Err(failure) => refresher.publish_failure(failure),
+        Err(failure) => {
+            refresher.publish_failure(failure);
+            None
+        }
     }
 }
 
-async fn fetch(
-    context: &Context,
-    pool: &Pool,
-    topics: Option<&[Arc<str>]>,
-    allow_auto_topic_creation: bool,
-) -> Result<(MetadataResponse, i16)> {
-    let named = |name: &Arc<str>| MetadataRequestTopic { name: Some(name.to_string()), ..Default::default() };
-    let topics = topics.map(|topics| topics.iter().map(named).collect());
-    let request = &MetadataRequest { topics, allow_auto_topic_creation, ..Default::default() };
-    let ask = |connection: Connection| async move {
-        connection.ready().await?;
-        let pending = connection.send(request, SendOptions::versions(4..=i16::MAX));
-        let version = pending.version();
-        let reply = pending.await?;
-        let link = &connection.link;
-        check(context, &reply).map_err(|failure| link.fail(context.report(&link.peer, failure)))?;
-        context.addresses.note_advertised(&reply, &link.peer.address);
-        Ok((reply, version))
-    };
-    let (reply, version) = pool.ask_any(ask).await?;
-    for broker in &reply.brokers {
-        pool.set_address(broker.node_id, &Address::new(broker.host.clone(), broker.port));
+/// A failure leaves them as they were.
+async fn refresh_idle_topics(context: &Context, pool: &Pool) {
+    let refresher = &context.refresher;
+    let topics = Vec::from_iter(lock(&refresher.state).idle_topics.iter().cloned());
+    if topics.is_empty() {
+        return;
     }
-    Ok((reply, version))
+    let is_suspect =
+        |reply: &MetadataResponse, version| refresher.snapshot().is_contradicted_by(reply, version, &topics);
+    if let Ok(Fetched { reply, version, .. }) = fetch(context, pool, Some(&topics), false, is_suspect).await {
+        refresher.publish(|state| Some(state.merge(reply, version, &topics)));
+    }
+}
+
+impl State {
+    /// The snapshot after `reply`. The tracked topics that it is not about stay as they are.
+    fn merge(&self, reply: MetadataResponse, version: i16, asked: &[Arc<str>]) -> Metadata {
+        let mut next = self.snapshot.updated(reply, version, asked);
+        for (name, topic) in &self.snapshot.topics {
+            if self.topics.contains(name) || self.idle_topics.contains(name) {
+                next.topics.entry(name.clone()).or_insert_with(|| topic.clone());
+            }
+        }
+        next
+    }
 }
 
 pub(super) fn check(context: &Context, reply: &MetadataResponse) -> Result<(), Failure> {
-    match (&context.refresher.snapshot().cluster_id, &reply.cluster_id) {
+    match (context.refresher.snapshot().cluster_id.as_deref(), cluster_id(reply)) {
         _ if reply.error_code != ErrorCode::NONE => Err(symptoms::refusal(Stage::Metadata, reply.error_code)),
         (Some(ours), Some(theirs)) if ours != theirs && context.check_cluster => {
             Err(symptoms::other_cluster(theirs, ours))

@@ -100,3 +100,16 @@ async fn a_broker_that_demands_it_sends_the_client_back_to_the_bootstrap_list() 
     let seen = cluster.seen::<MetadataRequest>();
     assert_eq!(seen.iter().map(|seen| seen.connection == bootstrap).collect::<Vec<_>>(), [true, false, true]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_placeholder_id_of_a_new_redpanda_names_no_cluster() {
+    let cluster = Cluster::in_memory(1);
+    cluster.set_cluster_id("redpanda.initializing");
+    let (client, _) = tracking_orders(&cluster).await;
+    for id in ["redpanda.7f3a", "redpanda.initializing"] {
+        cluster.set_cluster_id(id);
+        let metadata = refreshed(&client).await;
+        assert!(metadata.failure.is_none());
+        assert_eq!(metadata.cluster_id.as_deref(), Some("redpanda.7f3a"));
+    }
+}

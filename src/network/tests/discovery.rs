@@ -106,3 +106,98 @@ async fn a_client_that_starts_before_the_cluster_connects_once_it_is_up() {
     let (client, ()) = tokio::join!(connected(&config), start_later);
     ping(&client, 1).await.unwrap();
 }
+
+/// From now on the broker that serves the next metadata request answers as it does then. Returns its id.
+async fn freeze_informant(cluster: &Cluster, client: &NetworkClient) -> i32 {
+    let request = MetadataRequest { topics: None, ..Default::default() };
+    let frozen = client.call_any(&request).await.unwrap();
+    let stale = cluster.seen::<MetadataRequest>().last().unwrap().node;
+    cluster.intercept::<MetadataRequest>(move |seen| match seen.node == stale {
+        true => Action::Answer(frozen.clone()),
+        false => Action::Pass,
+    });
+    stale
+}
+
+#[tokio::test(start_paused = true)]
+async fn refreshes_that_bring_no_news_move_on_to_another_broker() {
+    let cluster = Cluster::in_memory(3);
+    let (client, partition) = tracking_orders(&cluster).await;
+    let stale = freeze_informant(&cluster, &client).await;
+    let (dead, alive) = (stale % 3 + 1, (stale + 1) % 3 + 1);
+    cluster.stop_broker(dead).unwrap();
+    cluster.move_leader(&partition, alive).unwrap();
+    for _ in 0..2 {
+        refreshed(&client).await;
+    }
+    assert_eq!(client.metadata().partition(&partition).unwrap().leader_epoch, Some(if dead == 1 { 2 } else { 1 }));
+    assert_eq!(client.metadata().leader(&partition), Ok(alive));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stale_broker_neither_hides_a_new_topic_nor_brings_a_deleted_one_back() {
+    let cluster = Cluster::in_memory(3);
+    cluster.auto_create_topics(false);
+    let (client, deleted) = tracking_orders(&cluster).await;
+    freeze_informant(&cluster, &client).await;
+    cluster.delete_topic("orders");
+    cluster.create_topic("new", 1).unwrap();
+    let new = TopicPartition::new("new", 0);
+    client.track(&new.topic);
+    for _ in 0..3 {
+        refreshed(&client).await;
+    }
+    for _ in 0..20 {
+        let metadata = refreshed(&client).await;
+        assert!(metadata.leader(&new).is_ok());
+        assert_eq!(metadata.leader(&deleted), Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_look_up_of_offsets_gets_past_a_stale_broker() {
+    let cluster = Cluster::in_memory(3);
+    cluster.create_topic("orders", 1).unwrap();
+    let client = connected(&cluster.config()).await;
+    freeze_informant(&cluster, &client).await;
+    cluster.move_leader(&TopicPartition::new("orders", 0), 2).unwrap();
+    cluster.create_topic("new", 1).unwrap();
+    for topic in ["orders", "new"] {
+        let times = [(TopicPartition::new(topic, 0), crate::network::LATEST)].into();
+        let found = client.list_offsets(&times, crate::IsolationLevel::ReadUncommitted, client.api_deadline()).await;
+        assert!(found.values().all(Result::is_ok), "{found:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_coordinator_that_is_looked_for_again_is_asked_of_another_broker() {
+    let cluster = Cluster::in_memory(3);
+    cluster.move_coordinator("billing", 1);
+    let client = connected(&cluster.config()).await;
+    let mut stale = None;
+    cluster.intercept::<FindCoordinatorRequest>(move |seen| match *stale.get_or_insert(seen.node) == seen.node {
+        true => Action::Fail(ErrorCode::COORDINATOR_NOT_AVAILABLE),
+        false => Action::Pass,
+    });
+    client.find_coordinator(CoordinatorKind::Group, "billing").await.unwrap_err();
+    assert_eq!(client.find_coordinator(CoordinatorKind::Group, "billing").await.unwrap(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_leader_that_no_broker_confirms_is_given_up() {
+    for (is_hint, refreshes) in [(true, 5), (false, 30)] {
+        let cluster = Cluster::in_memory(3);
+        let (client, partition) = tracking_orders(&cluster).await;
+        if is_hint {
+            client.apply_leader_hints([], [(partition.clone(), 2, 40)]);
+        } else {
+            cluster.on_next(reporting(2, 40));
+            refreshed(&client).await;
+        }
+        for _ in 0..refreshes {
+            assert_eq!(client.metadata().leader(&partition), Ok(2));
+            refreshed(&client).await;
+        }
+        assert_eq!(client.metadata().leader(&partition), Ok(1));
+    }
+}
