@@ -1,4 +1,4 @@
-//! The open batch of each partition, the choice among partitions, and the memory budget. No I/O and no clock.
+//! The open batch of each partition, and the choice among partitions. No I/O and no clock.
 
 use std::{
     collections::BTreeMap,
@@ -12,11 +12,13 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 use super::{
     Delivery,
     batch::{BATCH_OVERHEAD, Batch, BatchId, Ledger, Origin, Slot},
+    budget::{Applicant, Budget},
     delivery::Promise,
     options::Options,
     partitioner::Target,
 };
 use crate::{
+    error::ErrorKind,
     record::{BatchBuilder, BufferPool, RecordParts},
     types::{PartitionInfo, TopicPartition},
 };
@@ -26,10 +28,16 @@ const SMALLEST_BUFFER: usize = 512;
 const IDLE_BUFFERS: usize = 6 << 20;
 /// The sticky partition is drawn from this many neighbours, so that a draw costs no more in a large topic.
 const STICKY_SAMPLE: usize = 128;
+/// A partition that has had batches for this long after their linger, and has written none, has stalled.
+pub(super) const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct RecordAccumulator {
     topics: BTreeMap<Arc<str>, Topic>,
     partitions: Vec<Partition>,
+    /// Those of topics that were removed, to be used again.
+    free_slots: Vec<Slot>,
+    /// Idle topics that have been sent to again, for the sender to track.
+    pub(super) woken_topics: Vec<Arc<str>>,
     pool: BufferPool,
     pub(super) budget: Budget,
     /// No batch of several records is larger.
@@ -73,6 +81,8 @@ pub(super) enum Lack {
     /// The topic has only this many partitions.
     Partition(usize),
     Room,
+    /// What room there is must stay free for partitions that have not stalled.
+    Progress,
 }
 
 #[derive(Default)]
@@ -87,6 +97,8 @@ struct Topic {
     sticky: Option<Slot>,
     sticky_bytes: usize,
     used_lately: bool,
+    /// It has gone unused for `metadata.max.idle.ms`.
+    is_idle: bool,
 }
 
 struct Partition {
@@ -94,9 +106,14 @@ struct Partition {
     open: Option<OpenBatch>,
     /// What recent batches came to, and so the capacity to start with.
     usual_size: usize,
-    /// Its batches without an outcome, and since when none has had one.
+    has_leader: bool,
+    /// Its batches without an outcome, and since when none has been written.
     backlog: usize,
     stalled_since: Option<Instant>,
+    /// The memory of those that are sealed.
+    held: usize,
+    /// Its last batch ran out of time, so the next is not expected to do better.
+    has_timed_out: bool,
 }
 
 struct OpenBatch {
@@ -105,46 +122,16 @@ struct OpenBatch {
     about: Opened,
 }
 
-pub(super) struct Budget {
-    pub(super) used: usize,
-    limit: usize,
-    /// Sends in line for room. Others may not pass them, or a large record could wait for ever.
-    pub(super) waiting: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(super) enum Pressure {
-    Low,
-    /// Over half of the budget is in use.
-    High,
-    /// A send waits for room, so nothing may linger.
-    Full,
-}
-
-impl Budget {
-    pub(super) fn pressure(&self) -> Pressure {
-        match self.waiting {
-            0 if self.used <= self.limit / 2 => Pressure::Low,
-            0 => Pressure::High,
-            _ => Pressure::Full,
-        }
-    }
-
-    fn reserve(&mut self, bytes: usize, first_in_line: bool) -> bool {
-        let granted = (first_in_line || self.waiting == 0) && self.used + bytes <= self.limit;
-        self.used += if granted { bytes } else { 0 };
-        granted
-    }
-}
-
 impl RecordAccumulator {
     pub(super) fn new(options: &Options, seed: u64) -> Self {
         let affordable = options.buffer_memory.saturating_sub(BATCH_OVERHEAD);
         Self {
             topics: BTreeMap::new(),
             partitions: Vec::new(),
+            free_slots: Vec::new(),
+            woken_topics: Vec::new(),
             pool: BufferPool::new(IDLE_BUFFERS.min(options.buffer_memory)),
-            budget: Budget { used: 0, limit: options.buffer_memory, waiting: 0 },
+            budget: Budget::new(options.buffer_memory),
             batch_limit: options.batch_size.min(options.max_request_size).min(affordable),
             linger: options.linger,
             adaptive: options.adaptive_partitioning,
@@ -185,8 +172,11 @@ impl RecordAccumulator {
                 self.after_append(slot, origin, now);
                 return Ok(delivery);
             }
-            let Some(open) = &mut self.partitions[slot].open else {
-                self.open(slot, record.size_alone(), (now, origin), first_in_line)?;
+            let partition = &mut self.partitions[slot];
+            let is_stalled = partition.is_stalled(self.linger, now);
+            let applicant = Applicant { held: partition.held, is_stalled, is_first_in_line: first_in_line };
+            let Some(open) = &mut partition.open else {
+                self.open(slot, record.size_alone(), (now, origin), applicant)?;
                 continue;
             };
             let needed = open.builder.size_with(record);
@@ -195,8 +185,8 @@ impl RecordAccumulator {
                 continue;
             }
             let capacity = needed.next_power_of_two().min(self.batch_limit);
-            if !self.budget.reserve(capacity - open.builder.capacity(), first_in_line) {
-                return Err(Lack::Room);
+            if !self.budget.take(capacity - open.builder.capacity(), applicant) {
+                return Err(lack_of_room(applicant));
             }
             open.builder.set_capacity(capacity);
         }
@@ -205,12 +195,19 @@ impl RecordAccumulator {
     fn choose(&mut self, name: &str, target: Target, now: Instant) -> Result<Slot, Lack> {
         let topic = self.topics.get_mut(name).filter(|topic| !topic.layout.is_empty()).ok_or(Lack::Metadata)?;
         topic.used_lately = true;
+        if mem::take(&mut topic.is_idle) {
+            self.woken_topics.push(name.into());
+        }
+        let is_tight = self.budget.needs_reserve(self.batch_limit + BATCH_OVERHEAD);
+        let may_get_no_room = |slot: &Slot| is_tight && self.partitions[*slot].is_stalled(self.linger, now);
+        topic.sticky.take_if(|slot| may_get_no_room(slot));
         if matches!(target, Target::Sticky) && topic.sticky.is_none() {
             // A partition's chance falls with its backlog, so that a slow broker gets less.
             let backlog = |slot: &Slot| if self.adaptive { self.partitions[*slot].backlog } else { 0 };
             let stalled = |slot: &Slot| {
                 let since_and_limit = self.partitions[*slot].stalled_since.zip(self.availability_timeout);
-                self.adaptive && since_and_limit.is_some_and(|(since, limit)| now > since + limit + self.linger)
+                let is_unavailable = since_and_limit.is_some_and(|(since, limit)| now > since + limit + self.linger);
+                (self.adaptive && is_unavailable) || may_get_no_room(slot)
             };
             let first = self.rng.next_u64() as usize % topic.led.len();
             let sample = || topic.led[first..].iter().chain(&topic.led[..first]).take(STICKY_SAMPLE);
@@ -228,15 +225,16 @@ impl RecordAccumulator {
         topic.slot(target).ok_or(Lack::Partition(topic.layout.len()))
     }
 
-    fn open(&mut self, slot: Slot, size: usize, when: (Instant, Origin), first_in_line: bool) -> Result<(), Lack> {
+    fn open(&mut self, slot: Slot, size: usize, when: (Instant, Origin), applicant: Applicant) -> Result<(), Lack> {
         let (partition, (now, origin)) = (&mut self.partitions[slot], when);
         // Few distinct capacities, so that buffers are recycled.
         let ceiling = if size <= self.batch_limit { self.batch_limit } else { self.budget.limit - BATCH_OVERHEAD };
         let rounded = |size: usize| size.max(SMALLEST_BUFFER).next_power_of_two().min(ceiling);
-        let capacity = [rounded(size.max(partition.usual_size)), rounded(size)]
+        let expected = if partition.has_timed_out { size } else { size.max(partition.usual_size) };
+        let capacity = [rounded(expected), rounded(size)]
             .into_iter()
-            .find(|capacity| self.budget.reserve(capacity + BATCH_OVERHEAD, first_in_line))
-            .ok_or(Lack::Room)?;
+            .find(|capacity| self.budget.take(capacity + BATCH_OVERHEAD, applicant))
+            .ok_or(lack_of_room(applicant))?;
 
         let (id, linger_until) = (BatchId(self.next_batch, 0), now + self.linger);
         self.next_batch += 1;
@@ -291,7 +289,9 @@ impl RecordAccumulator {
             topic.sticky_bytes += size;
             topic.sticky.take_if(|_| full || topic.sticky_bytes >= self.batch_limit);
         }
-        self.news.push(News::Sealed(Batch::new(about.id, slot, builder, promise, about.origin)));
+        let batch = Batch::new(about.id, slot, builder, promise, about.origin);
+        partition.held += batch.memory;
+        self.news.push(News::Sealed(batch));
         self.fresh_bytes += size;
         self.sender_needed = true;
     }
@@ -307,6 +307,11 @@ impl RecordAccumulator {
 
     pub(super) fn is_empty(&self) -> bool {
         self.unsettled.is_empty()
+    }
+
+    #[cfg(test)]
+    pub(super) fn slot_count(&self) -> usize {
+        self.partitions.len()
     }
 
     /// Whether something has happened that the sender must be woken for.
@@ -334,13 +339,22 @@ impl RecordAccumulator {
             self.unsettled.insert(id, slot);
             self.partitions[slot].backlog += 1;
         }
-        self.budget.used = self.budget.used.saturating_add_signed(ledger.growth);
-        for (batch, _) in &ledger.settled {
+        for &(slot, growth) in &ledger.growth {
+            self.budget.used = self.budget.used.saturating_add_signed(growth);
+            self.partitions[slot].held = self.partitions[slot].held.saturating_add_signed(growth);
+        }
+        for (batch, outcome) in &ledger.settled {
             self.unsettled.remove(&batch.id);
             self.budget.used = self.budget.used.saturating_sub(batch.memory);
             let partition = &mut self.partitions[batch.slot];
+            partition.held = partition.held.saturating_sub(batch.memory);
             partition.backlog = partition.backlog.saturating_sub(1);
-            partition.stalled_since = (partition.backlog > 0).then_some(now);
+            partition.has_timed_out = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Timeout);
+            if partition.backlog == 0 {
+                partition.stalled_since = None;
+            } else if outcome.is_ok() {
+                partition.stalled_since = Some(now);
+            }
         }
     }
 
@@ -353,27 +367,64 @@ impl RecordAccumulator {
     pub(super) fn use_topic(&mut self, name: &Arc<str>, layout: &[PartitionInfo]) {
         let topic = self.topics.entry(name.clone()).or_default();
         topic.used_lately = true;
-        topic.set_layout(name, layout, &mut self.partitions);
+        topic.is_idle = false;
+        topic.set_layout(name, layout, &mut self.partitions, &mut self.free_slots);
     }
 
     /// Brings the topics in use up to date.
     pub(super) fn update_layouts<'a>(&mut self, layout_of: impl Fn(&str) -> &'a [PartitionInfo]) {
         for (name, topic) in self.topics.iter_mut().filter(|(_, topic)| !topic.layout.is_empty()) {
-            topic.set_layout(name, layout_of(name), &mut self.partitions);
+            topic.set_layout(name, layout_of(name), &mut self.partitions, &mut self.free_slots);
         }
     }
 
-    /// Forgets the layouts of the topics that were not used since the last call, and names those topics.
-    pub(super) fn forget_idle_topics(&mut self, mut forgotten: impl FnMut(&str)) {
-        self.topics.retain(|name, topic| {
-            let busy = topic.slots.iter().any(|slot| self.partitions[*slot].backlog > 0);
-            if mem::take(&mut topic.used_lately) || busy {
-                return true;
+    /// Marks the topics that were not used since the last call as idle, and names all that are idle.
+    pub(super) fn find_idle_topics(&mut self) -> Vec<Arc<str>> {
+        let mut idle = Vec::new();
+        for (name, topic) in &mut self.topics {
+            let is_busy = topic.slots.iter().any(|slot| self.partitions[*slot].backlog > 0);
+            if !mem::take(&mut topic.used_lately) && !is_busy {
+                topic.is_idle = true;
+                idle.push(name.clone());
             }
-            forgotten(name);
-            topic.set_layout(name, &[], &mut self.partitions);
-            !topic.slots.is_empty()
-        });
+        }
+        idle
+    }
+
+    /// The slots of a topic, if it is idle.
+    pub(super) fn slots_if_idle(&self, name: &str) -> Option<&[Slot]> {
+        self.topics.get(name).filter(|topic| topic.is_idle).map(|topic| &topic.slots[..])
+    }
+
+    /// Frees an idle topic's slots for other topics.
+    pub(super) fn remove_topic(&mut self, name: &str) {
+        if let Some(topic) = self.topics.remove(name) {
+            self.free_slots.extend(topic.slots);
+        }
+    }
+}
+
+fn lack_of_room(applicant: Applicant) -> Lack {
+    if applicant.is_stalled { Lack::Progress } else { Lack::Room }
+}
+
+impl Partition {
+    fn new(name: TopicPartition) -> Self {
+        Self {
+            name,
+            open: None,
+            usual_size: 0,
+            has_leader: false,
+            backlog: 0,
+            stalled_since: None,
+            held: 0,
+            has_timed_out: false,
+        }
+    }
+
+    fn is_stalled(&self, linger: Duration, now: Instant) -> bool {
+        let is_overdue = |since| self.has_timed_out || now >= since + linger + STALLED_AFTER;
+        !self.has_leader || self.stalled_since.is_some_and(is_overdue)
     }
 }
 
@@ -389,15 +440,29 @@ impl Topic {
         }
     }
 
-    fn set_layout(&mut self, name: &Arc<str>, layout: &[PartitionInfo], partitions: &mut Vec<Partition>) {
+    fn set_layout(
+        &mut self,
+        name: &Arc<str>,
+        layout: &[PartitionInfo],
+        partitions: &mut Vec<Partition>,
+        free_slots: &mut Vec<Slot>,
+    ) {
         if *self.layout == *layout {
             return;
         }
         self.layout = layout.into();
         for number in self.slots.len()..layout.len() {
-            self.slots.push(partitions.len());
-            let name = TopicPartition::new(name.clone(), number as i32);
-            partitions.push(Partition { name, open: None, usual_size: 0, backlog: 0, stalled_since: None });
+            let partition = Partition::new(TopicPartition::new(name.clone(), number as i32));
+            if let Some(slot) = free_slots.pop() {
+                partitions[slot] = partition;
+                self.slots.push(slot);
+            } else {
+                self.slots.push(partitions.len());
+                partitions.push(partition);
+            }
+        }
+        for (info, &slot) in layout.iter().zip(&self.slots) {
+            partitions[slot].has_leader = info.leader.is_some();
         }
         let leaderless = layout.iter().all(|info| info.leader.is_none());
         let led = layout.iter().zip(&self.slots).filter(|(info, _)| leaderless || info.leader.is_some());

@@ -23,6 +23,11 @@ impl Agenda {
         self.stirred.extend(self.alarms.iter().map(|&(_, slot)| slot));
     }
 
+    /// The queues that have batches.
+    pub(super) fn busy_slots(&self) -> impl Iterator<Item = Slot> {
+        self.alarms.iter().map(|&(_, slot)| slot)
+    }
+
     /// The queues to look at now. Each must then have its alarm set.
     pub(super) fn take_due(&mut self, now: Instant) -> Vec<Slot> {
         let mut due = mem::take(&mut self.stirred);

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     Delivery, Record,
-    accumulator::Lack,
+    accumulator::{Lack, STALLED_AFTER},
     batch::{BATCH_OVERHEAD, Origin},
     explain::counted,
     partitioner::Target,
@@ -22,6 +22,9 @@ use crate::{
 
 /// How long a partition that the metadata lacks is waited for, in case the topic has just grown.
 const NEW_PARTITION_WAIT: Duration = Duration::from_secs(2);
+
+/// A send to a stalled partition does not look again for each batch that another partition writes.
+const STALLED_RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) struct Attempt<'a> {
     shared: &'a Shared,
@@ -84,9 +87,12 @@ impl<'a> Attempt<'a> {
         let deadline = self.origin.started + shared.block_limit().0;
         loop {
             let outcome = match lack {
-                Lack::Room => {
+                Lack::Room | Lack::Progress => {
                     let since = (self.now, self.origin.room_wait);
-                    let outcome = runtime::timeout_at(deadline, self.append_in_turn(since)).await;
+                    let outcome = match lack {
+                        Lack::Room => runtime::timeout_at(deadline, self.append_in_turn(since)).await,
+                        _ => runtime::timeout_at(deadline, self.append_out_of_line(since)).await,
+                    };
                     shared.network.meter().add_time(Metric::BufferWaitMicros, runtime::now() - since.0);
                     outcome.transpose()?
                 }
@@ -128,7 +134,29 @@ impl<'a> Attempt<'a> {
             self.now = runtime::now();
             self.origin.room_wait = waited_before + (self.now - since);
             match self.append(true)? {
-                Err(Lack::Room) => changed.await,
+                // Time alone can show that the partition has stalled, and the line must then move on.
+                Err(Lack::Room) => _ = runtime::timeout_at(self.now + STALLED_AFTER / 10, changed).await,
+                outcome => return Ok(outcome),
+            }
+        }
+    }
+
+    /// The wait of a send to a stalled partition, which holds up no other send.
+    async fn append_out_of_line(
+        &mut self,
+        (since, waited_before): (Instant, Duration),
+    ) -> Result<Result<Delivery, Lack>> {
+        let shared = self.shared;
+        loop {
+            let changed = pin!(shared.changed.notified());
+            self.now = runtime::now();
+            self.origin.room_wait = waited_before + (self.now - since);
+            match self.append(false)? {
+                Err(Lack::Progress) => {
+                    runtime::sleep(STALLED_RETRY_PAUSE).await;
+                    // The line, which this send may not pass, ends without a word.
+                    runtime::timeout_at(self.now + STALLED_AFTER, changed).await;
+                }
                 outcome => return Ok(outcome),
             }
         }
@@ -141,10 +169,14 @@ impl<'a> Attempt<'a> {
                 let has = counted(count, "partition");
                 Error::new(ErrorKind::InvalidUse, format_args!("topic {topic:?} has {has}, so no number {partition}"))
             }
-            (Lack::Room, _) => {
+            (Lack::Room | Lack::Progress, _) => {
                 let (now, limit) = (runtime::now(), shared.options.buffer_memory);
                 let waited = (now - self.origin.started).as_millis();
-                let full = format!("a record for {topic:?} found no room in buffer.memory ({limit}) in {waited} ms");
+                let mut full =
+                    format!("a record for {topic:?} found no room in buffer.memory ({limit}) in {waited} ms");
+                if lack == Lack::Progress {
+                    full += ", whose last quarter is kept for partitions that have not stalled";
+                }
                 let bottleneck = shared.state().bottleneck.clone();
                 match bottleneck.as_ref().and_then(|trail| Some((trail, trail.partition.as_ref()?))) {
                     Some((trail, partition)) => {

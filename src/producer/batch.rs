@@ -53,6 +53,8 @@ pub(super) struct Batch {
     payload: Option<Payload>,
     /// Given at the first attempt, and kept for every retry.
     pub(super) stamp: Option<Stamp>,
+    /// Its records are so old that the broker may forget their producer as soon as it has written them.
+    pub(super) is_old: bool,
     pub(super) history: History,
 }
 
@@ -84,6 +86,7 @@ impl Batch {
             promise,
             payload: Some(Payload::Sealed(builder.seal())),
             stamp: None,
+            is_old: false,
             history: History::default(),
         }
     }
@@ -127,6 +130,14 @@ impl Batch {
         let bytes = stamped.bytes().clone();
         self.payload = Some(Payload::Stamped(stamped));
         Some(bytes)
+    }
+
+    /// The time of its newest record, once it has been sent.
+    pub(super) fn max_timestamp(&self) -> Option<i64> {
+        match self.payload.as_ref()? {
+            Payload::Sealed(_) => None,
+            Payload::Stamped(stamped) => Some(stamped.max_timestamp()),
+        }
     }
 
     /// Two batches that take over this one's records, sequences and deliveries. It must have been sent.
@@ -174,8 +185,8 @@ pub(super) struct Ledger {
     pub(super) settled: Vec<(Batch, Result<Written>)>,
     /// The second half of each batch that was split.
     pub(super) new_halves: Vec<(Slot, BatchId)>,
-    /// How much more memory batches take, through splitting and compression.
-    pub(super) growth: isize,
+    /// How much more memory a partition's batches take, through splitting and compression.
+    pub(super) growth: Vec<(Slot, isize)>,
     pub(super) retries: usize,
 }
 

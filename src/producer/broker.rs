@@ -11,9 +11,9 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
-    accumulator::Pressure,
     agenda::Agenda,
     batch::{BatchId, Slot},
+    budget::Pressure,
     delivery::Written,
     identity::Identity,
     options::Options,
@@ -74,6 +74,8 @@ pub(super) struct Broker {
     throttled_until: Option<Instant>,
     pub(super) silent_since: Option<Instant>,
     has_dialled: bool,
+    /// Its last reply said REQUEST_TIMED_OUT.
+    is_timing_out: bool,
     /// What the queues have offered: batches that could go now, and open ones that could if sealed.
     ready: BTreeSet<(BatchId, Slot)>,
     lingering: BTreeSet<(Instant, BatchId, Slot)>,
@@ -111,6 +113,7 @@ impl Broker {
             throttled_until: None,
             silent_since: None,
             has_dialled: false,
+            is_timing_out: false,
             ready: BTreeSet::new(),
             lingering: BTreeSet::new(),
         }
@@ -143,6 +146,14 @@ impl Broker {
             }));
         }
         self.connection.is_some()
+    }
+
+    /// A partition with requests here has a new leader. A broker that is cut off from its followers holds each of them
+    /// for a whole timeout, one after the other, and the partition cannot move before the last.
+    pub(super) fn stop_waiting_if_timing_out(&mut self) {
+        if let (true, Some(connection)) = (mem::take(&mut self.is_timing_out), &self.connection) {
+            connection.abandon("the broker times out on a partition that it no longer leads");
+        }
     }
 
     pub(super) fn offer(&mut self, slot: Slot, offer: Offer) {
@@ -187,12 +198,13 @@ impl Broker {
         &mut self,
         (queues, agenda): (&mut [Option<Queue>], &mut Agenda),
         (identity, versions): (Identity, RangeInclusive<i16>),
-        (options, metadata): (&Options, &Metadata),
+        (options, metadata, network): (&Options, &Metadata, &NetworkClient),
         now: Instant,
     ) -> bool {
         let can_send = !self.ready.is_empty() && self.requests.len() < options.max_in_flight;
         let Some(connection) = self.connection.as_ref().filter(|_| can_send) else { return false };
         let (mut topics, mut batches, mut bytes) = (BTreeMap::new(), Vec::new(), 0);
+        let time = (now, network.runtime().wall_clock_ms());
         for &(_, slot) in &self.ready {
             let Some(queue) = &mut queues[slot] else { continue };
             let size = queue.next().and_then(|batch| batch.size()).unwrap_or(0);
@@ -201,7 +213,7 @@ impl Broker {
             }
             agenda.stir(slot);
             // Time may have closed the window since the offer.
-            let sent = queue.has_window(self.node, now).then(|| queue.send(self.node, identity, now));
+            let sent = queue.has_window(self.node, now).then(|| queue.send(self.node, identity, time));
             let Some((id, records)) = sent.flatten() else { continue };
             bytes += size;
             let partition = queue.partition.clone();
@@ -260,7 +272,7 @@ impl Broker {
     }
 
     fn read(
-        &self,
+        &mut self,
         reply: &ProduceResponse,
         request: &Request,
         network: &NetworkClient,
@@ -275,15 +287,22 @@ impl Broker {
             }
         }
         let mut hints = Vec::new();
+        self.is_timing_out = false;
         for sent in &request.batches {
             let key = match request.reply.version() {
                 ..=LAST_VERSION_WITH_NAMES => (sent.partition.partition, Uuid::default(), sent.partition.topic()),
                 _ => (sent.partition.partition, sent.topic_id, ""),
             };
             let row = rows.get(&key).copied().flatten();
-            if let Some(row) = row.filter(|row| row.error_code.means_stale_metadata()) {
-                network.refresh_metadata();
-                hints.push((sent.partition.clone(), row.current_leader.leader_id, row.current_leader.leader_epoch));
+            if let Some(row) = row.filter(|row| row.error_code.is_retriable()) {
+                if row.error_code.means_stale_metadata() {
+                    hints.push((sent.partition.clone(), row.current_leader.leader_id, row.current_leader.leader_epoch));
+                } else {
+                    // A leader that is cut off from the cluster answers so, and does not know that it was replaced.
+                    network.distrust(self.node);
+                }
+                self.is_timing_out |= row.error_code == ErrorCode::REQUEST_TIMED_OUT;
+                network.refresh_topic(sent.partition.topic());
             }
             answered(sent.slot, (sent.id, self.judge(sent, row)));
         }

@@ -5,6 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use super::{
     Delivery, ProducerBuilder, Record,
     batch::Origin,
+    flush::{FirstSend, Flush},
     shared::{Sending, Shared, State},
 };
 use crate::{
@@ -36,8 +37,10 @@ use crate::{
 /// # Ok(())
 /// # }
 /// ```
-#[derive(Clone)]
-pub struct Producer(Arc<Handle>);
+pub struct Producer {
+    handle: Arc<Handle>,
+    first_send: FirstSend,
+}
 
 struct Handle(Arc<Shared>);
 
@@ -48,12 +51,18 @@ impl Producer {
     }
 
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self(Arc::new(Handle(shared)))
+        Self { handle: Arc::new(Handle(shared)), first_send: FirstSend::default() }
     }
 
     #[inline]
     pub(super) fn shared(&self) -> &Shared {
-        &self.0.0
+        &self.handle.0
+    }
+
+    #[inline]
+    fn sending<'a>(&self, topic: &'a str) -> Sending<'a> {
+        self.first_send.note(self.shared());
+        Sending { transaction: None, topic }
     }
 
     /// Queues a record, and returns the future of its outcome. Its place in its partition's order is fixed here.
@@ -87,7 +96,7 @@ impl Producer {
     /// [`Error::timeout_report`]: crate::Error::timeout_report
     #[inline]
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
-        let to = Sending { transaction: None, topic };
+        let to = self.sending(topic);
         match self.shared().send_at_once(to, &record) {
             Some(delivery) => Ok(delivery),
             None => self.shared().send(to, &record).await,
@@ -115,7 +124,7 @@ impl Producer {
     /// await [`partitions_for`](Self::partitions_for) first.
     #[inline]
     pub fn try_send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
-        let to = Sending { transaction: None, topic };
+        let to = self.sending(topic);
         self.shared().send_at_once(to, &record).map_or_else(|| self.shared().try_send(to, &record), Ok)
     }
 
@@ -143,7 +152,7 @@ impl Producer {
     /// # Cancel safety
     /// However it ends, exactly the records whose deliveries it appended are queued.
     pub async fn send_all(&self, topic: &str, records: &[Record<'_>], deliveries: &mut Vec<Delivery>) -> Result<()> {
-        self.shared().send_all(Sending { transaction: None, topic }, records, deliveries).await
+        self.shared().send_all(self.sending(topic), records, deliveries).await
     }
 
     /// The topic's partitions in order of number, as the producer knows them. A broker may create the topic for this.
@@ -164,15 +173,23 @@ impl Producer {
     /// Sends at once what has been queued so far, and waits for its outcome: at most `delivery.timeout.ms`.
     ///
     /// # Errors
-    /// If records have failed and their [`Delivery`] has not yielded the error, this gives their number and the first
-    /// cause. Each failure is reported once.
+    /// The number of failed records and the first cause, if any of these has failed:
+    /// - a record that had no outcome when this call began;
+    /// - an earlier record that neither its [`Delivery`] nor a `flush` has reported;
+    /// - a record that another clone's `flush` has reported since this clone's first send after its own last `flush`.
+    ///
+    /// So a task that has a clone of its own gets `Ok` only if every record whose delivery it dropped is written. Tasks
+    /// that share one clone can take each other's report of an earlier failure.
     ///
     /// # Cancel safety
     /// Dropping the future loses nothing. The next `flush` or `close` reports the failures.
     pub async fn flush(&self) -> Result<()> {
-        let end = self.shared().update(|state| state.accumulator.seal_all());
-        let flushed = |state: &State| state.ended.is_some() || state.accumulator.is_settled_below(end);
-        self.shared().wait_for(|state| flushed(state).then(|| failures(state))).await
+        let mut flush = Flush::begin(self.shared(), &self.first_send);
+        let outcome = |state: &mut State| {
+            let is_over = state.ended.is_some() || state.accumulator.is_settled_below(flush.below);
+            is_over.then(|| flush.outcome(state))
+        };
+        self.shared().wait_for(outcome).await
     }
 
     /// Refuses further sends from every clone, delivers what is queued, and closes the connections. It aborts an open
@@ -190,8 +207,14 @@ impl Producer {
     /// As [`close`](Self::close), but records that have no outcome after `timeout` fail with `Closed`. Each says
     /// whether it may have been written.
     pub async fn close_within(&self, timeout: Duration) -> Result<()> {
-        self.0.begin_close(timeout);
-        self.shared().wait_for(|state| state.ended.is_some().then(|| failures(state))).await
+        if self.transactional_id().is_some() {
+            // The records of a transaction that is aborted are meant to fail.
+            self.handle.begin_close(timeout);
+            return self.shared().wait_for(transactional_end).await;
+        }
+        let mut flush = Flush::begin(self.shared(), &self.first_send);
+        self.handle.begin_close(timeout);
+        self.shared().wait_for(|state| state.ended.is_some().then(|| flush.outcome(state))).await
     }
 
     /// The producer's figures at this moment.
@@ -205,9 +228,15 @@ impl Producer {
     }
 }
 
-fn failures(state: &mut State) -> Result<()> {
-    state.ended.clone().unwrap_or(Ok(()))?;
-    state.transactions.as_mut().map_or_else(|| state.unseen.take(), |transactions| transactions.take_failure())
+fn transactional_end(state: &mut State) -> Option<Result<()>> {
+    let ended = state.ended.clone()?;
+    Some(ended.and_then(|()| state.transactions.as_mut().map_or(Ok(()), |it| it.take_failure())))
+}
+
+impl Clone for Producer {
+    fn clone(&self) -> Self {
+        Self { handle: self.handle.clone(), first_send: FirstSend::default() }
+    }
 }
 
 impl Handle {

@@ -35,6 +35,9 @@ pub enum Wait {
     Backoff,
 }
 
+/// A healthy broker may take this long to be reached and to answer.
+const FAIR_WAIT: Duration = Duration::from_secs(1);
+
 const WAITS: [(Wait, &str); 8] = [
     (Wait::Room, "waiting for room in the buffer"),
     (Wait::Metadata, "waiting for metadata"),
@@ -68,6 +71,10 @@ pub enum TimeoutCause {
     Refused,
     /// The broker works, and the application sends faster.
     Backlog,
+    /// The broker's address leads to another broker, or to another cluster.
+    WrongBroker,
+    /// Nothing has failed, and the time allowed was too short for an answer.
+    LimitTooShort,
 }
 
 impl TimeoutCause {
@@ -92,6 +99,13 @@ impl TimeoutCause {
             Self::Refused => "The broker keeps refusing the records: its log will say why.",
             Self::Backlog => {
                 "Records are sent faster than the broker takes them: slow down, compress, or raise batch.size."
+            }
+            Self::WrongBroker => {
+                "The broker's address leads to another broker or cluster: check its advertised.listeners, and any proxy \
+                 or forwarded port on the way."
+            }
+            Self::LimitTooShort => {
+                "Nothing has failed, but the wait was too short for a broker to answer: try again, or raise max.block.ms."
             }
         }
     }
@@ -242,10 +256,26 @@ impl Trail {
         error.with_detail(report)
     }
 
-    fn report(&self, now: Instant) -> TimeoutReport {
-        let (history, reading) = (&self.history, self.conditions.stopwatch.read(now));
-        let mut times = Times(std::array::from_fn(|wait| reading.0[wait].saturating_sub(history.mark.0[wait])));
+    /// Whether the records have failed or waited enough for their cause to mean anything.
+    pub(super) fn is_telling(&self, now: Instant) -> bool {
+        let Conditions { unled, last_error, .. } = &self.conditions;
+        unled.is_some() || last_error.is_some() || now - self.origin.started >= FAIR_WAIT
+    }
+
+    pub(super) fn likeliest_cause(&self, now: Instant) -> TimeoutCause {
+        self.cause(&self.partition_times(now), now)
+    }
+
+    /// What the partition has waited for since the first of the records was sent.
+    fn partition_times(&self, now: Instant) -> Times {
+        let reading = self.conditions.stopwatch.read(now);
+        let mut times = Times(std::array::from_fn(|wait| reading.0[wait].saturating_sub(self.history.mark.0[wait])));
         times.0[Wait::Metadata as usize] += self.origin.metadata_wait;
+        times
+    }
+
+    fn report(&self, now: Instant) -> TimeoutReport {
+        let (history, mut times) = (&self.history, self.partition_times(now));
         let cause = self.cause(&times, now);
 
         // The partition's time in flight and in backoff is this batch's only as far as it was the one being sent.
@@ -269,18 +299,26 @@ impl Trail {
         let code = last_error.as_ref().and_then(Error::code);
         let silent = match last_error {
             Some(last) => last.kind() == ErrorKind::Timeout,
-            None => silent_since.is_some_and(|since| now - since >= (total / 2).max(Duration::from_secs(1))),
+            None => silent_since.is_some_and(|since| now - since >= (total / 2).max(FAIR_WAIT)),
         };
         let replicas =
             [ErrorCode::NOT_ENOUGH_REPLICAS, ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND, ErrorCode::REQUEST_TIMED_OUT];
+        let is_misdirected = matches!(code, Some(ErrorCode::REBOOTSTRAP_REQUIRED | ErrorCode::INCONSISTENT_CLUSTER_ID));
+        // A code can also come from setting up a connection, or from a coordinator. Only a leader's names its broker.
+        let refusal = last_error.as_ref().filter(|last| code.is_some() && last.diagnosis().is_none());
+        let is_early = !self.is_telling(now);
         match (longest.filter(|_| !total.is_zero()), *unled) {
             _ if times.0[Wait::Throttled as usize] > total / 4 => TimeoutCause::Quota,
             (_, Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)) => TimeoutCause::UnknownTopic,
+            _ if is_early && self.partition.is_none() => TimeoutCause::LimitTooShort,
+            (Some(Wait::Metadata | Wait::Connecting | Wait::Coordinator), _) if is_early => TimeoutCause::LimitTooShort,
+            _ if is_misdirected => TimeoutCause::WrongBroker,
             (Some(Wait::Coordinator), _) => TimeoutCause::Coordinator,
             _ if code.is_some_and(|code| replicas.contains(&code)) => TimeoutCause::TooFewReplicas,
             _ if silent => TimeoutCause::Unresponsive,
             (_, Some(_)) => TimeoutCause::NoLeader,
-            _ if code.is_some() => TimeoutCause::Refused,
+            _ if refusal.is_some_and(|refusal| refusal.broker().is_some()) => TimeoutCause::Refused,
+            _ if refusal.is_some() => TimeoutCause::Coordinator,
             _ if last_error.is_some() => TimeoutCause::Unreachable,
             (Some(Wait::Metadata), _) if self.conditions.broker.is_some() => TimeoutCause::NoLeader,
             (Some(Wait::Metadata | Wait::Connecting), _) => TimeoutCause::Unreachable,

@@ -33,6 +33,9 @@ const BATCHES_REMEMBERED: usize = 5;
 /// For how long after an ack the broker is trusted to hold the producer's state.
 const STATE_TRUSTED_FOR: Duration = Duration::from_secs(60);
 
+/// A broker counts `producer.id.expiration.ms`, a day by default, from the newest timestamp in the producer's last batch.
+const OLD_RECORDS_MS: i64 = 23 * 60 * 60 * 1000;
+
 pub(super) struct Queue {
     pub(super) partition: TopicPartition,
     /// The batch that is still filling, and the stopwatch's reading at its opening.
@@ -50,7 +53,9 @@ pub(super) struct Queue {
     sequence: Option<(ProducerId, i32)>,
     /// A sequence was given out and will not be written, so later ones need a new epoch.
     broken: bool,
+    /// The last ack that shows that the broker holds the producer's state.
     acked_at: Option<Instant>,
+    pub(super) written_at: Option<Instant>,
 }
 
 /// A broker's refusal of a batch, or the failure of its request.
@@ -75,6 +80,7 @@ impl Queue {
             sequence: None,
             broken: false,
             acked_at: None,
+            written_at: None,
         }
     }
 
@@ -95,9 +101,9 @@ impl Queue {
         match outcome {
             Ok(sealed) => {
                 let batch = &mut self.batches[index];
-                ledger.growth -= batch.memory as isize;
+                let before = batch.memory;
                 batch.put_compressed(sealed);
-                ledger.growth += batch.memory as isize;
+                ledger.growth.push((batch.slot, batch.memory as isize - before as isize));
             }
             Err(error) => self.fail(index, error, ledger),
         }
@@ -109,6 +115,17 @@ impl Queue {
 
     pub(super) fn awaits_answer(&self) -> bool {
         self.in_flight > 0
+    }
+
+    /// The broker that owes it answers, if that is not its leader any more.
+    pub(super) fn awaited_former_leader(&self) -> Option<i32> {
+        let has_moved = self.conditions.unled.is_none() && self.conditions.broker != Some(self.in_flight_to);
+        (self.awaits_answer() && has_moved).then_some(self.in_flight_to)
+    }
+
+    /// The identity that its sequences count under.
+    pub(super) fn producer(&self) -> Option<ProducerId> {
+        self.sequence.map(|(producer, _)| producer)
     }
 
     /// The batch to send next.
@@ -124,7 +141,7 @@ impl Queue {
                 && self.in_flight < BATCHES_REMEMBERED
                 && self.in_flight_to == leader
                 && self.acked_at.is_some_and(|at| now < at + STATE_TRUSTED_FOR)
-                && !self.batches.iter().take(BATCHES_REMEMBERED).any(Batch::has_failed_before))
+                && !self.batches.iter().take(BATCHES_REMEMBERED).any(|batch| batch.has_failed_before() || batch.is_old))
     }
 
     /// Moves to a new epoch if one is due. Returns whether the next batch can be given a sequence.
@@ -149,7 +166,12 @@ impl Queue {
     }
 
     /// Puts the next batch in flight.
-    pub(super) fn send(&mut self, leader: i32, identity: Identity, now: Instant) -> Option<(BatchId, Bytes)> {
+    pub(super) fn send(
+        &mut self,
+        leader: i32,
+        identity: Identity,
+        (now, now_ms): (Instant, i64),
+    ) -> Option<(BatchId, Bytes)> {
         let batch = self.batches.iter_mut().find(|batch| !batch.is_in_flight()).filter(|it| it.size().is_some())?;
         if let (None, Some((producer, next))) = (batch.stamp, &mut self.sequence) {
             batch.stamp = Some(Stamp {
@@ -163,7 +185,11 @@ impl Queue {
         batch.history.attempts += 1;
         batch.history.in_flight_since = Some(now);
         (self.in_flight, self.in_flight_to) = (self.in_flight + 1, leader);
-        Some((batch.id, batch.bytes()?))
+        let bytes = batch.bytes()?;
+        // A broker keeps a producer for as long as its transaction is open.
+        batch.is_old = matches!(identity, Identity::Idempotent(_))
+            && batch.max_timestamp().is_some_and(|newest| newest < now_ms - OLD_RECORDS_MS);
+        Some((batch.id, bytes))
     }
 
     /// Takes in the answer about one batch. `backoff` gives the pause after a number of earlier failures.
@@ -176,11 +202,13 @@ impl Queue {
     ) {
         self.in_flight -= 1;
         let Some(index) = self.position(id) else { return };
-        let history = &mut self.batches[index].history;
+        let Batch { history, is_old, .. } = &mut self.batches[index];
         history.in_flight_before += now - history.in_flight_since.take().unwrap_or(now);
         let Refusal { error, blamed } = match answer {
             Ok(written) => {
-                (self.acked_at, self.conditions.last_error) = (Some(now), None);
+                self.acked_at = if *is_old && written.log_append_time.is_none() { None } else { Some(now) };
+                self.written_at = Some(now);
+                self.conditions.last_error = None;
                 return ledger.settled.extend(self.batches.remove(index).map(|batch| (batch, Ok(written))));
             }
             Err(refusal) => refusal,
@@ -225,7 +253,7 @@ impl Queue {
         let Ok([first, second]) = options.compressor().and_then(|mut compressor| whole.split(&mut compressor)) else {
             return self.fail(index, refusal, ledger);
         };
-        ledger.growth += (first.memory + second.memory) as isize - whole.memory as isize;
+        ledger.growth.push((whole.slot, (first.memory + second.memory) as isize - whole.memory as isize));
         ledger.new_halves.push((second.slot, second.id));
         ledger.retries += 1;
         self.batches[index] = first;
@@ -303,7 +331,7 @@ mod tests {
             let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
             (0..count).for_each(|_| builder.append(&RecordParts::default()));
             queue.push(Batch::new(BatchId(id, 0), 0, builder, Promise::default(), Origin::at(now)));
-            let (_, mut bytes) = queue.send(1, Identity::Idempotent(Some(producer)), now).unwrap();
+            let (_, mut bytes) = queue.send(1, Identity::Idempotent(Some(producer)), (now, 0)).unwrap();
             record::Batch::split_from(&mut bytes).unwrap().unwrap().stamp().base_sequence
         });
         assert_eq!(sequences.collect::<Vec<_>>(), [i32::MAX - 2, i32::MAX, 3]);

@@ -13,20 +13,22 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
-    Wait,
-    accumulator::{News, Pressure},
+    TimeoutCause, Wait,
+    accumulator::News,
     agenda::Agenda,
     batch::{BatchId, Ledger, Slot},
     broker::{Broker, Offer},
+    budget::Pressure,
     compress::CompressionJobs,
     explain::{Trail, counted},
     identity::{Identity, ProducerId},
     queue::Queue,
     shared::{Shared, State, closed, layout_of},
+    stalls,
     transaction::{Answer, Permit},
 };
 use crate::{
-    error::{Error, ErrorKind, Recovery, Result},
+    error::{Error, ErrorCode, ErrorKind, Recovery, Result},
     metrics::Metric,
     network::Metadata,
     record::Compression,
@@ -42,7 +44,8 @@ pub(super) fn run(shared: Arc<Shared>) -> impl Future<Output = ()> {
 struct Sender {
     shared: Arc<Shared>,
     metadata: Arc<Metadata>,
-    /// By slot. A queue is made at its partition's first batch and then stays, for the sake of its sequence.
+    /// By slot. A queue is made at its partition's first batch and stays while its topic exists, for the sake of its
+    /// sequence.
     queues: Vec<Option<Queue>>,
     agenda: Agenda,
     brokers: BTreeMap<i32, Broker>,
@@ -59,6 +62,9 @@ struct Sender {
     to_seal: Vec<(Slot, BatchId)>,
     pressure: Pressure,
     next_sweep: Instant,
+    /// Idle topics that do not exist, until their slots can be freed.
+    dead_topics: Vec<Arc<str>>,
+    next_stall_check: Instant,
     wake_at: Instant,
     /// How the task ended, for its drop to report.
     end: Result<()>,
@@ -91,6 +97,8 @@ impl Sender {
             to_seal: Vec::new(),
             pressure: Pressure::Low,
             next_sweep: now + options.metadata_max_idle,
+            dead_topics: Vec::new(),
+            next_stall_check: now,
             wake_at: now,
             end: Err(Error::new(ErrorKind::Closed, "the producer's tokio runtime has shut down")),
             shared,
@@ -167,6 +175,7 @@ impl Sender {
             }
         }
         self.compression.start(&self.shared.options, self.shared.network.runtime())?;
+        self.warn_of_stalls(now);
         // Every batch that was there has heard of these refusals. Later ones get a new try.
         self.id_failure.take_if(|(_, error)| !error.is_retriable());
         self.brokers.values_mut().for_each(|broker| _ = broker.failure.take_if(|error| !error.is_retriable()));
@@ -179,7 +188,8 @@ impl Sender {
         if state.close_by.is_some_and(|deadline| finished || now >= deadline) {
             return Ok(None);
         }
-        let others = state.close_by.into_iter().chain(transactions.and_then(|it| it.deadline()));
+        let stall_check = (!state.accumulator.is_empty()).then_some(self.next_stall_check);
+        let others = [state.close_by, transactions.and_then(|it| it.deadline()), stall_check].into_iter().flatten();
         Ok(Some(state.accumulator.sender_sleeps(others.fold(self.wake_at, Instant::min))))
     }
 
@@ -188,21 +198,25 @@ impl Sender {
         let shared = self.shared.clone();
         let (network, mut state) = (&shared.network, shared.state());
         let metadata = network.metadata();
-        if metadata.version != self.metadata.version {
+        let mut changed = metadata.version != self.metadata.version;
+        if changed {
             state.accumulator.update_layouts(|topic| layout_of(&metadata, topic));
             self.metadata = metadata;
             self.agenda.stir_all();
         }
-        if now >= self.next_sweep {
-            state.accumulator.forget_idle_topics(|topic| network.untrack(topic));
-            self.next_sweep = now + shared.options.metadata_max_idle;
+        for topic in state.accumulator.woken_topics.drain(..) {
+            network.track(&topic);
         }
-        let mut changed = !self.ledger.settled.is_empty() || self.ledger.growth < 0;
+        if now >= self.next_sweep {
+            self.sweep(&mut state, now);
+        }
+        changed |= !self.ledger.settled.is_empty() || self.ledger.growth.iter().any(|&(_, growth)| growth < 0);
         self.record_outcomes(&mut state, now);
         self.to_seal.drain(..).for_each(|(slot, id)| state.accumulator.seal(slot, id));
         state.accumulator.take_news(&mut self.news, now);
         self.pressure = state.accumulator.budget.pressure();
         changed |= self.advance_transaction(&mut state, now);
+        self.remove_dead_topics(&mut state);
         drop(state);
 
         // This wakes the deliveries and recycles the buffers.
@@ -213,10 +227,71 @@ impl Sender {
         self.take_in_news(now);
     }
 
+    /// Takes idle topics out of the refreshes. Their partitions stay known, so that the next send need not wait.
+    fn sweep(&mut self, state: &mut State, now: Instant) {
+        self.next_sweep = now + self.shared.options.metadata_max_idle;
+        state.stalls.forget_past(now);
+        self.dead_topics.clear();
+        for topic in state.accumulator.find_idle_topics() {
+            self.shared.network.track_as_idle(&topic);
+            let is_dead = |code: ErrorCode| {
+                code == ErrorCode::UNKNOWN_TOPIC_OR_PARTITION || (code != ErrorCode::NONE && !code.is_retriable())
+            };
+            if self.metadata.topic(&topic).is_none_or(|known| is_dead(known.error)) {
+                self.dead_topics.push(topic);
+            }
+        }
+    }
+
+    /// The topic may yet turn out to exist. Its sequences would then start at 0 again, which takes a new epoch.
+    fn remove_dead_topics(&mut self, state: &mut State) {
+        if self.dead_topics.is_empty() || state.transactions.as_mut().is_some_and(|it| !it.release_sequences()) {
+            return;
+        }
+        for topic in mem::take(&mut self.dead_topics) {
+            let Some(slots) = state.accumulator.slots_if_idle(&topic) else { continue };
+            let mut queues = slots.iter().filter_map(|&slot| self.queues.get(slot)?.as_ref());
+            if queues.any(|queue| queue.awaits_answer() || queue.offer.is_some()) {
+                continue;
+            }
+            for &slot in slots {
+                let queue = self.queues.get_mut(slot).and_then(Option::take);
+                if let Some(producer) = queue.and_then(|queue| queue.producer()) {
+                    self.identity.retire(producer);
+                }
+            }
+            state.accumulator.remove_topic(&topic);
+            self.shared.network.untrack(&topic);
+        }
+        // A transactional producer may now have a new epoch to fetch.
+        self.shared.wake_sender.notify_one();
+    }
+
+    fn warn_of_stalls(&mut self, now: Instant) {
+        if now < self.next_stall_check {
+            return;
+        }
+        self.next_stall_check = now + stalls::CHECK_EVERY;
+        for queue in self.agenda.busy_slots().filter_map(|slot| self.queues[slot].as_ref()) {
+            if queue.written_at.is_some_and(|at| now < at + stalls::CHECK_EVERY) {
+                continue;
+            }
+            let Some(trail) = queue.first_trail().map(|trail| with_silence(trail, &self.brokers)) else { continue };
+            if matches!(trail.likeliest_cause(now), TimeoutCause::Backlog | TimeoutCause::LimitTooShort) {
+                continue;
+            }
+            let topic = queue.partition.topic();
+            if self.shared.state().stalls.note(topic, now) {
+                let headline = format_args!("the oldest batch for {} has no outcome", queue.partition);
+                stalls::warn(topic, &trail.error(ErrorKind::Timeout, headline, now, &self.metadata));
+            }
+        }
+    }
+
     fn record_outcomes(&mut self, state: &mut State, now: Instant) {
         let meter = self.shared.network.meter();
         state.accumulator.record_outcomes(&self.ledger, now);
-        self.ledger.growth = 0;
+        self.ledger.growth.clear();
         self.ledger.new_halves.clear();
         meter.set(Metric::BufferBytes, state.accumulator.budget.used as u64);
         meter.add(Metric::BatchRetries, mem::take(&mut self.ledger.retries));
@@ -236,10 +311,11 @@ impl Sender {
                     let error = match &mut state.transactions {
                         Some(transactions) => transactions.batch_failed(error.clone(), batch.stamp.is_some()),
                         None => {
-                            state.unseen.add(&batch.promise);
+                            state.failures.unseen.add(&batch.promise);
                             error.clone()
                         }
                     };
+                    state.failures.tell_flushes(batch, &error);
                     batch.promise.fail(error, records);
                 }
             }
@@ -312,6 +388,9 @@ impl Sender {
             broker.withdraw(slot, offer);
         }
         self.route(queue);
+        if let Some(broker) = queue.awaited_former_leader().and_then(|node| self.brokers.get_mut(&node)) {
+            broker.stop_waiting_if_timing_out();
+        }
         self.expire(queue, now);
         queue.retry_at.take_if(|at| *at <= now);
         let wait = if queue.is_idle() { Ok(Wait::Queued) } else { self.examine(slot, queue, now) };
@@ -354,7 +433,7 @@ impl Sender {
             return Err(refusal.clone());
         }
         let Some(leader) = queue.conditions.broker.filter(|_| queue.conditions.unled.is_none()) else {
-            self.shared.network.refresh_metadata();
+            self.shared.network.refresh_topic(queue.partition.topic());
             queue.conditions.last_error = queue.conditions.last_error.take().or(self.metadata.failure.clone());
             return self
                 .shared
@@ -414,7 +493,7 @@ impl Sender {
 
     /// Returns whether there was anything to send.
     fn send_requests(&mut self, now: Instant) -> bool {
-        let setting = (&self.shared.options, &*self.metadata);
+        let setting = (&self.shared.options, &*self.metadata, &self.shared.network);
         self.brokers.values_mut().fold(false, |sent, broker| {
             let sender = (self.identity, self.permit.produce_versions());
             broker.send((&mut self.queues, &mut self.agenda), sender, setting, now) | sent

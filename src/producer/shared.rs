@@ -13,10 +13,11 @@ use super::{
     accumulator::{Lack, RecordAccumulator},
     attempt::Attempt,
     batch::Origin,
-    delivery::UnseenFailures,
     explain::{Conditions, Trail},
+    flush::Failures,
     options::Options,
     partitioner::Target,
+    stalls::{self, Stalls},
     transaction::{Coordinators, Serial, Transactions},
 };
 use crate::{
@@ -48,7 +49,8 @@ pub(super) struct Shared {
 pub(super) struct State {
     pub(super) accumulator: RecordAccumulator,
     pub(super) transactions: Option<Transactions>,
-    pub(super) unseen: UnseenFailures,
+    pub(super) failures: Failures,
+    pub(super) stalls: Stalls,
     /// What holds up the oldest batch, as of the sender's last look.
     pub(super) bottleneck: Option<Trail>,
     pub(super) close_by: Option<Instant>,
@@ -116,7 +118,8 @@ impl Shared {
                 .transactional_id
                 .clone()
                 .map(|id| Transactions::new(id, options.transaction_timeout, network.meter().clone())),
-            unseen: UnseenFailures::default(),
+            failures: Failures::default(),
+            stalls: Stalls::default(),
             bottleneck: None,
             close_by: None,
             ended: None,
@@ -219,8 +222,11 @@ impl Shared {
         let mut outcome = attempt.append(false)?;
         if matches!(outcome, Err(Lack::Metadata | Lack::Partition(_))) {
             self.use_topic(to.topic)?;
-            self.network.refresh_metadata();
+            self.network.refresh_topic(to.topic);
             outcome = attempt.append(false)?;
+        }
+        if matches!(outcome, Err(Lack::Metadata)) {
+            self.note_missing_topic(to.topic, runtime::now());
         }
         outcome.map_err(|lack| match lack {
             Lack::Metadata => self.lasting_failure(to.topic, &self.network.metadata()).unwrap_or_else(|| {
@@ -256,24 +262,37 @@ impl Shared {
         known: usize,
         deadline: Instant,
     ) -> Result<Option<Arc<[PartitionInfo]>>> {
-        let (mut first, mut last) = (None, self.network.metadata());
+        let (mut first, mut last, started) = (None, self.network.metadata(), runtime::now());
         loop {
             if let Some(layout) = self.use_topic(topic)?.filter(|layout| layout.len() > known) {
                 return Ok(Some(layout));
             }
             // A refusal from before this call may have been mended since.
-            let (ticket, version) = (self.network.refresh_metadata(), last.version);
+            let (ticket, version) = (self.network.refresh_topic(topic), last.version);
             let (ticket, version) = *first.get_or_insert((ticket, version));
             let fresh = last.ticket >= ticket || (last.failure.is_some() && last.version > version);
             if let Some(failure) = self.lasting_failure(topic, &last).filter(|_| fresh) {
                 return Err(failure);
+            }
+            if known == 0 {
+                self.note_missing_topic(topic, started);
             }
             tokio::select! {
                 biased;
                 closed = self.wait_for(|state| state.check_open().err()) => return Err(closed),
                 newer = self.network.metadata_after(&last) => last = newer,
                 () = runtime::sleep_until(deadline) => return Ok(None),
+                () = runtime::sleep(stalls::CHECK_EVERY) => {}
             }
+        }
+    }
+
+    /// Warns, now and then, while calls find no partitions of the topic. This one has waited since `started`.
+    fn note_missing_topic(&self, topic: &str, started: Instant) {
+        let now = runtime::now();
+        if self.state().stalls.note(topic, now) {
+            let origin = Origin { metadata_wait: now - started, ..Origin::at(started) };
+            stalls::warn(topic, &self.explain_missing_topic(topic, "no partitions of the topic are known", origin, 0));
         }
     }
 
@@ -299,6 +318,11 @@ impl Shared {
     }
 
     pub(super) fn metadata_timeout(&self, topic: &str, origin: Origin, records: usize) -> Error {
+        let headline = format!("no partitions of topic {topic:?} were found: {} passed", self.block_limit().1);
+        self.explain_missing_topic(topic, &headline, origin, records)
+    }
+
+    fn explain_missing_topic(&self, topic: &str, headline: &str, origin: Origin, records: usize) -> Error {
         let metadata = self.network.metadata();
         let conditions = Conditions {
             unled: metadata.topic(topic).map(|known| known.error).filter(|code| *code != ErrorCode::NONE),
@@ -306,7 +330,6 @@ impl Shared {
             ..Conditions::default()
         };
         let trail = Trail { partition: None, records, origin, history: Default::default(), conditions };
-        let headline = format_args!("no partitions of topic {topic:?} were found: {} passed", self.block_limit().1);
         self.network.explain(trail.error(ErrorKind::Timeout, headline, runtime::now(), &metadata))
     }
 

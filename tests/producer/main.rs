@@ -1,10 +1,11 @@
 //! The producer through its public calls, and beside Apache's Java client.
 
 mod beside_java;
+mod full_with_a_strict_broker;
 
 use std::time::Duration;
 
-use ottla::{Acks, ErrorKind, Partitioning, Producer, Record, TransactionOutcome};
+use ottla::{Acks, ErrorKind, Metric, Partitioning, Producer, Record, TransactionOutcome, admin::NewTopic};
 use support::{Bed, Kafka, Process, Result, Signal, example, kafka_at_least, output, wait_until};
 
 support::behaviour!(
@@ -12,6 +13,9 @@ support::behaviour!(
     a_batch_past_the_topics_limit_is_split,
     partitions_are_chosen_as_asked,
     a_newer_producer_fences_the_older,
+    each_of_two_flushes_reports_the_refusal,
+    first_sends_to_more_topics_cost_no_more_metadata_each,
+    a_send_that_may_not_wait_does_not_blame_the_broker,
     the_examples_run,
 );
 support::apache!(transactions_under_the_clusters_protocol);
@@ -81,6 +85,53 @@ async fn a_newer_producer_fences_the_older(bed: Bed) -> Result {
     Ok(())
 }
 
+async fn each_of_two_flushes_reports_the_refusal(bed: Bed) -> Result {
+    let (small, roomy) = (bed.unique("small"), bed.topic("roomy", 1).await);
+    bed.create_topic(&small, 1, &[("max.message.bytes", "1000")]).await;
+    let producer = Producer::builder(&bed.config()).connect().await?;
+    let send_and_flush = |topic: &String| {
+        let (producer, topic) = (producer.clone(), topic.clone());
+        tokio::spawn(async move {
+            producer.send(&topic, Record::new(&[0; 2000])).await.unwrap();
+            producer.flush().await
+        })
+    };
+    for _ in 0..200 {
+        let (_, refused) = tokio::try_join!(send_and_flush(&roomy), send_and_flush(&small))?;
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::TooLarge);
+    }
+    Ok(())
+}
+
+async fn first_sends_to_more_topics_cost_no_more_metadata_each(bed: Bed) -> Result {
+    let (admin, topics) = (bed.admin().await, Vec::from_iter((0..40).map(|_| bed.unique("many"))));
+    admin.create_topics(topics.iter().map(|it| NewTopic::new(it).partitions(1).replication_factor(1))).await.all()?;
+    let producer = Producer::builder(&bed.config()).connect().await?;
+    let mut costs = Vec::new();
+    for topic in &topics {
+        let before = producer.metrics().get(Metric::BytesReceived);
+        producer.send(topic, Record::new("x")).await?.await?;
+        costs.push(producer.metrics().get(Metric::BytesReceived) - before);
+    }
+    // Any one send may have needed a retry or a connection, so the cheapest of each half are compared.
+    let (earlier, later) = costs.split_at(20);
+    assert!(*later.iter().min().unwrap() < 2 * earlier.iter().min().unwrap(), "{costs:?}");
+    admin.delete_topics(&topics).await.all()?;
+    Ok(())
+}
+
+async fn a_send_that_may_not_wait_does_not_blame_the_broker(bed: Bed) -> Result {
+    let topic = bed.topic("hurried", 1).await;
+    // The answer may beat the timer's first tick.
+    let error = support::wait_for("a send that finds no metadata", async || {
+        let producer = Producer::builder(&bed.config()).max_block(Duration::ZERO).build().unwrap();
+        producer.send(&topic, Record::new("x")).await.err()
+    })
+    .await;
+    assert!(error.to_string().contains("Nothing has failed"), "{error}");
+    Ok(())
+}
+
 async fn the_examples_run(bed: Bed) {
     let topic = bed.topic("example", 3).await;
     let routed = output(example("partitioner").args([bed.bootstrap_servers(), &topic])).await;
@@ -94,6 +145,7 @@ async fn the_examples_run(bed: Bed) {
 async fn transactions_under_the_clusters_protocol(bed: Bed) -> Result {
     beside_java::each_side_sees_exactly_the_others_commits(&bed).await?;
     a_sink_that_is_killed_after_prepare_is_completed_from_its_token(&bed).await?;
+    a_replaced_producer_that_begins_spares_its_successors_transaction(&bed).await?;
     a_token_says_when_its_records_are_lost(&bed).await
 }
 
@@ -125,6 +177,29 @@ async fn a_sink_that_is_killed_after_prepare_is_completed_from_its_token(bed: &B
         assert!(!kafka_at_least(2, 5) && next.stderr().contains("from Kafka 2.5 on"), "{}", next.stderr());
     }
     assert_eq!(values(bed, &topic).await, Vec::from_iter((0..1000).map(|number| number.to_string())));
+    Ok(())
+}
+
+async fn a_replaced_producer_that_begins_spares_its_successors_transaction(bed: &Bed) -> Result {
+    let topic = bed.topic("replaced", 1).await;
+    let prepare = async |value| -> Result<_> {
+        let producer = Producer::builder(&bed.config()).transactional_id(&topic).connect().await?;
+        let transaction = producer.begin_transaction().await?;
+        transaction.send(&topic, Record::new(value)).await?;
+        Ok((producer, transaction.prepare().await?))
+    };
+    let (replaced, token) = prepare("old").await?;
+    assert_eq!(replaced.commit_prepared(&token).await?, TransactionOutcome::Committed);
+    let (successor, token) = prepare("new").await?;
+    let zombie = async {
+        let transaction = replaced.begin_transaction().await?;
+        transaction.send(&topic, Record::new("zombie")).await?;
+        transaction.commit().await
+    };
+    let expected = if kafka_at_least(2, 5) { ErrorKind::Fenced } else { ErrorKind::Unsupported };
+    assert_eq!(zombie.await.unwrap_err().kind(), expected);
+    assert_eq!(successor.commit_prepared(&token).await?, TransactionOutcome::Committed);
+    assert_eq!(values(bed, &topic).await, ["old", "new"]);
     Ok(())
 }
 

@@ -192,10 +192,12 @@ async fn a_key_keeps_its_partition_while_that_has_no_leader() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_idle_topic_leaves_the_metadata_and_keeps_its_sequences() {
+async fn an_idle_topic_leaves_the_refreshes_and_keeps_its_sequences() {
     let cluster = cluster(1, 1);
     let producer = warmed_up(&cluster).await;
     runtime::sleep(1000 * SECOND).await;
+    producer.shared().network.refresh_metadata();
+    runtime::sleep(SECOND).await;
     assert_eq!(cluster.seen::<MetadataRequest>().pop().unwrap().request.topics.unwrap().len(), 0);
     send(&producer, "1").await.await.unwrap();
     assert_eq!(stamps(&cluster), [(0, 0), (0, 1)]);
@@ -236,4 +238,29 @@ async fn batches_stay_large_when_the_partitions_outnumber_those_that_memory_hold
     producer.close().await.unwrap();
     let batches: usize = (0..200).map(|number| cluster.batches(&partition(number)).len()).sum();
     assert!(batches < 50_000 / 10, "{batches}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_answers_requests_without_acks_keeps_its_connection() {
+    let cluster = cluster(1, 1);
+    cluster.intercept::<ProduceRequest>(|_| Action::Raw(bytes::Bytes::from_static(&[0, 1, 0, 0, 0, 0, 0])));
+    let producer = impatient(&cluster).acks(Acks::None).batch_size(0).connect().await.unwrap();
+    for _ in 0..5 {
+        send_each(&producer, 0..10).await;
+        producer.flush().await.unwrap();
+        runtime::sleep(SECOND).await;
+    }
+    let seen = cluster.seen::<ProduceRequest>();
+    assert_eq!((seen.len(), producer.metrics().get(Metric::ConnectionFailures)), (50, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_send_to_a_topic_asks_about_that_topic_alone() {
+    let cluster = Cluster::in_memory(3);
+    let producer = impatient(&cluster).connect().await.unwrap();
+    for topic in numbers(0..100) {
+        producer.send(&topic, Record::new("x")).await.unwrap().await.unwrap();
+    }
+    let asked: usize = cluster.seen::<MetadataRequest>().iter().flat_map(|it| &it.request.topics).map(Vec::len).sum();
+    assert!(asked <= 300, "{asked}");
 }

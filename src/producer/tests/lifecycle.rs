@@ -139,3 +139,44 @@ async fn a_panic_in_the_task_reaches_every_record_and_call() {
         assert!(error.to_string().contains("a waker went off") && error.recovery() == Recovery::Fatal, "{error}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn every_call_that_waited_for_a_record_reports_its_failure() {
+    let cluster = cluster(1, 1);
+    cluster.intercept::<ProduceRequest>(|_| Action::Fail(ErrorCode::INVALID_RECORD));
+    let producer = impatient(&cluster).connect().await.unwrap();
+    let delivery = send(&producer, "0").await;
+    let (awaited, first, second, closed) =
+        tokio::join!(biased; delivery, producer.flush(), producer.flush(), producer.close());
+    for error in [awaited.unwrap_err(), first.unwrap_err(), second.unwrap_err(), closed.unwrap_err()] {
+        assert_eq!(error.code(), Some(ErrorCode::INVALID_RECORD));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flush_beside_a_commit_reports_the_failure_too() {
+    let cluster = cluster(1, 1);
+    cluster.intercept::<ProduceRequest>(|_| Action::Fail(ErrorCode::INVALID_RECORD));
+    let producer = impatient(&cluster).transactional_id("ledger").connect().await.unwrap();
+    let transaction = producer.begin_transaction().await.unwrap();
+    transaction.send(TOPIC, Record::new("0")).await.unwrap();
+    let (flushed, committed) = tokio::join!(biased; producer.flush(), transaction.commit());
+    assert!(flushed.is_err() && committed.is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clone_that_has_sent_hears_of_a_failure_that_another_clone_flushed_first() {
+    let cluster = cluster(1, 1);
+    let producer = impatient(&cluster).connect().await.unwrap();
+    let (sender, other) = (producer.clone(), producer.clone());
+    cluster.on_next::<ProduceRequest>(Action::Fail(ErrorCode::INVALID_RECORD));
+    send(&sender, "refused").await;
+    other.flush().await.unwrap_err();
+
+    send(&sender, "written").await;
+    assert!(sender.flush().now_or_never().is_none());
+    assert_eq!(sender.flush().await.unwrap_err().code(), Some(ErrorCode::INVALID_RECORD));
+    send(&sender, "written").await;
+    sender.flush().await.unwrap();
+    producer.close().await.unwrap();
+}

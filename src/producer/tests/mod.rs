@@ -1,12 +1,18 @@
 //! The producer against the embedded cluster, on a paused clock.
 
 mod batching;
+mod isolation;
 mod lifecycle;
+mod ownership;
 mod sequences;
 mod timeouts;
 mod transactions;
+mod warnings;
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, LazyLock, Mutex},
+    time::Duration,
+};
 
 use super::*;
 use crate::{
@@ -19,6 +25,7 @@ use crate::{
 };
 
 const SECOND: Duration = Duration::from_secs(1);
+const HOUR: Duration = Duration::from_secs(3600);
 const TOPIC: &str = "orders";
 
 /// Partition `p` is led by broker `p % brokers + 1`.
@@ -75,4 +82,36 @@ fn numbers(range: std::ops::Range<usize>) -> Vec<String> {
 fn stamps(cluster: &Cluster) -> Vec<(i16, i32)> {
     let batches = cluster.batches(&partition(0));
     batches.iter().map(|batch| (batch.stamp().producer_epoch, batch.stamp().base_sequence)).collect()
+}
+
+/// The warnings that are logged on this thread.
+#[derive(Clone, Default)]
+struct Warnings(Arc<Mutex<Vec<u8>>>);
+
+impl Warnings {
+    fn capture() -> (Self, tracing::subscriber::DefaultGuard) {
+        // While there is only one subscriber, tracing lets any thread without it switch an event off for all.
+        static SECOND_SUBSCRIBER: LazyLock<tracing::Dispatch> =
+            LazyLock::new(|| tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new()));
+        LazyLock::force(&SECOND_SUBSCRIBER);
+        let warnings = Self::default();
+        let writer = warnings.clone();
+        let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+        (warnings, tracing::subscriber::set_default(subscriber.with_writer(move || writer.clone()).finish()))
+    }
+
+    fn containing(&self, text: &str) -> Vec<String> {
+        let all = String::from_utf8_lossy(&self.0.lock().unwrap()).into_owned();
+        all.lines().filter(|line| line.contains(text)).map(String::from).collect()
+    }
+}
+
+impl std::io::Write for Warnings {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
 }

@@ -235,3 +235,29 @@ async fn records_follow_the_leader_in_every_release() {
         assert_eq!(log(&cluster), numbers(0..20));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_pipelined_behind_records_so_old_that_the_broker_may_forget_the_producer() {
+    let cluster = cluster(1, 1);
+    let producer = impatient(&cluster).batch_size(0).connect().await.unwrap();
+    let send_old = async |value| producer.send(TOPIC, Record::new(value).timestamp(1000)).await.unwrap();
+    send_old("0").await.await.unwrap();
+    cluster.forget_producers(&partition(0));
+    cluster.on_next::<ProduceRequest>(Action::Fail(ErrorCode::NOT_ENOUGH_REPLICAS));
+    offsets(send_each(&producer, 1..3).await).await;
+
+    let (forgetful, mut requests) = (cluster.clone(), 0);
+    let rule = cluster.intercept::<ProduceRequest>(move |_| {
+        requests += 1;
+        if requests != 2 {
+            return Action::Pass;
+        }
+        forgetful.forget_producers(&partition(0));
+        Action::Fail(ErrorCode::NOT_ENOUGH_REPLICAS)
+    });
+    let mut deliveries = vec![send_old("3").await];
+    deliveries.extend(send_each(&producer, 4..6).await);
+    assert_eq!(offsets(deliveries).await, [3, 4, 5]);
+    rule.remove();
+    assert_eq!(log(&cluster), numbers(0..6));
+}

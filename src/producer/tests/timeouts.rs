@@ -161,3 +161,23 @@ async fn retries_end_at_their_limit() {
     assert_eq!(send(&producer, "x").await.await.unwrap_err().code(), Some(ErrorCode::NOT_ENOUGH_REPLICAS));
     assert_eq!(cluster.seen::<ProduceRequest>().len(), 3);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_that_leaves_a_healthy_broker_no_time() {
+    let cluster = cluster(1, 1);
+    let producer = impatient(&cluster).max_block(Duration::ZERO).connect().await.unwrap();
+    cluster.delay_replies(1, SECOND / 100).unwrap();
+    let error = producer.send(TOPIC, Record::new("x")).await.unwrap_err();
+    assert!(error.to_string().contains("Nothing has failed"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_address_that_leads_to_another_broker() {
+    let cluster = cluster(2, 1);
+    cluster.intercept::<ApiVersionsRequest>(|seen| match seen.request.node_id {
+        1 => Action::Fail(ErrorCode::REBOOTSTRAP_REQUIRED),
+        _ => Action::Pass,
+    });
+    let (error, report) = timeout(&impatient(&cluster).connect().await.unwrap()).await;
+    assert!(report.attempts() == 0 && report.cause().remedy().contains("leads to another broker"), "{error}");
+}

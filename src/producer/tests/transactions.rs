@@ -1,16 +1,14 @@
 //! Transactions under faults, in both protocols.
 
-use std::sync::{Arc, Mutex};
-
 use futures_util::FutureExt;
 
 use super::*;
 use crate::{GroupMetadata, OffsetAndMetadata};
 
-const ID: &str = "ledger";
+pub(super) const ID: &str = "ledger";
 
 /// A cluster under each protocol.
-fn clusters() -> [Cluster; 2] {
+pub(super) fn clusters() -> [Cluster; 2] {
     [1, 2].map(|version| {
         let cluster = cluster(3, 2);
         cluster.set_transaction_version(version);
@@ -18,12 +16,12 @@ fn clusters() -> [Cluster; 2] {
     })
 }
 
-fn transactional(cluster: &Cluster) -> Producer {
+pub(super) fn transactional(cluster: &Cluster) -> Producer {
     impatient(cluster).transactional_id(ID).max_block(20 * SECOND).build().unwrap()
 }
 
 /// An open transaction whose one record has been acknowledged.
-async fn holding(producer: &Producer, value: &str) -> Transaction {
+pub(super) async fn holding(producer: &Producer, value: &str) -> Transaction {
     let transaction = producer.begin_transaction().await.unwrap();
     transaction.send(TOPIC, Record::new(value).partition(0)).await.unwrap().await.unwrap();
     transaction
@@ -261,23 +259,9 @@ async fn dropping_or_closing_aborts_and_fails_what_was_not_sent() {
 
 #[tokio::test(start_paused = true)]
 async fn an_open_transaction_warns_before_the_broker_aborts_it() {
-    #[derive(Clone, Default)]
-    struct Log(Arc<Mutex<Vec<u8>>>);
-    impl std::io::Write for Log {
-        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-            self.0.lock().unwrap().write(bytes)
-        }
-        fn flush(&mut self) -> std::io::Result<()> {
-            Ok(())
-        }
-    }
-
     for cluster in clusters() {
-        let (events, producer) = (Log::default(), transactional(&cluster));
-        let writer = events.clone();
-        let _guard =
-            tracing::subscriber::set_default(tracing_subscriber::fmt().with_writer(move || writer.clone()).finish());
-        let warnings = || String::from_utf8_lossy(&events.0.lock().unwrap()).matches("80%").count();
+        let ((events, _guard), producer) = (Warnings::capture(), transactional(&cluster));
+        let warnings = || events.containing("80%").len();
         let transaction = holding(&producer, "slow").await;
         runtime::sleep(47 * SECOND).await;
         assert_eq!(warnings(), 0);
@@ -328,4 +312,67 @@ async fn a_token_survives_being_saved_and_a_damaged_one_is_refused() {
         text[..end].parse::<PreparedTransaction>().unwrap_err();
     }
     assert!(text.replacen(":1:", ":2:", 1).parse::<PreparedTransaction>().unwrap_err().to_string().contains("newer"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_is_in_doubt_after_any_code_that_can_follow_its_write() {
+    let codes = [
+        ErrorCode::COORDINATOR_LOAD_IN_PROGRESS,
+        ErrorCode::CONCURRENT_TRANSACTIONS,
+        ErrorCode::NOT_COORDINATOR,
+        ErrorCode::NETWORK_EXCEPTION,
+    ];
+    for code in codes {
+        for cluster in clusters() {
+            let transaction = holding(&transactional(&cluster), "a").await;
+            cluster.on_next::<EndTxnRequest>(Action::FailAfter(code));
+            cluster.on_next::<EndTxnRequest>(Action::Fail(ErrorCode::PRODUCER_FENCED));
+            assert!(transaction.commit().await.unwrap_err().may_have_been_written(), "{code}");
+            assert_eq!(log(&cluster), ["a"]);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_prepared_commit_stays_in_doubt_when_its_retry_is_refused() {
+    for cluster in clusters() {
+        let producer = transactional(&cluster);
+        let token = holding(&producer, "a").await.prepare().await.unwrap();
+        cluster.on_next::<EndTxnRequest>(Action::FailAfter(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS));
+        cluster.on_next::<EndTxnRequest>(Action::Fail(ErrorCode::TRANSACTIONAL_ID_AUTHORIZATION_FAILED));
+        assert!(producer.commit_prepared(&token).await.unwrap_err().may_have_been_written());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_coordinator_whose_address_leads_to_another_broker_is_looked_up_again() {
+    for cluster in clusters() {
+        cluster.move_coordinator(ID, 3);
+        let producer = transactional(&cluster);
+        holding(&producer, "a").await.commit().await.unwrap();
+        cluster.intercept::<ApiVersionsRequest>(|seen| match seen.node {
+            3 => Action::Fail(ErrorCode::REBOOTSTRAP_REQUIRED),
+            _ => Action::Pass,
+        });
+        cluster.disconnect(3);
+        cluster.move_coordinator(ID, 2);
+        runtime::sleep(SECOND / 10).await;
+        holding(&producer, "b").await.commit().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_former_coordinator_that_is_busy_for_ever_is_looked_up_again() {
+    for code in [ErrorCode::COORDINATOR_LOAD_IN_PROGRESS, ErrorCode::CONCURRENT_TRANSACTIONS] {
+        for cluster in clusters() {
+            cluster.move_coordinator(ID, 3);
+            let transaction = holding(&transactional(&cluster), "a").await;
+            cluster.intercept::<EndTxnRequest>(move |seen| match seen.node {
+                3 => Action::Fail(code),
+                _ => Action::Pass,
+            });
+            cluster.move_coordinator(ID, 2);
+            transaction.commit().await.unwrap();
+        }
+    }
 }

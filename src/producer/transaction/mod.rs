@@ -1,6 +1,8 @@
 //! Transactions: the handle, the state machine behind it, its requests, and two-phase commit.
 
+mod ownership;
 mod prepared;
+mod proof;
 mod requests;
 mod state;
 
@@ -173,7 +175,7 @@ impl Transaction {
             Err(timeout) if self.aim(Goal::Commit) || matches!(self.end.get(), Some(End::Committed)) => {
                 Err(timeout.maybe_written(true).advice("The commit goes on. Call commit again for its outcome."))
             }
-            Err(_) => Err(self.root_cause(aborted(None))),
+            Err(_) => Err(self.end.get().map_or_else(|| self.root_cause(aborted(None)), not_committed)),
         }
     }
 
@@ -270,8 +272,8 @@ impl Shared {
             return Ok(answer);
         }
         let state = self.state();
-        let (last, bottleneck) =
-            (state.transactions.as_ref().and_then(Transactions::last_failure), state.bottleneck.clone());
+        let last = state.transactions.as_ref().and_then(Transactions::last_failure);
+        let bottleneck = state.bottleneck.clone().filter(|trail| trail.is_telling(runtime::now()));
         drop(state);
         let timeout = match (last, bottleneck.as_ref().and_then(|trail| Some((trail, trail.partition.as_ref()?)))) {
             (None, Some((trail, partition))) => {

@@ -108,7 +108,8 @@ impl Producer {
             return Ok(ended(commit));
         }
         let (coordinators, network, id) = (&shared.coordinators, &shared.network, &*token.id);
-        let (deadline, action) = (runtime::now() + shared.options.max_block, "cannot end the prepared transaction");
+        let started = runtime::now();
+        let (deadline, action) = (started + shared.options.max_block, "cannot end the prepared transaction");
         let end = || coordinators.end(id, token.producer, token.protocol, commit);
         let (outcome, next) = match network.retry(deadline, action, end).await {
             Ok(next) => (ended(commit), Ok(next)),
@@ -118,7 +119,7 @@ impl Producer {
                 Some(ErrorCode::INVALID_PRODUCER_ID_MAPPING) => (TransactionOutcome::Unknown, Err(error)),
                 Some(ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH) => {
                     let state = match network.retry(deadline, action, || coordinators.describe(id)).await {
-                        Err(error) if error.is_retriable() => return Err(error),
+                        Err(unknown) if unknown.is_retriable() => return Err(unknown.maybe_written(true)),
                         state => state.ok().flatten(),
                     };
                     // The coordinator aborts a transaction in the epoch after its own. Anything later has hidden it.
@@ -133,7 +134,7 @@ impl Producer {
             },
         };
         let committed = outcome == TransactionOutcome::Committed;
-        shared.update(|state| state.transactions.as_mut().map(|it| it.resolved(token, committed, next)));
+        shared.update(|state| state.transactions.as_mut().map(|it| it.resolved(token, committed, next, started)));
         Ok(outcome)
     }
 }

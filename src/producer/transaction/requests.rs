@@ -7,6 +7,10 @@ use std::{
     time::Duration,
 };
 
+use super::{
+    ownership::Claim,
+    proof::{Standing, refusal},
+};
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
     network::{Connection, CoordinatorKind, Lane, NetworkClient, SendOptions, Versions},
@@ -23,6 +27,9 @@ use crate::{
     runtime::{self, lock},
     types::{GroupMetadata, OffsetAndMetadata, TopicPartition, by_topic},
 };
+
+/// A coordinator that stays busy may have been replaced without hearing of it.
+const FAILURES_BETWEEN_LOOK_UPS: u32 = 8;
 
 /// Protocol 2 (KIP-890) gives every transaction its own epoch, and adds partitions as they are written to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,10 +75,10 @@ impl Session {
         }
     }
 
-    /// Under protocol 1 the epoch after a token's is left unused. An abort in that epoch can then only be the
-    /// coordinator's abort of the token's transaction.
+    /// Under protocol 1 the epoch after a token's, or after a predecessor's, is left unused. An abort in that epoch can
+    /// then only be the coordinator's abort of the token's transaction, and can hurt no successor.
     pub(super) fn spare_epochs(self) -> u8 {
-        u8::from(self.protocol == Protocol::One && self.can_bump && self.can_describe)
+        u8::from(self.protocol == Protocol::One && self.can_bump)
     }
 }
 
@@ -80,6 +87,7 @@ pub(in crate::producer) struct Request {
     pub(super) timeout: Duration,
     pub(super) session: Option<Session>,
     pub(super) step: Step,
+    pub(super) claim: Claim,
     /// If this is a retry, the failures before the last.
     pub(super) failures: Option<u32>,
 }
@@ -87,9 +95,13 @@ pub(in crate::producer) struct Request {
 #[derive(Debug)]
 pub(super) enum Step {
     Init,
+    /// Whether the id is still this producer's. TRANSACTIONAL_ID_NOT_FOUND says that it may take the id again.
+    CheckOwnership,
     AddPartitions(BTreeMap<Slot, TopicPartition>),
     Offsets(Arc<Offsets>),
-    End { commit: bool },
+    End {
+        commit: bool,
+    },
 }
 
 #[derive(Debug)]
@@ -122,6 +134,8 @@ impl Coordinators {
     /// A producer id for idempotence alone, which any broker gives.
     pub(in crate::producer) async fn new_id(&self, failures: Option<u32>) -> Result<ProducerId> {
         if let Some(earlier) = failures {
+            // A broker that is cut off from the controller gets no ids to hand out.
+            self.network.distrust_informant();
             runtime::sleep(self.network.retry_wait(earlier)).await;
         }
         let request = InitProducerIdRequest { transactional_id: None, ..Default::default() };
@@ -139,10 +153,22 @@ impl Coordinators {
         // The commonest failure is that the last transaction's markers are still being written, which takes a moment.
         if let Some(earlier) = request.failures {
             runtime::sleep(self.network.retry_wait(earlier).min(Duration::from_millis(5 << earlier.min(16)))).await;
+            if (earlier + 1).is_multiple_of(FAILURES_BETWEEN_LOOK_UPS) {
+                *lock(&self.known) = Default::default();
+            }
         }
         let id = &*request.id;
         let outcome = match (&request.step, request.session) {
-            (Step::Init, _) | (_, None) => self.init(id, request.timeout, request.session).await,
+            (_, None) => self.init(id, request.timeout, None).await,
+            (Step::Init, Some(session)) => match self.prove_ownership(id, session, request.claim).await {
+                Ok(_) => self.init(id, request.timeout, Some(session)).await,
+                Err(error) => Err(error.without_doubt()),
+            },
+            (Step::CheckOwnership, Some(session)) => match self.prove_ownership(id, session, request.claim).await {
+                Ok(Standing::Owner) => Ok(session),
+                Ok(Standing::Expired) => Err(refusal(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND, id)),
+                Err(error) => Err(error),
+            },
             (Step::AddPartitions(partitions), Some(session)) => {
                 self.add_partitions(id, session.producer, partitions).await.map(|()| session)
             }
@@ -261,7 +287,11 @@ impl Coordinators {
         };
         let action = if commit { "cannot commit the transaction of" } else { "cannot abort the transaction of" };
         let call = Call { versions: protocol.versions(5), ..Call::to_transaction(id, action) };
-        let (reply, _) = self.call(call, &request, |reply| Ok(reply.error_code)).await?;
+        let (reply, _) = self.call(call, &request, |reply| Ok(reply.error_code)).await.map_err(|error| {
+            // The coordinator checks for a pending transition once more after its write.
+            let is_busy = error.code() == Some(ErrorCode::CONCURRENT_TRANSACTIONS);
+            error.maybe_written(is_busy)
+        })?;
         let next = (protocol == Protocol::Two).then(|| producer_id(reply.producer_id, reply.producer_epoch));
         next.transpose().map_err(|error| error.maybe_written(true))
     }
@@ -285,15 +315,12 @@ impl Coordinators {
         let attempt = async {
             let (connection, offered) = self.connect(kind, key).await.map_err(Error::without_doubt)?;
             let reply = connection.send(request, SendOptions::versions(versions)).await?;
-            let code = code(&reply)?;
-            // With these the coordinator may have written to its log before it found that it could not answer.
-            let in_doubt = code.means_coordinator_moved()
-                || [ErrorCode::UNKNOWN_SERVER_ERROR, ErrorCode::REQUEST_TIMED_OUT].contains(&code);
-            code.check(format_args!("{action} {key:?}")).map_err(|error| error.maybe_written(in_doubt))?;
+            code(&reply)?.check_change(format_args!("{action} {key:?}"))?;
             Ok((reply, offered))
         };
         attempt.await.inspect_err(|error: &Error| {
-            if error.code().is_none_or(ErrorCode::means_coordinator_moved) {
+            let is_busy = error.code() == Some(ErrorCode::CONCURRENT_TRANSACTIONS);
+            if error.code().is_none() || (error.is_retriable() && !is_busy) {
                 lock(&self.known)[kind as usize] = None;
             }
         })

@@ -4,6 +4,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    mem,
     ops::RangeInclusive,
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
@@ -11,12 +12,18 @@ use std::{
 
 use super::{
     PreparedTransaction,
+    ownership::{Due, Ownership},
     requests::{Answer, Offsets, Protocol, Request, Session, Step},
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Recovery, Result},
     metrics::{Meter, Metric},
-    producer::{batch::Slot, identity::ProducerId, shared::closed},
+    producer::{
+        batch::Slot,
+        identity::ProducerId,
+        shared::closed,
+        stalls::{REPEAT_WARNING_AFTER, WARN_AFTER},
+    },
     types::TopicPartition,
 };
 
@@ -50,10 +57,15 @@ pub(in crate::producer) struct Transactions {
     bumps_due: u8,
     /// InitProducerId would abort a prepared transaction of an earlier process, so it waits until it is asked for.
     session_wanted: bool,
+    ownership: Ownership,
     open: Option<Open>,
     next_serial: u64,
-    /// One request is under way at a time.
-    busy: bool,
+    /// The start of the one request that is under way.
+    busy_since: Option<Instant>,
+    /// That request only looks at an idle id, so nobody waits for it.
+    is_idle_check: bool,
+    /// When to warn that the coordinator has not done what is waited for.
+    stall_warning_at: Option<Instant>,
     /// How often that request has failed in a row, and why.
     retrying: Option<(u32, Error)>,
     /// A failure that no call has reported yet.
@@ -67,6 +79,8 @@ struct Open {
     /// Once there is one, no more work is admitted.
     goal: Option<Goal>,
     failure: Option<Error>,
+    /// It has been given records or offsets.
+    has_work: bool,
     /// The coordinator may know of it, so it must be ended there.
     started: bool,
     warn_at: Option<Instant>,
@@ -84,6 +98,8 @@ pub(in crate::producer) struct Permit {
     pub(in crate::producer) producer: Option<ProducerId>,
     protocol: Option<Protocol>,
     added: Arc<BTreeSet<Slot>>,
+    /// The id must be checked or renewed first.
+    is_withheld: bool,
     /// With this, they are to be failed.
     pub(in crate::producer) refusal: Option<Error>,
     pub(in crate::producer) last_failure: Option<Error>,
@@ -91,7 +107,7 @@ pub(in crate::producer) struct Permit {
 
 impl Permit {
     pub(in crate::producer) fn covers(&self, slot: Slot) -> bool {
-        self.protocol != Some(Protocol::One) || self.added.contains(&slot)
+        !self.is_withheld && (self.protocol != Some(Protocol::One) || self.added.contains(&slot))
     }
 
     /// The version tells the broker which protocol is meant.
@@ -110,9 +126,12 @@ impl Transactions {
             session: None,
             bumps_due: 0,
             session_wanted: false,
+            ownership: Ownership::default(),
             open: None,
             next_serial: 0,
-            busy: false,
+            busy_since: None,
+            is_idle_check: false,
+            stall_warning_at: None,
             retrying: None,
             unreported: None,
             fatal: None,
@@ -121,6 +140,9 @@ impl Transactions {
 
     pub(super) fn want_session(&mut self) {
         self.session_wanted = true;
+        if let Some(lost) = self.ownership.lost.take() {
+            self.die(lost);
+        }
     }
 
     /// Whether the id has its session, whatever its transactions are doing.
@@ -147,6 +169,7 @@ impl Transactions {
             end: end.clone(),
             goal: None,
             failure: None,
+            has_work: false,
             started: false,
             warn_at: None,
             added: Arc::default(),
@@ -208,7 +231,10 @@ impl Transactions {
     /// The token, once all the transaction's work is with the brokers.
     pub(super) fn prepared(&mut self, serial: Serial, flushed: bool) -> Option<PreparedTransaction> {
         let open = self.open.as_ref().filter(|open| open.serial == serial && open.goal == Some(Goal::Prepare))?;
-        let session = self.session.filter(|_| flushed && !self.busy && open.offsets.is_empty())?;
+        if !flushed || !open.offsets.is_empty() || (open.has_work && self.busy_since.is_some()) {
+            return None;
+        }
+        let session = self.session?;
         let token = PreparedTransaction::new(self.id.clone(), session, !open.started);
         if token.is_empty() {
             self.open = None;
@@ -217,7 +243,13 @@ impl Transactions {
     }
 
     /// Takes note that a token was used. `next` is the identity that EndTxn handed out, or why this producer is out.
-    pub(super) fn resolved(&mut self, token: &PreparedTransaction, committed: bool, next: Result<Option<ProducerId>>) {
+    pub(super) fn resolved(
+        &mut self,
+        token: &PreparedTransaction,
+        committed: bool,
+        next: Result<Option<ProducerId>>,
+        asked_at: Instant,
+    ) {
         let Some(session) = self.session.filter(|session| token.belongs_to(&self.id, session.producer)) else { return };
         if self.open.as_ref().is_none_or(|open| open.goal != Some(Goal::Prepare)) {
             return;
@@ -225,9 +257,14 @@ impl Transactions {
         match next {
             Ok(Some(producer)) => self.session = Some(Session { producer, ..session }),
             // Left until the next transaction, so that the token can be used again till then.
-            Ok(None) => (self.bumps_due, self.session_wanted) = (1 + session.spare_epochs(), false),
+            Ok(None) => {
+                (self.bumps_due, self.session_wanted) = (1 + session.spare_epochs(), false);
+                // Protocol 2 ended the transaction in the next epoch.
+                self.ownership.epoch_in_doubt = session.protocol == Protocol::Two;
+            }
             Err(error) => return self.die(error),
         }
+        self.ownership.note_use(asked_at);
         self.finish(if committed { End::Committed } else { End::Aborted(None) });
     }
 
@@ -294,9 +331,24 @@ impl Transactions {
     }
 
     fn start_clock(&mut self, now: Instant) {
-        if let Some(open) = self.open.as_mut().filter(|open| !open.started) {
-            open.warn_at.get_or_insert(now + self.timeout.mul_f64(0.8));
+        let Some(open) = self.open.as_mut().filter(|open| !open.has_work) else { return };
+        open.has_work = true;
+        open.warn_at = Some(now + self.timeout.mul_f64(0.8));
+        if self.session.is_some_and(|session| session.can_bump) {
+            self.ownership.note_first_work(now);
         }
+    }
+
+    /// Whether a partition's sequences can be forgotten now. If so, the next transaction is in a new epoch.
+    pub(in crate::producer) fn release_sequences(&mut self) -> bool {
+        let Some(session) = self.session else { return true };
+        if self.open.is_some() || !session.can_bump {
+            return false;
+        }
+        if session.protocol == Protocol::One {
+            self.bumps_due = self.bumps_due.max(1);
+        }
+        true
     }
 
     pub(in crate::producer) fn batch_failed(&mut self, error: Error, had_sequence: bool) -> Error {
@@ -313,13 +365,25 @@ impl Transactions {
             producer: self.session.map(|session| session.producer),
             protocol: self.session.map(|session| session.protocol),
             added: self.open.as_ref().map(|open| open.added.clone()).unwrap_or_default(),
+            is_withheld: self.ownership.due.is_some(),
             refusal: self.fatal.clone().or_else(|| aborting.map(|open| aborted(open.failure.as_ref()))),
             last_failure: self.last_failure(),
         }
     }
 
     pub(in crate::producer) fn deadline(&self) -> Option<Instant> {
-        self.open.as_ref()?.warn_at
+        let timeout_warning_at = self.open.as_ref().and_then(|open| open.warn_at);
+        [timeout_warning_at, self.stall_warning_at, self.next_idle_check()].into_iter().flatten().min()
+    }
+
+    /// Brokers before 2.5 cannot tell an id's last owner from anyone else, so there an expired id stays lost.
+    fn next_idle_check(&self) -> Option<Instant> {
+        let is_idle = self.busy_since.is_none() && self.fatal.is_none() && !self.has_work();
+        if is_idle && self.session?.can_bump { self.ownership.next_check() } else { None }
+    }
+
+    fn has_work(&self) -> bool {
+        self.open.as_ref().is_some_and(|open| open.has_work)
     }
 
     /// Whether closing now would cut nothing short.
@@ -333,16 +397,70 @@ impl Transactions {
             let (id, timeout_ms) = (&*self.id, self.timeout.as_millis());
             tracing::warn!(id, timeout_ms, "a transaction has used 80% of transaction.timeout.ms, when it is aborted");
         }
-        if self.busy || self.fatal.is_some() {
+        let request = self.start_request(now, flushed);
+        self.warn_of_stall(now);
+        request
+    }
+
+    fn start_request(&mut self, now: Instant, flushed: bool) -> Option<Request> {
+        if self.busy_since.is_some() || self.fatal.is_some() {
             return None;
         }
-        let step = self.next_step(flushed)?;
-        self.busy = true;
-        let failures = self.retrying.as_ref().map(|(earlier, _)| *earlier);
-        Some(Request { id: self.id.clone(), timeout: self.timeout, session: self.session, step, failures })
+        let needed = self.next_step(flushed);
+        self.is_idle_check = needed.is_none();
+        let step = match needed {
+            Some(step) => step,
+            None if self.next_idle_check()? <= now => Step::CheckOwnership,
+            None => return None,
+        };
+        self.busy_since = Some(now);
+        Some(Request {
+            id: self.id.clone(),
+            timeout: self.timeout,
+            session: self.session,
+            step,
+            claim: self.ownership.claim(),
+            failures: self.retrying.as_ref().map(|(earlier, _)| *earlier),
+        })
+    }
+
+    fn warn_of_stall(&mut self, now: Instant) {
+        let is_awaited = !self.is_idle_check || self.has_work() || (self.session_wanted && self.bumps_due > 0);
+        if self.busy_since.is_none() || !is_awaited {
+            self.stall_warning_at = None;
+        } else if *self.stall_warning_at.get_or_insert(now + WARN_AFTER) <= now {
+            self.stall_warning_at = Some(now + REPEAT_WARNING_AFTER);
+            let cause = self.last_failure().map_or("it does not answer".into(), |failure| failure.to_string());
+            tracing::warn!(id = &*self.id, %cause, "transactions are stuck waiting for their coordinator");
+        }
+    }
+
+    /// The check or renewal of the id that comes before anything else.
+    fn ownership_step(&mut self) -> Option<Step> {
+        let due = self.ownership.due?;
+        if let Some(lost) = self.ownership.lost.take() {
+            self.die(lost);
+            return None;
+        }
+        match &mut self.open {
+            // It has sent nothing, so it ends without the coordinator.
+            Some(open) if open.goal == Some(Goal::Abort) => {
+                open.started = false;
+                None
+            }
+            _ if due == Due::Renewal => Some(Step::Init),
+            Some(_) => Some(Step::CheckOwnership),
+            None => {
+                self.ownership.due = None;
+                None
+            }
+        }
     }
 
     fn next_step(&mut self, flushed: bool) -> Option<Step> {
+        if let Some(step) = self.ownership_step() {
+            return Some(step);
+        }
         if let Some(open) = &mut self.open {
             if open.goal == Some(Goal::Abort) {
                 open.offsets.drain(..).for_each(|it| _ = it.outcome.set(Err(aborted(open.failure.as_ref()))));
@@ -357,9 +475,10 @@ impl Transactions {
             }
             let end = if commit { End::Committed } else { End::Aborted(open.failure.take()) };
             self.finish(end);
+            return self.next_step(flushed);
         }
         match self.session {
-            _ if !self.session_wanted => None,
+            _ if !self.session_wanted || self.fatal.is_some() => None,
             Some(_) if self.bumps_due == 0 => None,
             Some(session) if !session.can_bump => {
                 let cause = "needs a new epoch before its next transaction, which brokers give from Kafka 2.5 on";
@@ -371,17 +490,93 @@ impl Transactions {
     }
 
     pub(in crate::producer) fn handle(&mut self, Answer { step, outcome }: Answer) {
-        self.busy = false;
-        let earlier = self.retrying.take();
-        let session = match outcome {
-            _ if self.fatal.is_some() => return,
-            Ok(session) => session,
-            Err(error) => return self.step_failed(&step, error, earlier.map_or(0, |(failures, _)| failures + 1)),
+        let Some(asked_at) = self.busy_since.take() else { return };
+        let earlier_failures = self.retrying.take().map_or(0, |(failures, _)| failures + 1);
+        if self.fatal.is_some() {
+            return;
+        }
+        match (step, outcome) {
+            (Step::CheckOwnership, outcome) => self.ownership_checked(outcome.err(), asked_at, earlier_failures),
+            (Step::Init, Err(error)) => self.init_failed(error, earlier_failures),
+            (step, Err(error)) => self.step_failed(&step, error, earlier_failures),
+            (step, Ok(session)) => {
+                self.ownership.note_use(asked_at);
+                self.step_succeeded(step, session);
+            }
+        }
+        if self.retrying.is_none() {
+            self.stall_warning_at = None;
+        }
+    }
+
+    fn ownership_checked(&mut self, failure: Option<Error>, asked_at: Instant, earlier_failures: u32) {
+        self.ownership.note_check(asked_at, failure.is_none());
+        let Some(error) = failure else {
+            self.ownership.due.take_if(|due| *due == Due::Check);
+            return;
         };
-        let first = self.session.replace(session).is_none();
+        // Before Kafka 3.0 the check is an EndTxn, which could still arrive in the middle of the next transaction.
+        let is_unanswered = error.code().is_none() && error.may_have_been_written();
+        match error.code() {
+            Some(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND) => {
+                tracing::info!(id = &*self.id, "the transactional id has expired while idle, and is taken again");
+                self.ownership.due = Some(Due::Renewal);
+            }
+            Some(
+                ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH | ErrorCode::INVALID_PRODUCER_ID_MAPPING,
+            ) => self.lose_ownership(error),
+            _ if is_unanswered && self.open.is_some() => self.ownership.due = Some(Due::Renewal),
+            _ if is_unanswered => self.bumps_due = self.bumps_due.max(1),
+            _ if self.is_idle_check => {}
+            _ if error.is_retriable() => self.retrying = Some((earlier_failures, error)),
+            // The coordinator will not say. It still refuses the transaction of a producer that is not the owner.
+            _ => _ = self.ownership.due.take_if(|due| *due == Due::Check),
+        }
+    }
+
+    fn init_failed(&mut self, error: Error, earlier_failures: u32) {
+        self.ownership.epoch_in_doubt |= self.session.is_some() && error.may_have_been_written();
+        if is_worth_retrying(&error) {
+            self.retrying = Some((earlier_failures, error));
+        } else if self.session.is_some() {
+            self.lose_ownership(error);
+        } else {
+            self.die(error);
+        }
+    }
+
+    fn lose_ownership(&mut self, error: Error) {
+        self.ownership.due = None;
+        if self.has_work() || (self.session_wanted && self.bumps_due > 0) {
+            self.die(error);
+        } else {
+            self.ownership.lost = Some(error);
+        }
+    }
+
+    fn initialized(&mut self, mut session: Session) {
+        let was_in_doubt = mem::take(&mut self.ownership.epoch_in_doubt);
+        match self.session {
+            None => self.bumps_due = session.spare_epochs(),
+            // The proof sent an EndTxn under what is now the current epoch, and a copy of it could still arrive.
+            Some(former) if was_in_doubt && !former.can_describe => {}
+            Some(_) => {
+                self.bumps_due = self.bumps_due.saturating_sub(1);
+                self.ownership.due = None;
+            }
+        }
+        if let (Some(former), Some(_)) = (self.session, &self.open) {
+            session.protocol = former.protocol;
+        }
+        self.session = Some(session);
+    }
+
+    fn step_succeeded(&mut self, step: Step, session: Session) {
+        if matches!(step, Step::Init) {
+            return self.initialized(session);
+        }
+        self.session = Some(session);
         match (step, &mut self.open) {
-            (Step::Init, _) if first => self.bumps_due = session.spare_epochs(),
-            (Step::Init, _) => self.bumps_due = self.bumps_due.saturating_sub(1),
             (Step::AddPartitions(added), Some(open)) => {
                 open.started = true;
                 open.to_add.retain(|slot, _| !added.contains_key(slot));
@@ -396,12 +591,12 @@ impl Transactions {
                 let end = if commit { End::Committed } else { End::Aborted(open.failure.take()) };
                 self.finish(end);
             }
-            (_, None) => {}
+            _ => {}
         }
     }
 
     fn step_failed(&mut self, step: &Step, error: Error, earlier_failures: u32) {
-        let retriable = error.is_retriable() || error.code() == Some(ErrorCode::UNKNOWN_SERVER_ERROR);
+        let retriable = is_worth_retrying(&error);
         let (Some(open), Some(session)) = (&mut self.open, self.session) else {
             return if retriable { self.retrying = Some((earlier_failures, error)) } else { self.die(error) };
         };
@@ -418,14 +613,16 @@ impl Transactions {
             (Step::End { commit: false }, Some(ErrorCode::INVALID_TXN_STATE)) => {
                 let end = End::Aborted(open.failure.take());
                 self.bumps_due = self.bumps_due.max(session.can_bump.into());
+                self.ownership.epoch_in_doubt = session.protocol == Protocol::Two;
                 self.finish(end);
             }
             // A late copy of an earlier InitProducerId makes the coordinator forget a commit that it has made.
-            (Step::End { commit: true }, Some(ErrorCode::INVALID_TXN_STATE)) if open.commit_in_doubt => {
+            (Step::End { commit: true }, Some(ErrorCode::INVALID_TXN_STATE | ErrorCode::TRANSACTION_ABORTABLE))
+                if open.commit_in_doubt =>
+            {
                 self.die(error.advice("An earlier attempt may have committed it. Make a new producer."));
             }
             (Step::End { commit: true }, Some(ErrorCode::INVALID_TXN_STATE | ErrorCode::TRANSACTION_ABORTABLE)) => {
-                open.commit_in_doubt = false;
                 self.fail(error.advice("The broker has aborted the transaction, as after transaction.timeout.ms."));
             }
             (Step::End { .. }, _) | (Step::AddPartitions(_), Some(ErrorCode::INVALID_PRODUCER_EPOCH)) => {
@@ -449,7 +646,7 @@ impl Transactions {
 
     pub(in crate::producer) fn shut_down(&mut self, cause: Error) {
         if let Some(open) = self.open.as_mut().filter(|open| open.goal == Some(Goal::Commit)) {
-            open.commit_in_doubt |= self.busy;
+            open.commit_in_doubt |= self.busy_since.is_some() && open.has_work;
             let unfinished = cause.clone().context("a commit had not ended");
             self.unreported = Some(unfinished.maybe_written(open.commit_in_doubt));
         }
@@ -482,6 +679,10 @@ impl Transactions {
         };
         error.with_recovery(Recovery::Fatal)
     }
+}
+
+fn is_worth_retrying(error: &Error) -> bool {
+    error.is_retriable() || error.code() == Some(ErrorCode::UNKNOWN_SERVER_ERROR)
 }
 
 pub(super) fn aborted(failure: Option<&Error>) -> Error {
