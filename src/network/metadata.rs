@@ -126,6 +126,13 @@ impl Metadata {
             })
     }
 
+    /// Whether a reply about all topics has other topics than those that are known to exist.
+    pub(super) fn has_other_topics_than(&self, reply: &MetadataResponse) -> bool {
+        let known = self.topics.iter().filter(|(_, topic)| topic.error == ErrorCode::NONE).map(|(name, _)| &**name);
+        let reports = reply.topics.iter().filter(|report| report.error_code == ErrorCode::NONE);
+        !known.eq(BTreeSet::from_iter(reports.filter_map(|report| report.name.as_deref())))
+    }
+
     /// Whether this has anything for a client to act on that `before` had not.
     pub(super) fn has_news_since(&self, before: &Self) -> bool {
         let is_known = |(name, topic): (&Arc<str>, &Arc<Topic>)| {

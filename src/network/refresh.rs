@@ -275,8 +275,11 @@ struct Plan {
 async fn refresh(context: &Context, pool: &Pool, plan: &Plan) -> Option<i32> {
     let refresher = &context.refresher;
     let named = (!plan.all_topics).then_some(&plan.topics[..]);
-    let is_suspect =
-        |reply: &MetadataResponse, version| refresher.snapshot().is_contradicted_by(reply, version, &plan.topics);
+    let is_suspect = |reply: &MetadataResponse, version| {
+        let known = refresher.snapshot();
+        known.is_contradicted_by(reply, version, &plan.topics)
+            || (plan.all_topics && !known.topics.is_empty() && known.has_other_topics_than(reply))
+    };
     match fetch(context, pool, named, refresher.auto_create, is_suspect).await {
         Ok(Fetched { reply, version, informant }) => {
             context.meter.add(Metric::MetadataRefreshes, 1);

@@ -1,5 +1,7 @@
 //! The task that owns the sealed batches, and takes each to its outcome.
 
+mod upkeep;
+
 use std::{
     collections::BTreeMap,
     future::poll_fn,
@@ -13,7 +15,7 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
-    TimeoutCause, Wait,
+    Wait,
     accumulator::News,
     agenda::Agenda,
     batch::{BatchId, Ledger, Slot},
@@ -24,11 +26,10 @@ use super::{
     identity::{Identity, ProducerId},
     queue::Queue,
     shared::{Shared, State, closed, layout_of},
-    stalls,
     transaction::{Answer, Permit},
 };
 use crate::{
-    error::{Error, ErrorCode, ErrorKind, Recovery, Result},
+    error::{Error, ErrorKind, Recovery, Result},
     metrics::Metric,
     network::Metadata,
     record::Compression,
@@ -225,67 +226,6 @@ impl Sender {
             shared.changed.notify_waiters();
         }
         self.take_in_news(now);
-    }
-
-    /// Takes idle topics out of the refreshes. Their partitions stay known, so that the next send need not wait.
-    fn sweep(&mut self, state: &mut State, now: Instant) {
-        self.next_sweep = now + self.shared.options.metadata_max_idle;
-        state.stalls.forget_past(now);
-        self.dead_topics.clear();
-        for topic in state.accumulator.find_idle_topics() {
-            self.shared.network.track_as_idle(&topic);
-            let is_dead = |code: ErrorCode| {
-                code == ErrorCode::UNKNOWN_TOPIC_OR_PARTITION || (code != ErrorCode::NONE && !code.is_retriable())
-            };
-            if self.metadata.topic(&topic).is_none_or(|known| is_dead(known.error)) {
-                self.dead_topics.push(topic);
-            }
-        }
-    }
-
-    /// The topic may yet turn out to exist. Its sequences would then start at 0 again, which takes a new epoch.
-    fn remove_dead_topics(&mut self, state: &mut State) {
-        if self.dead_topics.is_empty() || state.transactions.as_mut().is_some_and(|it| !it.release_sequences()) {
-            return;
-        }
-        for topic in mem::take(&mut self.dead_topics) {
-            let Some(slots) = state.accumulator.slots_if_idle(&topic) else { continue };
-            let mut queues = slots.iter().filter_map(|&slot| self.queues.get(slot)?.as_ref());
-            if queues.any(|queue| queue.awaits_answer() || queue.offer.is_some()) {
-                continue;
-            }
-            for &slot in slots {
-                let queue = self.queues.get_mut(slot).and_then(Option::take);
-                if let Some(producer) = queue.and_then(|queue| queue.producer()) {
-                    self.identity.retire(producer);
-                }
-            }
-            state.accumulator.remove_topic(&topic);
-            self.shared.network.untrack(&topic);
-        }
-        // A transactional producer may now have a new epoch to fetch.
-        self.shared.wake_sender.notify_one();
-    }
-
-    fn warn_of_stalls(&mut self, now: Instant) {
-        if now < self.next_stall_check {
-            return;
-        }
-        self.next_stall_check = now + stalls::CHECK_EVERY;
-        for queue in self.agenda.busy_slots().filter_map(|slot| self.queues[slot].as_ref()) {
-            if queue.written_at.is_some_and(|at| now < at + stalls::CHECK_EVERY) {
-                continue;
-            }
-            let Some(trail) = queue.first_trail().map(|trail| with_silence(trail, &self.brokers)) else { continue };
-            if matches!(trail.likeliest_cause(now), TimeoutCause::Backlog | TimeoutCause::LimitTooShort) {
-                continue;
-            }
-            let topic = queue.partition.topic();
-            if self.shared.state().stalls.note(topic, now) {
-                let headline = format_args!("the oldest batch for {} has no outcome", queue.partition);
-                stalls::warn(topic, &trail.error(ErrorKind::Timeout, headline, now, &self.metadata));
-            }
-        }
     }
 
     fn record_outcomes(&mut self, state: &mut State, now: Instant) {

@@ -5,6 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use crate::error::Error;
+
 /// Longer than an election takes.
 pub(super) const WARN_AFTER: Duration = Duration::from_secs(10);
 
@@ -44,6 +46,6 @@ impl Stalls {
     }
 }
 
-pub(super) fn warn(topic: &str, cause: &crate::error::Error) {
+pub(super) fn warn(topic: &str, cause: &Error) {
     tracing::warn!(topic, %cause, "records are stuck");
 }

@@ -155,6 +155,23 @@ async fn a_stale_broker_neither_hides_a_new_topic_nor_brings_a_deleted_one_back(
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_stale_broker_does_not_change_the_list_of_all_topics() {
+    let cluster = Cluster::in_memory(3);
+    cluster.create_topic("old", 1).unwrap();
+    let client = connected(&cluster.config()).await;
+    client.track_only(BTreeSet::new(), true, true);
+    freeze_informant(&cluster, &client).await;
+    cluster.delete_topic("old");
+    cluster.create_topic("new", 1).unwrap();
+    for _ in 0..3 {
+        refreshed(&client).await;
+    }
+    for _ in 0..20 {
+        assert!(refreshed(&client).await.topics.keys().map(|name| &**name).eq(["new"]));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_look_up_of_offsets_gets_past_a_stale_broker() {
     let cluster = Cluster::in_memory(3);
     cluster.create_topic("orders", 1).unwrap();

@@ -17,7 +17,8 @@ async fn assert_warns(subject: &str, cause: &str, stuck: impl Future) {
 
 #[tokio::test(start_paused = true)]
 async fn records_that_are_stuck_are_warned_of_once_for_their_topic() {
-    let faults: [(fn(&Cluster), &str); 4] = [
+    type Fault = fn(&Cluster);
+    let faults: [(Fault, &str); 4] = [
         (|cluster| cluster.delete_topic(TOPIC), "does not exist"),
         (|cluster| (0..3).for_each(|number| cluster.set_leader(&partition(number), None)), "no leader"),
         (|cluster| cluster.delay_replies(1, HOUR).unwrap(), "does not answer"),

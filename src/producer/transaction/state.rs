@@ -2,9 +2,10 @@
 //!
 //! A failure aborts the transaction at once, so that readers are not held up until the application notices.
 
+mod session;
+
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    mem,
     ops::RangeInclusive,
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
@@ -12,7 +13,7 @@ use std::{
 
 use super::{
     PreparedTransaction,
-    ownership::{Due, Ownership},
+    ownership::Ownership,
     requests::{Answer, Offsets, Protocol, Request, Session, Step},
 };
 use crate::{
@@ -376,12 +377,6 @@ impl Transactions {
         [timeout_warning_at, self.stall_warning_at, self.next_idle_check()].into_iter().flatten().min()
     }
 
-    /// Brokers before 2.5 cannot tell an id's last owner from anyone else, so there an expired id stays lost.
-    fn next_idle_check(&self) -> Option<Instant> {
-        let is_idle = self.busy_since.is_none() && self.fatal.is_none() && !self.has_work();
-        if is_idle && self.session?.can_bump { self.ownership.next_check() } else { None }
-    }
-
     fn has_work(&self) -> bool {
         self.open.as_ref().is_some_and(|open| open.has_work)
     }
@@ -435,28 +430,6 @@ impl Transactions {
         }
     }
 
-    /// The check or renewal of the id that comes before anything else.
-    fn ownership_step(&mut self) -> Option<Step> {
-        let due = self.ownership.due?;
-        if let Some(lost) = self.ownership.lost.take() {
-            self.die(lost);
-            return None;
-        }
-        match &mut self.open {
-            // It has sent nothing, so it ends without the coordinator.
-            Some(open) if open.goal == Some(Goal::Abort) => {
-                open.started = false;
-                None
-            }
-            _ if due == Due::Renewal => Some(Step::Init),
-            Some(_) => Some(Step::CheckOwnership),
-            None => {
-                self.ownership.due = None;
-                None
-            }
-        }
-    }
-
     fn next_step(&mut self, flushed: bool) -> Option<Step> {
         if let Some(step) = self.ownership_step() {
             return Some(step);
@@ -507,68 +480,6 @@ impl Transactions {
         if self.retrying.is_none() {
             self.stall_warning_at = None;
         }
-    }
-
-    fn ownership_checked(&mut self, failure: Option<Error>, asked_at: Instant, earlier_failures: u32) {
-        self.ownership.note_check(asked_at, failure.is_none());
-        let Some(error) = failure else {
-            self.ownership.due.take_if(|due| *due == Due::Check);
-            return;
-        };
-        // Before Kafka 3.0 the check is an EndTxn, which could still arrive in the middle of the next transaction.
-        let is_unanswered = error.code().is_none() && error.may_have_been_written();
-        match error.code() {
-            Some(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND) => {
-                tracing::info!(id = &*self.id, "the transactional id has expired while idle, and is taken again");
-                self.ownership.due = Some(Due::Renewal);
-            }
-            Some(
-                ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH | ErrorCode::INVALID_PRODUCER_ID_MAPPING,
-            ) => self.lose_ownership(error),
-            _ if is_unanswered && self.open.is_some() => self.ownership.due = Some(Due::Renewal),
-            _ if is_unanswered => self.bumps_due = self.bumps_due.max(1),
-            _ if self.is_idle_check => {}
-            _ if error.is_retriable() => self.retrying = Some((earlier_failures, error)),
-            // The coordinator will not say. It still refuses the transaction of a producer that is not the owner.
-            _ => _ = self.ownership.due.take_if(|due| *due == Due::Check),
-        }
-    }
-
-    fn init_failed(&mut self, error: Error, earlier_failures: u32) {
-        self.ownership.epoch_in_doubt |= self.session.is_some() && error.may_have_been_written();
-        if is_worth_retrying(&error) {
-            self.retrying = Some((earlier_failures, error));
-        } else if self.session.is_some() {
-            self.lose_ownership(error);
-        } else {
-            self.die(error);
-        }
-    }
-
-    fn lose_ownership(&mut self, error: Error) {
-        self.ownership.due = None;
-        if self.has_work() || (self.session_wanted && self.bumps_due > 0) {
-            self.die(error);
-        } else {
-            self.ownership.lost = Some(error);
-        }
-    }
-
-    fn initialized(&mut self, mut session: Session) {
-        let was_in_doubt = mem::take(&mut self.ownership.epoch_in_doubt);
-        match self.session {
-            None => self.bumps_due = session.spare_epochs(),
-            // The proof sent an EndTxn under what is now the current epoch, and a copy of it could still arrive.
-            Some(former) if was_in_doubt && !former.can_describe => {}
-            Some(_) => {
-                self.bumps_due = self.bumps_due.saturating_sub(1);
-                self.ownership.due = None;
-            }
-        }
-        if let (Some(former), Some(_)) = (self.session, &self.open) {
-            session.protocol = former.protocol;
-        }
-        self.session = Some(session);
     }
 
     fn step_succeeded(&mut self, step: Step, session: Session) {
