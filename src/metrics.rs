@@ -62,6 +62,7 @@ metrics! {
     Commits Counter "ottla_commits_total" [Consumer] "Offset commits that succeeded.";
     CommitFailures Counter "ottla_commit_failures_total" [Consumer] "Offset commits that failed for good.";
     OffsetResets Counter "ottla_offset_resets_total" [Consumer] "Times that a position was set by the reset policy.";
+    Stalls Gauge "ottla_stalls" [Consumer] "Topics, and parts of the work with the group, that are stalled now.";
 }
 
 struct Row {

@@ -16,8 +16,8 @@ use crate::{record::split_record, runtime::lock};
 /// Stands for unfinished work on a record, or on a batch of them. Any task may complete it, in any order.
 ///
 /// A partition is committed up to its first record that is not [`done`](Self::done). Dropping an ack is not success:
-/// the next `poll` fails with the record's offset, and its partition pauses until you seek. An ack from an earlier
-/// assignment of the partition changes no offset.
+/// the next `poll` fails with the offset to go back to, and its partition pauses until you seek. A seek passes only
+/// the drops that `poll` has reported. An ack from an earlier assignment of the partition changes no offset.
 ///
 /// ```
 /// use std::time::Duration;
@@ -61,7 +61,7 @@ impl Ack {
     /// Hands the work back undone, without the error that a drop causes. A drain then does not wait for it.
     ///
     /// It is for work not yet started when [`is_revoked`](Self::is_revoked). No commit passes the record, so on a
-    /// partition that stays, seek back to it.
+    /// partition that stays, seek back to it. After a seek past it, it counts as dropped.
     pub fn release(self) {
         self.settle(Mark::Released);
     }
@@ -187,7 +187,8 @@ struct Book {
     entries: VecDeque<Entry>,
     first_entry: u64,
     live_acks: usize,
-    unreported_drop: Option<i64>,
+    /// The lowest offset that was dropped since the last `AckDropped` event.
+    new_drop: Option<i64>,
     /// The assignment is over. Live acks still count against the cap, since they may still fill a queue.
     retired: bool,
 }
@@ -207,6 +208,8 @@ enum Mark {
     Done,
     Released,
     Dropped,
+    /// Dropped or released, and `poll` has returned the error for it.
+    Reported,
 }
 
 impl Ledger {
@@ -242,7 +245,7 @@ impl Ledger {
                 entry.leave_window(&mut freed);
             } else if entry.mark == Mark::Dropped {
                 let offset = entry.position.offset;
-                book.unreported_drop = Some(book.unreported_drop.map_or(offset, |earlier| earlier.min(offset)));
+                book.new_drop = Some(book.new_drop.map_or(offset, |earlier| earlier.min(offset)));
                 self.window.has_drops.store(true, SeqCst);
                 tell_driver = true;
             }
@@ -275,22 +278,41 @@ impl Ledger {
         lock(&self.book).live_acks > 0
     }
 
-    pub(super) fn take_dropped(&self) -> Option<i64> {
-        lock(&self.book).unreported_drop.take()
+    pub(super) fn take_new_drop(&self) -> Option<i64> {
+        lock(&self.book).new_drop.take()
     }
 
-    /// A seek is the application's word on what was dropped or released. Work in progress below it still counts.
-    pub(super) fn seek(&self, to: Option<i64>) {
+    /// If `poll` has a drop to report: the lowest such offset, and the lowest of all that were given up.
+    pub(super) fn report_drops(&self) -> Option<(i64, i64)> {
+        let mut book = lock(&self.book);
+        let drops = book.entries.iter().filter(|entry| entry.mark == Mark::Dropped);
+        let dropped = drops.map(|entry| entry.position.offset).min()?;
+        let mut lowest = dropped;
+        for entry in &mut book.entries {
+            if matches!(entry.mark, Mark::Released | Mark::Dropped | Mark::Reported) {
+                entry.mark = Mark::Reported;
+                lowest = lowest.min(entry.position.offset);
+            }
+        }
+        Some((dropped, lowest))
+    }
+
+    /// A seek settles what it brings again, and what `poll` has reported. Other tasks may have given up a lower record
+    /// of which the caller knows nothing, so that one holds the commit back until it is reported too.
+    pub(super) fn seek(&self, to: i64) {
         self.rewrite(|book, _| {
-            book.unreported_drop = None;
             for entry in &mut book.entries {
+                let comes_again = entry.position.offset >= to;
                 entry.mark = match entry.mark {
-                    Mark::Open if to.is_some_and(|to| entry.position.offset >= to) => Mark::Superseded,
-                    Mark::Released | Mark::Dropped => Mark::Done,
+                    Mark::Open if comes_again => Mark::Superseded,
+                    Mark::Released | Mark::Dropped if comes_again => Mark::Done,
+                    Mark::Released | Mark::Dropped => Mark::Dropped,
+                    Mark::Reported => Mark::Done,
                     other => other,
                 };
             }
         });
+        self.window.has_drops.store(true, SeqCst);
     }
 
     pub(super) fn revoke(&self) {

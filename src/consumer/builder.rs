@@ -39,11 +39,12 @@ pub struct ConsumerBuilder {
     listener: Option<Box<dyn AnyListener>>,
     assignors: Vec<Box<dyn Assignor>>,
     acks: bool,
+    commits_starts: bool,
 }
 
 impl ConsumerBuilder {
     pub(super) fn new(config: &Config) -> Self {
-        Self { config: config.clone(), listener: None, assignors: Vec::new(), acks: false }
+        Self { config: config.clone(), listener: None, assignors: Vec::new(), acks: false, commits_starts: false }
     }
 
     /// Builds the consumer and waits for the cluster's first answer, so that a wrong address fails here.
@@ -69,7 +70,7 @@ impl ConsumerBuilder {
     /// `Config` for a bad setting, and `InvalidUse` outside a tokio runtime.
     pub fn build(self) -> Result<Consumer> {
         let settings = self.config.resolve(Role::Consumer)?;
-        let options = Arc::new(Options::new(&settings, self.acks)?);
+        let options = Arc::new(Options::new(&settings, self.acks, self.commits_starts)?);
         let assignors = if options.is_classic {
             let only_custom = !self.assignors.is_empty() && !settings.is_set(keys::PARTITION_ASSIGNMENT_STRATEGY);
             let names = settings.get(keys::PARTITION_ASSIGNMENT_STRATEGY).into_iter().filter(|_| !only_custom);
@@ -172,6 +173,12 @@ impl ConsumerBuilder {
     /// `auto.commit.interval.ms` and before it lets a partition go, whatever `enable.auto.commit` says.
     pub fn manual_acks(self) -> Self {
         Self { acks: true, ..self }
+    }
+
+    /// Holds a partition back until a start that came from the reset policy is committed. With acks on the consumer
+    /// commits it. Otherwise the caller must, when [`Consumer::uncommitted_positions`] shows it.
+    pub(crate) fn commit_starts(self) -> Self {
+        Self { commits_starts: true, ..self }
     }
 
     /// `ack.max.unfinished.records`: with this many records unfinished, `poll` hands out no more.

@@ -33,6 +33,10 @@ const AFTER_DROP: Duration = Duration::from_secs(5);
 /// A poll that always finds records never waits, so it makes way this often for the tasks that heartbeat and fetch.
 const YIELD_EVERY: Duration = Duration::from_micros(500);
 
+/// A poll that makes way loses to any other branch of a `select!` that is ready. After one was dropped there, the
+/// following polls go straight to the records for this long.
+const YIELD_PAUSE_AFTER_DROP: Duration = Duration::from_millis(50);
+
 /// Reads records from Kafka, alone or as a member of a group.
 ///
 /// A background task heartbeats and fetches ahead. It needs a thread to run on, so on a current-thread runtime a
@@ -62,7 +66,8 @@ pub struct Consumer {
     pub(super) shared: Arc<Shared>,
     /// The task of the last callback. It outlives a poll that is dropped, but not the consumer.
     callback: Option<AbortOnDrop<()>>,
-    last_yield: Instant,
+    /// `None` while a poll makes way, and so after one was dropped there.
+    next_yield: Option<Instant>,
 }
 
 /// While this lives, the application counts as present, and `max.poll.interval.ms` does not run.
@@ -75,7 +80,7 @@ impl Consumer {
     }
 
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, callback: None, last_yield: runtime::now() }
+        Self { shared, callback: None, next_yield: Some(runtime::now() + YIELD_EVERY) }
     }
 
     /// Shares these topics with the group, in place of any earlier subscription. The member joins at the next poll.
@@ -201,9 +206,11 @@ impl Consumer {
     async fn next_records(&mut self, deadline: Option<Instant>, max_records: usize) -> Result<Records> {
         let presence = Presence::enter(&self.shared, true);
         let shared = &presence.0;
-        if runtime::now() > self.last_yield + YIELD_EVERY {
+        let now = runtime::now();
+        if now > *self.next_yield.get_or_insert(now + YIELD_PAUSE_AFTER_DROP) {
+            self.next_yield = None;
             tokio::task::yield_now().await;
-            self.last_yield = runtime::now();
+            self.next_yield = Some(runtime::now() + YIELD_EVERY);
         }
         loop {
             let changed = pin!(shared.signals.application.notified());
@@ -233,7 +240,7 @@ impl Consumer {
     /// Revokes every partition, commits, and leaves the group, within 30 seconds more than the drain of acks may take.
     ///
     /// Auto-commit does not cover the records of the last poll, since nothing says that they were finished. If they
-    /// were, call [`commit_sync`](Self::commit_sync) first.
+    /// were, call [`commit_sync`](Self::commit_sync) first. Otherwise a warning names the partitions that will repeat some.
     ///
     /// # Errors
     ///

@@ -19,8 +19,7 @@ use crate::{
     runtime::{self, lock},
 };
 
-/// The coordinator answers a join when the rebalance timeout is over at the latest, and `request.timeout.ms` is the
-/// margin on top of that. This much more covers a short one.
+/// `request.timeout.ms` is the margin on top of the time for which a join may be held. This much more covers a short one.
 const JOIN_MARGIN: Duration = Duration::from_secs(5);
 
 /// Stops the consumer with a cause however the task ends, even if it never ran.
@@ -98,8 +97,8 @@ fn perform<'a>(shared: &'a Shared, metadata: &Arc<Metadata>, action: Action) -> 
     let (network, options, metadata) = (&shared.network, &shared.options, metadata.clone());
     let group = options.group_id.as_deref().unwrap_or_default();
     Some(match action {
-        Action::Abandon(node) => {
-            network.connection(node, Lane::Coordinator).abandon("the consumer has given up on a request");
+        Action::Abandon(node, lane) => {
+            network.connection(node, lane).abandon("the consumer has given up on a request");
             return None;
         }
         Action::Hints { endpoints, hints } => {
@@ -119,13 +118,12 @@ fn perform<'a>(shared: &'a Shared, metadata: &Arc<Metadata>, action: Action) -> 
         Action::FindCoordinator => {
             network.find_coordinator(CoordinatorKind::Group, group).map(Outcome::Coordinator).boxed()
         }
-        Action::Group { node, serial, request } => {
-            let rebalance = Duration::from_millis(options.rebalance_timeout_ms() as u64) + JOIN_MARGIN;
-            let reply = call_group(network.connection(node, Lane::Coordinator), *request, rebalance);
+        Action::Group { node, lane, serial, hold, request } => {
+            let reply = call_group(network.connection(node, lane), *request, hold + JOIN_MARGIN);
             reply.map(move |reply| Outcome::Group { serial, reply }).boxed()
         }
-        Action::Commit { node, member, offsets } => {
-            let connection = network.connection(node, Lane::Coordinator);
+        Action::Commit { node, lane, member, offsets } => {
+            let connection = network.connection(node, lane);
             Box::pin(async move {
                 let reply = network.commit_offsets(&connection, &member, &offsets).await;
                 Outcome::Commit { node, member, reply }
@@ -149,6 +147,11 @@ fn perform<'a>(shared: &'a Shared, metadata: &Arc<Metadata>, action: Action) -> 
             let versions = 0..=if by_id { i16::MAX } else { 12 };
             let send = SendOptions { broker_wait: options.fetch_max_wait, ..SendOptions::versions(versions) };
             Outcome::Fetch { node, reply: network.connection(node, Lane::Data).call(&request, send).await }
+        }),
+        // The broker may be holding a fetch on the data connection, and a session belongs to no connection.
+        Action::CloseSession { node, request } => Box::pin(async move {
+            _ = network.call(node, Lane::Control, &request).await;
+            Outcome::SessionClosed(node)
         }),
     })
 }

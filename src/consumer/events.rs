@@ -4,6 +4,7 @@ use std::{
     ops::Range,
     pin::Pin,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use futures_util::Stream;
@@ -48,6 +49,10 @@ pub enum ConsumerEvent {
     /// A request failed with this `error`, and will be repeated.
     #[non_exhaustive]
     Retrying { error: Error },
+    /// The consumer has made no progress for this `duration`, because of this `error`: in a `topic`, or else in joining
+    /// its group or committing. It keeps trying, and this event repeats every 30 seconds while the stall lasts.
+    #[non_exhaustive]
+    Stalled { topic: Option<String>, duration: Duration, error: Error },
 }
 
 impl ConsumerEvent {
@@ -69,6 +74,9 @@ impl ConsumerEvent {
             Self::TopicRecreated { topic } => warn!(group, topic, "the topic was recreated"),
             Self::CommitFailed { error } => warn!(group, %error, "commit failed"),
             Self::Retrying { error } => debug!(group, %error, "retrying"),
+            Self::Stalled { topic, duration, error } => {
+                warn!(group, topic, seconds = duration.as_secs(), %error, "the consumer is stalled")
+            }
         }
     }
 }

@@ -67,6 +67,17 @@ impl ConsumerHandle {
         self.0.with(|state| state.member_state())
     }
 
+    /// Why the consumer makes no progress, with one error for each [stall](crate::ConsumerEvent::Stalled) that lasts
+    /// now. It is empty while the consumer is healthy or idle.
+    pub fn stalls(&self) -> Vec<Error> {
+        self.0.with(|state| state.stalls.errors())
+    }
+
+    /// Whether the consumer has once had its assignment, all of its topics, and a safe position in each partition.
+    pub(crate) fn has_started(&self) -> bool {
+        self.0.with(|state| state.has_started)
+    }
+
     /// What the consumer does and heals by itself, from now on.
     pub fn events(&self) -> Events {
         self.0.with(|state| state.common.cx.subscribers.add())

@@ -16,6 +16,7 @@ mod shared;
 mod state;
 #[cfg(test)]
 mod tests;
+mod transactional;
 
 pub use self::{
     acks::Ack,

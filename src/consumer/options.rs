@@ -27,6 +27,8 @@ pub(super) struct Options {
     pub(super) auto_commit_interval: Duration,
     pub(super) offset_reset: OffsetReset,
     pub(super) new_partitions_from_start: bool,
+    /// Whether a start that came from the reset policy must be committed before its partition delivers.
+    pub(super) commits_starts: bool,
 
     pub(super) max_poll_records: usize,
     pub(super) isolation: IsolationLevel,
@@ -45,7 +47,7 @@ pub(super) struct Options {
 }
 
 impl Options {
-    pub(super) fn new(settings: &Settings, acks: bool) -> Result<Self> {
+    pub(super) fn new(settings: &Settings, acks: bool, commits_starts: bool) -> Result<Self> {
         let group_id = settings.get(keys::GROUP_ID);
         let is_classic = settings.get(keys::GROUP_PROTOCOL) == "classic";
         check_protocol(settings, is_classic)?;
@@ -72,6 +74,7 @@ impl Options {
             auto_commit_interval: settings.get(keys::AUTO_COMMIT_INTERVAL_MS),
             offset_reset: settings.get(keys::AUTO_OFFSET_RESET),
             new_partitions_from_start: settings.get(keys::NEW_PARTITIONS_FROM_BEGINNING),
+            commits_starts,
             max_poll_records: settings.get(keys::MAX_POLL_RECORDS),
             isolation: if committed_only { IsolationLevel::ReadCommitted } else { IsolationLevel::ReadUncommitted },
             fetch_min_bytes: settings.get(keys::FETCH_MIN_BYTES),

@@ -93,7 +93,7 @@ impl Shared {
         time: i64,
     ) -> Result<()> {
         let partitions = Vec::from_iter(partitions);
-        self.with(|state| state.seek(&partitions, Start::Time { time, reset_from: None }))
+        self.with(|state| state.seek(&partitions, Start::Time { time, reset_from: None, end: None }))
     }
 
     pub(super) fn set_paused<'a>(

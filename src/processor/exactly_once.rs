@@ -1,6 +1,6 @@
 //! The loop that reads, transforms and writes in transactions.
 
-use std::{panic::AssertUnwindSafe, pin::pin, time::Duration};
+use std::{collections::BTreeMap, panic::AssertUnwindSafe, pin::pin, time::Duration};
 
 use futures_util::FutureExt;
 
@@ -10,16 +10,23 @@ use crate::{
     error::{BoxError, Error, ErrorKind, Recovery, Result},
     producer::{Producer, Record, Transaction},
     runtime::{self, Runtime},
-    types::{Backoff, GroupMetadata},
+    types::{Backoff, GroupMetadata, OffsetAndMetadata, TopicPartition},
 };
 
 const BACKOFF: Backoff = Backoff { first: Duration::from_millis(50), ceiling: Duration::from_secs(2) };
+
+/// A poll does not return for markers and aborted records, so it ends this often to let the offsets pass them.
+const POLL_TIMEOUT: Duration = Duration::from_secs(1);
+
+type Offsets = BTreeMap<TopicPartition, OffsetAndMetadata>;
 
 /// Turns records of some topics into records of others, so that readers with `read_committed` see the result of each
 /// input exactly once. It needs Kafka 2.5 or later.
 ///
 /// Each poll is one transaction, which holds the output and the input's offsets. After an abort the loop goes back and
 /// the handler sees the same records again, so its effects outside Kafka are not exactly-once.
+///
+/// Where the group has no offset, the start that `auto.offset.reset` gives is committed before any record is handled.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")]
@@ -123,6 +130,7 @@ impl ExactlyOnce {
             .group(self.group)
             .set(keys::ISOLATION_LEVEL.name(), "read_committed")
             .set(keys::ENABLE_AUTO_COMMIT.name(), false)
+            .commit_starts()
             .listener(OnlyInPoll)
             .connect()
             .await?;
@@ -155,12 +163,15 @@ impl Clients {
             let records = tokio::select! {
                 biased;
                 _ = &mut shutdown => return Ok(()),
-                records = self.consumer.poll(Duration::MAX) => records?,
+                records = self.consumer.poll(POLL_TIMEOUT) => records?,
             };
-            if records.is_empty() {
+            let mut offsets = self.consumer.uncommitted_positions();
+            offsets.extend(records.next_offsets());
+            if offsets.is_empty() {
                 continue;
             }
-            let Err(cause) = self.transact(&records, &mut handler).await? else {
+            let Err(cause) = self.transact(&records, &offsets, &mut handler).await? else {
+                self.consumer.note_committed(&offsets);
                 aborts = 0;
                 continue;
             };
@@ -180,12 +191,14 @@ impl Clients {
     async fn transact(
         &self,
         records: &Records,
+        offsets: &Offsets,
         handler: &mut impl AsyncFnMut(&Records, &Output) -> Result<(), BoxError>,
     ) -> Result<Result<()>> {
         let read_as = self.consumer.group_metadata();
         let output = Output(self.until_known(|| self.producer.begin_transaction()).await?);
-        let filled = match AssertUnwindSafe(async { handler(records, &output).await }).catch_unwind().await {
-            Ok(Ok(())) => self.add_offsets(&output.0, records, read_as).await,
+        let handled = async { if records.is_empty() { Ok(()) } else { handler(records, &output).await } };
+        let filled = match AssertUnwindSafe(handled).catch_unwind().await {
+            Ok(Ok(())) => self.add_offsets(&output.0, offsets, read_as).await,
             Ok(Err(cause)) => Err(Error::from_application("the handler", cause)),
             Err(panic) => Err(Error::from_panic("the handler", &*panic)),
         };
@@ -208,30 +221,34 @@ impl Clients {
     async fn add_offsets(
         &self,
         transaction: &Transaction,
-        records: &Records,
+        offsets: &Offsets,
         read_as: Option<GroupMetadata>,
     ) -> Result<()> {
         match (read_as, self.consumer.group_metadata()) {
             (Some(then), Some(now))
                 if then.member_id() == now.member_id() && (1..=now.generation()).contains(&then.generation()) =>
             {
-                transaction.send_offsets(records.next_offsets(), &now).await
+                // The producer would retry an offset of a deleted topic for `max.block.ms`, while the others wait.
+                tokio::select! {
+                    biased;
+                    cause = self.consumer.until_uncommittable(offsets) => Err(cause),
+                    sent = transaction.send_offsets(offsets.clone(), &now) => sent,
+                }
             }
             _ => Err(Error::new(ErrorKind::NotAssigned, "the member dropped out of its group during the transaction")),
         }
     }
 
-    /// Everything before these records is committed, so their first offsets are the committed ones, or else the ones
-    /// at which the consumer started.
+    /// Everything before these records is committed, or is hidden from a reader of committed records.
     fn rewind(&mut self, records: &Records) -> Result<()> {
-        let mut firsts = std::collections::BTreeMap::new();
+        let (mut firsts, read_under) = (BTreeMap::new(), records.next_offsets());
         for record in records {
             firsts.entry(record.topic_partition()).or_insert(record.offset());
         }
-        firsts.into_iter().try_for_each(|(partition, offset)| match self.consumer.seek(partition, offset) {
-            Err(error) if error.kind() == ErrorKind::NotAssigned => Ok(()),
-            outcome => outcome,
-        })
+        for (partition, offset) in firsts {
+            self.consumer.seek_back(partition, offset, &read_under[partition])?;
+        }
+        Ok(())
     }
 
     /// Repeats a step whose outcome is unknown. It must not be taken for a failure, since it may have succeeded.

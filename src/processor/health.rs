@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    panic::AssertUnwindSafe,
     sync::{
         Arc, Mutex, OnceLock, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -12,6 +13,7 @@ use std::{
 use super::pool::Pool;
 use crate::{
     consumer::{ConsumerHandle, MemberState},
+    error::{Error, ErrorCode},
     metrics::Metrics,
     runtime::lock,
     types::TopicPartition,
@@ -51,6 +53,8 @@ pub struct Health {
     in_service: bool,
     running: usize,
     stalled: Vec<StalledRecord>,
+    /// Wrapped so that `Health` is unwind-safe, which `Error` is not.
+    consumer_stalls: Arc<AssertUnwindSafe<Vec<Error>>>,
     counts: Counts,
     metrics: Option<Metrics>,
 }
@@ -72,11 +76,14 @@ impl HealthProbe {
             in_service: vitals.in_group.load(Relaxed) && !stopping,
             running: 0,
             stalled: Vec::new(),
+            consumer_stalls: Arc::default(),
             counts: *lock(&vitals.counts),
             metrics: None,
         };
         if let Some((consumer, _, stall_after)) = vitals.started.get() {
             (health.state, health.metrics) = (consumer.member_state(), Some(consumer.metrics()));
+            health.in_service &= consumer.has_started();
+            health.consumer_stalls = Arc::new(AssertUnwindSafe(consumer.stalls()));
             health.stalled = vitals.pool().map(|pool| pool.running()).unwrap_or_default();
             health.running = health.stalled.len();
             health.stalled.retain(|record| record.time >= *stall_after);
@@ -93,13 +100,16 @@ impl fmt::Debug for HealthProbe {
 }
 
 impl Health {
-    /// Whether the member has its place in the group, is not shutting down, and has no stalled record.
+    /// Whether the member has its place in the group, has found its topics and where to start in them, is not shutting
+    /// down, and has neither a stalled record nor a [stall of the consumer](Self::consumer_stalls). One dead topic
+    /// among living ones is such a stall.
     ///
     /// A rebalance does not end readiness, or each step of a deploy would take every instance out of service.
     pub fn is_ready(&self) -> bool {
         self.in_service
             && matches!(self.state, MemberState::Joined | MemberState::Rebalancing)
             && self.stalled.is_empty()
+            && self.consumer_stalls.iter().all(is_rebalance_wait)
     }
 
     /// Where the member stands with its group.
@@ -110,6 +120,12 @@ impl Health {
     /// The calls of the handler that have run for [`stall_after`](super::Processor::stall_after), longest first.
     pub fn stalled(&self) -> &[StalledRecord] {
         &self.stalled
+    }
+
+    /// Why the consumer gets no records from a topic, or cannot join or commit: one error for each
+    /// [stall](crate::ConsumerEvent::Stalled) that lasts now.
+    pub fn consumer_stalls(&self) -> &[Error] {
+        &self.consumer_stalls
     }
 
     /// How many calls are under way, or wait for a retry.
@@ -147,10 +163,18 @@ impl fmt::Display for Health {
             self.state,
             self.running
         )?;
+        if let Some(stall) = self.consumer_stalls.first() {
+            // A diagnosis of the network follows on further lines.
+            write!(f, ", {}", stall.to_string().lines().next().unwrap_or_default())?;
+        }
         self.stalled.first().map_or(Ok(()), |StalledRecord { partition, offset, time }| {
             write!(f, ", stalled on offset {offset} of {partition} for {time:.0?}")
         })
     }
+}
+
+fn is_rebalance_wait(stall: &Error) -> bool {
+    stall.code() == Some(ErrorCode::REBALANCE_IN_PROGRESS)
 }
 
 impl StalledRecord {

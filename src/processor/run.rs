@@ -75,7 +75,7 @@ impl Processor {
         if !settings.is_set(keys::ACK_MAX_UNFINISHED_RECORDS) {
             cap = cap.max(busy.saturating_mul(2)).min(i32::MAX as usize);
         }
-        let mut builder = Consumer::builder(&self.config).group(&self.group).manual_acks();
+        let mut builder = Consumer::builder(&self.config).group(&self.group).manual_acks().commit_starts();
         // The cap bounds the work in hand, and smaller polls would only wake the workers more often.
         if !settings.is_set(keys::MAX_POLL_RECORDS) {
             builder = builder.max_poll_records(cap);

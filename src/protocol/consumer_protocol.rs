@@ -13,7 +13,18 @@ pub(crate) fn encode_subscription(subscription: &ConsumerProtocolSubscription) -
 }
 
 pub(crate) fn decode_subscription(input: Bytes) -> Result<ConsumerProtocolSubscription> {
-    decode_versioned(input).map_err(|cause| unreadable("subscription", cause))
+    decode_versioned(input.clone())
+        .or_else(|cause| decode_older_layout(input).ok_or(cause))
+        .map_err(|cause| unreadable("subscription", cause))
+}
+
+/// kafka-go says version 1 and writes the fields of version 0. Bytes that end inside a field match no layout.
+fn decode_older_layout(mut input: Bytes) -> Option<ConsumerProtocolSubscription> {
+    let claimed = input.try_get_i16().ok()?.min(*ConsumerProtocolSubscription::VERSIONS.end());
+    (0..claimed).find_map(|version| {
+        let subscription = decode(input.clone(), version).ok()?;
+        (encode(&subscription, version).ok()?.len() == input.len()).then_some(subscription)
+    })
 }
 
 pub(crate) fn encode_assignment(assignment: &ConsumerProtocolAssignment) -> Result<Bytes> {
@@ -87,6 +98,15 @@ mod tests {
     fn the_oldest_subscription_owns_nothing() {
         let oldest = decode_subscription(Bytes::from_static(b"\0\0\0\0\0\x01\0\x01t\0\0\0\0")).unwrap();
         assert_eq!((oldest.topics, oldest.owned_partitions, oldest.generation_id), (vec!["t".into()], vec![], -1));
+    }
+
+    #[test]
+    fn a_subscription_may_end_after_the_fields_of_an_older_version_but_not_inside_one() {
+        let whole = (0..=SUBSCRIPTION.len()).filter_map(|length| {
+            let read = decode_subscription(SUBSCRIPTION[..length].into()).ok()?;
+            Some((length, read.owned_partitions.len(), read.generation_id))
+        });
+        assert_eq!(Vec::from_iter(whole), [(13, 0, -1), (28, 1, -1), (32, 1, 7), (35, 1, 7)]);
     }
 
     #[test]

@@ -1,7 +1,11 @@
 //! The consumer through its public calls, on the embedded cluster and on Apache Kafka.
 
+#[cfg(feature = "cli")]
+mod command;
 mod examples;
 mod groups;
+mod peers;
+mod progress;
 
 use std::time::{Duration, UNIX_EPOCH};
 

@@ -1,6 +1,7 @@
 //! The processor and the exactly-once loop in separate processes on Apache's brokers, through stalls and kills.
 
 mod member;
+mod starts;
 
 use std::{collections::BTreeSet, time::Duration};
 

@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use clap::Args;
-use ottla::{Commit, Config, Consumer, ConsumerRecord, MemberState, OffsetReset, Records, TopicPartition};
+use ottla::{
+    Commit, Config, Consumer, ConsumerEvent, ConsumerRecord, Events, MemberState, OffsetReset, Records, TopicPartition,
+};
 use serde_json::json;
 
 use crate::{
@@ -70,6 +72,7 @@ impl Consume {
             builder = builder.offset_reset(OffsetReset::Earliest);
         }
         let mut consumer = builder.connect().await?;
+        tokio::spawn(print_stalls(consumer.events()));
         let layout = consumer.partitions_for(&self.topic).await?;
         let partitions = Vec::from_iter(layout.iter().map(|info| TopicPartition::new(&*self.topic, info.partition())));
         let ends = if self.exit_at_end { Some(consumer.end_offsets(&partitions).await?) } else { None };
@@ -134,6 +137,14 @@ impl Reading {
             }
         }
         Ok(true)
+    }
+}
+
+async fn print_stalls(mut events: Events) {
+    while let Some(event) = events.recv().await {
+        if let ConsumerEvent::Stalled { duration, error, .. } = event {
+            output::complain(&format_args!("still trying after {} s: {error}", duration.as_secs()));
+        }
     }
 }
 

@@ -51,7 +51,7 @@ impl State {
             return Err(invalid("this consumer has subscribed, so it cannot use assign before it unsubscribes"));
         }
         let dropped: Vec<_> = partitions.names().filter(|name| !names.contains(name)).cloned().collect();
-        commits.push_last(cx, partitions, dropped.iter());
+        commits.push_last(cx, partitions, &dropped);
         commits.untie(&dropped);
         dropped.iter().for_each(|name| partitions.remove(name));
         for name in &names {
@@ -131,10 +131,15 @@ impl State {
         if matches!(subscription.interest, Interest::Nothing) {
             return Err(invalid("poll needs a subscription or an assignment"));
         }
+        partitions.check_dropped_acks(cx)?;
+        if self.starts.holds_all_back(cx) {
+            return Ok(self.starts.wake_committer().then(|| Polled::Records(Records::default())));
+        }
         // A fault stops its partition.
         let records = self.reader.read(cx, partitions, max_records).inspect_err(|_| partitions.disturb())?;
         cx.meter.add(Metric::RecordsPolled, records.len());
-        Ok((!records.is_empty()).then_some(Polled::Records(records)))
+        let has_news = self.starts.wake_committer() || !records.is_empty();
+        Ok(has_news.then_some(Polled::Records(records)))
     }
 
     pub(in crate::consumer) fn start_callback(&mut self) -> Option<(Callback, Vec<TopicPartition>)> {
@@ -196,7 +201,11 @@ impl State {
         self.edit(names, |partition| {
             partition.jump(start);
             partition.halted = None;
-            partition.ledger.as_ref().inspect(|ledger| ledger.seek(partition.position().map(|to| to.offset)));
+            partition.is_sought = true;
+            partition.has_unsaved_start = false;
+            if let (Some(ledger), Start::At(to)) = (&partition.ledger, start) {
+                ledger.seek(to.offset);
+            }
         })?;
         self.common.cx.errors.retain(|error| !error.partition().is_some_and(|name| names.contains(&name)));
         Ok(())

@@ -28,6 +28,8 @@ pub(super) struct Classic {
     assignors: Assignors,
     member_id: String,
     generation: i32,
+    /// The generation of the last assignment.
+    synced_generation: i32,
     assignor: String,
     round: Round,
     /// Why the member should join again.
@@ -65,6 +67,7 @@ impl Classic {
             assignors,
             member_id: String::new(),
             generation: -1,
+            synced_generation: -1,
             assignor: String::new(),
             round: Round::Join,
             rejoin: None,
@@ -110,8 +113,8 @@ impl Classic {
             }
             code => check(&common.cx, code, "join")?,
         }
-        // Before Kafka 3.2 the reply names the leader by its former id, which starts with the instance id.
-        let was_leader = |instance: &String| reply.leader != reply.member_id && reply.leader.starts_with(instance);
+        // Before Kafka 3.2 the reply names the leader by its former id, which is made from the instance id.
+        let was_leader = |instance: &String| reply.leader != reply.member_id && is_id_of(&reply.leader, instance);
         self.has_inherited_lead = reply.skip_assignment
             || (self.member_id.is_empty() && common.cx.options.instance_id.as_ref().is_some_and(was_leader));
         (self.member_id, self.generation) = (reply.member_id, reply.generation_id);
@@ -160,8 +163,11 @@ impl Classic {
             && assignment.iter().any(|partition| !self.joined_topics.contains(partition.topic()));
         self.rejoin = outdated.then_some("the subscription has changed since the last run");
         (self.round, self.checked) = (Round::Done, (0, 0));
-        let is_cooperative = self.assignors.is_cooperative();
-        self.plan_heartbeat(&common.cx, if is_cooperative { FIRST_COOPERATIVE_PAUSE } else { Duration::MAX });
+        // A group that is moving to KIP-848 tells a member to join at every heartbeat until it has revoked, and gives
+        // it the same generation again. Quick heartbeats would make that a spin.
+        let is_repeat = std::mem::replace(&mut self.synced_generation, self.generation) == self.generation;
+        let expects_round = self.assignors.is_cooperative() && !is_repeat;
+        self.plan_heartbeat(&common.cx, if expects_round { FIRST_COOPERATIVE_PAUSE } else { Duration::MAX });
         common.handover.assign(&mut common.cx, assignment);
         Ok(())
     }
@@ -200,12 +206,16 @@ impl Classic {
             return None;
         }
         self.plan_heartbeat(cx, 2 * self.heartbeat_pause);
-        Some(GroupRequest::Heartbeat(HeartbeatRequest {
+        Some(self.heartbeat(cx))
+    }
+
+    fn heartbeat(&self, cx: &Context) -> GroupRequest {
+        GroupRequest::Heartbeat(HeartbeatRequest {
             group_id: cx.options.group_id.clone().unwrap_or_default(),
             generation_id: self.generation,
             member_id: self.member_id.clone(),
             group_instance_id: cx.options.instance_id.clone(),
-        }))
+        })
     }
 
     /// An eager member gives everything up first. A cooperative one joins at once, so that a slow handler or a long
@@ -227,6 +237,15 @@ impl Protocol for Classic {
 
     fn is_settled(&self) -> bool {
         matches!(self.round, Round::Done)
+    }
+
+    /// The coordinator takes commits of the former generation for as long as it waits for members to join.
+    fn may_commit(&self) -> bool {
+        self.is_settled() || (matches!(self.round, Round::Join) && self.generation >= 0)
+    }
+
+    fn probe_request(&self, cx: &Context) -> Option<GroupRequest> {
+        (self.generation >= 0).then(|| self.heartbeat(cx))
     }
 
     fn session_timeout(&self, cx: &Context) -> Duration {
@@ -302,6 +321,7 @@ impl Protocol for Classic {
             self.member_id.clear();
         }
         (self.generation, self.round, self.rejoin) = (-1, Round::Join, None);
+        self.synced_generation = -1;
         self.assignors.forget();
     }
 
@@ -320,8 +340,19 @@ impl Protocol for Classic {
     }
 }
 
+/// A broker makes a static member's id from its instance id, a hyphen, and a UUID or a number.
+fn is_id_of(member_id: &str, instance_id: &str) -> bool {
+    const UUID_LENGTH: usize = 36;
+    let suffix = member_id.strip_prefix(instance_id).and_then(|rest| rest.strip_prefix('-'));
+    suffix.is_some_and(|suffix| suffix.len() == UUID_LENGTH || !suffix.contains('-'))
+}
+
+/// The metadata keeps the partitions of a topic that is missing, in case it is only missed.
 fn partition_count(cx: &Context, topic: &str) -> i32 {
-    cx.metadata.topic(topic).map_or(0, |topic| topic.partitions.len() as i32)
+    match cx.metadata.topic(topic) {
+        Some(known) if !cx.missing_topics.is_deleted(topic) => known.partitions.len() as i32,
+        _ => 0,
+    }
 }
 
 fn check(cx: &Context, code: ErrorCode, action: &str) -> Result<()> {

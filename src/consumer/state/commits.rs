@@ -13,17 +13,24 @@ use super::{
     coordinator::Coordinator,
     is_eviction,
     partitions::{Partition, Partitions, Position, Stage},
+    stalls::{OVERDUE_AFTER, Obstacle},
 };
 use crate::{
     consumer::events::ConsumerEvent,
     error::{Error, ErrorCode, ErrorKind, Recovery, Result},
     metrics::Metric,
-    network::PerPartition,
+    network::{Lane, PerPartition},
     types::{GroupMetadata, OffsetAndMetadata, TopicPartition},
 };
 
 /// An unchanged offset is committed again this often, since a broker expires the offsets of a group without members.
 const RENEW_AFTER: Duration = Duration::from_secs(3600);
+
+/// How long a coordinator may take to hear of a new topic. Every later commit and every handover waits meanwhile.
+const UNKNOWN_TOPIC_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Failures that are further apart than this do not add up to a stall.
+const FAILURE_LINGERS: Duration = Duration::from_secs(60);
 
 pub(in crate::consumer) type Offsets = BTreeMap<TopicPartition, OffsetAndMetadata>;
 
@@ -36,6 +43,16 @@ pub(super) struct Commits {
     next_automatic: Instant,
     /// Whether a commit has failed since the last snapshot, which the next must make up for.
     has_failed: bool,
+    /// Since when the queue has been waiting for a reply that settles something.
+    waiting_since: Option<Instant>,
+    streak: Option<FailureStreak>,
+}
+
+/// Requests that have failed one after another.
+struct FailureStreak {
+    count: u32,
+    last: Error,
+    last_at: Instant,
 }
 
 struct Commit {
@@ -44,10 +61,16 @@ struct Commit {
     offsets: Offsets,
     /// It has every partition's position, so a later one of its kind makes it needless.
     is_snapshot: bool,
+    /// The application has named the offsets, so it must hear of each that is not stored.
+    is_chosen: bool,
     deadline: Instant,
     refusal: Option<Error>,
     last_failure: Option<Error>,
     was_sent: bool,
+    /// Whether any of its offsets is stored, or may be by a request that has ended.
+    may_be_stored: bool,
+    /// When the coordinator first said that it does not know one of the topics.
+    unknown_topic_since: Option<Instant>,
     waiter: Option<oneshot::Sender<Result<()>>>,
 }
 
@@ -55,7 +78,16 @@ impl Commits {
     pub(super) fn new(cx: &Context) -> Self {
         let next_automatic = cx.now + cx.options.auto_commit_interval;
         let (queue, retry) = Default::default();
-        Self { queue, sent_up_to: None, last_number: 0, retry, next_automatic, has_failed: false }
+        Self {
+            queue,
+            sent_up_to: None,
+            last_number: 0,
+            retry,
+            next_automatic,
+            has_failed: false,
+            waiting_since: None,
+            streak: None,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -78,6 +110,21 @@ impl Commits {
         self.queue.front().is_none_or(|oldest| oldest.number > number)
     }
 
+    pub(super) fn includes(&self, name: &TopicPartition) -> bool {
+        self.queue.iter().any(|commit| commit.offsets.contains_key(name))
+    }
+
+    /// What keeps commits from being stored.
+    pub(super) fn obstacle<'a>(&'a self, cx: &Context, coordinator: &'a Coordinator) -> Option<Obstacle<'a>> {
+        let is_overdue = self.waiting_since.is_some_and(|since| since + OVERDUE_AFTER <= cx.now);
+        let streak = self.streak.as_ref().filter(|streak| cx.now < streak.last_at + FAILURE_LINGERS);
+        if !is_overdue && streak.is_none_or(|streak| streak.count == 1) {
+            return None;
+        }
+        let failure = coordinator.search_failure().or(streak.map(|streak| &streak.last));
+        Some(failure.map_or(Obstacle::NoAnswer, Obstacle::Failure))
+    }
+
     /// Commits the chosen offsets.
     pub(super) fn push(
         &mut self,
@@ -87,7 +134,8 @@ impl Commits {
         waiter: Option<oneshot::Sender<Result<()>>>,
     ) {
         offsets.keys().for_each(|name| partitions.note_move(name));
-        self.enqueue(cx, partitions, offsets, waiter);
+        let is_chosen = waiter.is_some();
+        self.enqueue(cx, partitions, offsets, waiter).is_chosen = is_chosen;
     }
 
     fn enqueue(
@@ -96,7 +144,7 @@ impl Commits {
         partitions: &mut Partitions,
         offsets: Offsets,
         waiter: Option<oneshot::Sender<Result<()>>>,
-    ) {
+    ) -> &mut Commit {
         for (name, offset) in &offsets {
             if let Some(partition) = partitions.progress_mut(name) {
                 (partition.requested_commit, partition.stored_commit) = (Some(offset.offset), None);
@@ -107,13 +155,18 @@ impl Commits {
             number: self.last_number,
             offsets,
             is_snapshot: false,
+            is_chosen: false,
             deadline: cx.now + cx.options.api_timeout,
             refusal: None,
             last_failure: None,
             was_sent: false,
+            may_be_stored: false,
+            unknown_topic_since: None,
             waiter,
         });
+        self.waiting_since.get_or_insert(cx.now);
         cx.needs_step = true;
+        self.queue.back_mut().expect("it was just pushed")
     }
 
     /// Commits how far the application has finished in every partition.
@@ -124,7 +177,7 @@ impl Commits {
         waiter: Option<oneshot::Sender<Result<()>>>,
     ) {
         if std::mem::take(&mut self.has_failed) || self.queue.iter().any(|commit| commit.refusal.is_some()) {
-            partitions.disturb();
+            self.forget_failed_requests(partitions);
         }
         // A loop of `commit_async` must neither pile commits up nor gather the same offsets over and over, so a
         // snapshot takes the place of one that nobody waits for. One in flight stays, to hear of a refusal.
@@ -142,26 +195,53 @@ impl Commits {
         }
         let covers = |spare: &Commit| adds_to_spare || spare.offsets.keys().all(|name| offsets.contains_key(name));
         let replaced = spare.is_some_and(covers).then(|| self.queue.pop_back()).flatten();
-        self.enqueue(cx, partitions, offsets, waiter);
-        let Some(commit) = self.queue.back_mut() else { return };
+        let commit = self.enqueue(cx, partitions, offsets, waiter);
         commit.is_snapshot = true;
         if let Some(replaced) = replaced {
             (commit.last_failure, commit.was_sent) = (replaced.last_failure, replaced.was_sent);
+            commit.may_be_stored = replaced.may_be_stored;
+            commit.unknown_topic_since = replaced.unknown_topic_since;
             let newer = std::mem::replace(&mut commit.offsets, replaced.offsets);
             commit.offsets.extend(newer);
         }
     }
 
+    /// An offset that was not stored must not keep a lower position from being committed.
+    fn forget_failed_requests(&self, partitions: &mut Partitions) {
+        for (name, partition) in partitions.iter_mut() {
+            if partition.stored_commit.is_none() && !self.includes(name) {
+                partition.requested_commit = None;
+            }
+        }
+    }
+
     /// With automatic commits on, commits what is finished in partitions that the consumer is about to let go.
-    pub(super) fn push_last<'a>(
-        &mut self,
-        cx: &mut Context,
-        partitions: &mut Partitions,
-        names: impl Iterator<Item = &'a TopicPartition>,
-    ) {
-        let news = |name: &TopicPartition| Some((name.clone(), finished(cx, partitions.get(name)?, partitions.polls)?));
-        let offsets: Offsets = names.filter_map(news).collect();
-        if cx.options.auto_commit && !offsets.is_empty() {
+    pub(super) fn push_last(&mut self, cx: &mut Context, partitions: &mut Partitions, names: &[TopicPartition]) {
+        if !cx.options.auto_commit {
+            return;
+        }
+        if self.has_failed {
+            self.forget_failed_requests(partitions);
+        }
+        let (mut offsets, mut left_behind) = (Offsets::new(), Vec::new());
+        for name in names {
+            let Some(partition) = partitions.get(name) else { continue };
+            offsets.extend(finished(cx, partition, partitions.polls).map(|offset| (name.clone(), offset)));
+            let position = partition.position();
+            let is_covered = partition.requested_commit >= position.map(|position| position.offset);
+            if !cx.options.acks && partition.finished(partitions.polls) != position && !is_covered {
+                left_behind.push(name);
+            }
+        }
+        if !left_behind.is_empty() {
+            tracing::warn!(
+                group = cx.options.group_id,
+                partitions = ?left_behind,
+                "auto-commit does not cover the last poll, so its records will be read again; \
+                 if they are done, call commit_sync before giving the partitions up"
+            );
+        }
+        if !offsets.is_empty() {
             self.push(cx, partitions, offsets, None);
         }
     }
@@ -179,7 +259,7 @@ impl Commits {
         cx: &mut Context,
         partitions: &mut Partitions,
         coordinator: &mut Coordinator,
-        member: Option<GroupMetadata>,
+        member: Option<(GroupMetadata, Lane)>,
     ) {
         if cx.options.auto_commit && cx.due(self.next_automatic) {
             self.next_automatic = cx.now + cx.options.auto_commit_interval.max(Duration::from_millis(10));
@@ -196,12 +276,13 @@ impl Commits {
         }
         self.finish_settled(cx);
 
-        let Some(member) = member.filter(|_| !self.is_empty() && !self.is_in_flight()) else { return };
+        let Some((member, lane)) = member.filter(|_| !self.is_empty() && !self.is_in_flight()) else { return };
         if let Some(node) = self.retry.is_due(cx).then(|| coordinator.node(cx)).flatten() {
             self.queue.iter_mut().for_each(|commit| commit.was_sent = true);
             self.sent_up_to = Some(self.last_number);
             cx.act(Action::Commit {
                 node,
+                lane,
                 member,
                 offsets: self.queue.iter().flat_map(|it| it.offsets.clone()).collect(),
             });
@@ -218,11 +299,14 @@ impl Commits {
     ) -> Option<Error> {
         let sent_up_to = self.sent_up_to.take()?;
         let (mut failure, mut stored) = (None, BTreeMap::new());
+        let (mut is_retried, mut only_missing_topics) = (false, true);
         for commit in &mut self.queue {
             if commit.number > sent_up_to {
                 commit.offsets.retain(|name, offset| {
                     let is_repeat = commit.is_snapshot && stored.get(name) == Some(&offset.offset);
-                    if !is_repeat {
+                    if is_repeat {
+                        commit.may_be_stored = true;
+                    } else {
                         stored.remove(name);
                     }
                     !is_repeat
@@ -232,28 +316,68 @@ impl Commits {
             commit.offsets.retain(|name, offset| {
                 let outcome =
                     reply.as_ref().map_or_else(|error| Some(Err(error.clone())), |rows| rows.get(name).cloned());
-                match outcome {
-                    Some(Ok(())) => _ = stored.insert(name.clone(), offset.offset),
-                    Some(Err(error)) if may_pass(&error, member) => {
-                        commit.last_failure = Some(failure.insert(error).clone());
-                        return true;
+                let error = match outcome {
+                    Some(Ok(())) => {
+                        stored.insert(name.clone(), offset.offset);
+                        commit.may_be_stored = true;
+                        return false;
                     }
-                    Some(Err(error)) => _ = commit.refusal.get_or_insert(failure.get_or_insert(error).clone()),
+                    Some(Err(error)) => error,
                     None => return true,
+                };
+                commit.may_be_stored |= may_follow_a_write(&error);
+                let mut is_final = !may_pass(&error, member);
+                if is_unknown_topic(&error) {
+                    cx.needs_metadata = true;
+                    let is_deleted = cx.missing_topics.is_deleted(name.topic());
+                    // A topic's offsets go with it, so there is nothing to store. The next snapshot asks again.
+                    if is_deleted && !commit.is_chosen {
+                        partitions.note_move(name);
+                        return false;
+                    }
+                    let since = *commit.unknown_topic_since.get_or_insert(cx.now);
+                    is_final = is_deleted || since + UNKNOWN_TOPIC_PATIENCE <= cx.now;
                 }
-                false
+                only_missing_topics &= is_unknown_topic(&error) && cx.missing_topics.is_missing(name.topic());
+                // The membership or the coordinator may have to act on it, and has no use for an unknown topic.
+                if failure.as_ref().is_none_or(is_unknown_topic) || !(is_final || is_unknown_topic(&error)) {
+                    failure = Some(error.clone());
+                }
+                if is_final {
+                    commit.refusal.get_or_insert(error);
+                } else {
+                    commit.last_failure = Some(error);
+                    is_retried = true;
+                }
+                !is_final
             });
         }
         for (name, offset) in stored {
-            partitions.progress_mut(&name).into_iter().for_each(|it| it.stored_commit = Some((offset, cx.now)));
+            let Some(partition) = partitions.progress_mut(&name) else { continue };
+            partition.stored_commit = Some((offset, cx.now));
+            if partition.has_unsaved_start {
+                partitions.disturb();
+            }
         }
         match &failure {
-            Some(error) if may_pass(error, member) => {
+            Some(error) if is_retried => {
                 self.retry.back_off(cx);
                 cx.needs_metadata |= error.code().is_some_and(ErrorCode::means_stale_metadata);
                 cx.emit(ConsumerEvent::Retrying { error: error.clone() });
             }
             _ => self.retry = Retry::default(),
+        }
+        // A missing topic is a stall of its own.
+        match &failure {
+            Some(error) if !only_missing_topics => {
+                let earlier = self.streak.take().filter(|streak| cx.now < streak.last_at + FAILURE_LINGERS);
+                let count = earlier.map_or(1, |streak| streak.count.saturating_add(1));
+                self.streak = Some(FailureStreak { count, last: error.clone(), last_at: cx.now });
+            }
+            _ => {
+                self.streak = None;
+                self.waiting_since = Some(cx.now);
+            }
         }
         self.finish_settled(cx);
         failure
@@ -266,7 +390,9 @@ impl Commits {
                 let held = offset.assignment.is_none()
                     || offset.assignment == partitions.get(name).map(|it| it.tag.assignment);
                 if !held {
-                    commit.refusal.get_or_insert_with(|| stale(name, cause).maybe_written(commit.was_sent));
+                    commit.refusal.get_or_insert_with(|| stale(name, cause));
+                    commit.may_be_stored |= commit.was_sent;
+                    self.streak = None;
                 }
                 held
             });
@@ -285,7 +411,8 @@ impl Commits {
     /// In order, so that a commit's end implies the end of all before it.
     fn finish_settled(&mut self, cx: &mut Context) {
         while self.queue.front().is_some_and(|oldest| oldest.offsets.is_empty()) {
-            let Some(Commit { refusal, waiter, .. }) = self.queue.pop_front() else { return };
+            let Some(Commit { refusal, waiter, may_be_stored, .. }) = self.queue.pop_front() else { return };
+            let refusal = refusal.map(|error| error.maybe_written(may_be_stored));
             cx.needs_step = true;
             self.has_failed |= refusal.is_some();
             cx.meter.add(if refusal.is_some() { Metric::CommitFailures } else { Metric::Commits }, 1);
@@ -294,6 +421,9 @@ impl Commits {
                 cx.unseen_failure.get_or_insert_with(|| error.clone());
                 cx.emit(ConsumerEvent::CommitFailed { error });
             }
+        }
+        if self.queue.is_empty() {
+            self.waiting_since = None;
         }
     }
 }
@@ -309,7 +439,8 @@ impl Commit {
             None => Error::new(ErrorKind::Timeout, what),
         };
         let error = error.with_kind(ErrorKind::Timeout).with_recovery(Recovery::Retry);
-        self.refusal.get_or_insert(error.maybe_written(self.was_sent));
+        self.refusal.get_or_insert(error);
+        self.may_be_stored |= self.was_sent;
         self.offsets.clear();
     }
 }
@@ -322,9 +453,22 @@ fn may_pass(error: &Error, member: &GroupMetadata) -> bool {
     error.is_retriable() || (member.generation >= 0 && error.code().is_some_and(about_member))
 }
 
+fn is_unknown_topic(error: &Error) -> bool {
+    matches!(error.code(), Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION | ErrorCode::UNKNOWN_TOPIC_ID))
+}
+
+/// A coordinator whose append is not confirmed answers with one of several passing codes, and the append may survive.
+fn may_follow_a_write(error: &Error) -> bool {
+    match error.code() {
+        Some(ErrorCode::UNKNOWN_SERVER_ERROR) => true,
+        Some(code) => code.is_retriable() && !is_unknown_topic(error),
+        None => error.may_have_been_written() || error.kind() == ErrorKind::Protocol,
+    }
+}
+
 /// What is finished in the partition, unless it is known to be stored. It never goes back behind a commit of the
 /// application's own choice.
-fn finished(cx: &Context, partition: &Partition, polls: u64) -> Option<OffsetAndMetadata> {
+pub(super) fn finished(cx: &Context, partition: &Partition, polls: u64) -> Option<OffsetAndMetadata> {
     let Position { offset, epoch } = partition.finished(polls).filter(|_| partition.stage != Stage::Released)?;
     let stored = partition.stored_commit.is_some_and(|(stored, at)| stored == offset && cx.now < at + RENEW_AFTER);
     let offset = OffsetAndMetadata { assignment: Some(partition.tag.assignment), ..offset.into() };

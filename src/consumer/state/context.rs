@@ -3,10 +3,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use super::{GroupRequest, Offsets, partitions::Tags};
+use super::{GroupRequest, Offsets, missing::MissingTopics, partitions::Tags};
 use crate::{
     consumer::{
         events::{ConsumerEvent, Subscribers},
@@ -14,7 +14,7 @@ use crate::{
     },
     error::{Error, ErrorCode, ErrorKind},
     metrics::Meter,
-    network::Metadata,
+    network::{Lane, Metadata},
     protocol::messages::{FetchRequest, fetch_response::NodeEndpoint},
     types::{GroupMetadata, TopicPartition},
 };
@@ -34,14 +34,18 @@ pub(in crate::consumer) enum Action {
     },
     FindCoordinator,
     /// Close the connection to this coordinator, on which a request is stuck.
-    Abandon(i32),
+    Abandon(i32, Lane),
     Group {
         node: i32,
+        lane: Lane,
         serial: u64,
+        /// How long to wait for a join or a sync.
+        hold: Duration,
         request: Box<GroupRequest>,
     },
     Commit {
         node: i32,
+        lane: Lane,
         member: GroupMetadata,
         offsets: Offsets,
     },
@@ -64,6 +68,10 @@ pub(in crate::consumer) enum Action {
         request: FetchRequest,
         by_id: bool,
     },
+    CloseSession {
+        node: i32,
+        request: FetchRequest,
+    },
     /// New leaders that a fetch has named, as `(partition, leader, epoch)`.
     Hints {
         endpoints: Vec<NodeEndpoint>,
@@ -78,6 +86,7 @@ pub(in crate::consumer) struct Context {
     pub(in crate::consumer) wall_clock_ms: i64,
     pub(in crate::consumer) random: u64,
     pub(in crate::consumer) metadata: Arc<Metadata>,
+    pub(super) missing_topics: MissingTopics,
 
     pub(in crate::consumer) actions: Vec<Action>,
     pub(in crate::consumer) wake_at: Option<Instant>,
@@ -99,6 +108,7 @@ pub(in crate::consumer) struct Context {
 pub(super) struct Retry {
     failures: u32,
     at: Option<Instant>,
+    cause: Option<Error>,
 }
 
 impl Context {
@@ -110,6 +120,7 @@ impl Context {
             wall_clock_ms: 0,
             random: 0,
             metadata: Arc::default(),
+            missing_topics: MissingTopics::default(),
             actions: Vec::new(),
             wake_at: None,
             needs_step: false,
@@ -171,5 +182,19 @@ impl Retry {
     pub(super) fn back_off(&mut self, cx: &Context) {
         self.at = Some(cx.now + cx.options.retry_backoff.wait(self.failures, cx.random));
         self.failures = self.failures.saturating_add(1);
+    }
+
+    /// Backs off, and keeps the cause to explain a stall with.
+    pub(super) fn fail(&mut self, cx: &Context, cause: &Error) {
+        self.back_off(cx);
+        self.cause = Some(cause.clone());
+    }
+
+    pub(super) fn failures(&self) -> u32 {
+        self.failures
+    }
+
+    pub(super) fn cause(&self) -> Option<&Error> {
+        self.cause.as_ref()
     }
 }

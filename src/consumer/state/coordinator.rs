@@ -20,12 +20,21 @@ impl Coordinator {
         self.node
     }
 
+    /// Why the search that is under way has not succeeded yet.
+    pub(super) fn search_failure(&self) -> Option<&Error> {
+        self.retry.cause()
+    }
+
+    pub(super) fn is_known(&self) -> bool {
+        self.node.is_some()
+    }
+
     pub(super) fn found(&mut self, cx: &mut Context, outcome: Result<i32>) {
         self.searching = false;
         match outcome {
             Ok(node) => *self = Self { node: Some(node), ..Self::default() },
             Err(error) => {
-                self.retry.back_off(cx);
+                self.retry.fail(cx, &error);
                 cx.failed(error);
             }
         }

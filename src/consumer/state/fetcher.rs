@@ -11,9 +11,10 @@ use super::{
     partitions::{Partition, Partitions, Start},
     reader::Chunk,
     session::{Session, Wanted},
+    stalls::{OVERDUE_AFTER, Obstacle},
 };
 use crate::{
-    error::{Error, ErrorCode, ErrorKind, Result},
+    error::{Error, ErrorCode, ErrorKind, Recovery, Result},
     protocol::messages::{FetchRequest, FetchResponse, fetch_response::PartitionData},
     types::{IsolationLevel, TopicPartition},
 };
@@ -27,6 +28,12 @@ pub(super) type Lease = Arc<()>;
 /// While fetches only repeat, a walk still comes this often, to refresh the gauges and end followers' leases.
 const WALK_EVERY: Duration = Duration::from_secs(1);
 
+/// A broker evicts an unused session in the end, so closing one is not worth a long wait.
+const CLOSE_SESSIONS_WITHIN: Duration = Duration::from_secs(1);
+
+/// A partition that has failed this often in a row is not just in the middle of a change of leaders.
+const FAILURES_OF_A_STALL: u32 = 3;
+
 #[derive(Default)]
 pub(super) struct Fetcher {
     brokers: BTreeMap<i32, Broker>,
@@ -34,6 +41,8 @@ pub(super) struct Fetcher {
     asked_last: i32,
     max_bytes: usize,
     repeat_until: Option<Instant>,
+    close_sessions_by: Option<Instant>,
+    has_closed_sessions: bool,
 }
 
 #[derive(Default)]
@@ -44,6 +53,17 @@ struct Broker {
     buffered: Vec<(Weak<()>, usize)>,
     last_reply_bytes: usize,
     retry: Retry,
+    /// When the first fetch since the last good reply was sent.
+    unanswered_since: Option<Instant>,
+    session_end: SessionEnd,
+}
+
+#[derive(Default, PartialEq)]
+enum SessionEnd {
+    #[default]
+    NotAsked,
+    Asked,
+    Done,
 }
 
 #[derive(Default)]
@@ -116,7 +136,11 @@ impl Fetcher {
                 *can_repeat &= wanted.is_empty() && under_way == broker.session.asked.len();
                 continue;
             }
-            if wanted.is_empty() || !broker.retry.is_due(cx) {
+            if wanted.is_empty() {
+                broker.unanswered_since = None;
+                continue;
+            }
+            if !broker.retry.is_due(cx) {
                 continue;
             }
             broker.phase = Phase::WaitsForRoom;
@@ -141,7 +165,10 @@ impl Fetcher {
     }
 
     fn has_room(&self, cx: &Context, node: i32) -> bool {
-        let in_use = self.bytes_in_use();
+        // A broker that has fallen silent after a large batch must not keep the room of another such batch.
+        let overdue = self.brokers.values().filter(|broker| broker.is_overdue(cx));
+        let excess: usize = overdue.filter_map(Broker::reserved).map(|it| it.saturating_sub(self.max_bytes)).sum();
+        let in_use = self.bytes_in_use() - excess;
         let nothing_to_read = self.brokers.values().all(|broker| broker.buffered_replies().next().is_none());
         let broker = &self.brokers[&node];
         // A batch larger than the whole budget must still get through, though only one at a time.
@@ -164,8 +191,47 @@ impl Fetcher {
     fn send(&mut self, cx: &mut Context, node: i32, request: FetchRequest) {
         let broker = self.brokers.entry(node).or_default();
         broker.phase = Phase::Asked { reserved: broker.expected_bytes(self.max_bytes), can_repeat: true };
+        broker.unanswered_since.get_or_insert(cx.now);
         self.asked_last = node;
         cx.act(Action::Fetch { node, request, by_id: broker.session.is_by_id() });
+    }
+
+    /// What keeps records from coming for a partition that could be fetched.
+    pub(super) fn obstacle<'a>(&'a self, cx: &Context, partition: &'a Partition) -> Option<Obstacle<'a>> {
+        let node = partition.follower.map(|(node, _)| node).or(partition.leader)?;
+        let broker = self.brokers.get(&node)?;
+        if broker.is_overdue(cx) && !matches!(broker.phase, Phase::WaitsForRoom) {
+            return Some(broker.retry.cause().map_or(Obstacle::Silence(node), Obstacle::Failure));
+        }
+        let is_failing = partition.retry.failures() >= FAILURES_OF_A_STALL;
+        is_failing.then(|| partition.retry.cause().map_or(Obstacle::NothingNew(node), Obstacle::Failure))
+    }
+
+    /// Ends each session (KIP-227), which would otherwise take up one of a broker's few places.
+    pub(super) fn close_sessions(&mut self, cx: &mut Context, latest: Instant) {
+        let deadline = *self.close_sessions_by.get_or_insert(latest.min(cx.now + CLOSE_SESSIONS_WITHIN));
+        let mut waits = false;
+        for (&node, broker) in &mut self.brokers {
+            if broker.session_end == SessionEnd::NotAsked && !broker.is_overdue(cx) {
+                if broker.reserved().is_some() && broker.session.is_full() {
+                    // The reply will name a new session.
+                    waits = true;
+                } else if let Some(request) = broker.session.close() {
+                    broker.session_end = SessionEnd::Asked;
+                    cx.act(Action::CloseSession { node, request });
+                }
+            }
+            waits |= broker.session_end == SessionEnd::Asked;
+        }
+        self.has_closed_sessions = !waits || cx.due(deadline);
+    }
+
+    pub(super) fn session_closed(&mut self, node: i32) {
+        self.brokers.entry(node).or_default().session_end = SessionEnd::Done;
+    }
+
+    pub(super) fn has_closed_sessions(&self) -> bool {
+        self.has_closed_sessions
     }
 
     pub(super) fn bytes_in_use(&self) -> usize {
@@ -180,6 +246,10 @@ impl Fetcher {
         reply: Result<FetchResponse>,
     ) {
         let Some(broker) = self.brokers.get_mut(&node) else { return };
+        if broker.session_end != SessionEnd::NotAsked {
+            broker.phase = Phase::Idle;
+            return;
+        }
         let can_repeat = matches!(broker.phase, Phase::Asked { can_repeat: true, .. });
         let mut served = Vec::new();
         let reply = reply.and_then(|reply| {
@@ -188,14 +258,18 @@ impl Fetcher {
         });
         broker.phase = Phase::Answered { served };
         match reply {
-            Ok(()) => broker.retry = Retry::default(),
+            Ok(()) => {
+                broker.retry = Retry::default();
+                broker.unanswered_since = None;
+            }
             Err(error) => {
                 partitions
                     .each_of(&broker.session.asked, |it, wanted| _ = it.follower.take_if(|_| it.tag == wanted.tag));
                 // That the broker has evicted a session is routine, unless it says so of a full request.
                 let evicted = [ErrorCode::FETCH_SESSION_ID_NOT_FOUND, ErrorCode::INVALID_FETCH_SESSION_EPOCH];
                 if broker.session.is_full() || !error.code().is_some_and(|code| evicted.contains(&code)) {
-                    broker.retry.back_off(cx);
+                    broker.retry.fail(cx, &error);
+                    broker.last_reply_bytes = 0;
                     cx.needs_metadata = true;
                     cx.failed(error);
                 }
@@ -209,6 +283,10 @@ impl Fetcher {
 }
 
 impl Broker {
+    fn is_overdue(&self, cx: &Context) -> bool {
+        self.unanswered_since.is_some_and(|since| since + cx.options.fetch_max_wait + OVERDUE_AFTER <= cx.now)
+    }
+
     fn reserved(&self) -> Option<usize> {
         if let Phase::Asked { reserved, .. } = self.phase { Some(reserved) } else { None }
     }
@@ -290,8 +368,7 @@ fn source(cx: &Context, partition: &mut Partition) -> Option<i32> {
 
 fn is_fetchable(partition: &Partition) -> bool {
     let ends_in_fault = partition.chunks.back().is_some_and(Chunk::ends_in_fault);
-    let located = partition.position().is_some() && !partition.needs_validation();
-    partition.is_flowing() && located && !ends_in_fault
+    partition.is_flowing() && partition.is_located() && !ends_in_fault
 }
 
 fn take_partition(
@@ -304,10 +381,16 @@ fn take_partition(
 ) {
     let offset = partition.fetch_offset;
     let from_follower = partition.leader != Some(node);
-    match data.error_code {
+    let code = data.error_code;
+    let refusal = || {
+        let error = Error::from_code(code, format_args!("cannot fetch offset {offset} of {name} from broker {node}"));
+        error.with_broker(node).with_partition(name).with_offset(offset)
+    };
+    match code {
         ErrorCode::NONE => {
             // These records are in the present leader's log, whatever epoch they were written in.
             partition.validated_in = partition.leader_epoch;
+            partition.is_sought = false;
             let committed_only = cx.options.isolation == IsolationLevel::ReadCommitted;
             let end = if committed_only { data.last_stable_offset } else { data.high_watermark };
             partition.end = (end >= 0).then_some(end).or(partition.end);
@@ -329,18 +412,27 @@ fn take_partition(
             }
             partition.retry = Retry::default();
         }
-        // Only the leader's word counts, and only once the records before the gap are handed out.
-        ErrorCode::OFFSET_OUT_OF_RANGE if from_follower || !partition.chunks.is_empty() => {
+        // Only the present leader's word counts, and only once the records before the fault are handed out.
+        ErrorCode::OFFSET_OUT_OF_RANGE | ErrorCode::CORRUPT_MESSAGE
+            if from_follower || !partition.chunks.is_empty() =>
+        {
             partition.follower = None;
             partition.retry.back_off(cx);
         }
+        ErrorCode::OFFSET_OUT_OF_RANGE if partition.is_ahead_of_metadata() => partition.retry.back_off(cx),
         ErrorCode::OFFSET_OUT_OF_RANGE => partition.jump(Start::Reset { from: Some(offset), recreated: false }),
-        code => {
+        // The code is retriable for a producer, whose bytes may have been damaged on the way. Here it is the log.
+        ErrorCode::CORRUPT_MESSAGE => {
+            let error = refusal().with_kind(ErrorKind::Corrupt).with_recovery(Recovery::GiveUp);
+            cx.errors.push_back(partition.halt(name, error.advice("The partition is paused until you seek or resume")));
+        }
+        _ => {
+            let error = refusal();
             partition.follower = None;
-            partition.retry.back_off(cx);
-            let error =
-                Error::from_code(code, format_args!("cannot fetch offset {offset} of {name} from broker {node}"));
-            cx.failed(error.with_broker(node).with_partition(name).with_offset(offset));
+            partition.retry.fail(cx, &error);
+            // A leader that is cut off from its cluster fails without knowing that it has been replaced.
+            cx.needs_metadata = true;
+            cx.failed(error);
         }
     }
 }

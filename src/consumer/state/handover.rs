@@ -134,6 +134,8 @@ impl Handover {
         for name in self.target.iter().filter(|name| topics.covers(name)) {
             if partitions.get(name).is_none() {
                 partitions.add(name.clone(), Stage::New, &cx.metadata);
+                // Nothing has made a member that held none of a topic's partitions notice that it was recreated.
+                cx.needs_metadata = true;
                 self.unannounced.get_or_insert_default().insert(name.clone());
             }
         }
@@ -173,7 +175,7 @@ impl Handover {
             Some((Callback::Assigned, names, _)) => partitions.set_stage(&names, Stage::Active),
             Some((Callback::Revoked, mut names, _)) => {
                 names.retain(|name| partitions.get(name).is_some());
-                commits.push_last(cx, partitions, names.iter());
+                commits.push_last(cx, partitions, &names);
                 partitions.set_stage(&names, Stage::Released);
                 self.committing.push((commits.last_number(), names));
             }

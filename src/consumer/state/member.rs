@@ -5,11 +5,14 @@ use std::time::{Duration, Instant};
 use super::{
     Common,
     context::{Action, Context, Retry},
+    held_join::HeldJoin,
     is_eviction,
+    stalls::{OVERDUE_AFTER, Obstacle},
 };
 use crate::{
     consumer::events::{ConsumerEvent, MemberState},
     error::{Error, ErrorCode, ErrorKind, Recovery, Result},
+    network::Lane,
     protocol::messages::*,
     types::GroupMetadata,
 };
@@ -43,6 +46,11 @@ pub(in crate::consumer) trait Protocol: Send {
     /// Whether the member has a generation, and is not between two.
     fn is_settled(&self) -> bool;
 
+    fn may_commit(&self) -> bool;
+
+    /// A heartbeat to send while the coordinator holds a join or a sync. `None` without a generation.
+    fn probe_request(&self, cx: &Context) -> Option<GroupRequest>;
+
     fn session_timeout(&self, cx: &Context) -> Duration;
 
     /// Notices what calls for a rebalance or a heartbeat. It runs at every step, whatever is in flight.
@@ -67,8 +75,15 @@ pub(super) struct Member {
     protocol: Box<dyn Protocol>,
     phase: Phase,
     in_flight: Option<InFlight>,
+    /// Counts the requests, probes included.
     serial: u64,
     retry: Retry,
+    /// How often a join was sent again in this rebalance, for want of a reply.
+    resent_joins: u32,
+    /// The last failure since the member was last in step with its group.
+    failure: Option<Error>,
+    /// How long the last request took to fail, if it was not the first to.
+    time_to_fail: Duration,
     /// The coordinator's session timer for this member was last restarted at this time or later.
     confirmed_at: Instant,
     /// `None` while a poll is under way.
@@ -90,9 +105,12 @@ enum Phase {
 
 struct InFlight {
     node: i32,
+    serial: u64,
     sent_at: Instant,
     /// The coordinator holds a join or a sync until the others are ready, and keeps the session alive meanwhile.
     is_held: bool,
+    /// For a held request of a member that has a generation.
+    watch: Option<HeldJoin>,
 }
 
 enum Loss {
@@ -109,6 +127,9 @@ impl Member {
             in_flight: None,
             serial: 0,
             retry,
+            resent_joins: 0,
+            failure: None,
+            time_to_fail: Duration::ZERO,
             confirmed_at: now,
             away_since: None,
             excused_until: Some(now),
@@ -145,13 +166,37 @@ impl Member {
         }
     }
 
-    /// Who a commit would be from, or `None` if none may be sent now.
-    pub(super) fn commit_identity(&self, common: &Common) -> Option<GroupMetadata> {
-        let allowed = match self.phase {
-            Phase::In => self.protocol.is_settled(),
-            _ => !common.subscription.is_group(),
+    /// Who a commit would be from and on which connection, or `None` if none may be sent now.
+    pub(super) fn committer(&self, common: &Common) -> Option<(GroupMetadata, Lane)> {
+        let (allowed, lane) = match self.phase {
+            Phase::In if self.protocol.is_settled() => (true, Lane::Coordinator),
+            Phase::In => (self.protocol.may_commit(), HeldJoin::LANE),
+            _ => (!common.subscription.is_group(), Lane::Coordinator),
         };
-        (allowed && !common.commits.is_empty()).then(|| self.identity(&common.cx))
+        (allowed && !common.commits.is_empty()).then(|| (self.identity(&common.cx), lane))
+    }
+
+    pub(super) fn is_joining(&self) -> bool {
+        matches!(self.phase, Phase::In) && !self.protocol.is_settled()
+    }
+
+    /// What keeps the member from joining, or its heartbeats from being answered.
+    pub(super) fn obstacle<'a>(&'a self, common: &'a Common) -> Option<Obstacle<'a>> {
+        if !matches!(self.phase, Phase::In) {
+            return None;
+        }
+        let now = common.cx.now;
+        let overdue = self.in_flight.as_ref().filter(|request| request.sent_at + OVERDUE_AFTER <= now);
+        match (overdue, common.coordinator.search_failure().or(self.failure.as_ref())) {
+            // Earlier failures are over. It is the other members that the coordinator waits for.
+            (Some(request), _) if request.is_held && request.sent_at + self.time_to_fail + OVERDUE_AFTER <= now => {
+                let is_silent = request.watch.as_ref().is_some_and(|watch| watch.is_unanswered(&common.cx));
+                is_silent.then_some(Obstacle::Silence(request.node))
+            }
+            (_, Some(failure)) => Some(Obstacle::Failure(failure)),
+            (Some(request), None) if !request.is_held => Some(Obstacle::Silence(request.node)),
+            (_, None) => (!common.coordinator.is_known()).then_some(Obstacle::NoCoordinator),
+        }
     }
 
     /// Why the partitions were last lost, unless the member has had an assignment since.
@@ -175,7 +220,7 @@ impl Member {
         let cx = &mut common.cx;
         let since = self.away_since.into_iter().chain(common.handover.callback_started()).min().unwrap_or(cx.now);
         let session = self.protocol.session_timeout(cx);
-        let in_session = self.protocol.identity().1 >= 0 && !self.in_flight.as_ref().is_some_and(|it| it.is_held);
+        let in_session = self.protocol.identity().1 >= 0;
         let is_excused = !self.protocol.is_settled() && common.commits.is_awaited();
         self.excused_until = (!is_excused).then(|| self.excused_until.unwrap_or(cx.now));
         if self.excused_until.is_some_and(|until| cx.due(since.max(until) + cx.options.max_poll_interval)) {
@@ -217,17 +262,50 @@ impl Member {
             Some(stuck)
                 if !stuck.is_held && common.cx.due(stuck.sent_at + self.protocol.session_timeout(&common.cx) / 2) =>
             {
-                common.cx.act(Action::Abandon(stuck.node));
-                self.handle(
-                    common,
-                    self.serial,
-                    Err(Error::new(ErrorKind::Timeout, "the coordinator does not answer")),
-                );
-                common.cx.needs_step = true;
+                self.give_up_on_coordinator(common);
             }
-            Some(_) => {}
+            Some(_) => self.watch_held_request(common),
         }
         self.expire(common);
+    }
+
+    fn give_up_on_coordinator(&mut self, common: &mut Common) {
+        let Some(InFlight { node, serial, .. }) = self.in_flight else { return };
+        common.cx.act(Action::Abandon(node, Lane::Coordinator));
+        self.handle(common, serial, Err(Error::new(ErrorKind::Timeout, "the coordinator does not answer")));
+        common.cx.needs_step = true;
+    }
+
+    fn watch_held_request(&mut self, common: &mut Common) {
+        let Some(InFlight { node, watch: Some(watch), .. }) = &mut self.in_flight else { return };
+        let cx = &mut common.cx;
+        if watch.is_probe_stuck(cx) {
+            cx.act(Action::Abandon(*node, HeldJoin::LANE));
+            self.give_up_on_coordinator(common);
+        } else if watch.is_presumed_lost(cx) {
+            self.resent_joins += 1;
+            self.forget_request(cx, true);
+            self.protocol.note_failure(None, false);
+        } else if watch.is_probe_due(cx, self.confirmed_at)
+            && let Some(request) = self.protocol.probe_request(cx)
+        {
+            self.serial += 1;
+            watch.send_probe(cx, *node, self.serial, request);
+        }
+    }
+
+    fn handle_probe(&mut self, common: &mut Common, serial: u64, reply: Result<GroupReply>) {
+        let Some(InFlight { watch: Some(watch), .. }) = &mut self.in_flight else { return };
+        let Some(sent_at) = watch.take_probe(serial) else { return };
+        match reply {
+            Ok(GroupReply::Code(ErrorCode::NONE | ErrorCode::REBALANCE_IN_PROGRESS)) => self.confirmed_at = sent_at,
+            Ok(GroupReply::Code(code @ ErrorCode::UNKNOWN_MEMBER_ID)) => {
+                self.fail(common, Error::from_code(code, "cannot send a heartbeat during a rebalance"));
+            }
+            // The generation is over or the coordinator has moved, so the held request has been answered.
+            Ok(_) => watch.expect_reply(&common.cx),
+            Err(_) => {}
+        }
     }
 
     fn send_next(&mut self, common: &mut Common) {
@@ -244,8 +322,15 @@ impl Member {
             Ok(Some(request)) => {
                 let is_held = matches!(request, GroupRequest::Join(_) | GroupRequest::Sync(_));
                 self.serial += 1;
-                self.in_flight = Some(InFlight { node, sent_at: cx.now, is_held });
-                cx.act(Action::Group { node, serial: self.serial, request: Box::new(request) });
+                let (serial, request) = (self.serial, Box::new(request));
+                let mut hold = Duration::from_millis(cx.options.rebalance_timeout_ms() as u64);
+                let mut watch = None;
+                if is_held && self.protocol.identity().1 >= 0 {
+                    hold = HeldJoin::patience(cx, self.resent_joins);
+                    watch = Some(HeldJoin::new(cx.now + hold));
+                }
+                self.in_flight = Some(InFlight { node, serial, sent_at: cx.now, is_held, watch });
+                cx.act(Action::Group { node, lane: Lane::Coordinator, serial, hold, request });
                 cx.needs_step = true;
             }
             Ok(None) => {}
@@ -254,7 +339,9 @@ impl Member {
     }
 
     pub(super) fn handle(&mut self, common: &mut Common, serial: u64, reply: Result<GroupReply>) {
-        let Some(request) = self.in_flight.take_if(|_| serial == self.serial) else { return };
+        let Some(request) = self.in_flight.take_if(|request| request.serial == serial) else {
+            return self.handle_probe(common, serial, reply);
+        };
         let renews_session = !matches!(reply, Ok(GroupReply::Describe(_)));
         let outcome = reply.and_then(|reply| match (&self.phase, reply) {
             (Phase::Leaving { .. }, GroupReply::Code(code)) => code.check("cannot leave the group"),
@@ -263,10 +350,7 @@ impl Member {
         });
         if let Err(error) = &outcome {
             common.coordinator.note_failure(&mut common.cx, request.node, error);
-            // A coordinator that hands the group on kept the session alive until now, and the next starts it anew.
-            if request.is_held && error.code() == Some(ErrorCode::NOT_COORDINATOR) {
-                self.confirmed_at += common.cx.now - request.sent_at;
-            }
+            self.time_to_fail = if self.failure.is_some() { common.cx.now - request.sent_at } else { Duration::ZERO };
         }
         match (outcome, &self.phase) {
             (Err(error), Phase::Leaving { .. }) if error.is_retriable() => self.retry.back_off(&common.cx),
@@ -275,7 +359,12 @@ impl Member {
             (Ok(()), _) => {
                 self.retry = Retry::default();
                 self.confirmed_at = if request.is_held { common.cx.now } else { request.sent_at };
-                self.loss.take_if(|_| self.protocol.is_settled());
+                if self.protocol.is_settled() {
+                    self.loss = None;
+                    self.failure = None;
+                    self.time_to_fail = Duration::ZERO;
+                    self.resent_joins = 0;
+                }
             }
             (Err(error), _) => self.fail(common, error),
         }
@@ -283,6 +372,8 @@ impl Member {
 
     pub(super) fn commit_refused(&mut self, common: &mut Common, error: Error) {
         match error.code() {
+            // The rebalance has ended first, and the reply to the join is on its way.
+            Some(ErrorCode::ILLEGAL_GENERATION) if !self.protocol.is_settled() => {}
             Some(code) if is_eviction(code) || code == ErrorCode::FENCED_INSTANCE_ID => self.fail(common, error),
             code => self.protocol.note_failure(code, true),
         }
@@ -292,6 +383,9 @@ impl Member {
         self.retry.back_off(&common.cx);
         common.cx.needs_step = true;
         self.protocol.note_failure(error.code(), false);
+        self.failure = Some(error.clone());
+        // A newcomer is told so of a group that cannot take it, such as one of another type.
+        let is_refused = error.code() == Some(ErrorCode::GROUP_ID_NOT_FOUND) && self.protocol.identity().1 < 0;
         if error.kind() == ErrorKind::Fenced {
             let instance = common.cx.options.instance_id.clone().unwrap_or_default();
             let error = error.with_recovery(Recovery::Fatal).advice(format_args!(
@@ -299,7 +393,7 @@ impl Member {
             ));
             self.lose(common, error.clone());
             common.cx.fatal = Some(error);
-        } else if error.code().is_some_and(is_eviction) {
+        } else if error.code().is_some_and(is_eviction) && !is_refused {
             self.lose(common, error.context("the group has removed this member"));
         } else {
             common.cx.failed(error);
@@ -324,13 +418,14 @@ impl Member {
     fn finish_leaving(&mut self, cx: &mut Context) {
         self.forget_request(cx, true);
         self.protocol.start_over(true);
+        self.failure = None;
         self.phase = Phase::Out;
     }
 
     /// A held request would block its connection for as long as the rebalance lasts, and an overdue one for longer.
     fn forget_request(&mut self, cx: &mut Context, is_overdue: bool) {
         if let Some(request) = self.in_flight.take().filter(|request| request.is_held || is_overdue) {
-            cx.act(Action::Abandon(request.node));
+            cx.act(Action::Abandon(request.node, Lane::Coordinator));
         }
         cx.needs_step = true;
     }

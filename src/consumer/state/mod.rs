@@ -11,13 +11,18 @@ mod context;
 mod coordinator;
 mod fetcher;
 mod handover;
+mod held_join;
 mod member;
+mod missing;
 mod partitions;
 mod positions;
 mod reader;
 mod server_side;
 mod session;
+mod stalls;
+mod starts;
 mod subscription;
+mod transactional;
 
 use std::{
     sync::Arc,
@@ -43,9 +48,11 @@ use self::{
     partitions::Partitions,
     reader::Reader,
     server_side::ServerSide,
+    stalls::Stalls,
+    starts::Starts,
     subscription::Subscription,
 };
-use super::{acks::Window, assignor::Assignors};
+use super::{MemberState, acks::Window, assignor::Assignors};
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
     metrics::Metric,
@@ -59,6 +66,10 @@ pub(super) struct State {
     member: Member,
     fetcher: Fetcher,
     reader: Reader,
+    starts: Starts,
+    pub(super) stalls: Stalls,
+    /// Whether the member has once had its assignment, all of its topics, and a safe position in each partition.
+    pub(super) has_started: bool,
     /// When time alone calls for the next walk over all partitions.
     next_walk: Option<Instant>,
     /// Once the consumer is closing: when to stop waiting for an orderly handover, and just leave.
@@ -88,6 +99,7 @@ pub(super) enum Outcome {
     Offsets { tags: partitions::Tags, reply: PerPartition<Option<OffsetAndTimestamp>> },
     EpochEnds { tags: partitions::Tags, reply: PerPartition<Option<(i32, i64)>> },
     Fetch { node: i32, reply: Result<FetchResponse> },
+    SessionClosed(i32),
 }
 
 impl State {
@@ -106,6 +118,9 @@ impl State {
             member: Member::new(protocol, cx.now),
             fetcher: Fetcher::default(),
             reader: Reader::default(),
+            starts: Starts::default(),
+            stalls: Stalls::default(),
+            has_started: false,
             next_walk: None,
             closing: None,
             stopped: false,
@@ -133,6 +148,7 @@ impl State {
         if metadata.version != cx.metadata.version {
             cx.metadata = metadata;
             subscription.see_metadata(cx);
+            missing::see_metadata(cx, subscription, partitions);
             partitions.see_metadata(cx);
             commits.refuse_stale(cx, partitions, None);
         }
@@ -161,6 +177,7 @@ impl State {
             Outcome::Offsets { tags, reply } => positions::take_offsets(cx, partitions, tags, reply),
             Outcome::EpochEnds { tags, reply } => positions::take_epoch_ends(cx, partitions, tags, reply),
             Outcome::Fetch { node, reply } => self.fetcher.handle(cx, partitions, node, reply),
+            Outcome::SessionClosed(node) => self.fetcher.session_closed(node),
         }
     }
 
@@ -189,31 +206,48 @@ impl State {
         common.handover.step(&mut common.cx, &mut common.partitions, &mut common.commits, &common.subscription);
         self.member.step(common);
 
-        let identity = self.member.commit_identity(common);
+        let committer = self.member.committer(common);
         let Common { cx, subscription, partitions, commits, coordinator, .. } = common;
         subscription.step(cx);
-        partitions.report_dropped_acks(cx);
-        commits.step(cx, partitions, coordinator, identity);
+        partitions.notice_dropped_acks(cx);
+        commits.step(cx, partitions, coordinator, committer);
         let walk_is_due = partitions.is_disturbed() || self.next_walk.is_some_and(|at| cx.due(at));
         if !walk_is_due {
             self.fetcher.repeat(cx, partitions);
         }
-        if walk_is_due || partitions.is_disturbed() {
+        let walks = walk_is_due || partitions.is_disturbed();
+        if walks {
             self.walk();
         }
+        if !self.has_started && (walks || self.common.partitions.is_empty()) {
+            self.has_started = self.has_all_it_needs();
+        }
+        if let Some(leave_by) = self.closing {
+            self.fetcher.close_sessions(&mut self.common.cx, leave_by);
+        }
+        self.stalls.step(&mut self.common, &self.member, &self.fetcher);
     }
 
     /// The part of a step that looks at every partition.
     fn walk(&mut self) {
-        let Common { cx, subscription, partitions, coordinator, .. } = &mut self.common;
+        let Common { cx, subscription, partitions, commits, coordinator, .. } = &mut self.common;
         let other_deadline = cx.wake_at.take();
         self.fetcher.free_answered(partitions);
         positions::step(cx, partitions, coordinator, subscription);
+        self.starts.step(cx, partitions, commits);
         self.fetcher.step(cx, partitions);
         partitions.walked();
         self.next_walk = cx.wake_at;
         cx.wake_at = cx.wake_at.into_iter().chain(other_deadline).min();
         self.update_gauges();
+    }
+
+    fn has_all_it_needs(&self) -> bool {
+        let Common { cx, subscription, partitions, .. } = &self.common;
+        let exists = |name: &String| cx.metadata.topic(name).is_some_and(|topic| topic.error == ErrorCode::NONE);
+        self.member_state() == MemberState::Joined
+            && subscription.topics.iter().all(exists)
+            && partitions.iter().all(|(_, partition)| partition.position().is_some() && !partition.has_unsaved_start)
     }
 
     pub(super) fn update_gauges(&self) {
@@ -227,7 +261,8 @@ impl State {
     /// Whether the consumer holds nothing, owes nothing, and is in no group.
     pub(super) fn is_at_rest(&self) -> bool {
         let Common { partitions, commits, handover, .. } = &self.common;
-        partitions.is_empty() && commits.is_empty() && handover.is_quiet() && self.member.is_out()
+        let has_sessions = self.closing.is_some() && !self.stopped && !self.fetcher.has_closed_sessions();
+        partitions.is_empty() && commits.is_empty() && handover.is_quiet() && self.member.is_out() && !has_sessions
     }
 
     /// Whether the driver has nothing left to do.
@@ -242,6 +277,8 @@ impl State {
         commits.give_up(cx, &cause);
         partitions.clear();
         cx.end_events();
+        cx.meter.set(Metric::Stalls, 0);
+        self.stalls = Stalls::default();
         self.stopped = true;
         (self.fetcher, self.reader) = Default::default();
     }
@@ -255,7 +292,14 @@ impl Common {
     }
 }
 
-/// Whether the coordinator says that this member's place in the group is gone.
+/// Whether the coordinator says that this member's place in the group is gone. GROUP_ID_NOT_FOUND means that the group
+/// was wiped, or has gone back from KIP-848 to the classic protocol.
 fn is_eviction(code: ErrorCode) -> bool {
-    matches!(code, ErrorCode::UNKNOWN_MEMBER_ID | ErrorCode::ILLEGAL_GENERATION | ErrorCode::FENCED_MEMBER_EPOCH)
+    matches!(
+        code,
+        ErrorCode::UNKNOWN_MEMBER_ID
+            | ErrorCode::ILLEGAL_GENERATION
+            | ErrorCode::FENCED_MEMBER_EPOCH
+            | ErrorCode::GROUP_ID_NOT_FOUND
+    )
 }

@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     context::{Context, Retry},
+    positions::EpochWait,
     reader::Chunk,
 };
 use crate::{
@@ -41,6 +42,8 @@ pub(in crate::consumer) enum Start {
     Time {
         time: i64,
         reset_from: Option<Option<i64>>,
+        /// The end of the log from before the time was looked up, which is the answer if no record is that late.
+        end: Option<Position>,
     },
     At(Position),
 }
@@ -74,10 +77,15 @@ pub(super) struct Partition {
     pub(super) position_wanted: bool,
 
     pub(super) start: Start,
+    /// Whether the application has chosen the start, and no fetch has succeeded since.
+    pub(super) is_sought: bool,
+    /// Whether the start came from the reset policy, and must be committed before the partition delivers.
+    pub(super) has_unsaved_start: bool,
     /// Past the position by what is in `chunks`.
     pub(super) fetch_offset: i64,
     /// The leader epoch under which the position was last found to be in the log.
     pub(super) validated_in: Option<i32>,
+    pub(super) epoch_wait: EpochWait,
     /// A request with the present tag is on its way.
     pub(super) busy: bool,
     pub(super) retry: Retry,
@@ -112,6 +120,7 @@ pub(super) struct Partitions {
     /// The only partitions that can have got further since the last snapshot, unless a disturbance made that unknown.
     moved: Option<BTreeSet<TopicPartition>>,
     pub(super) window: Option<Arc<Window>>,
+    may_have_unreported_drops: bool,
     /// Counts the times that the application came back, and so vouched for what it was given before.
     pub(super) polls: u64,
 }
@@ -119,7 +128,16 @@ pub(super) struct Partitions {
 impl Partitions {
     pub(super) fn new(window: Option<Arc<Window>>) -> Self {
         let (held, line) = Default::default();
-        Self { held, line, assignments: 0, disturbed: true, moved: None, window, polls: 0 }
+        Self {
+            held,
+            line,
+            assignments: 0,
+            disturbed: true,
+            moved: None,
+            window,
+            may_have_unreported_drops: false,
+            polls: 0,
+        }
     }
 
     pub(super) fn disturb(&mut self) {
@@ -181,8 +199,11 @@ impl Partitions {
             halted: None,
             position_wanted: false,
             start: Start::Committed,
+            is_sought: false,
+            has_unsaved_start: false,
             fetch_offset: 0,
             validated_in: None,
+            epoch_wait: EpochWait::NotBegun,
             busy: false,
             retry: Retry::default(),
             chunks: VecDeque::new(),
@@ -286,15 +307,25 @@ impl Partitions {
         for (name, partition) in self.iter_mut() {
             let (id, info) = (metadata.topic_id(name.topic()), metadata.partition(name));
             if !id.is_zero() && !partition.topic_id.is_zero() && id != partition.topic_id {
-                recreated.push((name.clone(), partition.stage, partition.paused));
+                recreated.push((name.clone(), partition.stage, partition.paused, partition.start_in_new_topic()));
                 continue;
             }
             partition.topic_id = if id.is_zero() { partition.topic_id } else { id };
+            if cx.missing_topics.is_deleted(name.topic()) {
+                partition.end = None;
+            }
             let (leader, epoch) = info.map_or((None, None), |info| (info.leader, info.leader_epoch));
             if leader.is_some() && (leader != partition.leader || epoch != partition.leader_epoch) {
-                // What came from the former leader and is not handed out yet may not be in the new one's log.
-                if epoch != partition.leader_epoch {
+                // What came from the former leader and is not handed out yet may not be in the new one's log, and a
+                // request that it never answers must not keep the partition busy.
+                if epoch != partition.leader_epoch || partition.busy {
                     partition.discard_fetched();
+                }
+                // An epoch falls only when a topic without an id is recreated, so the position's will never come.
+                if let Start::At(position) = &mut partition.start
+                    && epoch < partition.leader_epoch
+                {
+                    position.epoch = None;
                 }
                 (partition.leader_epoch, partition.follower, partition.retry) = (epoch, None, Retry::default());
             }
@@ -304,28 +335,49 @@ impl Partitions {
             cx.emit(ConsumerEvent::TopicRecreated { topic: topic.into() });
         }
         // As a new assignment, so that acks and commits of the old topic's records change nothing.
-        for (name, stage, paused) in recreated {
+        for (name, stage, paused, start) in recreated {
             let partition = self.add(name, stage, &metadata);
-            (partition.start, partition.paused) = (Start::Reset { from: None, recreated: true }, paused);
+            partition.jump(start);
+            partition.paused = paused;
         }
     }
 
-    pub(super) fn report_dropped_acks(&mut self, cx: &mut Context) {
+    /// Tells of new drops at once, even while the application is away from `poll`.
+    pub(super) fn notice_dropped_acks(&mut self, cx: &mut Context) {
         if !self.window.as_ref().is_some_and(|window| window.take_drop_signal()) {
             return;
         }
-        for (name, partition) in self.iter_mut() {
-            let Some(offset) = partition.ledger.as_ref().and_then(|ledger| ledger.take_dropped()) else { continue };
-            cx.emit(ConsumerEvent::AckDropped { partition: name.clone(), offset });
-            if partition.stage == Stage::Active {
-                let message = format!(
-                    "the ack of offset {offset} in {name} was dropped, so no commit can pass that record. \
-                     The partition is paused: seek to {offset} to get the record again"
-                );
-                let error = Error::new(ErrorKind::Application, message).with_offset(offset);
-                cx.errors.push_back(partition.halt(name, error));
+        self.may_have_unreported_drops = true;
+        for (name, partition) in &self.held {
+            if let Some(offset) = partition.ledger.as_ref().and_then(|ledger| ledger.take_new_drop()) {
+                cx.emit(ConsumerEvent::AckDropped { partition: name.clone(), offset });
             }
         }
+    }
+
+    /// The error is made only as `poll` returns it, so that it covers every drop so far.
+    pub(super) fn check_dropped_acks(&mut self, cx: &mut Context) -> Result<()> {
+        self.notice_dropped_acks(cx);
+        if !self.may_have_unreported_drops {
+            return Ok(());
+        }
+        cx.needs_step = true;
+        for (name, partition) in self.iter_mut() {
+            // The seek may yet bring the records again. It signals when it knows.
+            let is_seeking = matches!(partition.start, Start::Time { reset_from: None, .. });
+            if partition.stage != Stage::Active || is_seeking {
+                continue;
+            }
+            if let Some((dropped, lowest)) = partition.ledger.as_ref().and_then(|ledger| ledger.report_drops()) {
+                let message = format!(
+                    "the ack of offset {dropped} in {name} was dropped, so no commit can pass that record. \
+                     The partition is paused: seek to {lowest} to get the unfinished records again"
+                );
+                return Err(partition.halt(name, Error::new(ErrorKind::Application, message).with_offset(lowest)));
+            }
+        }
+        self.may_have_unreported_drops = false;
+        Ok(())
     }
 }
 
@@ -349,18 +401,40 @@ impl Partition {
     }
 
     pub(super) fn is_flowing(&self) -> bool {
-        self.stage == Stage::Active && !self.paused && self.halted.is_none()
+        self.stage == Stage::Active && !self.paused && self.halted.is_none() && !self.has_unsaved_start
+    }
+
+    /// Where to go on once the topic turns out to be recreated. If nothing was handed out, that may have happened
+    /// before the assignment, and the group's offset or the application's seek is then one of the new topic.
+    fn start_in_new_topic(&self) -> Start {
+        match self.in_hand {
+            Some(_) => Start::Reset { from: None, recreated: true },
+            None if self.is_sought => self.start,
+            None => Start::Committed,
+        }
+    }
+
+    /// Whether the position comes from a newer leader than the metadata knows of (KIP-320).
+    pub(super) fn is_ahead_of_metadata(&self) -> bool {
+        self.leader_epoch.is_some() && self.position().and_then(|position| position.epoch) > self.leader_epoch
     }
 
     /// Whether a new leader may have cut the log below the position, and has not been asked yet.
     pub(super) fn needs_validation(&self) -> bool {
         let epoch = self.position().and_then(|position| position.epoch);
-        epoch.is_some() && self.leader_epoch.is_some() && ![epoch, self.validated_in].contains(&self.leader_epoch)
+        epoch.is_some() && epoch < self.leader_epoch && self.validated_in != self.leader_epoch
+    }
+
+    /// Whether the position is known, and fit to be asked of the leader.
+    pub(super) fn is_located(&self) -> bool {
+        let waits_for_epoch = self.is_ahead_of_metadata() && self.epoch_wait != EpochWait::Over;
+        self.position().is_some() && !self.needs_validation() && !waits_for_epoch
     }
 
     pub(super) fn jump(&mut self, start: Start) {
         (self.start, self.validated_in, self.requested_commit) = (start, None, None);
         self.retry = Retry::default();
+        self.epoch_wait = EpochWait::NotBegun;
         self.discard_fetched();
     }
 

@@ -2,7 +2,10 @@
 //!
 //! The work follows from the partitions' state alone, so a second rebalance or a seek cannot make any get lost.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use super::{
     context::{Action, Context, Retry},
@@ -18,6 +21,18 @@ use crate::{
     types::{OffsetAndMetadata, OffsetAndTimestamp, OffsetReset, TopicPartition},
 };
 
+/// An offset that was copied from another cluster, or from a topic's former life, has an epoch that never comes.
+const EPOCH_WAIT: Duration = Duration::from_secs(30);
+
+/// The wait for metadata that has caught up with the position's leader epoch. Afterwards the leader that the metadata
+/// names is asked for the offset after all, but is not believed if it says that the offset is out of range.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum EpochWait {
+    NotBegun,
+    Until(Instant),
+    Over,
+}
+
 type ByLeader<T> = BTreeMap<i32, (Tags, BTreeMap<TopicPartition, T>)>;
 
 pub(super) fn step(
@@ -29,6 +44,9 @@ pub(super) fn step(
     let (mut committed, mut times, mut epochs) = (Tags::new(), ByLeader::new(), ByLeader::new());
     for (name, partition) in partitions.iter_mut() {
         let wanted = partition.stage == Stage::Active || partition.position_wanted;
+        if wanted && partition.is_ahead_of_metadata() {
+            wait_for_epoch(cx, partition);
+        }
         if !wanted || partition.busy || partition.halted.is_some() || !partition.retry.is_due(cx) {
             continue;
         }
@@ -36,12 +54,17 @@ pub(super) fn step(
             partition.start = Start::Reset { from: None, recreated: false };
         }
         if let Start::Reset { from, recreated } = partition.start {
-            apply_reset_policy(cx, name, partition, from, from.is_none() && (recreated || topics.is_new(name)));
+            let is_new = from.is_none() && (recreated || topics.is_new(name, partition.topic_id));
+            apply_reset_policy(cx, name, partition, from, is_new);
         }
         match (partition.start, partition.leader) {
             (Start::Committed, _) if coordinator.node(cx).is_some() => {
                 partition.busy = true;
                 committed.insert(name.clone(), partition.tag);
+            }
+            // The end comes first. Asked for afterwards, it would lie past records that the time did not find yet.
+            (Start::Time { time: 0.., end: None, .. }, Some(leader)) => {
+                ask(&mut times, leader, name, partition, LATEST);
             }
             (Start::Time { time, .. }, Some(leader)) => ask(&mut times, leader, name, partition, time),
             (Start::At(Position { epoch: Some(epoch), .. }), Some(leader)) if partition.needs_validation() => {
@@ -56,6 +79,16 @@ pub(super) fn step(
     }
     times.into_iter().for_each(|(node, (tags, times))| cx.act(Action::ListOffsets { node, tags, times }));
     epochs.into_iter().for_each(|(node, (tags, epochs))| cx.act(Action::EpochEnds { node, tags, epochs }));
+}
+
+fn wait_for_epoch(cx: &mut Context, partition: &mut Partition) {
+    cx.needs_metadata = true;
+    if partition.epoch_wait == EpochWait::NotBegun {
+        partition.epoch_wait = EpochWait::Until(cx.now + EPOCH_WAIT);
+    }
+    if matches!(partition.epoch_wait, EpochWait::Until(end) if cx.due(end)) {
+        partition.epoch_wait = EpochWait::Over;
+    }
 }
 
 fn ask<T>(requests: &mut ByLeader<T>, leader: i32, name: &TopicPartition, partition: &mut Partition, question: T) {
@@ -87,7 +120,8 @@ fn apply_reset_policy(
             return cx.errors.push_back(partition.halt(name, from.into_iter().fold(error, Error::with_offset)));
         }
     };
-    partition.start = Start::Time { time, reset_from: Some(from) };
+    partition.start = Start::Time { time, reset_from: Some(from), end: None };
+    partition.has_unsaved_start = cx.options.commits_starts;
 }
 
 pub(super) fn take_committed(
@@ -112,18 +146,21 @@ pub(super) fn take_offsets(
     tags: Tags,
     reply: PerPartition<Option<OffsetAndTimestamp>>,
 ) {
+    cx.needs_metadata |= reply.values().any(Result::is_err);
     take(cx, partitions, tags, reply, |cx, name, partition, found| {
-        let Start::Time { time, reset_from } = partition.start else { return };
-        match found {
-            Some(found) => {
-                partition.jump(Start::At(Position { offset: found.offset, epoch: found.leader_epoch }));
-                if let Some(from) = reset_from {
-                    cx.meter.add(Metric::OffsetResets, 1);
-                    cx.emit(ConsumerEvent::OffsetReset { partition: name.clone(), from, to: found.offset });
-                }
-            }
-            None if time >= 0 => partition.start = Start::Time { time: LATEST, reset_from },
-            None => partition.retry.back_off(cx),
+        let Start::Time { time, reset_from, end } = partition.start else { return };
+        let found = found.map(|found| Position { offset: found.offset, epoch: found.leader_epoch });
+        let Some(position) = found.or(end) else { return partition.retry.back_off(cx) };
+        if time >= 0 && end.is_none() {
+            partition.start = Start::Time { time, reset_from, end: Some(position) };
+            return;
+        }
+        partition.jump(Start::At(position));
+        if let Some(from) = reset_from {
+            cx.meter.add(Metric::OffsetResets, 1);
+            cx.emit(ConsumerEvent::OffsetReset { partition: name.clone(), from, to: position.offset });
+        } else if let Some(ledger) = &partition.ledger {
+            ledger.seek(position.offset);
         }
     });
 }
@@ -134,6 +171,7 @@ pub(super) fn take_epoch_ends(
     tags: Tags,
     reply: PerPartition<Option<(i32, i64)>>,
 ) {
+    cx.needs_metadata |= reply.values().any(Result::is_err);
     take(cx, partitions, tags, reply, |cx, name, partition, end| {
         let Some(Position { offset: from, .. }) = partition.position() else { return };
         // A leader that does not know the epoch proves no loss. If the offset is gone, the fetch will say so.
@@ -162,7 +200,7 @@ fn take<T>(
                 apply(cx, &name, partition, answer);
             }
             Err(error) => {
-                partition.retry.back_off(cx);
+                partition.retry.fail(cx, &error);
                 failures.insert(error.code().map(|code| code.number()), error);
             }
         }

@@ -43,7 +43,8 @@ pub(super) struct ServerSide {
 }
 
 /// A static member that joins again finds its instance id taken, by itself or by a twin. Leaving frees it only if
-/// it was this member's, so a second refusal proves a twin.
+/// it was this member's, so a second refusal proves a twin. Kafka 4.0 and 4.1 also fence a dynamic member that joins
+/// while they still have it under a later epoch (KAFKA-19233), and leaving mends that too.
 #[derive(PartialEq)]
 enum OwnSeat {
     NotInQuestion,
@@ -114,6 +115,14 @@ impl Protocol for ServerSide {
         self.epoch > JOIN
     }
 
+    fn may_commit(&self) -> bool {
+        self.is_settled()
+    }
+
+    fn probe_request(&self, _: &Context) -> Option<GroupRequest> {
+        None
+    }
+
     fn session_timeout(&self, _: &Context) -> Duration {
         ASSUMED_SESSION.max(3 * self.interval)
     }
@@ -158,6 +167,9 @@ impl Protocol for ServerSide {
         let GroupReply::ServerSide(reply) = reply else { return Ok(()) };
         match (&self.own_seat, reply.error_code) {
             (OwnSeat::NotInQuestion, ErrorCode::UNRELEASED_INSTANCE_ID) => self.own_seat = OwnSeat::Freeing,
+            (OwnSeat::NotInQuestion, ErrorCode::FENCED_MEMBER_EPOCH) if self.epoch == JOIN => {
+                self.own_seat = OwnSeat::Freeing;
+            }
             (OwnSeat::Freeing, code) if !code.is_retriable() => self.own_seat = OwnSeat::Freed,
             (_, code) => {
                 let group = common.cx.options.group_id.as_deref().unwrap_or_default();

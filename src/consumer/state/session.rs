@@ -11,6 +11,9 @@ use crate::{
     types::{TopicPartition, by_topic},
 };
 
+/// The epoch of the request that ends a session.
+const FINAL_EPOCH: i32 = -1;
+
 /// What is asked of one partition.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Wanted {
@@ -122,6 +125,13 @@ impl Session {
     pub(super) fn answered(&mut self, id: i32) {
         self.id = id;
         self.epoch = if id == 0 { 0 } else { self.epoch.checked_add(1).unwrap_or(1) };
+    }
+
+    /// The request that frees the session's place in the broker's cache, if it has one.
+    pub(super) fn close(&mut self) -> Option<FetchRequest> {
+        self.restart();
+        let session_id = std::mem::take(&mut self.id);
+        (session_id != 0).then(|| FetchRequest { session_id, session_epoch: FINAL_EPOCH, ..Default::default() })
     }
 
     pub(super) fn restart(&mut self) {

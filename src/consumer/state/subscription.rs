@@ -10,6 +10,7 @@ use regex::Regex;
 use super::context::{Action, Context};
 use crate::{
     error::{Error, ErrorCode},
+    protocol::Uuid,
     types::TopicPartition,
 };
 
@@ -38,15 +39,15 @@ pub(super) struct Subscription {
     /// Grows whenever `topics` or `ending` changes.
     pub(super) revision: u64,
     /// The other members' topics, which the leader of a classic group must watch too.
-    group_topics: BTreeSet<String>,
+    pub(super) group_topics: BTreeSet<String>,
     group_waits: bool,
     /// Counts the changes of what is tracked: those made, those sent to the driver, and those whose metadata is in.
     wanted: u64,
     asked: u64,
     tracked: u64,
-    /// How many partitions each topic had when it was subscribed to.
-    first_seen: BTreeMap<String, usize>,
-    has_first_look: bool,
+    /// The id and the number of partitions that each topic had when it was subscribed to.
+    first_seen: BTreeMap<String, (Uuid, usize)>,
+    pub(super) has_first_look: bool,
 }
 
 impl Subscription {
@@ -103,8 +104,10 @@ impl Subscription {
     }
 
     /// Whether the partition came into being after the consumer had subscribed.
-    pub(super) fn is_new(&self, partition: &TopicPartition) -> bool {
-        self.has_first_look && partition.partition as usize >= self.first_seen.get(partition.topic()).map_or(0, |&n| n)
+    pub(super) fn is_new(&self, partition: &TopicPartition, topic_id: Uuid) -> bool {
+        let (first_id, count) = self.first_seen.get(partition.topic()).copied().unwrap_or_default();
+        let is_recreated = !first_id.is_zero() && !topic_id.is_zero() && topic_id != first_id;
+        self.has_first_look && (is_recreated || partition.partition as usize >= count)
     }
 
     pub(super) fn step(&mut self, cx: &mut Context) {
@@ -126,7 +129,7 @@ impl Subscription {
             self.match_pattern(cx);
             for topic in &self.topics {
                 let count = cx.metadata.topic(topic).map_or(0, |topic| topic.partitions.len());
-                self.first_seen.entry(topic.clone()).or_insert(count);
+                self.first_seen.entry(topic.clone()).or_insert((cx.metadata.topic_id(topic), count));
             }
         }
     }

@@ -78,3 +78,39 @@ async fn close_drains_until_its_deadline_and_reports_what_may_repeat() {
     assert_eq!((committed(&cluster, 0), (runtime::now() - start).as_secs()), (Some(1), 20));
     assert!(matches!(news(&mut events).pop(), Some(ConsumerEvent::DrainTimedOut { offsets, .. }) if offsets == (1..3)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_seek_forgives_no_record_that_was_given_up_after_the_error() {
+    for give_up in [drop, Ack::release] {
+        let cluster = cluster(1, 1, 10);
+        let mut consumer = subscribed(member(&cluster, Kind::Eager).manual_acks());
+        let mut held = acks(&mut consumer).await;
+        drop(held.remove(7));
+        assert_eq!(consumer.poll(MINUTE).await.unwrap_err().offset(), Some(7));
+        give_up(held.remove(3));
+        held.into_iter().for_each(Ack::done);
+        consumer.seek(&partition(0), 7).unwrap();
+        consumer.commit_sync().await.unwrap();
+        assert_eq!(committed(&cluster, 0), Some(3));
+        assert_eq!(consumer.poll(MINUTE).await.unwrap_err().offset(), Some(3));
+
+        // Now that it is reported, the application may skip it.
+        consumer.seek(&partition(0), 4).unwrap();
+        acks(&mut consumer).await.into_iter().for_each(Ack::done);
+        consumer.close().await.unwrap();
+        assert_eq!(committed(&cluster, 0), Some(10));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_seek_by_time_settles_only_the_drops_that_it_brings_again() {
+    let cluster = cluster(1, 1, 3);
+    let mut consumer = subscribed(member(&cluster, Kind::Eager).manual_acks());
+    drop(acks(&mut consumer).await);
+    consumer.seek_to_beginning([&partition(0)]).unwrap();
+    let again = acks(&mut consumer).await;
+    assert_eq!(again.len(), 3);
+    drop(again);
+    consumer.seek_to_end([&partition(0)]).unwrap();
+    assert_eq!(consumer.poll(MINUTE).await.unwrap_err().offset(), Some(0));
+}

@@ -152,3 +152,88 @@ async fn a_commit_of_the_positions_follows_a_refused_one_and_a_lower_one() {
         consumer.commit_offsets_sync([(partition(0), 2)]).await.unwrap();
     }
 }
+
+/// A consumer that has read two records of `TOPIC` and two of the topic "doomed", which is then deleted.
+async fn beside_a_deleted_topic(cluster: &Cluster, builder: ConsumerBuilder, by_pattern: bool) -> Consumer {
+    cluster.auto_create_topics(false);
+    cluster.create_topic("doomed", 1).unwrap();
+    cluster.append(&TopicPartition::new("doomed", 0), ["x"; 2]);
+    let mut consumer = builder.build().unwrap();
+    match by_pattern {
+        true => consumer.subscribe_pattern("orders|doomed").unwrap(),
+        false => consumer.subscribe([TOPIC, "doomed"]).unwrap(),
+    }
+    assert_eq!(read_for(&mut consumer, 10 * SECOND).await.len(), 4);
+    cluster.delete_topic("doomed");
+    consumer
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_topic_holds_up_no_commit_and_is_taken_from_its_owner() {
+    for (kind, by_pattern) in KINDS.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+        let cluster = cluster(1, 1, 2);
+        let builder = member(&cluster, kind).listener(Diary::committing_after(Duration::ZERO));
+        let mut consumer = beside_a_deleted_topic(&cluster, builder, by_pattern).await;
+        let start = runtime::now();
+        consumer.commit_sync().await.unwrap();
+        assert!(runtime::now() - start < 3 * SECOND, "{kind:?} {by_pattern}");
+        assert_eq!(committed(&cluster, 0), Some(2));
+        read_for(&mut consumer, 10 * SECOND).await;
+        assert_eq!(consumer.assignment(), [partition(0)], "{kind:?} {by_pattern}");
+        consumer.close().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_chosen_offset_of_a_deleted_topic_fails_soon_and_the_error_admits_that_others_are_stored() {
+    let cluster = cluster(1, 1, 2);
+    let consumer = beside_a_deleted_topic(&cluster, member(&cluster, Kind::Eager), false).await;
+    let (start, doomed) = (runtime::now(), TopicPartition::new("doomed", 0));
+    let error = consumer.commit_offsets_sync([(doomed.clone(), 1), (partition(0), 1)]).await.unwrap_err();
+    assert!(runtime::now() - start < 3 * SECOND);
+    assert_eq!((error.partition(), error.may_have_been_written()), (Some(&doomed), true));
+    assert_eq!(committed(&cluster, 0), Some(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_is_never_ok_while_only_the_coordinator_lacks_the_topic() {
+    let cluster = cluster(1, 1, 2);
+    let mut consumer = assigned(builder(&cluster).group(GROUP), 1);
+    offsets(&mut consumer).await;
+    cluster.intercept::<OffsetCommitRequest>(|_| Action::Fail(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
+    let start = runtime::now();
+    assert_eq!(consumer.commit_sync().await.unwrap_err().code(), Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
+    assert!(runtime::now() - start < 15 * SECOND);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_commit_says_whether_any_of_it_may_be_stored() {
+    let cluster = cluster(1, 2, 0);
+    let consumer = assigned(builder(&cluster).group(GROUP), 2);
+    let refusal = || Action::<OffsetCommitRequest>::Fail(ErrorCode::GROUP_AUTHORIZATION_FAILED);
+    let cases = [
+        (vec![refusal()], false),
+        (vec![Action::CloseAfter, refusal()], true),
+        (vec![Action::FailAfter(ErrorCode::NOT_COORDINATOR), refusal()], true),
+        (vec![Action::FailAfter(ErrorCode::UNKNOWN_SERVER_ERROR)], true),
+    ];
+    for (offset, (actions, is_stored)) in (1..).zip(cases) {
+        actions.into_iter().for_each(|action| cluster.on_next(action));
+        let error = consumer.commit_offsets_sync([(partition(0), offset)]).await.unwrap_err();
+        assert_eq!((error.may_have_been_written(), committed(&cluster, 0) == Some(offset)), (is_stored, is_stored));
+    }
+    let too_large = crate::OffsetAndMetadata::new(9).with_metadata("x".repeat(5000));
+    let error = consumer.commit_offsets_sync([(partition(0), too_large), (partition(1), 9.into())]).await.unwrap_err();
+    assert_eq!((error.may_have_been_written(), committed(&cluster, 1)), (true, Some(9)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_of_the_positions_is_stored_after_a_higher_one_was_refused() {
+    let cluster = cluster(1, 1, 5);
+    let mut consumer = assigned(builder(&cluster).group(GROUP), 1);
+    offsets(&mut consumer).await;
+    cluster.on_next::<OffsetCommitRequest>(Action::Fail(ErrorCode::OFFSET_METADATA_TOO_LARGE));
+    consumer.commit_offsets_sync([(partition(0), 9)]).await.unwrap_err();
+    consumer.commit_sync().await.unwrap();
+    assert_eq!(committed(&cluster, 0), Some(5));
+}

@@ -256,3 +256,62 @@ async fn neither_held_records_nor_a_paused_partition_stall_the_rest() {
         assert!(!held.last().unwrap().is_empty());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_log_that_the_broker_finds_corrupt_is_one_error_after_the_records_before_it() {
+    let cluster = cluster(1, 1, 2);
+    cluster.on_next::<FetchRequest>(Action::Pass);
+    let corrupt = cluster.intercept::<FetchRequest>(|_| Action::Fail(ErrorCode::CORRUPT_MESSAGE));
+    let mut consumer = assigned(builder(&cluster), 1);
+    runtime::sleep(SECOND).await;
+    assert_eq!(offsets(&mut consumer).await, [0, 1]);
+    let error = consumer.poll(MINUTE).await.unwrap_err();
+    assert_eq!((error.kind(), error.recovery(), error.offset()), (ErrorKind::Corrupt, Recovery::GiveUp, Some(2)));
+
+    let fetches = cluster.seen::<FetchRequest>().len();
+    assert_eq!(read_for(&mut consumer, MINUTE).await, []);
+    assert_eq!((cluster.seen::<FetchRequest>().len(), consumer.paused()), (fetches, vec![partition(0)]));
+    corrupt.remove();
+    append(&cluster, 0, 1);
+    consumer.resume([&partition(0)]).unwrap();
+    assert_eq!(offsets(&mut consumer).await, [2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_leader_that_keeps_failing_or_is_silent_makes_the_consumer_look_for_another() {
+    macro_rules! at_broker_1 {
+        ($request:ty, $action:expr) => {
+            |cluster| _ = cluster.intercept::<$request>(|seen| if seen.node == 1 { $action } else { Action::Pass })
+        };
+    }
+    let faults: [fn(&Cluster); 3] = [
+        at_broker_1!(FetchRequest, Action::Fail(ErrorCode::REQUEST_TIMED_OUT)),
+        at_broker_1!(ListOffsetsRequest, Action::Fail(ErrorCode::REQUEST_TIMED_OUT)),
+        at_broker_1!(FetchRequest, Action::DropRequest),
+    ];
+    for fault in faults {
+        let cluster = cluster(2, 1, 1);
+        fault(&cluster);
+        let mut consumer = assigned(builder(&cluster), 1);
+        assert_eq!(read_for(&mut consumer, 2 * SECOND).await, []);
+        cluster.move_leader(&partition(0), 2).unwrap();
+        assert_eq!(read_for(&mut consumer, 10 * SECOND).await, [(0, 0)]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_broker_that_falls_silent_after_a_huge_batch_does_not_keep_the_budget() {
+    let cluster = cluster(2, 2, 0);
+    cluster.append(&partition(0), [vec![0; 500_000]]);
+    cluster.on_next::<FetchRequest>(Action::Pass);
+    let mut consumer = assigned(builder(&cluster).set("fetch.buffer.bytes", 100_000), 2);
+    cluster.intercept::<FetchRequest>(|seen| {
+        let is_first = seen.request.topics.iter().any(|topic| topic.partitions[0].fetch_offset == 0);
+        if seen.node == 1 && !is_first { Action::DropRequest } else { Action::Pass }
+    });
+    assert_eq!(read_for(&mut consumer, 5 * SECOND).await, [(0, 0)]);
+    for offset in 0..20 {
+        append(&cluster, 1, 1);
+        assert_eq!(read_for(&mut consumer, 5 * SECOND).await, [(1, offset)]);
+    }
+}

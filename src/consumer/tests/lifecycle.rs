@@ -159,3 +159,46 @@ async fn an_idle_member_sends_only_heartbeats_and_long_fetches() {
         assert!(consumer.metrics().get(Metric::Requests) - before <= 120 + 20 + 5, "{kind:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn close_ends_its_fetch_sessions_and_does_not_wait_long_for_a_silent_broker() {
+    let cluster = cluster(3, 3, 1);
+    let mut consumer = assigned(builder(&cluster).set("fetch.max.wait.ms", 20_000), 3);
+    assert_eq!(read_for(&mut consumer, SECOND).await.len(), 3);
+    cluster.intercept::<FetchRequest>(|seen| if seen.node == 3 { Action::DropRequest } else { Action::Pass });
+    let (open, start) = (cluster.seen::<FetchRequest>(), runtime::now());
+    consumer.close().await.unwrap();
+    assert!(runtime::now() - start <= SECOND);
+    for node in 1..=3 {
+        let id = open.iter().rfind(|seen| seen.node == node).unwrap().request.session_id;
+        let last = cluster.seen::<FetchRequest>().into_iter().rfind(|seen| seen.node == node).unwrap().request;
+        assert_eq!((id != 0, last.session_id, last.session_epoch), (true, id, -1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn close_warns_when_it_leaves_polled_records_uncommitted_under_auto_commit() {
+    for (auto_commit, commits_first, expected) in [(true, false, 1), (true, true, 0), (false, false, 0)] {
+        let (cluster, warnings) = (cluster(1, 2, 3), Warnings::capture());
+        let mut consumer = subscribed(member(&cluster, Kind::Eager).auto_commit(auto_commit));
+        offsets(&mut consumer).await;
+        if commits_first {
+            consumer.commit_sync().await.unwrap();
+        }
+        consumer.close().await.unwrap();
+        assert_eq!((warnings.count(&[]), warnings.count(&[GROUP, TOPIC, "commit_sync"])), (expected, expected));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn recv_gets_its_turns_beside_a_slow_branch_that_is_always_ready() {
+    let cluster = cluster(1, 1, 100);
+    let mut consumer = assigned(builder(&cluster), 1);
+    consumer.recv().await.unwrap();
+    let mut turns = 0;
+    for _ in 0..50 {
+        runtime::sleep(SECOND).await;
+        turns += usize::from(consumer.recv().now_or_never().is_some());
+    }
+    assert!(turns >= 25, "{turns}");
+}

@@ -302,3 +302,137 @@ async fn no_backoff_lies_between_subscribing_and_the_first_record() {
         assert_eq!(consumer.poll(10 * SECOND).await.unwrap().len(), 1, "{kind:?}");
     }
 }
+
+/// A cooperative member with a short rebalance timeout, whose join waits for a member that stays away from `poll`.
+async fn joining_beside_an_absentee(cluster: &Cluster) -> (Consumer, Consumer) {
+    let mut waiting = subscribed(member(cluster, Kind::Cooperative).rebalance_timeout(10 * SECOND));
+    let mut absentee =
+        subscribed(builder(cluster).group(GROUP).set("partition.assignment.strategy", "cooperative-sticky,range"));
+    tokio::join!(read_for(&mut waiting, 20 * SECOND), read_for(&mut absentee, 20 * SECOND));
+    cluster.create_topic("more", 1).unwrap();
+    waiting.subscribe([TOPIC, "more"]).unwrap();
+    read_for(&mut waiting, 5 * SECOND).await;
+    (waiting, absentee)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cooperative_member_reads_and_commits_through_a_join_that_outlasts_its_own_timeout() {
+    let (cluster, warnings) = (cluster(1, 2, 0), Warnings::capture());
+    let (mut waiting, mut absentee) = joining_beside_an_absentee(&cluster).await;
+    let number = waiting.assignment()[0].partition();
+    for offset in 0..28 {
+        append(&cluster, number, 1);
+        assert_eq!(read_for(&mut waiting, 10 * SECOND).await, [(number, offset)]);
+        waiting.commit_sync().await.unwrap();
+        assert_eq!(committed(&cluster, number), Some(offset + 1));
+        assert_eq!(waiting.handle().member_state(), MemberState::Rebalancing);
+    }
+    tokio::join!(read_for(&mut waiting, 20 * SECOND), read_for(&mut absentee, 20 * SECOND));
+    assert_eq!((waiting.handle().member_state(), warnings.count(&[])), (MemberState::Joined, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_member_whose_coordinator_falls_silent_during_a_join_gives_its_partitions_up_within_a_session() {
+    let cluster = cluster(1, 1, 0);
+    let mut consumer = subscribed(member(&cluster, Kind::Cooperative));
+    read_for(&mut consumer, 10 * SECOND).await;
+    cluster.intercept::<HeartbeatRequest>(|_| Action::DropRequest);
+    cluster.intercept::<JoinGroupRequest>(|_| Action::DropRequest);
+    consumer.subscribe([TOPIC, "more"]).unwrap();
+    read_for(&mut consumer, 46 * SECOND).await;
+    assert_eq!(consumer.assignment(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_join_or_its_reply_that_is_lost_costs_no_partitions() {
+    for loss in [Action::DropRequest, Action::DropReply] {
+        let cluster = cluster(1, 1, 0);
+        let mut consumer = subscribed(member(&cluster, Kind::Cooperative));
+        read_for(&mut consumer, 10 * SECOND).await;
+        cluster.on_next::<JoinGroupRequest>(loss);
+        consumer.subscribe([TOPIC, "more"]).unwrap();
+        read_for(&mut consumer, MINUTE).await;
+        assert_eq!((consumer.assignment().len(), consumer.metrics().get(Metric::PartitionsLost)), (2, 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_that_the_next_generation_overtakes_is_repeated_and_costs_no_partitions() {
+    let cluster = cluster(1, 1, 1);
+    let mut consumer = subscribed(member(&cluster, Kind::Cooperative));
+    offsets(&mut consumer).await;
+    let gate = Gate::new();
+    cluster.on_next::<JoinGroupRequest>(Action::HoldReply(gate.clone()));
+    consumer.subscribe([TOPIC, "more"]).unwrap();
+    gate.reached().await;
+    let commit = consumer.commit_async();
+    runtime::sleep(SECOND).await;
+    gate.release();
+    commit.await.unwrap();
+    assert_eq!((committed(&cluster, 0), consumer.metrics().get(Metric::PartitionsLost)), (Some(1), 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_that_is_gone_evicts_its_member_but_refuses_a_newcomer() {
+    let gone = ErrorCode::GROUP_ID_NOT_FOUND;
+    for kind in KINDS {
+        let (cluster, diary) = (cluster(1, 1, 1), Diary::default());
+        let mut consumer = subscribed(member(&cluster, kind).listener(diary.clone()));
+        offsets(&mut consumer).await;
+        cluster.on_next::<OffsetCommitRequest>(Action::Fail(gone));
+        assert_eq!(consumer.commit_sync().await.unwrap_err().kind(), ErrorKind::NotAssigned);
+        assert_eq!(offsets(&mut consumer).await, [0]);
+        assert_eq!(diary.take(), ["assigned [0]", "lost [0]", "assigned [0]"]);
+    }
+    let cluster = cluster(1, 1, 1);
+    cluster.intercept::<ConsumerGroupHeartbeatRequest>(move |_| Action::Fail(gone));
+    assert_eq!(subscribed(member(&cluster, Kind::ServerSide)).poll(MINUTE).await.unwrap_err().code(), Some(gone));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_member_that_is_fenced_by_its_own_former_epoch_leaves_and_joins_at_once() {
+    let cluster = cluster(1, 1, 1);
+    let mut consumer = subscribed(member(&cluster, Kind::ServerSide));
+    offsets(&mut consumer).await;
+    let away = cluster.intercept::<ConsumerGroupHeartbeatRequest>(|_| Action::Fail(ErrorCode::NOT_COORDINATOR));
+    read_for(&mut consumer, MINUTE).await;
+    away.remove();
+    // Kafka 4.0 and 4.1 check epoch 0 like any other, for as long as they have the member (KAFKA-19233).
+    let mut is_member = true;
+    cluster.intercept::<ConsumerGroupHeartbeatRequest>(move |seen| {
+        is_member &= seen.request.member_epoch != -1;
+        if is_member { Action::Fail(ErrorCode::FENCED_MEMBER_EPOCH) } else { Action::Pass }
+    });
+    assert_eq!(read_for(&mut consumer, 5 * SECOND).await, [(0, 0)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_draining_member_does_not_spin_when_each_heartbeat_tells_it_to_join() {
+    let cluster = cluster(1, 1, 1);
+    let mut consumer = subscribed(member(&cluster, Kind::Cooperative).manual_acks());
+    let _ack = consumer.poll(MINUTE).await.unwrap().take_ack().unwrap();
+    // A group that is moving to KIP-848 answers so until the member has revoked, and keeps its generation.
+    let (member_id, generation_id) = consumer.group_metadata().map(|it| (it.member_id, it.generation)).unwrap();
+    let protocol_name = Some("cooperative-sticky".to_owned());
+    let joined = JoinGroupResponse { member_id, generation_id, protocol_name, ..Default::default() };
+    cluster.intercept::<HeartbeatRequest>(|_| Action::Fail(ErrorCode::REBALANCE_IN_PROGRESS));
+    cluster.intercept::<JoinGroupRequest>(move |_| Action::Answer(joined.clone()));
+    cluster.intercept::<SyncGroupRequest>(|_| Action::Answer(SyncGroupResponse::default()));
+    let before = cluster.seen::<JoinGroupRequest>().len();
+    read_for(&mut consumer, 24 * SECOND).await;
+    let joins = cluster.seen::<JoinGroupRequest>().len() - before;
+    assert!((1..=10).contains(&joins), "{joins} joins");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_static_member_does_not_take_a_leader_with_a_longer_id_for_itself() {
+    for (leader, follower) in [("app-10", "app-1"), ("app-1", "app")] {
+        let cluster = cluster(1, 2, 0);
+        let start = |id| subscribed(member(&cluster, Kind::Eager).group_instance_id(id));
+        let _leader = in_background(start(leader), MINUTE);
+        runtime::sleep(10 * SECOND).await;
+        let mut follower = start(follower);
+        read_for(&mut follower, 20 * SECOND).await;
+        assert_eq!((follower.assignment().len(), cluster.seen::<DescribeGroupsRequest>().len()), (1, 0));
+    }
+}

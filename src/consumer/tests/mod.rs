@@ -6,6 +6,8 @@ mod fetching;
 mod lifecycle;
 mod membership;
 mod positions;
+mod stalls;
+mod warnings;
 
 use std::{
     sync::{Arc, Mutex},
@@ -14,6 +16,7 @@ use std::{
 
 use tokio::task::JoinHandle;
 
+use self::warnings::Warnings;
 use super::*;
 use crate::{
     error::{BoxError, Error, ErrorCode, ErrorKind, Recovery},
@@ -106,10 +109,16 @@ fn committed(cluster: &Cluster, number: i32) -> Option<i64> {
     cluster.committed(GROUP, &partition(number)).map(|next| next.offset())
 }
 
-/// What has happened so far, without retries and first positions.
+/// What has happened so far, without retries, stalls and first positions.
 fn news(events: &mut Events) -> Vec<ConsumerEvent> {
-    let routine =
-        |event: &_| matches!(event, ConsumerEvent::Retrying { .. } | ConsumerEvent::OffsetReset { from: None, .. });
+    let routine = |event: &_| {
+        matches!(
+            event,
+            ConsumerEvent::Retrying { .. }
+                | ConsumerEvent::Stalled { .. }
+                | ConsumerEvent::OffsetReset { from: None, .. }
+        )
+    };
     std::iter::from_fn(|| events.try_recv()).filter(|event| !routine(event)).collect()
 }
 

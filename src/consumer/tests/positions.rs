@@ -174,3 +174,111 @@ async fn without_leader_epochs_reading_and_committing_still_work() {
     consumer.commit_sync().await.unwrap();
     assert_eq!(cluster.committed(GROUP, &partition(0)), Some(3.into()));
 }
+
+/// Makes the metadata show the partition as it was under its first leader, broker 1.
+fn show_first_leader(reply: &mut MetadataResponse) {
+    for info in reply.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
+        (info.leader_id, info.leader_epoch) = (1, 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_from_a_newer_epoch_than_the_metadata_is_not_reset_by_the_former_leader() {
+    let (cluster, warnings) = (cluster(2, 1, 5), Warnings::capture());
+    cluster.move_leader(&partition(0), 2).unwrap();
+    append(&cluster, 0, 5);
+    let commit = crate::OffsetAndMetadata::new(8).with_leader_epoch(1);
+    builder(&cluster).group(GROUP).build().unwrap().commit_offsets_sync([(partition(0), commit)]).await.unwrap();
+
+    let stale = cluster.intercept::<MetadataRequest>(|_| Action::edit(show_first_leader));
+    cluster.intercept::<OffsetForLeaderEpochRequest>(|_| {
+        Action::edit(|reply: &mut OffsetForLeaderEpochResponse| {
+            let row = &mut reply.topics[0].partitions[0];
+            (row.error_code, row.leader_epoch, row.end_offset) = (ErrorCode::NONE, -1, -1);
+        })
+    });
+    cluster.intercept::<FetchRequest>(|seen| match seen.node {
+        1 => Action::Fail(ErrorCode::OFFSET_OUT_OF_RANGE),
+        _ => Action::Pass,
+    });
+    let mut consumer = assigned(builder(&cluster).group(GROUP), 1);
+    assert_eq!(read_for(&mut consumer, 10 * MINUTE).await, []);
+    stale.remove();
+    assert_eq!(offsets(&mut consumer).await, [8, 9]);
+    assert!(warnings.count(&["orders-0", "leader epoch 1"]) > 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_whose_epoch_never_shows_is_read_from_if_the_log_has_its_offset() {
+    let cluster = cluster(1, 1, 5);
+    let commit = crate::OffsetAndMetadata::new(3).with_leader_epoch(40);
+    builder(&cluster).group(GROUP).build().unwrap().commit_offsets_sync([(partition(0), commit)]).await.unwrap();
+    assert_eq!(offsets(&mut assigned(builder(&cluster).group(GROUP), 1)).await, [3, 4]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_that_is_recreated_without_ids_starts_over_though_its_epoch_falls() {
+    let cluster = cluster(1, 1, 0);
+    cluster.act_as(Release::V2_6);
+    cluster.set_leader(&partition(0), Some(1));
+    append(&cluster, 0, 5);
+    let mut consumer = assigned(builder(&cluster), 1);
+    offsets(&mut consumer).await;
+    cluster.delete_topic(TOPIC);
+    cluster.create_topic(TOPIC, 1).unwrap();
+    append(&cluster, 0, 2);
+    assert_eq!(read_for(&mut consumer, 20 * SECOND).await, [(0, 0), (0, 1)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn records_that_arrive_while_a_seek_by_time_finds_nothing_are_read() {
+    for held_look_up in 0..2 {
+        let (cluster, gate) = (cluster(1, 1, 3), Gate::new());
+        runtime::sleep(MINUTE).await;
+        (0..held_look_up).for_each(|_| cluster.on_next::<ListOffsetsRequest>(Action::Pass));
+        cluster.on_next::<ListOffsetsRequest>(Action::HoldReply(gate.clone()));
+        let mut consumer = assigned(builder(&cluster).offset_reset(OffsetReset::ByDuration(SECOND)), 1);
+        gate.reached().await;
+        append(&cluster, 0, 2);
+        gate.release();
+        assert_eq!(offsets(&mut consumer).await, [3, 4]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_seek_on_assignment_outlives_the_news_that_the_topic_was_recreated_before() {
+    struct SeekToTwo;
+    impl RebalanceListener for SeekToTwo {
+        async fn on_partitions_assigned(&mut self, rebalance: &Rebalance) -> Result<(), BoxError> {
+            Ok(rebalance.partitions().iter().try_for_each(|name| rebalance.seek(name, 2))?)
+        }
+    }
+    let cluster = cluster(1, 1, 1);
+    cluster.create_topic("other", 1).unwrap();
+    let mut leader = member(&cluster, Kind::Eager).build().unwrap();
+    leader.subscribe(["other"]).unwrap();
+    let _leader = in_background(leader, 5 * MINUTE);
+    let mut consumer = subscribed(member(&cluster, Kind::Eager).listener(SeekToTwo));
+    runtime::sleep(10 * SECOND).await;
+    cluster.delete_topic(TOPIC);
+    cluster.create_topic(TOPIC, 1).unwrap();
+    append(&cluster, 0, 4);
+    cluster.intercept::<MetadataRequest>(|_| Action::DelayReply(SECOND));
+    assert_eq!(offsets(&mut consumer).await, [2, 3]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_that_comes_back_long_after_its_deletion_counts_as_new() {
+    for kind in KINDS {
+        let cluster = cluster(1, 1, 3);
+        cluster.auto_create_topics(false);
+        let builder = member(&cluster, kind).offset_reset(OffsetReset::Latest);
+        let mut consumer = subscribed(builder.set("new.partitions.from.beginning", true));
+        read_for(&mut consumer, 10 * SECOND).await;
+        cluster.delete_topic(TOPIC);
+        read_for(&mut consumer, MINUTE).await;
+        cluster.create_topic(TOPIC, 1).unwrap();
+        append(&cluster, 0, 2);
+        assert_eq!(offsets(&mut consumer).await, [0, 1], "{kind:?}");
+    }
+}

@@ -108,5 +108,58 @@ async fn the_loop_ends_when_it_is_fenced_or_keeps_failing_or_the_broker_is_too_o
     };
     assert_eq!(run(|_| (), |_| Ok(()), true).await.unwrap(), (ErrorKind::Fenced, 1));
     assert_eq!(run(|_| (), |_| Err("never".into()), false).await.unwrap(), (ErrorKind::Application, 3));
-    assert_eq!(run(|old| old.act_as(Release::V2_1), |_| Ok(()), false).await.unwrap(), (ErrorKind::Unsupported, 1));
+    assert_eq!(run(|old| old.act_as(Release::V2_1), |_| Ok(()), false).await.unwrap(), (ErrorKind::Unsupported, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_start_is_committed_in_a_transaction_before_the_handler_runs() {
+    let cluster = cluster(2);
+    write(&cluster, 0, "ab").await;
+    write(&cluster, 1, "c").await;
+    let config = config(&cluster).set("auto.offset.reset", "latest");
+    commit(&cluster, 0, 1).await;
+    cluster.intercept::<ListOffsetsRequest>(|_| Action::DelayReply(SECOND / 2));
+    let (instance, calls) = start(copier(&cluster, &config, "one"), Duration::MAX, |_| Ok(()));
+    until(|| calls.len() == 1).await;
+    instance.task.abort();
+    assert_eq!((committed(&cluster, 1), cluster.seen::<OffsetCommitRequest>().len()), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_input_topic_does_not_hold_up_the_other() {
+    let cluster = cluster(1);
+    cluster.auto_create_topics(false);
+    cluster.create_topic("doomed", 1).unwrap();
+    cluster.create_topic(COPIES, 1).unwrap();
+    let copier = ExactlyOnce::new(&config(&cluster), GROUP, [TOPIC, "doomed"]).transactional_id("one");
+    let (instance, calls) = start(copier, SECOND / 10, |_| Ok(()));
+    sleep(10 * SECOND).await;
+    cluster.append(&TopicPartition::new("doomed", 0), ["x"]);
+    until(|| calls.len() == 1).await;
+    cluster.delete_topic("doomed");
+    write(&cluster, 0, "ab").await;
+    sleep(10 * SECOND).await;
+    assert_eq!(copies(&cluster), "ab");
+    instance.stop().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn offsets_of_a_topics_former_life_are_neither_committed_nor_sought_in_the_new_one() {
+    let endings: [fn(usize) -> Result<(), BoxError>; 2] =
+        [|_| Ok(()), |calls| if calls == 2 { Err("not yet".into()) } else { Ok(()) }];
+    for ending in endings {
+        let cluster = cluster(1);
+        write(&cluster, 0, "00").await;
+        let (instance, calls) = start(copier(&cluster, &config(&cluster), "one"), 10 * SECOND, ending);
+        until(|| committed(&cluster, 0) == 2).await;
+        write(&cluster, 0, "1").await;
+        until(|| calls.len() == 2).await;
+        cluster.delete_topic(TOPIC);
+        cluster.create_topic(TOPIC, 1).unwrap();
+        write(&cluster, 0, "abcde").await;
+        until(|| calls.len() == 3).await;
+        assert_eq!(committed(&cluster, 0), 0);
+        instance.stop().await.unwrap();
+        assert!(copies(&cluster).ends_with("abcde"), "{}", copies(&cluster));
+    }
 }

@@ -11,7 +11,7 @@ use tokio::{sync::oneshot, task::JoinHandle};
 
 use super::*;
 use crate::{
-    consumer::MemberState,
+    consumer::{Consumer, MemberState},
     error::{ErrorCode, ErrorKind},
     metrics::Metric,
     producer::{Producer, Record},
@@ -50,6 +50,11 @@ async fn write(cluster: &Cluster, partition: i32, keys: &str) {
 
 fn committed(cluster: &Cluster, partition: i32) -> i64 {
     cluster.committed(GROUP, &TopicPartition::new(TOPIC, partition)).map_or(0, |next| next.offset())
+}
+
+async fn commit(cluster: &Cluster, partition: i32, offset: i64) {
+    let consumer = Consumer::builder(&cluster.config()).group(GROUP).build().unwrap();
+    consumer.commit_offsets_sync([(TopicPartition::new(TOPIC, partition), offset)]).await.unwrap();
 }
 
 async fn until(condition: impl Fn() -> bool) {
@@ -219,4 +224,52 @@ async fn settings_that_cannot_work_are_refused_at_the_start() {
         let error = processor.run(async |_| Ok(()), sleep(600 * SECOND)).await.unwrap_err();
         assert!(error.to_string().contains(expected), "{error}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_record_is_handled_before_the_start_of_its_partition_is_committed() {
+    let (cluster, done) = (cluster(1), Log::new());
+    write(&cluster, 0, "old").await;
+    let refusal = cluster.intercept::<OffsetCommitRequest>(|_| Action::Fail(ErrorCode::REQUEST_TIMED_OUT));
+    let processor = Processor::new(&cluster.config(), GROUP, [TOPIC]);
+    let probe = processor.health_probe();
+    let _instance = Instance::taking(processor, &done, by_key);
+    sleep(5 * SECOND).await;
+    write(&cluster, 0, "ab").await;
+    sleep(100 * SECOND).await;
+    assert_eq!((done.len(), probe.health().is_ready()), (0, false));
+    refusal.remove();
+    until(|| done.len() == 1).await;
+    assert!(committed(&cluster, 0) >= 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_partition_without_a_leader_does_not_keep_the_others_from_starting() {
+    let (cluster, done) = (cluster(2), Log::new());
+    write(&cluster, 0, "ab").await;
+    cluster.set_leader(&TopicPartition::new(TOPIC, 1), None);
+    let _instance = Instance::taking(processor(&cluster), &done, by_key);
+    sleep(10 * SECOND).await;
+    assert_eq!(committed(&cluster, 0), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_missing_topic_shows_in_health_while_the_other_is_worked_on() {
+    let (cluster, done) = (cluster(1), Log::new());
+    cluster.auto_create_topics(false);
+    write(&cluster, 0, "ab").await;
+    let processor = Processor::new(&config(&cluster), GROUP, [TOPIC, "refunds"]);
+    let probe = processor.health_probe();
+    let _instance = Instance::taking(processor, &done, by_key);
+    for _ in 0..100 {
+        sleep(SECOND / 10).await;
+        assert!(!probe.health().is_ready());
+    }
+    assert_eq!(done.len(), 2);
+    assert!(probe.health().to_string().contains(r#"topic "refunds" does not exist"#), "{}", probe.health());
+
+    cluster.create_topic("refunds", 1).unwrap();
+    until(|| probe.health().is_ready()).await;
+    cluster.delete_topic("refunds");
+    until(|| !probe.health().is_ready()).await;
 }
