@@ -18,6 +18,8 @@ const BACKOFF: Backoff = Backoff { first: Duration::from_millis(50), ceiling: Du
 /// A poll does not return for markers and aborted records, so it ends this often to let the offsets pass them.
 const POLL_TIMEOUT: Duration = Duration::from_secs(1);
 
+const DEFAULT_RETRIES: u32 = 10;
+
 type Offsets = BTreeMap<TopicPartition, OffsetAndMetadata>;
 
 /// Turns records of some topics into records of others, so that readers with `read_committed` see the result of each
@@ -77,7 +79,7 @@ impl ExactlyOnce {
     /// committed records and commits only through transactions, whatever it says.
     pub fn new(config: &Config, group: impl Into<String>, topics: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let topics = topics.into_iter().map(Into::into).collect();
-        Self { config: config.clone(), group: group.into(), topics, retries: 10 }
+        Self { config: config.clone(), group: group.into(), topics, retries: DEFAULT_RETRIES }
     }
 
     /// Sets `transactional.id`, which is required. Each instance needs its own. One that keeps its id through a restart
@@ -88,6 +90,8 @@ impl ExactlyOnce {
     }
 
     /// How many transactions in a row may abort, for whatever reason, before the loop gives up. The default is 10.
+    ///
+    /// Transactions that hold only offsets are counted apart, and get at least the default.
     pub fn retries(mut self, retries: u32) -> Self {
         self.retries = retries;
         self
@@ -158,7 +162,8 @@ impl Clients {
         shutdown: impl Future,
     ) -> Result<()> {
         let mut shutdown = pin!(shutdown);
-        let mut aborts = 0;
+        // Were they counted together, a commit of offsets alone would give a failing handler its retries back.
+        let (mut aborts_with_records, mut aborts_without) = (0, 0);
         loop {
             let records = tokio::select! {
                 biased;
@@ -170,20 +175,24 @@ impl Clients {
             if offsets.is_empty() {
                 continue;
             }
+            let (aborts, retries) = match records.is_empty() {
+                true => (&mut aborts_without, self.retries.max(DEFAULT_RETRIES)),
+                false => (&mut aborts_with_records, self.retries),
+            };
             let Err(cause) = self.transact(&records, &offsets, &mut handler).await? else {
                 self.consumer.note_committed(&offsets);
-                aborts = 0;
+                *aborts = 0;
                 continue;
             };
-            if aborts == self.retries {
+            if *aborts == retries {
                 return Err(
-                    cause.context(format_args!("giving up after {} aborted transactions", u64::from(aborts) + 1))
+                    cause.context(format_args!("giving up after {} aborted transactions", u64::from(*aborts) + 1))
                 );
             }
             tracing::warn!(%cause, "the transaction was aborted, and its input will be read again");
             self.rewind(&records)?;
-            self.back_off(aborts).await;
-            aborts += 1;
+            self.back_off(*aborts).await;
+            *aborts += 1;
         }
     }
 

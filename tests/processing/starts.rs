@@ -2,14 +2,13 @@
 
 use std::future::pending;
 
-use ottla::{ExactlyOnce, HealthProbe, Output, Processor, Producer, Record, Records};
+use ottla::{ErrorKind, ExactlyOnce, Output, Processor, Producer, Record, Records};
 use support::{Bed, Result, kafka_at_least, wait_until};
-use tokio::sync::Notify;
 
 support::behaviour!(
     exactly_once_at_latest_skips_nothing_after_a_run_that_committed_no_record,
     exactly_once_commits_past_markers_and_aborted_records,
-    a_processor_at_latest_has_committed_every_start_when_it_handles_a_record,
+    a_processor_at_latest_has_committed_every_start_when_it_is_ready,
     a_processor_with_a_misspelt_topic_is_not_ready_and_says_why,
 );
 
@@ -25,9 +24,10 @@ async fn write(bed: &Bed, topic: &str, partition: i32, count: usize) -> Result {
     Ok(producer.close().await?)
 }
 
-/// Nothing shows when a new group has found the end, so this writes for as long as it is polled.
-async fn keep_writing(bed: &Bed, topic: &str) {
-    wait_until("a record to be handled", async || write(bed, topic, 0, 1).await.map(|()| false).unwrap()).await;
+async fn wait_for_starts(bed: &Bed, group: &str, partitions: usize) {
+    let admin = bed.admin().await;
+    let count = async || admin.list_group_offsets(group).await.unwrap().all().unwrap().len();
+    wait_until("the starts to be committed", async || count().await == partitions).await;
 }
 
 async fn exactly_once_at_latest_skips_nothing_after_a_run_that_committed_no_record(bed: Bed) -> Result {
@@ -36,26 +36,26 @@ async fn exactly_once_at_latest_skips_nothing_after_a_run_that_committed_no_reco
     }
     let (input, copies) = (bed.topic("input", 2).await, bed.topic("copies", 1).await);
     let copier = || ExactlyOnce::new(&bed.config(), &input, [&input]).transactional_id(&input);
-    let mut first_seen = None;
-    let fail = async |records: &Records, _: &Output| {
-        first_seen = records.iter().next().map(|record| record.offset());
-        Err("no database".into())
+    write(&bed, &input, 0, 3).await?;
+    let fail = async |_: &Records, _: &Output| Err("no database".into());
+    let feed = async {
+        wait_for_starts(&bed, &input, 2).await;
+        write(&bed, &input, 0, 10).await
     };
-    copier().retries(0).run(fail, keep_writing(&bed, &input)).await.unwrap_err();
-    let starts = bed.admin().await.list_group_offsets(&input).await?.all()?;
-    assert_eq!(Vec::from_iter(starts.values().map(|start| start.offset())), [first_seen.unwrap(), 0]);
+    let (ended, fed) = tokio::join!(copier().retries(0).run(fail, pending::<()>()), feed);
+    fed?;
+    assert_eq!(ended.unwrap_err().kind(), ErrorKind::Application);
 
+    // This partition has been quiet so far.
     write(&bed, &input, 1, 10).await?;
-    let written = bed.read_all(&input, "read_committed").await.len() as i64;
     let copy = async |records: &Records, output: &Output| {
         for record in records {
             output.send(&copies, Record::from_parts(None, record.value())).await?;
         }
         Ok(())
     };
-    copier().run(copy, wait_until("all input", async || bed.committed(&input).await >= written)).await?;
-    let copied = bed.read_all(&copies, "read_committed").await.len() as i64;
-    assert_eq!(copied, bed.committed(&input).await - first_seen.unwrap());
+    copier().run(copy, wait_until("all input", async || bed.committed(&input).await == 23)).await?;
+    assert_eq!(bed.read_all(&copies, "read_committed").await.len(), 20);
     Ok(())
 }
 
@@ -75,28 +75,24 @@ async fn exactly_once_commits_past_markers_and_aborted_records(bed: Bed) -> Resu
     Ok(ExactlyOnce::new(&config, &input, [&input]).transactional_id(&input).retries(0).run(handler, passed).await?)
 }
 
-async fn a_processor_at_latest_has_committed_every_start_when_it_handles_a_record(bed: Bed) -> Result {
-    let (topic, handled) = (bed.topic("latest", 2).await, std::sync::Arc::new(Notify::new()));
-    let config = bed.config().set("auto.commit.interval.ms", 3_600_000);
-    let signal = handled.clone();
-    let handler = move |_| {
-        signal.notify_one();
-        pending()
+async fn a_processor_at_latest_has_committed_every_start_when_it_is_ready(bed: Bed) -> Result {
+    let topic = bed.topic("latest", 2).await;
+    write(&bed, &topic, 0, 3).await?;
+    let processor = Processor::new(&bed.config().set("auto.commit.interval.ms", 3_600_000), &topic, [&topic]);
+    let probe = processor.health_probe();
+    // It looks while the run goes on, since its end would commit, and a process that is killed does not.
+    let check = async {
+        wait_until("the processor to be ready", async || probe.health().is_ready()).await;
+        let starts = bed.admin().await.list_group_offsets(&topic).await.unwrap().all().unwrap();
+        assert_eq!(Vec::from_iter(starts.values().map(|start| start.offset())), [3, 0]);
     };
-    // The run goes on, since its end would commit, and a process that is killed does not.
-    let _run = tokio::spawn(Processor::new(&config, &topic, [&topic]).run(handler, pending::<()>()));
-    tokio::select! {
-        () = keep_writing(&bed, &topic) => {}
-        () = handled.notified() => {}
-    }
-    assert_eq!(bed.admin().await.list_group_offsets(&topic).await?.all()?.len(), 2);
-    Ok(())
+    Ok(processor.run(async |_| Ok(()), check).await?)
 }
 
 async fn a_processor_with_a_misspelt_topic_is_not_ready_and_says_why(bed: Bed) -> Result {
     let (config, topic) = (bed.config().set("allow.auto.create.topics", false), bed.unique("odrers"));
     let processor = Processor::new(&config, bed.unique("billing"), [&topic]);
-    let probe: HealthProbe = processor.health_probe();
+    let probe = processor.health_probe();
     let told = wait_until("the cause", async || {
         let health = probe.health();
         assert!(!health.is_ready());

@@ -9,11 +9,11 @@ use std::{
 use tokio::sync::oneshot;
 
 use super::{
+    commit_progress::CommitProgress,
     context::{Action, Context, Retry},
     coordinator::Coordinator,
     is_eviction,
     partitions::{Partition, Partitions, Position, Stage},
-    stalls::{OVERDUE_AFTER, Obstacle},
 };
 use crate::{
     consumer::events::ConsumerEvent,
@@ -29,9 +29,6 @@ const RENEW_AFTER: Duration = Duration::from_secs(3600);
 /// How long a coordinator may take to hear of a new topic. Every later commit and every handover waits meanwhile.
 const UNKNOWN_TOPIC_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Failures that are further apart than this do not add up to a stall.
-const FAILURE_LINGERS: Duration = Duration::from_secs(60);
-
 pub(in crate::consumer) type Offsets = BTreeMap<TopicPartition, OffsetAndMetadata>;
 
 pub(super) struct Commits {
@@ -43,16 +40,7 @@ pub(super) struct Commits {
     next_automatic: Instant,
     /// Whether a commit has failed since the last snapshot, which the next must make up for.
     has_failed: bool,
-    /// Since when the queue has been waiting for a reply that settles something.
-    waiting_since: Option<Instant>,
-    streak: Option<FailureStreak>,
-}
-
-/// Requests that have failed one after another.
-struct FailureStreak {
-    count: u32,
-    last: Error,
-    last_at: Instant,
+    pub(super) progress: CommitProgress,
 }
 
 struct Commit {
@@ -77,17 +65,8 @@ struct Commit {
 impl Commits {
     pub(super) fn new(cx: &Context) -> Self {
         let next_automatic = cx.now + cx.options.auto_commit_interval;
-        let (queue, retry) = Default::default();
-        Self {
-            queue,
-            sent_up_to: None,
-            last_number: 0,
-            retry,
-            next_automatic,
-            has_failed: false,
-            waiting_since: None,
-            streak: None,
-        }
+        let (queue, retry, progress) = Default::default();
+        Self { queue, sent_up_to: None, last_number: 0, retry, next_automatic, has_failed: false, progress }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -112,17 +91,6 @@ impl Commits {
 
     pub(super) fn includes(&self, name: &TopicPartition) -> bool {
         self.queue.iter().any(|commit| commit.offsets.contains_key(name))
-    }
-
-    /// What keeps commits from being stored.
-    pub(super) fn obstacle<'a>(&'a self, cx: &Context, coordinator: &'a Coordinator) -> Option<Obstacle<'a>> {
-        let is_overdue = self.waiting_since.is_some_and(|since| since + OVERDUE_AFTER <= cx.now);
-        let streak = self.streak.as_ref().filter(|streak| cx.now < streak.last_at + FAILURE_LINGERS);
-        if !is_overdue && streak.is_none_or(|streak| streak.count == 1) {
-            return None;
-        }
-        let failure = coordinator.search_failure().or(streak.map(|streak| &streak.last));
-        Some(failure.map_or(Obstacle::NoAnswer, Obstacle::Failure))
     }
 
     /// Commits the chosen offsets.
@@ -164,7 +132,7 @@ impl Commits {
             unknown_topic_since: None,
             waiter,
         });
-        self.waiting_since.get_or_insert(cx.now);
+        self.progress.queued(cx);
         cx.needs_step = true;
         self.queue.back_mut().expect("it was just pushed")
     }
@@ -253,7 +221,7 @@ impl Commits {
         }
     }
 
-    /// `member` is `None` while the member is between generations, when no commit may go out.
+    /// `member` is `None` while the member waits for its assignment, when no commit may go out.
     pub(super) fn step(
         &mut self,
         cx: &mut Context,
@@ -369,15 +337,8 @@ impl Commits {
         }
         // A missing topic is a stall of its own.
         match &failure {
-            Some(error) if !only_missing_topics => {
-                let earlier = self.streak.take().filter(|streak| cx.now < streak.last_at + FAILURE_LINGERS);
-                let count = earlier.map_or(1, |streak| streak.count.saturating_add(1));
-                self.streak = Some(FailureStreak { count, last: error.clone(), last_at: cx.now });
-            }
-            _ => {
-                self.streak = None;
-                self.waiting_since = Some(cx.now);
-            }
+            Some(error) if !only_missing_topics => self.progress.failed(cx, error),
+            _ => self.progress.start_afresh(cx),
         }
         self.finish_settled(cx);
         failure
@@ -392,7 +353,7 @@ impl Commits {
                 if !held {
                     commit.refusal.get_or_insert_with(|| stale(name, cause));
                     commit.may_be_stored |= commit.was_sent;
-                    self.streak = None;
+                    self.progress.start_afresh(cx);
                 }
                 held
             });
@@ -423,7 +384,7 @@ impl Commits {
             }
         }
         if self.queue.is_empty() {
-            self.waiting_since = None;
+            self.progress.queue_emptied();
         }
     }
 }

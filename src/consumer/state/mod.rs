@@ -6,6 +6,7 @@
 
 mod calls;
 mod classic;
+mod commit_progress;
 mod commits;
 mod context;
 mod coordinator;

@@ -156,7 +156,7 @@ fn obstacles<'a>(common: &'a Common, member: &'a Member, fetcher: &'a Fetcher) -
     if member.is_joining() && partitions.is_empty() {
         found.push((Subject::Rebalance, Obstacle::Rebalance));
     }
-    found.extend(commits.obstacle(cx, coordinator).map(|obstacle| (Subject::Commits, obstacle)));
+    found.extend(commits.progress.obstacle(cx, coordinator).map(|obstacle| (Subject::Commits, obstacle)));
     if subscription.ending || matches!(subscription.interest, Interest::Nothing) {
         return found;
     }

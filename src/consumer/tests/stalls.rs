@@ -26,12 +26,12 @@ async fn a_retry_that_lasts_is_a_warning_that_repeats_until_it_ends() {
         (always!(OffsetFetchRequest, UNSTABLE_OFFSET_COMMIT), &["UNSTABLE"]),
         (always!(MetadataRequest, LEADER_NOT_AVAILABLE), &[TOPIC, "LEADER"]),
         (always!(JoinGroupRequest, NOT_COORDINATOR), &[GROUP, "NOT_COORD"]),
-        (always!(SyncGroupRequest, UNKNOWN_MEMBER_ID), &[GROUP, "MEMBER_ID"]),
+        (always!(SyncGroupRequest, COORDINATOR_NOT_AVAILABLE), &[GROUP, "NOT_AVAILABLE"]),
         (always!(FindCoordinatorRequest, COORDINATOR_NOT_AVAILABLE), &[GROUP]),
         (always!(OffsetCommitRequest, REQUEST_TIMED_OUT), &[GROUP, "TIMED_OUT"]),
     ];
     for (fault, words) in faults {
-        let (cluster, warnings) = (cluster(1, 20, 1), Warnings::capture());
+        let (cluster, warnings) = (cluster(1, 3, 1), Warnings::capture());
         let (heal, words) = (fault(&cluster), [words, &["stalled"]].concat());
         let mut consumer = subscribed(member(&cluster, Kind::Eager).auto_commit(true));
         read_for(&mut consumer, 25 * SECOND).await;
@@ -44,7 +44,7 @@ async fn a_retry_that_lasts_is_a_warning_that_repeats_until_it_ends() {
         read_for(&mut consumer, MINUTE).await;
         let so_far = warnings.count(&[]);
         read_for(&mut consumer, 40 * SECOND).await;
-        assert_eq!((warnings.count(&[]), committed(&cluster, 19)), (so_far, Some(1)), "{words:?}");
+        assert_eq!((warnings.count(&[]), committed(&cluster, 2)), (so_far, Some(1)), "{words:?}");
         assert!(consumer.handle().stalls().is_empty());
         consumer.close().await.unwrap();
     }

@@ -30,9 +30,19 @@ impl Warnings {
 
     /// How many have all of these words.
     pub(super) fn count(&self, words: &[&str]) -> usize {
-        let text = String::from_utf8_lossy(&lock(&self.text.0)).into_owned();
-        println!("{text}");
-        text.lines().filter(|line| words.iter().all(|word| line.contains(word))).count()
+        self.text().lines().filter(|line| words.iter().all(|word| line.contains(word))).count()
+    }
+
+    fn text(&self) -> String {
+        String::from_utf8_lossy(&lock(&self.text.0)).into_owned()
+    }
+}
+
+impl Drop for Warnings {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("{}", self.text());
+        }
     }
 }
 

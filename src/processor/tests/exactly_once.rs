@@ -163,3 +163,21 @@ async fn offsets_of_a_topics_former_life_are_neither_committed_nor_sought_in_the
         assert!(copies(&cluster).ends_with("abcde"), "{}", copies(&cluster));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn transactions_of_offsets_alone_neither_use_up_nor_renew_the_handlers_retries() {
+    let cluster = cluster(2);
+    write(&cluster, 0, "a").await;
+    for _ in 0..3 {
+        cluster.on_next::<TxnOffsetCommitRequest>(Action::Fail(ErrorCode::ILLEGAL_GENERATION));
+    }
+    cluster.delay_replies(1, SECOND / 100).unwrap();
+    cluster.intercept::<FetchRequest>(|_| Action::DelayReply(3 * SECOND));
+    let (instance, calls) =
+        start(copier(&cluster, &config(&cluster), "one").retries(2), SECOND, |_| Err("never".into()));
+    for _ in 0..100 {
+        cluster.append_batch(&TopicPartition::new(TOPIC, 1), &crate::record::Batch::marker(7, 0, false, 0));
+        sleep(SECOND).await;
+    }
+    assert_eq!((instance.stop().await.unwrap_err().kind(), calls.len()), (ErrorKind::Application, 3));
+}
