@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 
 use super::{
     Lane, Metadata, NetworkClient, PerPartition,
@@ -39,11 +39,47 @@ impl NetworkClient {
         isolation: IsolationLevel,
         deadline: Instant,
     ) -> PerPartition<Option<OffsetAndTimestamp>> {
-        let settled = Mutex::new(PerPartition::new());
+        let metadata = match self.retry(deadline, ACTION, || self.look_up_topics_of(times.keys())).await {
+            Ok(metadata) => metadata,
+            Err(failure) => {
+                let failed =
+                    |partition: &TopicPartition| (partition.clone(), Err(failure.clone().with_partition(partition)));
+                return times.keys().map(failed).collect();
+            }
+        };
+        // Each leader's partitions are retried apart, so that a silent broker holds up only its own.
+        let mut shares = BTreeMap::<Option<i32>, BTreeMap<_, _>>::new();
+        for (partition, &time) in times {
+            shares.entry(metadata.leader(partition).ok()).or_default().insert(partition.clone(), time);
+        }
+        let look_ups = shares.values().map(|share| self.list_offsets_of_share(share, &metadata, isolation, deadline));
+        join_all(Vec::from_iter(look_ups)).await.into_iter().flatten().collect()
+    }
+
+    fn look_up_topics_of<'a>(
+        &self,
+        partitions: impl Iterator<Item = &'a TopicPartition>,
+    ) -> BoxFuture<'_, Result<Metadata>> {
+        let topics: BTreeSet<Arc<str>> = partitions.map(|partition| partition.topic.clone()).collect();
+        Box::pin(async move { self.look_up_topics(Some(&Vec::from_iter(topics))).await })
+    }
+
+    /// The first attempt goes by `first_metadata`, and each later one looks the leaders up again.
+    async fn list_offsets_of_share(
+        &self,
+        times: &BTreeMap<TopicPartition, i64>,
+        first_metadata: &Metadata,
+        isolation: IsolationLevel,
+        deadline: Instant,
+    ) -> PerPartition<Option<OffsetAndTimestamp>> {
+        let (settled, unused_metadata) = (Mutex::new(PerPartition::new()), Mutex::new(Some(first_metadata)));
         let open = || times.iter().filter(|(partition, _)| !lock(&settled).contains_key(partition));
         let attempt = || async {
-            let topics: BTreeSet<Arc<str>> = open().map(|(partition, _)| partition.topic.clone()).collect();
-            let metadata = &self.look_up_topics(Some(&Vec::from_iter(topics))).await?;
+            let unused = lock(&unused_metadata).take();
+            let metadata = match unused {
+                Some(metadata) => metadata,
+                None => &self.look_up_topics_of(open().map(|(partition, _)| partition)).await?,
+            };
             let mut by_leader = BTreeMap::<i32, BTreeMap<_, _>>::new();
             let mut last = Ok(());
             for (partition, &time) in open() {

@@ -282,3 +282,20 @@ async fn a_topic_that_comes_back_long_after_its_deletion_counts_as_new() {
         assert_eq!(offsets(&mut consumer).await, [0, 1], "{kind:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_leader_does_not_hold_up_the_retry_of_a_look_up_at_another() {
+    let cluster = cluster(2, 2, 3);
+    let mut has_failed = false;
+    cluster.intercept::<ListOffsetsRequest>(move |seen| match seen.node {
+        1 => Action::DropRequest,
+        _ if std::mem::replace(&mut has_failed, true) => Action::Pass,
+        _ => Action::Fail(ErrorCode::OFFSET_NOT_AVAILABLE),
+    });
+    let consumer = builder(&cluster).connect().await.unwrap();
+    let times = [0, 1].map(|number| (partition(number), crate::network::LATEST)).into();
+    let (isolation, deadline) = (consumer.shared.options.isolation, runtime::now() + 15 * SECOND);
+    let mut ends = consumer.shared.network.list_offsets(&times, isolation, deadline).await;
+    assert_eq!(ends.remove(&partition(0)).unwrap().unwrap_err().kind(), ErrorKind::Timeout);
+    assert_eq!(ends.remove(&partition(1)).unwrap().unwrap().map(|end| end.offset()), Some(3));
+}
