@@ -13,10 +13,7 @@ use std::{
 use bytes::Bytes;
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::{
-    Address, Context, closed, pipeline,
-    versions::{Versions, first_release},
-};
+use super::{Address, Context, closed, pipeline, versions::Versions};
 use crate::{
     error::{Error, ErrorKind, Result},
     metrics::Metric,
@@ -170,10 +167,9 @@ impl Connection {
         let peer = &self.link.peer;
         let mut status = lock(&self.link.status);
         *version = match &status.state {
-            ConnectionState::Ready(versions) => versions.best_within::<R>(&options.versions).ok_or_else(|| {
-                let release = first_release::<R>(*options.versions.start());
-                peer.error(ErrorKind::Unsupported, format_args!("this {} needs Kafka {release} or later", R::NAME))
-            })?,
+            ConnectionState::Ready(versions) => versions
+                .best_within::<R>(&options.versions)
+                .ok_or_else(|| peer.error(ErrorKind::Unsupported, versions.explain_lack::<R>(&options.versions)))?,
             ConnectionState::Connecting => return Err(peer.error(ErrorKind::Network, "not connected yet")),
             ConnectionState::Closed(cause) => return Err(cause.clone()),
         };

@@ -68,7 +68,7 @@ impl Versions {
 }
 
 /// The first release of Apache Kafka that offers `R` from `version` on, for the cases that this crate may need.
-pub(super) fn first_release<R: Request>(version: i16) -> &'static str {
+fn first_release<R: Request>(version: i16) -> &'static str {
     match (R::API_KEY, version) {
         (ConsumerGroupHeartbeatRequest::API_KEY | ConsumerGroupDescribeRequest::API_KEY, _) => "4.0",
         (DescribeTransactionsRequest::API_KEY, _) => "3.0",

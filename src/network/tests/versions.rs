@@ -62,6 +62,14 @@ async fn an_api_that_the_broker_lacks_names_the_release_that_has_it() {
     ping(&client, 1).await.unwrap();
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_call_of_an_old_api_that_the_broker_lacks_says_so() {
+    let cluster = Cluster::in_memory(1);
+    cluster.limit_version::<ListGroupsRequest>(-1);
+    let message = ping(&connected(&cluster.config()).await, 1).await.unwrap_err().to_string();
+    assert!(message.contains("does not offer ListGroups") && !message.contains("needs Kafka"), "{message}");
+}
+
 #[test]
 fn the_lack_of_an_old_api_is_not_blamed_on_the_release() {
     let lack = |offered: Option<(i16, i16)>, wanted| {
