@@ -22,6 +22,9 @@ use crate::{
 /// A frozen broker would hold a look-up for a whole request timeout, so after this long the next is asked as well.
 const ASK_NEXT_AFTER: Duration = Duration::from_secs(2);
 
+/// The same for a broker that has been failing. It is still asked, since the others may be stale.
+const ASK_NEXT_SOON: Duration = Duration::from_millis(100);
+
 /// How many known brokers are asked before the bootstrap list. In a large cluster that has moved, all would take minutes.
 const BROKERS_BEFORE_BOOTSTRAP: usize = 3;
 
@@ -156,7 +159,12 @@ impl Pool {
     ) -> Result<(i32, T)> {
         let (mut pending, mut tried) = (FuturesUnordered::new(), Vec::new());
         loop {
+            let mut patience = ASK_NEXT_AFTER;
             if let Some(node) = candidates.pop_front() {
+                let is_failing = |node: i32| lock(&self.nodes).is_failing(node);
+                if is_failing(node) && !candidates.iter().copied().all(is_failing) {
+                    patience = ASK_NEXT_SOON;
+                }
                 tried.push(node);
                 pending.push(ask(self.connection(node, Lane::Control)).map(move |outcome| (node, outcome)));
             }
@@ -180,7 +188,7 @@ impl Pool {
                     }
                     Err(error) => return Err(error),
                 },
-                () = runtime::sleep(ASK_NEXT_AFTER), if !candidates.is_empty() => {}
+                () = runtime::sleep(patience), if !candidates.is_empty() => {}
             }
         }
     }
@@ -249,6 +257,13 @@ impl Nodes {
         if self.distrusted.len() > MOST_DISTRUSTED {
             self.distrusted.pop_front();
         }
+    }
+
+    /// Whether a connection to the broker has failed and not answered since, or an earlier look-up has left it behind.
+    fn is_failing(&self, node: i32) -> bool {
+        let mut lanes = self.connections.iter().filter(|((other, _), _)| *other == node);
+        lanes.any(|(_, connection)| lock(&connection.link.status).trouble.is_some())
+            || (self.distrusted.contains(&node) && self.reluctance(node) > 1)
     }
 
     fn reluctance(&self, node: i32) -> u32 {

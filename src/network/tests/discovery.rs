@@ -218,3 +218,18 @@ async fn a_leader_that_no_broker_confirms_is_given_up() {
         assert_eq!(client.metadata().leader(&partition), Ok(1));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_broker_delays_one_refresh_and_not_each_that_comes_round_to_it() {
+    let cluster = Cluster::in_memory(2);
+    let (client, _) = tracking_orders(&cluster).await;
+    cluster.delay_replies(2, 3600 * SECOND).unwrap();
+    let mut slow = 0;
+    for _ in 0..10 {
+        runtime::sleep(2 * SECOND).await;
+        let start = runtime::now();
+        refreshed(&client).await;
+        slow += usize::from(runtime::now() > start + SECOND);
+    }
+    assert_eq!(slow, 1);
+}
