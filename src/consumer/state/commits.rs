@@ -40,6 +40,8 @@ pub(super) struct Commits {
     next_automatic: Instant,
     /// Whether a commit has failed since the last snapshot, which the next must make up for.
     has_failed: bool,
+    /// The partitions of requests that got no answer, and until when these may still land on top of later commits.
+    unanswered: BTreeMap<TopicPartition, Instant>,
     pub(super) progress: CommitProgress,
 }
 
@@ -66,7 +68,16 @@ impl Commits {
     pub(super) fn new(cx: &Context) -> Self {
         let next_automatic = cx.now + cx.options.auto_commit_interval;
         let (queue, retry, progress) = Default::default();
-        Self { queue, sent_up_to: None, last_number: 0, retry, next_automatic, has_failed: false, progress }
+        Self {
+            queue,
+            sent_up_to: None,
+            last_number: 0,
+            retry,
+            next_automatic,
+            has_failed: false,
+            unanswered: BTreeMap::new(),
+            progress,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -147,6 +158,7 @@ impl Commits {
         if std::mem::take(&mut self.has_failed) || self.queue.iter().any(|commit| commit.refusal.is_some()) {
             self.forget_failed_requests(partitions);
         }
+        self.doubt_stored_offsets(cx, partitions);
         // A loop of `commit_async` must neither pile commits up nor gather the same offsets over and over, so a
         // snapshot takes the place of one that nobody waits for. One in flight stays, to hear of a refusal.
         let is_spare = |last: &&Commit| last.is_snapshot && !last.is_awaited() && self.sent_up_to < Some(last.number);
@@ -183,6 +195,16 @@ impl Commits {
         }
     }
 
+    /// Has positions that did not move committed again, for as long as a late request may have put older ones back.
+    fn doubt_stored_offsets(&mut self, cx: &Context, partitions: &mut Partitions) {
+        self.unanswered.retain(|name, until| {
+            let Some(partition) = partitions.progress_mut(name) else { return false };
+            partition.stored_commit = None;
+            partitions.note_move(name);
+            cx.now < *until
+        });
+    }
+
     /// With automatic commits on, commits what is finished in partitions that the consumer is about to let go.
     pub(super) fn push_last(&mut self, cx: &mut Context, partitions: &mut Partitions, names: &[TopicPartition]) {
         if !cx.options.auto_commit {
@@ -191,6 +213,7 @@ impl Commits {
         if self.has_failed {
             self.forget_failed_requests(partitions);
         }
+        self.doubt_stored_offsets(cx, partitions);
         let (mut offsets, mut left_behind) = (Offsets::new(), Vec::new());
         for name in names {
             let Some(partition) = partitions.get(name) else { continue };
@@ -294,6 +317,9 @@ impl Commits {
                     None => return true,
                 };
                 commit.may_be_stored |= may_follow_a_write(&error);
+                if error.code().is_none() && error.may_have_been_written() {
+                    self.unanswered.insert(name.clone(), cx.now + cx.options.api_timeout);
+                }
                 let mut is_final = !may_pass(&error, member);
                 if is_unknown_topic(&error) {
                     cx.needs_metadata = true;

@@ -237,3 +237,22 @@ async fn a_commit_of_the_positions_is_stored_after_a_higher_one_was_refused() {
     consumer.commit_sync().await.unwrap();
     assert_eq!(committed(&cluster, 0), Some(5));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_that_lands_after_a_later_one_is_mended_though_the_position_stands_still() {
+    let cluster = cluster(1, 1, 1);
+    let mut consumer = subscribed(member(&cluster, Kind::Cooperative).set("request.timeout.ms", 1000));
+    offsets(&mut consumer).await;
+    let gate = Gate::new();
+    cluster.on_next::<OffsetCommitRequest>(Action::Hold(gate.clone()));
+    consumer.commit_sync().await.unwrap();
+    append(&cluster, 0, 1);
+    offsets(&mut consumer).await;
+    consumer.commit_sync().await.unwrap();
+
+    gate.release();
+    runtime::sleep(SECOND).await;
+    assert_eq!(committed(&cluster, 0), Some(1));
+    consumer.commit_sync().await.unwrap();
+    assert_eq!(committed(&cluster, 0), Some(2));
+}
