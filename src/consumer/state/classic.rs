@@ -124,6 +124,7 @@ impl Classic {
             let topics = Assignors::subscribed_topics(&reply.members)?;
             common.subscription.watch_group(topics.clone());
             self.round = Round::Lead { members: reply.members, topics };
+            self.plan_heartbeat(&common.cx, Duration::MAX);
         } else if !std::mem::take(&mut self.assigned_from).is_empty() {
             common.subscription.watch_group(BTreeSet::new());
         }
@@ -287,7 +288,9 @@ impl Protocol for Classic {
             Round::Lead { .. } if common.subscription.is_fresh() => self.sync_request(&common.cx).map(Some),
             Round::Sync => self.sync_request(&common.cx).map(Some),
             Round::Done => Ok(self.heartbeat_request(&mut common.cx).or_else(|| self.describe_request(&common.cx))),
-            Round::Join | Round::Lead { .. } => Ok(None),
+            // The coordinator holds no request of the leader's now, so its session runs while it waits for metadata.
+            Round::Lead { .. } => Ok(self.heartbeat_request(&mut common.cx)),
+            Round::Join => Ok(None),
         }
     }
 

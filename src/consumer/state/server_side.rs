@@ -78,7 +78,13 @@ impl ServerSide {
                 None => cx.needs_metadata = true,
             }
         }
-        let target: BTreeSet<_> = assigned.iter().filter_map(|key| self.named.get(key)).cloned().collect();
+        let mut target = BTreeSet::new();
+        for key in assigned {
+            // A recreated topic has a new id, under which the coordinator may have given the partition to another.
+            let is_current =
+                |name: &&TopicPartition| [key.0, Uuid::default()].contains(&cx.metadata.topic_id(name.topic()));
+            target.extend(self.named.get(key).filter(is_current).cloned());
+        }
         if is_news || target != *common.handover.target() {
             common.handover.assign(cx, target);
             cx.needs_step = true;

@@ -436,3 +436,34 @@ async fn a_static_member_does_not_take_a_leader_with_a_longer_id_for_itself() {
         assert_eq!((follower.assignment().len(), cluster.seen::<DescribeGroupsRequest>().len()), (1, 0));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_recreated_topic_is_not_read_before_the_coordinator_assigns_its_new_id() {
+    let cluster = cluster(1, 1, 1);
+    let mut consumer = subscribed(member(&cluster, Kind::ServerSide));
+    offsets(&mut consumer).await;
+    let gate = Gate::new();
+    cluster.on_next::<ConsumerGroupHeartbeatRequest>(Action::Hold(gate.clone()));
+    gate.reached().await;
+    cluster.delete_topic(TOPIC);
+    cluster.create_topic(TOPIC, 1).unwrap();
+    append(&cluster, 0, 2);
+    assert_eq!(read_for(&mut consumer, 5 * SECOND).await, []);
+    gate.release();
+    assert_eq!(offsets(&mut consumer).await, [0, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_leader_keeps_its_session_while_it_waits_for_metadata() {
+    let cluster = cluster(1, 1, 1);
+    let slow = cluster.clone();
+    cluster.intercept::<JoinGroupRequest>(move |seen| {
+        if !seen.request.member_id.is_empty() {
+            slow.on_next::<MetadataRequest>(Action::Delay(15 * SECOND));
+        }
+        Action::Pass
+    });
+    let mut consumer = subscribed(member(&cluster, Kind::Eager).set("session.timeout.ms", 10_000));
+    assert_eq!(offsets(&mut consumer).await, [0]);
+    assert_eq!(cluster.seen::<JoinGroupRequest>().len(), 2, "one for the member id, and one to join");
+}
