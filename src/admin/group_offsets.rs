@@ -149,7 +149,12 @@ impl Call<'_> {
             ResetTo::Latest => return at(LATEST).await.try_map(boundary),
             ResetTo::Offset(offset) => Outcomes(partitions.iter().map(|key| (key.clone(), Ok(offset))).collect()),
             ResetTo::Timestamp(time) => {
-                at(time.max(0)).await.try_map(|_, found| Ok(found.map_or(i64::MAX, |found| found.offset)))
+                // The end comes first. Asked for afterwards, it would lie past records that the time did not find yet.
+                let ends = at(LATEST).await.try_map(boundary);
+                return at(time.max(0)).await.try_map(|key, found| match found {
+                    Some(found) => Ok(found.offset),
+                    None => ends.0[key].clone(),
+                });
             }
             ResetTo::ShiftBy(shift) => {
                 let committed = self.group_offsets(group).await;

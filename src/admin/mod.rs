@@ -75,7 +75,7 @@ impl AdminBuilder {
 
     /// The deadline of each call, with all its retries: `default.api.timeout.ms`.
     pub fn timeout(self, timeout: Duration) -> Self {
-        self.set(keys::DEFAULT_API_TIMEOUT_MS.name(), timeout.as_millis().min(i32::MAX as u128))
+        self.set(keys::DEFAULT_API_TIMEOUT_MS.name(), timeout.as_millis())
     }
 
     /// Makes the client and waits for the cluster's first answer, so that a wrong address or password shows here.

@@ -243,3 +243,20 @@ fn every_call_can_be_spawned() {
         spawnable(admin.lag("g"));
     };
 }
+
+#[tokio::test(start_paused = true)]
+async fn records_that_arrive_while_a_reset_by_time_finds_nothing_are_not_skipped() {
+    let (cluster, admin) = start().await;
+    cluster.create_topic("t", 1).unwrap();
+    let partition = TopicPartition::new("t", 0);
+    let (writer, written) = (cluster.clone(), partition.clone());
+    cluster.intercept::<ListOffsetsRequest>(move |seen| {
+        let (writer, written) = (writer.clone(), written.clone());
+        match seen.request.topics[0].partitions[0].timestamp {
+            0.. => Action::edit(move |_| _ = writer.append(&written, ["late"])),
+            _ => Action::Pass,
+        }
+    });
+    let reset = admin.reset_group_offsets("g", [&partition], super::ResetTo::Timestamp(1)).await;
+    assert_eq!((reset.only().unwrap(), cluster.records(&partition).len()), (0, 1));
+}
