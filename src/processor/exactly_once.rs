@@ -189,7 +189,7 @@ impl Clients {
                     cause.context(format_args!("giving up after {} aborted transactions", u64::from(*aborts) + 1))
                 );
             }
-            tracing::warn!(%cause, "the transaction was aborted, and its input will be read again");
+            tracing::warn!(cause = %format_args!("{cause:#}"), "the transaction was aborted, and its input will be read again");
             self.rewind(&records)?;
             self.back_off(*aborts).await;
             *aborts += 1;

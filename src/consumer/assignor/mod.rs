@@ -139,7 +139,7 @@ impl Assignors {
     pub(crate) fn forget(&mut self) {
         for offer in &mut self.0 {
             if let Err(error) = offer.call(|assignor| assignor.on_partitions_lost()) {
-                tracing::error!(%error, "an assignor could not be told that the partitions are lost");
+                tracing::error!(error = %format_args!("{error:#}"), "an assignor could not be told that the partitions are lost");
             }
         }
     }
