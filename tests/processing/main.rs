@@ -82,7 +82,7 @@ async fn past_the_drain_deadline_only_the_reported_records_repeat() -> Result {
     under_protocols(Protocol::Consumer, async |bed, protocol| {
         let mut run = Run::start(bed, protocol, 2, Duration::from_secs(5)).await?;
         run.add_members(1).await;
-        run.members[0].hold_up("stick").await;
+        run.members[0].hold_up("stick-two").await;
         wait_until("both partitions to stick", async || run.members[0].said("held").len() == 2).await;
         run.spawn();
         run.members[1].works(1).await;

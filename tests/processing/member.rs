@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `stall MS` | Every handler waits until that much time has passed, as if the database were down. |
 //! | `stick` | The next call for each partition never returns. |
+//! | `stick-two` | The same, once calls of two partitions run together. Alone, one could fill the cap and keep the other out. |
 //! | `free` | Those calls return after all. |
 
 use std::{
@@ -78,6 +79,7 @@ struct Orders {
     stall_until: Option<Instant>,
     /// While calls are to stick: the partitions in which one has.
     stuck: Option<BTreeSet<i32>>,
+    needs_two: bool,
 }
 
 static ORDERS: LazyLock<Mutex<Orders>> = LazyLock::new(Mutex::default);
@@ -106,7 +108,10 @@ async fn take_orders() {
         let mut orders = ORDERS.lock().unwrap();
         match line.split_once(' ') {
             Some((_, ms)) => orders.stall_until = Some(Instant::now() + Duration::from_millis(ms.parse().unwrap())),
-            None => orders.stuck = (line == "stick").then(BTreeSet::new),
+            None => {
+                orders.stuck = line.starts_with("stick").then(BTreeSet::new);
+                orders.needs_two = line == "stick-two";
+            }
         }
     }
 }
@@ -114,6 +119,13 @@ async fn take_orders() {
 async fn obey(partition: i32, offset: i64) {
     let stall_until = ORDERS.lock().unwrap().stall_until.filter(|&until| until > Instant::now());
     let sticks = ORDERS.lock().unwrap().stuck.as_mut().is_some_and(|stuck| stuck.insert(partition));
+    if sticks && ORDERS.lock().unwrap().needs_two {
+        sleep(10 * HANDLER_TIME).await;
+        if let Some(stuck) = ORDERS.lock().unwrap().stuck.as_mut().filter(|stuck| stuck.len() < 2) {
+            stuck.remove(&partition);
+            return;
+        }
+    }
     if stall_until.is_some() || sticks {
         println!("held {partition} {offset}");
     }
