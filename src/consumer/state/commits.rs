@@ -237,6 +237,13 @@ impl Commits {
         }
     }
 
+    /// Leaves the positions in a recreated topic's former life out, as it does those in a deleted topic. `names` are sorted.
+    pub(super) fn drop_positions(&mut self, names: &[TopicPartition]) {
+        for commit in self.queue.iter_mut().filter(|commit| !commit.is_chosen && !names.is_empty()) {
+            commit.offsets.retain(|name, _| names.binary_search(name).is_err());
+        }
+    }
+
     /// Lets the queued commits of these partitions outlive their assignment. Outside a group nobody else takes them over.
     pub(super) fn untie(&mut self, names: &[TopicPartition]) {
         for (name, offset) in self.queue.iter_mut().flat_map(|commit| &mut commit.offsets) {
@@ -294,7 +301,7 @@ impl Commits {
         for commit in &mut self.queue {
             if commit.number > sent_up_to {
                 commit.offsets.retain(|name, offset| {
-                    let is_repeat = commit.is_snapshot && stored.get(name) == Some(&offset.offset);
+                    let is_repeat = commit.is_snapshot && stored.get(name) == Some(&Position::from(&*offset));
                     if is_repeat {
                         commit.may_be_stored = true;
                     } else {
@@ -309,7 +316,7 @@ impl Commits {
                     reply.as_ref().map_or_else(|error| Some(Err(error.clone())), |rows| rows.get(name).cloned());
                 let error = match outcome {
                     Some(Ok(())) => {
-                        stored.insert(name.clone(), offset.offset);
+                        stored.insert(name.clone(), Position::from(&*offset));
                         commit.may_be_stored = true;
                         return false;
                     }
@@ -456,8 +463,9 @@ fn may_follow_a_write(error: &Error) -> bool {
 /// What is finished in the partition, unless it is known to be stored. It never goes back behind a commit of the
 /// application's own choice.
 pub(super) fn finished(cx: &Context, partition: &Partition, polls: u64) -> Option<OffsetAndMetadata> {
-    let Position { offset, epoch } = partition.finished(polls).filter(|_| partition.stage != Stage::Released)?;
-    let stored = partition.stored_commit.is_some_and(|(stored, at)| stored == offset && cx.now < at + RENEW_AFTER);
+    let position = partition.finished(polls).filter(|_| partition.stage != Stage::Released)?;
+    let Position { offset, epoch } = position;
+    let stored = partition.stored_commit.is_some_and(|(stored, at)| stored == position && cx.now < at + RENEW_AFTER);
     let offset = OffsetAndMetadata { assignment: Some(partition.tag.assignment), ..offset.into() };
     (!stored && partition.requested_commit <= Some(offset.offset)).then(|| offset.with_leader_epoch(epoch))
 }

@@ -150,7 +150,7 @@ impl State {
             cx.metadata = metadata;
             subscription.see_metadata(cx);
             missing::see_metadata(cx, subscription, partitions);
-            partitions.see_metadata(cx);
+            commits.drop_positions(&partitions.see_metadata(cx));
             commits.refuse_stale(cx, partitions, None);
         }
     }

@@ -19,7 +19,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     network::Metadata,
     protocol::Uuid,
-    types::TopicPartition,
+    types::{OffsetAndMetadata, TopicPartition},
 };
 
 /// The next offset to hand out, and the leader epoch of the record before it.
@@ -27,6 +27,12 @@ use crate::{
 pub(in crate::consumer) struct Position {
     pub(in crate::consumer) offset: i64,
     pub(in crate::consumer) epoch: Option<i32>,
+}
+
+impl From<&OffsetAndMetadata> for Position {
+    fn from(next: &OffsetAndMetadata) -> Self {
+        Self { offset: next.offset, epoch: next.leader_epoch }
+    }
 }
 
 /// Where reading goes on, or how to find that out.
@@ -105,8 +111,8 @@ pub(super) struct Partition {
     pub(super) ledger: Option<Arc<Ledger>>,
     /// The offset of the last commit asked for since the position last jumped.
     pub(super) requested_commit: Option<i64>,
-    /// The offset that the broker is known to hold, and since when.
-    pub(super) stored_commit: Option<(i64, Instant)>,
+    /// What the broker is known to hold, and since when. After a truncation the same offset comes in another epoch.
+    pub(super) stored_commit: Option<(Position, Instant)>,
 }
 
 /// Polls, fetches and commits come far more often than anything else, so none may cost a walk over all partitions.
@@ -301,7 +307,8 @@ impl Partitions {
         }
     }
 
-    pub(super) fn see_metadata(&mut self, cx: &mut Context) {
+    /// Returns the partitions whose topic was recreated.
+    pub(super) fn see_metadata(&mut self, cx: &mut Context) -> Vec<TopicPartition> {
         let metadata = cx.metadata.clone();
         let mut recreated = Vec::new();
         for (name, partition) in self.iter_mut() {
@@ -335,11 +342,12 @@ impl Partitions {
             cx.emit(ConsumerEvent::TopicRecreated { topic: topic.into() });
         }
         // As a new assignment, so that acks and commits of the old topic's records change nothing.
-        for (name, stage, paused, start) in recreated {
-            let partition = self.add(name, stage, &metadata);
+        for &(ref name, stage, paused, start) in &recreated {
+            let partition = self.add(name.clone(), stage, &metadata);
             partition.jump(start);
             partition.paused = paused;
         }
+        recreated.into_iter().map(|(name, ..)| name).collect()
     }
 
     /// Tells of new drops at once, even while the application is away from `poll`.

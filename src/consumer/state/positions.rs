@@ -133,8 +133,8 @@ pub(super) fn take_committed(
     let reply = reply.unwrap_or_else(|error| tags.keys().map(|name| (name.clone(), Err(error.clone()))).collect());
     take(cx, partitions, tags, reply, |cx, _, partition, committed| match committed {
         Some(committed) => {
-            partition.jump(Start::At(Position { offset: committed.offset, epoch: committed.leader_epoch }));
-            partition.stored_commit = Some((committed.offset, cx.now));
+            partition.jump(Start::At(Position::from(&committed)));
+            partition.stored_commit = Some((Position::from(&committed), cx.now));
         }
         None => partition.start = Start::Reset { from: None, recreated: false },
     });

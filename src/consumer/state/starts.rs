@@ -43,7 +43,7 @@ impl Starts {
                 continue;
             }
             let start = partition.position();
-            if start.zip(partition.stored_commit).is_some_and(|(start, (stored, _))| start.offset == stored) {
+            if start.zip(partition.stored_commit).is_some_and(|(start, (stored, _))| start.offset == stored.offset) {
                 partition.has_unsaved_start = false;
                 continue;
             }

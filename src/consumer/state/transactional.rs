@@ -17,7 +17,7 @@ impl State {
         for (name, partition) in partitions.iter() {
             if partition.stage == Stage::Active
                 && let Some(offset) = finished(cx, partition, partitions.polls)
-                && partition.stored_commit.is_none_or(|(stored, _)| stored != offset.offset)
+                && partition.stored_commit.is_none_or(|(stored, _)| stored.offset != offset.offset)
                 && !cx.missing_topics.is_missing(name.topic())
             {
                 offsets.insert(name.clone(), offset);
@@ -31,7 +31,7 @@ impl State {
         for (name, offset) in offsets {
             let partition = partitions.progress_mut(name);
             let Some(partition) = partition.filter(|it| Some(it.tag.assignment) == offset.assignment) else { continue };
-            partition.stored_commit = Some((offset.offset, cx.now));
+            partition.stored_commit = Some((offset.into(), cx.now));
             if partition.has_unsaved_start {
                 partitions.disturb();
                 cx.needs_step = true;

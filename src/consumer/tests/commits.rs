@@ -256,3 +256,27 @@ async fn a_commit_that_lands_after_a_later_one_is_mended_though_the_position_sta
     consumer.commit_sync().await.unwrap();
     assert_eq!(committed(&cluster, 0), Some(2));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_offset_that_comes_again_after_a_truncation_is_committed_in_its_new_epoch() {
+    let cluster = cluster(1, 1, 1);
+    let mut consumer = subscribed(member(&cluster, Kind::Cooperative));
+    offsets(&mut consumer).await;
+    consumer.commit_sync().await.unwrap();
+    cluster.truncate(&partition(0), 0);
+    append(&cluster, 0, 1);
+    assert_eq!(offsets(&mut consumer).await, [0]);
+    consumer.commit_sync().await.unwrap();
+    assert_eq!(cluster.committed(GROUP, &partition(0)).unwrap().leader_epoch(), Some(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_of_positions_leaves_out_a_topic_that_was_recreated() {
+    let cluster = cluster(1, 1, 1);
+    let mut consumer = subscribed(member(&cluster, Kind::Cooperative));
+    offsets(&mut consumer).await;
+    cluster.delete_topic(TOPIC);
+    cluster.create_topic(TOPIC, 1).unwrap();
+    consumer.commit_sync().await.unwrap();
+    assert_eq!(committed(&cluster, 0), None);
+}
