@@ -33,7 +33,10 @@ impl NetworkClient {
             self.pool.distrust(node);
         }
         let (informant, coordinator) = self.ask_for_coordinator(kind, key).await?;
-        *lock(last_informant) = Some(informant);
+        // No other broker was to be had, perhaps because the others were down at the last refresh.
+        if lock(last_informant).replace(informant) == Some(informant) && informant >= 0 {
+            self.refresh_metadata();
+        }
         coordinator
     }
 
