@@ -79,6 +79,11 @@ fn is_a_promise(line: &str) -> bool {
 }
 
 fn lost_lines<'a>(before: &'a str, now: &str) -> Vec<&'a str> {
-    let kept = BTreeSet::from_iter(now.lines());
-    before.lines().filter(|line| !kept.contains(line)).collect()
+    let kept = BTreeSet::from_iter(now.lines().map(without_private_tuple));
+    before.lines().filter(|line| !kept.contains(without_private_tuple(line))).collect()
+}
+
+/// No program can tell `struct S(_)` from a struct whose private fields have names.
+fn without_private_tuple(line: &str) -> &str {
+    line.strip_suffix("(_)").filter(|_| line.starts_with("pub struct ")).unwrap_or(line)
 }
