@@ -64,10 +64,6 @@ async fn watch_commits(bed: &Bed, goes_on: &Cell<bool>) -> Vec<(Duration, Event)
         let offsets = admin.list_group_offsets(group).await.and_then(|it| it.all()).unwrap_or_default();
         for (partition, next) in offsets.iter().filter(|(partition, _)| partition.topic() == INPUT) {
             let (group, partition, offset) = (group.to_owned(), client::plain(partition), next.offset());
-            events.push((
-                client::now(),
-                Event::CommitSent { group: group.clone(), partition: partition.clone(), offset },
-            ));
             events.push((client::now(), Event::CommitStored { group, partition, offset }));
         }
         tokio::time::sleep(Duration::from_millis(250)).await;

@@ -7,6 +7,7 @@ use support::history::Event;
 use super::{
     GROUP,
     hindrances::ClientId,
+    plan::Start,
     world::{API_TIMEOUT, World, plain},
 };
 use crate::{
@@ -42,7 +43,7 @@ pub(super) struct Promise {
 pub(super) fn watch(world: &World) {
     let observer = world.clone();
     let observe = move |group: &str, partition: &TopicPartition, next: &OffsetAndMetadata| {
-        if group == GROUP {
+        if group == GROUP && observer.plan.inputs().contains(&partition.topic()) {
             observer.note(Event::CommitStored {
                 group: group.into(),
                 partition: plain(partition),
@@ -55,6 +56,10 @@ pub(super) fn watch(world: &World) {
 
     let world = world.clone();
     world.cluster.clone().intercept::<OffsetCommitRequest>(move |seen| {
+        // A member that does not know of its eviction may find a later start than the group's, and is refused.
+        if world.plan.start != Start::Earliest && world.is_hindered(&ClientId::parse(&seen.client_id)) {
+            return Action::Pass;
+        }
         for topic in seen.request.topics.iter().filter(|_| seen.request.group_id == GROUP) {
             for row in &topic.partitions {
                 let found =

@@ -97,6 +97,7 @@ pub(super) fn settings(world: &World, process: &Process) -> Config {
         .set("max.partition.fetch.bytes", dice.pick(&[100, 700, 1 << 20]))
         .set("fetch.buffer.bytes", dice.pick(&[2000, 1 << 20]));
     let config = if plan.start == Start::Earliest { config.set("auto.offset.reset", "earliest") } else { config };
+    let config = if plan.needs_routine_refreshes() { config } else { config.set("metadata.max.age.ms", 300_000) };
     match plan.protocol {
         Protocol::Consumer(assignor) => config.set("group.protocol", "consumer").set("group.remote.assignor", assignor),
         Protocol::Classic(assignor) => (config.set("partition.assignment.strategy", assignor))

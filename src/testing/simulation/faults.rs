@@ -93,6 +93,9 @@ impl Fault {
         if matches!(plan.ordeal, Some(Ordeal::CutOffBroker | Ordeal::StaleBroker)) {
             possible.retain(|&fault| fault != Growth);
         }
+        if plan.ordeal == Some(Ordeal::RecreatedTopic) {
+            possible.retain(|fault| !matches!(fault, Growth | StaleMetadata));
+        }
         possible
     }
 }

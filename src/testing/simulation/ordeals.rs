@@ -10,7 +10,7 @@ use super::{
     consumers::{self, Protocol, Readers},
     dice::Dice,
     hindrances::Reach,
-    plan::Plan,
+    plan::{Plan, Start},
     process::{Process, supervise},
     producers,
     world::{Stage, World},
@@ -29,6 +29,8 @@ const STALL: Duration = Duration::from_secs(12);
 pub(super) enum Ordeal {
     /// One of the group's two topics is deleted for good, and sends to it go on.
     DeletedTopic,
+    /// One of them is recreated and then changes hands, among members that seldom refresh their metadata.
+    RecreatedTopic,
     /// One of them has no leaders.
     LeaderlessTopic,
     /// One of them is on a broker that takes connections and never answers.
@@ -47,11 +49,12 @@ impl Ordeal {
     pub fn choose(dice: &Dice, plan: &Plan) -> Option<Self> {
         use Ordeal::*;
 
-        let all = [DeletedTopic, LeaderlessTopic, SilentBroker, CutOffBroker, StaleBroker, AbsentMember, QuietSpell];
-        let ordeal = dice.pick(&all);
+        let of_topics = [DeletedTopic, RecreatedTopic, LeaderlessTopic, SilentBroker];
+        let ordeal = dice.pick(&[of_topics, [CutOffBroker, StaleBroker, AbsentMember, QuietSpell]].concat());
         // Only leader epochs tell a stale broker from a current one, and Kafka 2.1's cannot be trusted.
         let has_epochs = plan.release > Release::V2_1;
         let is_possible = match ordeal {
+            RecreatedTopic => plan.release == Release::V4_4 && plan.start == Start::Earliest && !plan.patterns,
             SilentBroker => plan.nodes > 1,
             CutOffBroker => plan.nodes > 1 && has_epochs,
             StaleBroker => plan.nodes > 2 && has_epochs,
@@ -62,7 +65,7 @@ impl Ordeal {
     }
 
     pub fn strikes_one_topic(self) -> bool {
-        matches!(self, Self::DeletedTopic | Self::LeaderlessTopic | Self::SilentBroker)
+        matches!(self, Self::DeletedTopic | Self::RecreatedTopic | Self::LeaderlessTopic | Self::SilentBroker)
     }
 
     /// Breaks the thing, watches the clients, and mends it.
@@ -81,6 +84,16 @@ impl Ordeal {
             Self::DeletedTopic => {
                 world.delete_topic(SICK);
                 watch_sick_topic(world).await;
+            }
+            Self::RecreatedTopic => {
+                // Members that hold none of it have no fetch to fail, and so learn nothing.
+                world.delete_topic(SICK);
+                cluster.create_topic(SICK, 1).unwrap();
+                world.append(&TopicPartition::new(SICK, 0), 3);
+                for name in (0..world.plan.members).map(consumers::name) {
+                    runtime::sleep(Duration::from_secs(4)).await;
+                    restart(world, &name);
+                }
             }
             Self::LeaderlessTopic => {
                 sick.iter().for_each(|partition| cluster.set_leader(partition, None));
@@ -140,7 +153,11 @@ fn client_names(world: &World) -> Vec<String> {
 }
 
 fn restart_a_client(world: &World) {
-    world.client(&world.dice.pick(&client_names(world)), |notes| notes.restarted_process = notes.process);
+    restart(world, &world.dice.pick(&client_names(world)));
+}
+
+fn restart(world: &World, name: &str) {
+    world.client(name, |notes| notes.restarted_process = notes.process);
 }
 
 async fn watch_sick_topic(world: &World) {

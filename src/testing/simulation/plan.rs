@@ -61,12 +61,24 @@ impl Plan {
             ordeal: None,
         };
         plan.ordeal = Ordeal::choose(dice, &plan);
+        if plan.ordeal == Some(Ordeal::RecreatedTopic) {
+            plan.members = 3;
+        }
         plan.faults = Fault::choose(dice, &plan);
         plan
     }
 
     pub fn has_transactions(&self) -> bool {
         self.readers == Readers::ExactlyOnce || self.writers.iter().any(|writer| writer.is_transactional())
+    }
+
+    /// Whether anything happens that a consumer can learn of only by a routine refresh of its metadata.
+    pub fn needs_routine_refreshes(&self) -> bool {
+        let has = |fault| self.faults.contains(&fault);
+        self.patterns
+            || self.ordeal.is_some_and(|ordeal| ordeal != Ordeal::RecreatedTopic)
+            || has(Fault::Growth)
+            || has(Fault::StaleMetadata)
     }
 
     pub fn has_sick_topic(&self) -> bool {

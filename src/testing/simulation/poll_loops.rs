@@ -67,7 +67,9 @@ pub(super) async fn run(world: &World, process: &Process, config: &Config) -> Re
     let mut poll_loop = PollLoop { application, consumer, workers: Vec::new() };
     while !process.must_stop(Stage::Over) {
         match poll_loop.turn().await {
-            Err(error) if error.kind() == ErrorKind::Application && style == Readers::Acks => poll_loop.redo(error)?,
+            Err(error) if error.kind() == ErrorKind::Application && style == Readers::Acks => {
+                poll_loop.redo(error).await?
+            }
             // The commit before a handover.
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotAssigned | ErrorKind::Timeout) && process.is_hindered() =>
@@ -146,8 +148,10 @@ impl PollLoop {
     }
 
     /// Does as the error of a dropped ack says.
-    fn redo(&mut self, error: Error) -> Result<()> {
+    async fn redo(&mut self, error: Error) -> Result<()> {
         let (Some(partition), Some(offset)) = (error.partition(), error.offset()) else { return Err(error) };
+        // Other workers drop theirs meanwhile.
+        runtime::sleep(self.application.world.dice.millis(0..8)).await;
         self.seek(partition, offset);
         Ok(())
     }

@@ -87,7 +87,8 @@ impl<'a> Writing<'a> {
     async fn start(world: &'a World, process: &'a Process, kind: Writer, checkpoint: &'a Checkpoint) -> Result<Self> {
         let dice = &world.dice;
         let delivery_timeout = Duration::from_millis(dice.pick(&[1200, 3000, 20_000]));
-        let buffer_memory = dice.pick(&[8 << 10, 1 << 20]);
+        // The quarter that is kept for healthy partitions must outlast one batch of each sick one.
+        let buffer_memory = dice.pick(&[if world.plan.has_sick_topic() { 16 << 10 } else { 8 << 10 }, 1 << 20]);
         let codecs = Compression::ALL.into_iter().filter(|&codec| crate::record::Compressor::new(codec, None).is_ok());
         let mut builder = Producer::builder(&process.config)
             .delivery_timeout(delivery_timeout)

@@ -14,11 +14,12 @@ use std::{
 use support::history::{Event, Log, Partition};
 
 use super::{
-    GROUP, INPUT, OUTPUT,
+    GROUP, INPUT, OUTPUT, SICK,
     commits::Commits,
     dice::Dice,
     faults::Fault,
     hindrances::{ClientId, Hindrances, Reach},
+    ordeals::Ordeal,
     plan::Plan,
     story::Warnings,
 };
@@ -105,7 +106,8 @@ impl World {
             settings.first_producer_epoch = dice.pick(&[0, 0, 0, i16::MAX - 3]);
         });
         for topic in plan.inputs() {
-            cluster.create_topic(topic, dice.roll(1..5) as i32).unwrap();
+            let is_single = *topic == SICK && plan.ordeal == Some(Ordeal::RecreatedTopic);
+            cluster.create_topic(topic, if is_single { 1 } else { dice.roll(1..5) as i32 }).unwrap();
         }
         cluster.create_topic(OUTPUT, 2).unwrap();
         cluster.set_topic_config(INPUT, "max.message.bytes", if plan.splits { 400 } else { 1 << 20 });

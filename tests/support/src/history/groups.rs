@@ -66,6 +66,12 @@ impl<'a> Check<'a> {
         self.work.entry((group, partition)).or_default()
     }
 
+    fn check_commit(&mut self, at: Duration, group: &'a str, partition: &'a Partition, offset: i64) {
+        let (versions, start) = (self.logs.versions(partition), self.history.start(partition));
+        let is_safe = self.work(group, partition).has_finished(start..offset, versions);
+        demand!(self.violations, is_safe, "early commit: {group} committed {partition:?} {offset} at {at:.3?}");
+    }
+
     fn take(&mut self, at: Duration, event: &'a Event) {
         let history = self.history;
         match *event {
@@ -102,10 +108,16 @@ impl<'a> Check<'a> {
                     work.forgive(consumer);
                 }
             }
-            // Under KIP-848 a recreated topic's partitions are others, and are given out at once.
-            Event::RecordsLost { ref partition, from: 0, .. } => {
+            Event::RecordsLost { ref partition, from, .. } => {
                 for (_, work) in self.work.iter_mut().filter(|(key, _)| key.1 == partition) {
-                    work.owners.clear();
+                    // Under KIP-848 a recreated topic's partitions are others, and are given out at once.
+                    if from == 0 {
+                        work.owners.clear();
+                    }
+                    // A member that was evicted may give the partition up for this, and never hear that it had lost it.
+                    let mut consumers = Vec::from_iter(work.uncommitted.keys().copied());
+                    consumers.retain(|&consumer| history.is_hindered(consumer, at));
+                    consumers.into_iter().for_each(|consumer| work.forgive(consumer));
                 }
             }
             Event::Rewound { ref group, ref partition, to } => {
@@ -121,12 +133,9 @@ impl<'a> Check<'a> {
             Event::Finished { ref group, ref partition, offset, value } => {
                 self.work(group, partition).finished.entry((offset, value)).or_default().push(at);
             }
-            Event::CommitSent { ref group, ref partition, offset } => {
-                let (versions, start) = (self.logs.versions(partition), history.start(partition));
-                let is_safe = self.work(group, partition).has_finished(start..offset, versions);
-                demand!(self.violations, is_safe, "early commit: {group} committed {partition:?} {offset} at {at:.3?}");
-            }
+            Event::CommitSent { ref group, ref partition, offset } => self.check_commit(at, group, partition, offset),
             Event::CommitStored { ref group, ref partition, offset } => {
+                self.check_commit(at, group, partition, offset);
                 self.work(group, partition).store(offset, |consumer| history.is_hindered(consumer, at));
             }
             _ => {}
