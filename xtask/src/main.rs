@@ -133,7 +133,7 @@ fn main() -> Result<()> {
 
 fn optimised_test(arguments: &[&str]) -> process::Command {
     let mut test = cargo();
-    test.args(["test", "--release", "--config", "profile.release.package.ottla.overflow-checks=true"]).args(arguments);
+    test.args(["test", "--profile", "simulation", "--package", "ottla"]).args(arguments);
     test
 }
 

@@ -127,7 +127,8 @@ impl ScratchTree {
 
     fn cargo_test(&self) -> Command {
         let mut cargo = cargo();
-        cargo.args(["test", "--locked", "--package", "ottla", "--lib", "--target-dir"]).arg(self.home.join("build"));
+        cargo.args(["test", "--locked", "--profile", "simulation", "--package", "ottla", "--lib"]);
+        cargo.arg("--target-dir").arg(self.home.join("build"));
         cargo.current_dir(&self.tree).env("CARGO_INCREMENTAL", "1");
         cargo
     }

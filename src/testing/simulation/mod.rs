@@ -4,6 +4,7 @@
 //! to an ordeal, in which one thing stays broken. What clients did is then held against `support::history`.
 //!
 //! `cargo xtask simulate 17..18` runs one seed again; with `OTTLA_TEST_LOG=debug` or `trace` it tells its story.
+//! A change that leaves the checksum of the traces as it was has changed no byte on the wire, and no time.
 
 mod bystanders;
 mod commits;
@@ -55,7 +56,9 @@ fn every_seed_keeps_the_invariants() {
     });
     let wanted = env::var("OTTLA_TEST_UNTIL").ok();
     let mut failed = Vec::new();
+    let mut traces = 0;
     for (seed, mut report) in run_all(seeds.clone()) {
+        traces = crc32c::crc32c_append(traces, &report.trace.to_be_bytes());
         report.violations.retain(|violation| wanted.as_ref().is_none_or(|wanted| violation.contains(wanted)));
         if report.violations.is_empty() {
             continue;
@@ -68,7 +71,7 @@ fn every_seed_keeps_the_invariants() {
             break;
         }
     }
-    println!("{} of the seeds {seeds:?} failed", failed.len());
+    println!("{} of the seeds {seeds:?} failed; the checksum of their traces is {traces:08x}", failed.len());
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }
 
