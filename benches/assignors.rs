@@ -2,7 +2,8 @@
 
 use criterion::{Criterion, SamplingMode, criterion_group, criterion_main};
 use ottla::assignor::{
-    Assignor, GroupSubscription, MemberSubscription, RangeAssignor, RoundRobinAssignor, StickyAssignor,
+    Assignor, GroupSubscription, MemberSubscription, RangeAssignor, RoundRobinAssignor,
+    StickyAssignor,
 };
 
 const PARTITIONS: usize = 10_000;
@@ -15,8 +16,12 @@ fn assignors(criterion: &mut Criterion) {
         ("1 topic", 1, |_, _| true),
         ("100 topics", 100, |_, _| true),
         ("1,000 topics", 1_000, |_, _| true),
-        ("100 topics, unequal", 100, |member, topic| member == 0 || (member * 31 + topic * 17) % (2 + topic % 7) == 0),
-        ("100 topics, nested", 100, |member, topic| topic <= (MEMBERS - 1 - member) / 10),
+        ("100 topics, unequal", 100, |member, topic| {
+            member == 0 || (member * 31 + topic * 17) % (2 + topic % 7) == 0
+        }),
+        ("100 topics, nested", 100, |member, topic| {
+            topic <= (MEMBERS - 1 - member) / 10
+        }),
     ];
     let mut timings = criterion.benchmark_group("assign");
     timings.sample_size(10).sampling_mode(SamplingMode::Flat);
@@ -30,7 +35,11 @@ fn assignors(criterion: &mut Criterion) {
         time("range".into(), 0, &mut RangeAssignor::default());
         time("roundrobin".into(), 0, &mut RoundRobinAssignor::default());
         for before in [0, 1, MEMBERS / 2, MEMBERS - 1] {
-            time(format!("sticky from {before} members"), before, &mut StickyAssignor::cooperative());
+            time(
+                format!("sticky from {before} members"),
+                before,
+                &mut StickyAssignor::cooperative(),
+            );
         }
     }
 }
@@ -44,11 +53,18 @@ fn grown_group(topics: usize, subscribes: Subscribes, before: usize) -> GroupSub
         MemberSubscription::new(format!("member-{member}"), wanted.map(name))
     }));
     let mut assignor = StickyAssignor::cooperative();
-    let earlier = assignor.assign(&GroupSubscription::new(members[..before].to_vec(), counts())).unwrap();
-    let members = members.into_iter().map(|member| match earlier.get(member.id()) {
-        Some(share) => member.with_owned(share.partitions().to_vec(), 1),
-        None => member,
-    });
+    let earlier = assignor
+        .assign(&GroupSubscription::new(
+            members[..before].to_vec(),
+            counts(),
+        ))
+        .unwrap();
+    let members = members
+        .into_iter()
+        .map(|member| match earlier.get(member.id()) {
+            Some(share) => member.with_owned(share.partitions().to_vec(), 1),
+            None => member,
+        });
     GroupSubscription::new(members, counts())
 }
 

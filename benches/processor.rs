@@ -34,28 +34,52 @@ async fn main() -> Result {
 
     let samples = run(&bed, &topic, Order::Key, HANDLER_TIME).await?;
     let share = rate(&samples) / (CONCURRENCY as f64 / HANDLER_TIME.as_secs_f64());
-    println!("10 ms handler, order by key: {:.0} records/s, {:.1}% of the ideal", rate(&samples), share * 100.0);
-    println!("  heap in MiB at each tenth: {:.1?}", Vec::from_iter(samples.iter().map(|sample| sample.heap_mib)));
+    println!(
+        "10 ms handler, order by key: {:.0} records/s, {:.1}% of the ideal",
+        rate(&samples),
+        share * 100.0
+    );
+    println!(
+        "  heap in MiB at each tenth: {:.1?}",
+        Vec::from_iter(samples.iter().map(|sample| sample.heap_mib))
+    );
     let mut on_target = share >= 0.8;
 
     for order in [Order::Key, Order::Partition, Order::Unordered] {
         let samples = run(&bed, &topic, order, Duration::ZERO).await?;
-        let cpu = samples[SAMPLES - 1].cpu.duration_since(samples[0].cpu) / measured_records() as u32;
-        println!("empty handler, {order:?}: {cpu:?} of CPU per record, {:.0} records/s", rate(&samples));
+        let cpu =
+            samples[SAMPLES - 1].cpu.duration_since(samples[0].cpu) / measured_records() as u32;
+        println!(
+            "empty handler, {order:?}: {cpu:?} of CPU per record, {:.0} records/s",
+            rate(&samples)
+        );
         on_target &= cpu < Duration::from_micros(1);
     }
     bed.delete_topic(&topic).await;
-    if on_target { Ok(()) } else { Err("the targets are 80% of the ideal rate and 1 µs per record".into()) }
+    if on_target {
+        Ok(())
+    } else {
+        Err("the targets are 80% of the ideal rate and 1 µs per record".into())
+    }
 }
 
 /// Values of 100 bytes, with keys drawn at random, so that some do wait for each other.
 async fn fill(bed: &Bed, topic: &str) -> Result {
-    let producer = Producer::builder(&bed.config()).compression(Compression::None).connect().await?;
+    let producer = Producer::builder(&bed.config())
+        .compression(Compression::None)
+        .connect()
+        .await?;
     let mut random = 1_u64;
     for _ in 0..RECORDS {
-        random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        random = random
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1);
         let key = format!("key-{}", (random >> 33) % KEYS);
-        drop(producer.send(topic, Record::new(&[b'v'; 100]).key(&key)).await?);
+        drop(
+            producer
+                .send(topic, Record::new(&[b'v'; 100]).key(&key))
+                .await?,
+        );
     }
     Ok(producer.close().await?)
 }
@@ -83,8 +107,13 @@ async fn run(bed: &Bed, topic: &str, order: Order, handler_time: Duration) -> Re
         let done = progress.done.fetch_add(1, Relaxed) + 1;
         if done.is_multiple_of(RECORDS / SAMPLES) {
             let heap = HEAP.stats();
-            let heap_mib = (heap.bytes_allocated - heap.bytes_deallocated) as f64 / f64::from(1 << 20);
-            progress.samples.lock().unwrap().push(Sample { at: Instant::now(), cpu: ProcessTime::now(), heap_mib });
+            let heap_mib =
+                (heap.bytes_allocated - heap.bytes_deallocated) as f64 / f64::from(1 << 20);
+            progress.samples.lock().unwrap().push(Sample {
+                at: Instant::now(),
+                cpu: ProcessTime::now(),
+                heap_mib,
+            });
         }
         if done == RECORDS {
             progress.finished.notify_one();
@@ -92,7 +121,9 @@ async fn run(bed: &Bed, topic: &str, order: Order, handler_time: Duration) -> Re
         Ok(())
     };
     let config = bed.config().set("auto.offset.reset", "earliest");
-    let processor = Processor::new(&config, bed.unique("bench"), [topic]).concurrency(CONCURRENCY).order(order);
+    let processor = Processor::new(&config, bed.unique("bench"), [topic])
+        .concurrency(CONCURRENCY)
+        .order(order);
     processor.run(handler, progress.finished.notified()).await?;
     Ok(std::mem::take(&mut progress.samples.lock().unwrap()))
 }

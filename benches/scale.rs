@@ -15,7 +15,13 @@ const IDLE_TIME: Duration = Duration::from_secs(20);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result {
-    let bed = Bed::start(Kafka::builder().steady().jvm_flag("-Xmx2g").set("log.index.size.max.bytes", 4096)).await;
+    let bed = Bed::start(
+        Kafka::builder()
+            .steady()
+            .jvm_flag("-Xmx2g")
+            .set("log.index.size.max.bytes", 4096),
+    )
+    .await;
     for partitions in [10, 1000, 10_000] {
         // The controller refuses to make 10,000 partitions in one step.
         let topic = bed.topic("scale", partitions / 2).await;
@@ -33,13 +39,17 @@ async fn measure(bed: &Bed, topic: &str, partitions: i32, run_length: i32) -> Re
     let (start, heap_before) = (ProcessTime::now(), heap_mib());
     let producer = Producer::builder(&bed.config()).connect().await?;
     for partition in (0..records).map(|record| record / run_length % partitions) {
-        producer.send(topic, Record::new(&[b'v'; 100]).partition(partition)).await?;
+        producer
+            .send(topic, Record::new(&[b'v'; 100]).partition(partition))
+            .await?;
     }
     producer.flush().await?;
     let batches = producer.metrics().get(Metric::BatchesWritten);
     let (producing, start) = (start.elapsed(), ProcessTime::now());
 
-    let builder = Consumer::builder(&bed.config()).group(topic).offset_reset(OffsetReset::Earliest);
+    let builder = Consumer::builder(&bed.config())
+        .group(topic)
+        .offset_reset(OffsetReset::Earliest);
     let (mut consumer, mut seen) = (builder.connect().await?, 0);
     consumer.subscribe([topic])?;
     while seen < records as usize {
@@ -50,7 +60,10 @@ async fn measure(bed: &Bed, topic: &str, partitions: i32, run_length: i32) -> Re
     let (consuming, start) = (start.elapsed(), ProcessTime::now());
 
     consumer.poll(IDLE_TIME).await?;
-    let (idle, heap) = (start.elapsed().div_duration_f64(IDLE_TIME) * 100.0, heap_mib() - heap_before);
+    let (idle, heap) = (
+        start.elapsed().div_duration_f64(IDLE_TIME) * 100.0,
+        heap_mib() - heap_before,
+    );
     println!(
         "{partitions} partitions, runs of {run_length}, {batches} batches: CPU to produce {producing:.2?}, \
          to consume {consuming:.2?}; then idle at {idle:.2}% of a core, with {heap:.1} MiB of heap"

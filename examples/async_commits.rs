@@ -11,8 +11,13 @@ async fn main() -> Result<(), BoxError> {
         return Err("usage: async_commits SERVERS TOPIC GROUP".into());
     };
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let builder = Consumer::builder(&Config::new(servers)).group(group).auto_commit(false);
-    let mut consumer = builder.offset_reset(OffsetReset::Earliest).connect().await?;
+    let builder = Consumer::builder(&Config::new(servers))
+        .group(group)
+        .auto_commit(false);
+    let mut consumer = builder
+        .offset_reset(OffsetReset::Earliest)
+        .connect()
+        .await?;
     consumer.subscribe([topic])?;
     loop {
         // A poll that loses the race has taken no records.

@@ -4,7 +4,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use ottla::{BoxError, Config, Consumer, OffsetReset, OwnedRecord, Rebalance, RebalanceListener, TopicPartition};
+use ottla::{
+    BoxError, Config, Consumer, OffsetReset, OwnedRecord, Rebalance, RebalanceListener,
+    TopicPartition,
+};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::Mutex,
@@ -31,7 +34,10 @@ impl RebalanceListener for Gathered {
 
     /// Their new owner starts from the last commit, so these records are not ours to write any more.
     async fn on_partitions_lost(&mut self, partitions: &[TopicPartition]) -> Result<(), BoxError> {
-        self.0.lock().await.retain(|record| !partitions.contains(record.topic_partition()));
+        self.0
+            .lock()
+            .await
+            .retain(|record| !partitions.contains(record.topic_partition()));
         Ok(())
     }
 }

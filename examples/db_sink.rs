@@ -38,8 +38,14 @@ struct Args {
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     let args = Args::parse();
-    tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(std::io::stderr).init();
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(std::io::stderr)
+        .init();
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let shutdown = async {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -65,7 +71,9 @@ async fn main() -> Result<(), BoxError> {
             tokio::task::spawn_blocking(move || insert(&db, &record)).await?
         }
     };
-    let processor = Processor::new(&config, args.group, [args.topic]).concurrency(args.concurrency).order(Order::Key);
+    let processor = Processor::new(&config, args.group, [args.topic])
+        .concurrency(args.concurrency)
+        .order(Order::Key);
     Ok(processor.run(handler, shutdown).await?)
 }
 
@@ -75,7 +83,9 @@ fn open(file: &std::path::Path) -> rusqlite::Result<Connection> {
     // SQLite does not wait for the lock that this takes, so of processes that start together some are refused. The mode
     // belongs to the file, and one success serves them all.
     match db.pragma_update(None, "journal_mode", "WAL") {
-        Err(error) if error.sqlite_error_code() != Some(rusqlite::ErrorCode::DatabaseBusy) => return Err(error),
+        Err(error) if error.sqlite_error_code() != Some(rusqlite::ErrorCode::DatabaseBusy) => {
+            return Err(error);
+        }
         _ => {}
     }
     db.execute(r#"CREATE TABLE IF NOT EXISTS records (topic TEXT, "partition" INTEGER, "offset" INTEGER, value)"#, [])?;
@@ -84,10 +94,16 @@ fn open(file: &std::path::Path) -> rusqlite::Result<Connection> {
 
 fn insert(db: &Mutex<Connection>, record: &OwnedRecord) -> Result<(), BoxError> {
     let value = record.value().map_or(Value::Null, |bytes| {
-        String::from_utf8(bytes.into()).map_or_else(|binary| Value::Blob(binary.into_bytes()), Value::Text)
+        String::from_utf8(bytes.into())
+            .map_or_else(|binary| Value::Blob(binary.into_bytes()), Value::Text)
     });
     let db = db.lock().map_err(|_| "an earlier insert panicked")?;
     let mut statement = db.prepare_cached("INSERT INTO records VALUES (?, ?, ?, ?)")?;
-    statement.execute(params![record.topic(), record.partition(), record.offset(), value])?;
+    statement.execute(params![
+        record.topic(),
+        record.partition(),
+        record.offset(),
+        value
+    ])?;
     Ok(())
 }

@@ -3,7 +3,9 @@
 
 use std::time::Duration;
 
-use ottla::{BoxError, Config, Consumer, OffsetReset, Rebalance, RebalanceListener, Records, TopicPartition};
+use ottla::{
+    BoxError, Config, Consumer, OffsetReset, Rebalance, RebalanceListener, Records, TopicPartition,
+};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use tokio::task::block_in_place;
 
@@ -55,7 +57,10 @@ fn store(db: &mut Connection, records: &Records) -> rusqlite::Result<()> {
                 "INSERT INTO records VALUES (?, ?, ?, ?)",
                 params![topic, partition, offset, record.value()],
             )?;
-            transaction.execute("REPLACE INTO offsets VALUES (?, ?, ?)", params![topic, partition, offset + 1])?;
+            transaction.execute(
+                "REPLACE INTO offsets VALUES (?, ?, ?)",
+                params![topic, partition, offset + 1],
+            )?;
         }
     }
     transaction.commit()
@@ -63,5 +68,9 @@ fn store(db: &mut Connection, records: &Records) -> rusqlite::Result<()> {
 
 fn next_offset(db: &Connection, partition: &TopicPartition) -> rusqlite::Result<Option<i64>> {
     let mut query = db.prepare_cached("SELECT next FROM offsets WHERE topic = ? AND part = ?")?;
-    query.query_row(params![partition.topic(), partition.partition()], |row| row.get(0)).optional()
+    query
+        .query_row(params![partition.topic(), partition.partition()], |row| {
+            row.get(0)
+        })
+        .optional()
 }

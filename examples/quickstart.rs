@@ -20,7 +20,11 @@ async fn main() -> Result<(), BoxError> {
 
     let producer = Producer::builder(&config).connect().await?;
     let mut unread = Vec::new();
-    for (order, state) in [("order-1", "placed"), ("order-2", "placed"), ("order-1", "paid")] {
+    for (order, state) in [
+        ("order-1", "placed"),
+        ("order-2", "placed"),
+        ("order-1", "paid"),
+    ] {
         let delivery = producer.send(TOPIC, Record::new(state).key(order)).await?;
         let written = delivery.await?;
         println!("wrote {order} {state}");
@@ -28,13 +32,20 @@ async fn main() -> Result<(), BoxError> {
     }
     producer.close().await?;
 
-    let mut consumer =
-        Consumer::builder(&config).group("quickstart").set("auto.offset.reset", "earliest").connect().await?;
+    let mut consumer = Consumer::builder(&config)
+        .group("quickstart")
+        .set("auto.offset.reset", "earliest")
+        .connect()
+        .await?;
     consumer.subscribe([TOPIC])?;
     while !unread.is_empty() {
         for record in &consumer.poll(Duration::from_secs(1)).await? {
             let (order, state): (&str, &str) = (record.key_as()?, record.value_as()?);
-            println!("read {order} {state} from partition {} at offset {}", record.partition(), record.offset());
+            println!(
+                "read {order} {state} from partition {} at offset {}",
+                record.partition(),
+                record.offset()
+            );
             unread.retain(|&place| place != (record.partition(), Some(record.offset())));
         }
     }

@@ -22,11 +22,17 @@ async fn main() -> Result<(), BoxError> {
     let [_, servers, topic, file, checkpoint_ms] = &Vec::from_iter(std::env::args())[..] else {
         return Err("usage: two_phase_sink SERVERS TOPIC CHECKPOINT_FILE CHECKPOINT_MS".into());
     };
-    let (file, checkpoint_time) = (Path::new(file), Duration::from_millis(checkpoint_ms.parse()?));
+    let (file, checkpoint_time) = (
+        Path::new(file),
+        Duration::from_millis(checkpoint_ms.parse()?),
+    );
     // The longest outage to survive: the broker aborts a prepared transaction after this.
     let config = Config::new(servers).set("transaction.timeout.ms", 15 * 60 * 1000);
-    let pool =
-        (0..POOL).map(|slot| Producer::builder(&config).transactional_id(format!("{topic}-sink-{slot}")).build());
+    let pool = (0..POOL).map(|slot| {
+        Producer::builder(&config)
+            .transactional_id(format!("{topic}-sink-{slot}"))
+            .build()
+    });
     let pool = pool.collect::<Result<Vec<_>, _>>()?;
 
     // Taking an id over aborts its transaction, so the checkpoint's tokens come first.
@@ -45,11 +51,17 @@ async fn main() -> Result<(), BoxError> {
             tokio::time::sleep(checkpoint_time).await;
             checkpoint.commit_oldest(&pool, file).await?;
         }
-        let transaction = pool[checkpoint.next / PER_CHECKPOINT % POOL].begin_transaction().await?;
+        let transaction = pool[checkpoint.next / PER_CHECKPOINT % POOL]
+            .begin_transaction()
+            .await?;
         for number in checkpoint.next..checkpoint.next + PER_CHECKPOINT {
-            transaction.send(topic, Record::new(&number.to_string())).await?;
+            transaction
+                .send(topic, Record::new(&number.to_string()))
+                .await?;
         }
-        checkpoint.uncommitted.push_back(transaction.prepare().await?);
+        checkpoint
+            .uncommitted
+            .push_back(transaction.prepare().await?);
         checkpoint.next += PER_CHECKPOINT;
         checkpoint.store(file)?;
         println!("prepared up to {}", checkpoint.next);
@@ -64,10 +76,16 @@ impl Checkpoint {
     /// A token must be out of the file before its id is used again, since the broker then forgets how it ended.
     async fn commit_oldest(&mut self, pool: &[Producer], file: &Path) -> Result<(), BoxError> {
         let token = self.uncommitted.pop_front().ok_or("nothing is prepared")?;
-        let owner = pool.iter().find(|producer| producer.transactional_id() == Some(token.transactional_id()));
+        let owner = pool
+            .iter()
+            .find(|producer| producer.transactional_id() == Some(token.transactional_id()));
         let outcome = owner.unwrap_or(&pool[0]).commit_prepared(&token).await?;
         if outcome != TransactionOutcome::Committed {
-            return Err(format!("the transaction of {} is {outcome}", token.transactional_id()).into());
+            return Err(format!(
+                "the transaction of {} is {outcome}",
+                token.transactional_id()
+            )
+            .into());
         }
         self.store(file)
     }
@@ -79,14 +97,19 @@ impl Checkpoint {
         let text = fs::read_to_string(file)?;
         let mut lines = text.lines();
         let next = lines.next().unwrap_or_default().parse()?;
-        Ok(Self { next, uncommitted: lines.map(str::parse).collect::<Result<_, _>>()? })
+        Ok(Self {
+            next,
+            uncommitted: lines.map(str::parse).collect::<Result<_, _>>()?,
+        })
     }
 
     fn store(&self, file: &Path) -> Result<(), BoxError> {
         let draft = file.with_extension("new");
         let mut out = fs::File::create(&draft)?;
         writeln!(out, "{}", self.next)?;
-        self.uncommitted.iter().try_for_each(|token| writeln!(out, "{token}"))?;
+        self.uncommitted
+            .iter()
+            .try_for_each(|token| writeln!(out, "{token}"))?;
         out.sync_all()?;
         Ok(fs::rename(draft, file)?)
     }

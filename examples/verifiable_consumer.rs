@@ -6,8 +6,8 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use clap::Parser;
 use ottla::{
-    BoxError, Config, Consumer, ErrorKind, OffsetAndMetadata, Rebalance, RebalanceListener, Records, Recovery,
-    TopicPartition,
+    BoxError, Config, Consumer, ErrorKind, OffsetAndMetadata, Rebalance, RebalanceListener,
+    Records, Recovery, TopicPartition,
 };
 use serde_json::json;
 use verifiable::{print, read_config, stop_signal};
@@ -31,7 +31,10 @@ struct Args {
     #[arg(long)]
     group_instance_id: Option<String>,
     /// Used under the classic protocol only.
-    #[arg(long, default_value = "org.apache.kafka.clients.consumer.RangeAssignor")]
+    #[arg(
+        long,
+        default_value = "org.apache.kafka.clients.consumer.RangeAssignor"
+    )]
     assignment_strategy: String,
     /// Stop after this many; -1 for never.
     #[arg(long, default_value_t = -1)]
@@ -58,7 +61,9 @@ type Offsets = BTreeMap<TopicPartition, OffsetAndMetadata>;
 async fn main() -> Result<(), BoxError> {
     let args = Args::parse();
     let stop = stop_signal()?;
-    let mut consumer = Consumer::builder(&config(&args)?).listener(Printer).build()?;
+    let mut consumer = Consumer::builder(&config(&args)?)
+        .listener(Printer)
+        .build()?;
     let handle = consumer.handle();
     tokio::spawn(async move {
         stop.await;
@@ -80,13 +85,22 @@ fn config(args: &Args) -> ottla::Result<Config> {
         ("group.id", Some(&args.group_id)),
         ("group.protocol", Some(&args.group_protocol)),
         ("group.instance.id", args.group_instance_id.as_ref()),
-        ("group.remote.assignor", args.group_remote_assignor.as_ref().filter(|_| !classic)),
-        ("partition.assignment.strategy", classic.then_some(&args.assignment_strategy)),
+        (
+            "group.remote.assignor",
+            args.group_remote_assignor.as_ref().filter(|_| !classic),
+        ),
+        (
+            "partition.assignment.strategy",
+            classic.then_some(&args.assignment_strategy),
+        ),
         ("session.timeout.ms", args.session_timeout.as_ref()),
         ("auto.offset.reset", Some(&args.reset_policy)),
     ];
-    let file = read_config(args.command_config.as_deref())?.set("enable.auto.commit", args.enable_autocommit);
-    let given = flags.into_iter().filter_map(|(key, value)| Some((key, value?)));
+    let file = read_config(args.command_config.as_deref())?
+        .set("enable.auto.commit", args.enable_autocommit);
+    let given = flags
+        .into_iter()
+        .filter_map(|(key, value)| Some((key, value?)));
     Ok(given.fold(file, |config, (key, value)| config.set(key, value)))
 }
 
@@ -118,20 +132,28 @@ fn print_records(records: &Records, wanted: usize, verbose: bool) -> Offsets {
     let mut spans = BTreeMap::new();
     for record in records.iter().take(wanted) {
         let (topic, partition, offset) = (record.topic(), record.partition(), record.offset());
-        let (count, _, last) = spans.entry((topic, partition)).or_insert((0, offset, offset));
+        let (count, _, last) = spans
+            .entry((topic, partition))
+            .or_insert((0, offset, offset));
         (*count, *last) = (*count + 1, offset);
         if verbose {
-            let [key, value] = [record.key(), record.value()].map(|bytes| bytes.map(String::from_utf8_lossy));
-            let fields =
-                json!({ "key": key, "value": value, "topic": topic, "partition": partition, "offset": offset });
+            let [key, value] =
+                [record.key(), record.value()].map(|bytes| bytes.map(String::from_utf8_lossy));
+            let fields = json!({ "key": key, "value": value, "topic": topic, "partition": partition, "offset": offset });
             print("record_data", fields);
         }
     }
     let summaries = spans.iter().map(|((topic, partition), (count, first, last))| {
         json!({ "topic": topic, "partition": partition, "count": count, "minOffset": first, "maxOffset": last })
     });
-    print("records_consumed", json!({ "count": records.len(), "partitions": Vec::from_iter(summaries) }));
-    spans.into_iter().map(|((topic, number), span)| (TopicPartition::new(topic, number), (span.2 + 1).into())).collect()
+    print(
+        "records_consumed",
+        json!({ "count": records.len(), "partitions": Vec::from_iter(summaries) }),
+    );
+    spans
+        .into_iter()
+        .map(|((topic, number), span)| (TopicPartition::new(topic, number), (span.2 + 1).into()))
+        .collect()
 }
 
 async fn commit(consumer: &mut Consumer, offsets: Offsets) -> ottla::Result<()> {
@@ -166,6 +188,8 @@ impl RebalanceListener for Printer {
 }
 
 fn print_partitions(event: &str, partitions: &[TopicPartition]) {
-    let listed = partitions.iter().map(|named| json!({ "topic": named.topic(), "partition": named.partition() }));
+    let listed = partitions
+        .iter()
+        .map(|named| json!({ "topic": named.topic(), "partition": named.partition() }));
     print(event, json!({ "partitions": Vec::from_iter(listed) }));
 }

@@ -48,7 +48,11 @@ async fn main() -> Result<(), BoxError> {
     let args = Args::parse();
     let stop = stop_signal()?;
     let mut config = read_config(args.command_config.as_deref())?;
-    for (key, value) in [("bootstrap.servers", &*args.bootstrap_server), ("acks", &args.acks), ("retries", "0")] {
+    for (key, value) in [
+        ("bootstrap.servers", &*args.bootstrap_server),
+        ("acks", &args.acks),
+        ("retries", "0"),
+    ] {
         if config.get(key).is_none() {
             config = config.set(key, value);
         }
@@ -74,19 +78,32 @@ async fn main() -> Result<(), BoxError> {
     Ok(())
 }
 
-async fn send_until(stop: impl Future, producer: &Producer, args: &Args, outbox: mpsc::Sender<Sent>) -> u64 {
+async fn send_until(
+    stop: impl Future,
+    producer: &Producer,
+    args: &Args,
+    outbox: mpsc::Sender<Sent>,
+) -> u64 {
     let (mut stop, start) = (pin!(stop), Instant::now());
     let count = u64::try_from(args.max_messages).unwrap_or(u64::MAX);
     for number in 0..count {
         let key = args.repeating_keys.map(|keys| (number % keys).to_string());
-        let value = args.value_prefix.map_or_else(|| number.to_string(), |prefix| format!("{prefix}.{number}"));
+        let value = args
+            .value_prefix
+            .map_or_else(|| number.to_string(), |prefix| format!("{prefix}.{number}"));
         let send = async {
             match args.throughput {
                 0 if number > 0 => std::future::pending().await,
-                rate @ 1.. => tokio::time::sleep_until(start + Duration::from_secs(number).div_f64(rate as f64)).await,
+                rate @ 1.. => {
+                    tokio::time::sleep_until(
+                        start + Duration::from_secs(number).div_f64(rate as f64),
+                    )
+                    .await
+                }
                 _ => {}
             }
-            let record = Record::from_parts(key.as_deref().map(str::as_bytes), Some(value.as_bytes()));
+            let record =
+                Record::from_parts(key.as_deref().map(str::as_bytes), Some(value.as_bytes()));
             producer.send(&args.topic, record).await
         };
         let delivery = tokio::select! {
@@ -94,7 +111,14 @@ async fn send_until(stop: impl Future, producer: &Producer, args: &Args, outbox:
             _ = &mut stop => return number,
             delivery = send => delivery,
         };
-        outbox.send(Sent { key, value, delivery }).await.expect("the report outlives the sends");
+        outbox
+            .send(Sent {
+                key,
+                value,
+                delivery,
+            })
+            .await
+            .expect("the report outlives the sends");
     }
     count
 }
@@ -102,19 +126,22 @@ async fn send_until(stop: impl Future, producer: &Producer, args: &Args, outbox:
 /// Prints every outcome, and counts the successes.
 async fn report(topic: &str, mut inbox: mpsc::Receiver<Sent>) -> u64 {
     let mut acked = 0;
-    while let Some(Sent { key, value, delivery }) = inbox.recv().await {
+    while let Some(Sent {
+        key,
+        value,
+        delivery,
+    }) = inbox.recv().await
+    {
         match async { delivery?.await }.await {
             Ok(written) => {
                 acked += 1;
                 let (partition, offset) = (written.partition(), written.offset().unwrap_or(-1));
-                let fields =
-                    json!({ "key": key, "value": value, "topic": topic, "partition": partition, "offset": offset });
+                let fields = json!({ "key": key, "value": value, "topic": topic, "partition": partition, "offset": offset });
                 print("producer_send_success", fields);
             }
             Err(error) => {
                 let (kind, message) = (format!("{:?}", error.kind()), error.to_string());
-                let fields =
-                    json!({ "key": key, "value": value, "topic": topic, "exception": kind, "message": message });
+                let fields = json!({ "key": key, "value": value, "topic": topic, "exception": kind, "message": message });
                 print("producer_send_error", fields);
             }
         }

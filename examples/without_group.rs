@@ -11,7 +11,11 @@ async fn main() -> Result<(), BoxError> {
     };
     let mut consumer = Consumer::builder(&Config::new(servers)).connect().await?;
     let layout = consumer.partitions_for(topic).await?;
-    let partitions = Vec::from_iter(layout.iter().map(|info| TopicPartition::new(topic.as_str(), info.partition())));
+    let partitions = Vec::from_iter(
+        layout
+            .iter()
+            .map(|info| TopicPartition::new(topic.as_str(), info.partition())),
+    );
     consumer.assign(partitions.clone())?;
     consumer.seek_to_beginning(&partitions)?;
 

@@ -26,15 +26,28 @@ struct Job {
 
 fn main() -> Result<(), BoxError> {
     let words = Vec::from_iter(std::env::args());
-    let args: HashMap<&str, &str> = words.iter().filter_map(|word| word.split_once('=')).collect();
-    let arg = |name: &str| args.get(name).copied().ok_or_else(|| format!("{name}= is missing"));
-    let mut config =
-        Config::new(arg("bootstrap")?).set("compression.type", arg("codec")?).set("auto.offset.reset", "earliest");
+    let args: HashMap<&str, &str> = words
+        .iter()
+        .filter_map(|word| word.split_once('='))
+        .collect();
+    let arg = |name: &str| {
+        args.get(name)
+            .copied()
+            .ok_or_else(|| format!("{name}= is missing"))
+    };
+    let mut config = Config::new(arg("bootstrap")?)
+        .set("compression.type", arg("codec")?)
+        .set("auto.offset.reset", "earliest");
     if arg("settings") != Ok("default") {
-        config = config.set("batch.size", 256 << 10).set("buffer.memory", BUFFER_BYTES).set("max.poll.records", 10_000);
+        config = config
+            .set("batch.size", 256 << 10)
+            .set("buffer.memory", BUFFER_BYTES)
+            .set("max.poll.records", 10_000);
     }
     if let Ok(certificate) = arg("tls") {
-        config = config.set("security.protocol", "SSL").set("ssl.truststore.location", certificate);
+        config = config
+            .set("security.protocol", "SSL")
+            .set("ssl.truststore.location", certificate);
     }
     let job = Arc::new(Job {
         config,
@@ -42,16 +55,28 @@ fn main() -> Result<(), BoxError> {
         partitions: arg("partitions")?.parse()?,
         bulk: arg("send") == Ok("bulk"),
         tasks: arg("tasks").unwrap_or("1").parse()?,
-        values: std::fs::read(arg("corpus")?)?.chunks_exact(arg("size")?.parse()?).map(Vec::from).collect(),
-        keys: (0..arg("keys")?.parse::<u32>()?).map(|number| format!("key-{number:08}")).collect(),
+        values: std::fs::read(arg("corpus")?)?
+            .chunks_exact(arg("size")?.parse()?)
+            .map(Vec::from)
+            .collect(),
+        keys: (0..arg("keys")?.parse::<u32>()?)
+            .map(|number| format!("key-{number:08}"))
+            .collect(),
     });
     let runtime = match arg("runtime")? {
-        "current" => runtime::Builder::new_current_thread().enable_all().build()?,
+        "current" => runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?,
         _ => runtime::Runtime::new()?,
     };
     let producing = arg("mode")? == "produce";
-    let pass =
-        |count| if producing { runtime.block_on(produce(&job, count)) } else { runtime.block_on(consume(&job, count)) };
+    let pass = |count| {
+        if producing {
+            runtime.block_on(produce(&job, count))
+        } else {
+            runtime.block_on(consume(&job, count))
+        }
+    };
 
     pass(arg("warmup")?.parse()?)?;
     let (wall, cpu) = (Instant::now(), ProcessTime::now());
@@ -62,11 +87,22 @@ fn main() -> Result<(), BoxError> {
 }
 
 async fn produce(job: &Arc<Job>, count: usize) -> Result<(usize, u64), BoxError> {
-    let (producer, mut tasks) = (Producer::builder(&job.config).connect().await?, JoinSet::new());
+    let (producer, mut tasks) = (
+        Producer::builder(&job.config).connect().await?,
+        JoinSet::new(),
+    );
     for task in 0..job.tasks {
-        tasks.spawn(send(job.clone(), producer.clone(), count * task / job.tasks..count * (task + 1) / job.tasks));
+        tasks.spawn(send(
+            job.clone(),
+            producer.clone(),
+            count * task / job.tasks..count * (task + 1) / job.tasks,
+        ));
     }
-    tasks.join_all().await.into_iter().collect::<ottla::Result<()>>()?;
+    tasks
+        .join_all()
+        .await
+        .into_iter()
+        .collect::<ottla::Result<()>>()?;
     producer.close().await?;
     Ok((count, 0))
 }
@@ -75,12 +111,23 @@ async fn produce(job: &Arc<Job>, count: usize) -> Result<(usize, u64), BoxError>
 async fn send(job: Arc<Job>, producer: Producer, numbers: Range<usize>) -> ottla::Result<()> {
     let window = (BUFFER_BYTES / 2 / job.values[0].len()).min(100_000) / job.tasks;
     let mut keys = job.keys.iter().cycle().skip(numbers.start);
-    let values = job.values.iter().cycle().skip(numbers.start).take(numbers.len());
-    let mut records = values.map(|value| Record::from_parts(keys.next().map(String::as_bytes), Some(value)));
+    let values = job
+        .values
+        .iter()
+        .cycle()
+        .skip(numbers.start)
+        .take(numbers.len());
+    let mut records =
+        values.map(|value| Record::from_parts(keys.next().map(String::as_bytes), Some(value)));
     let (mut pending, mut run, mut deliveries) = (VecDeque::new(), Vec::new(), Vec::new());
     while let Some(record) = records.next() {
         if job.bulk {
-            run.splice(.., [record].into_iter().chain(records.by_ref().take(BULK_RECORDS - 1)));
+            run.splice(
+                ..,
+                [record]
+                    .into_iter()
+                    .chain(records.by_ref().take(BULK_RECORDS - 1)),
+            );
             producer.send_all(&job.topic, &run, &mut deliveries).await?;
             pending.extend(deliveries.drain(..));
         } else {

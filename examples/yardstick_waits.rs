@@ -13,8 +13,15 @@ const NEWCOMER_AFTER: Duration = Duration::from_secs(4);
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     let words = Vec::from_iter(std::env::args());
-    let args: HashMap<&str, &str> = words.iter().filter_map(|word| word.split_once('=')).collect();
-    let arg = |name: &str| args.get(name).copied().ok_or_else(|| format!("{name}= is missing"));
+    let args: HashMap<&str, &str> = words
+        .iter()
+        .filter_map(|word| word.split_once('='))
+        .collect();
+    let arg = |name: &str| {
+        args.get(name)
+            .copied()
+            .ok_or_else(|| format!("{name}= is missing"))
+    };
     let config = Config::new(arg("bootstrap")?)
         .set("linger.ms", 0)
         .set("auto.offset.reset", "earliest")
@@ -34,18 +41,29 @@ async fn main() -> Result<(), BoxError> {
         }
     }
     waits[warmup..].sort_unstable();
-    let [p50, p99] = [50, 99].map(|percent| waits[warmup + (waits.len() - warmup) * percent / 100] as f64 / 1e6);
+    let [p50, p99] =
+        [50, 99].map(|percent| waits[warmup + (waits.len() - warmup) * percent / 100] as f64 / 1e6);
     println!(r#"{{"p50_ms":{p50},"p99_ms":{p99}}}"#);
     Ok(())
 }
 
 /// Writes the time once a millisecond, to each partition in turn.
-async fn write(config: Config, topic: String, partitions: i32, start: Instant) -> ottla::Result<()> {
-    let (producer, mut ticks) = (Producer::builder(&config).build()?, tokio::time::interval(Duration::from_millis(1)));
+async fn write(
+    config: Config,
+    topic: String,
+    partitions: i32,
+    start: Instant,
+) -> ottla::Result<()> {
+    let (producer, mut ticks) = (
+        Producer::builder(&config).build()?,
+        tokio::time::interval(Duration::from_millis(1)),
+    );
     for partition in (0..partitions).cycle() {
         ticks.tick().await;
         let time = (start.elapsed().as_nanos() as i64).to_be_bytes();
-        producer.send(&topic, Record::new(&time).partition(partition)).await?;
+        producer
+            .send(&topic, Record::new(&time).partition(partition))
+            .await?;
     }
     Ok(())
 }
@@ -55,13 +73,19 @@ async fn group(config: Config, topic: &str) -> Result<(), BoxError> {
     sleep(Duration::from_secs(1)).await;
     let (start, (sightings, mut seen)) = (Instant::now(), mpsc::unbounded_channel());
     let member = |id: usize, wait: Duration| {
-        let (builder, topic, sightings) =
-            (Consumer::builder(&config).group(topic), topic.to_owned(), sightings.clone());
+        let (builder, topic, sightings) = (
+            Consumer::builder(&config).group(topic),
+            topic.to_owned(),
+            sightings.clone(),
+        );
         tokio::spawn(async move {
             sleep(wait).await;
             let mut consumer = builder.connect().await?;
             consumer.subscribe([topic])?;
-            while sightings.send((id, consumer.recv().await?.partition())).is_ok() {}
+            while sightings
+                .send((id, consumer.recv().await?.partition()))
+                .is_ok()
+            {}
             consumer.close().await
         })
     };
@@ -74,10 +98,15 @@ async fn group(config: Config, topic: &str) -> Result<(), BoxError> {
     while newcomers < 3000
         && let Some((id, partition)) = seen.recv().await
     {
-        let before = last.insert(partition, Instant::now()).filter(|_| start.elapsed() > NEWCOMER_AFTER);
+        let before = last
+            .insert(partition, Instant::now())
+            .filter(|_| start.elapsed() > NEWCOMER_AFTER);
         pause = pause.max(before.map_or(Duration::ZERO, |before| before.elapsed()));
         newcomers += id;
     }
-    println!(r#"{{"first_record_ms":{first_ms},"pause_ms":{}}}"#, pause.as_secs_f64() * 1e3);
+    println!(
+        r#"{{"first_record_ms":{first_ms},"pause_ms":{}}}"#,
+        pause.as_secs_f64() * 1e3
+    );
     Ok(())
 }

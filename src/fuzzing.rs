@@ -9,7 +9,10 @@ use crate::{
     config::{Config, Settings, jaas},
     consumer::assignor::Assignors,
     protocol::{Message, Request, frame, messages::*},
-    record::{BATCH_HEADER_LEN, Batch, BatchBuilder, BufferPool, Compression, Compressor, Decompressor, RecordParts},
+    record::{
+        BATCH_HEADER_LEN, Batch, BatchBuilder, BufferPool, Compression, Compressor, Decompressor,
+        RecordParts,
+    },
     record::{ForgedMessage, LogEntry, MessageSet, Stamp, split_record},
     security::tls::store::{Purpose, Store},
     types::Role,
@@ -21,7 +24,10 @@ const DECOMPRESSED_LIMIT: usize = 1 << 20;
 pub fn replies(input: &[u8]) {
     fn decode<R: Request>(version: u8, body: Bytes) {
         let (oldest, newest) = R::Response::VERSIONS.into_inner();
-        black_box(frame::read_response::<R>(body, oldest + i16::from(version) % (newest - oldest + 1)).is_ok());
+        black_box(
+            frame::read_response::<R>(body, oldest + i16::from(version) % (newest - oldest + 1))
+                .is_ok(),
+        );
     }
     macro_rules! decoders {
         ($($request:ident)*) => { [$(decode::<$request>),*] };
@@ -43,9 +49,16 @@ pub fn replies(input: &[u8]) {
 /// The input as a log; and then a sound batch of it, in some codec, with one byte changed.
 pub fn batches(input: &[u8]) {
     read_log(Bytes::copy_from_slice(input));
-    let [codec, high, low, flip, value @ ..] = input else { return };
+    let [codec, high, low, flip, value @ ..] = input else {
+        return;
+    };
     let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
-    value.chunks(40).for_each(|part| builder.append(&RecordParts { value: Some(part), ..Default::default() }));
+    value.chunks(40).for_each(|part| {
+        builder.append(&RecordParts {
+            value: Some(part),
+            ..Default::default()
+        })
+    });
     let mut sealed = builder.seal();
     if let Ok(mut compressor) = Compressor::new(Compression::ALL[usize::from(*codec) % 5], None) {
         sealed.compress(&mut compressor).unwrap();
@@ -54,7 +67,10 @@ pub fn batches(input: &[u8]) {
     let at = (BATCH_HEADER_LEN + usize::from(u16::from_be_bytes([*high, *low]))) % log.len();
     log[at] ^= flip;
     let records = read_log(log.into());
-    assert!(*flip != 0 || records == value.chunks(40).len(), "a sound batch lost records");
+    assert!(
+        *flip != 0 || records == value.chunks(40).len(),
+        "a sound batch lost records"
+    );
 }
 
 /// Formats 0 and 1. One byte chooses the format, the codec and the wrapper's flags, and one the wrapper's offset.
@@ -62,35 +78,80 @@ pub fn batches(input: &[u8]) {
 /// The rest is a log; then a wrapper's compressed bytes; then its plain bytes; then, cut at each 0xff, the offsets and
 /// bodies of messages that get right lengths and checksums; and last the values of a sound log.
 pub fn old_formats(input: &[u8]) {
-    let [choice, offset, rest @ ..] = input else { return };
-    let (magic, compression) = (choice & 1, Compression::ALL[usize::from(choice >> 1 & 3)]);
-    let wrap = |offset, inner: Vec<u8>| match ForgedMessage::wrapper(magic, offset, compression, &inner) {
-        Some(wrapper) => ForgedMessage { attributes: wrapper.attributes | choice & 0xf8, ..wrapper }.bytes(),
-        None => inner,
+    let [choice, offset, rest @ ..] = input else {
+        return;
     };
+    let (magic, compression) = (choice & 1, Compression::ALL[usize::from(choice >> 1 & 3)]);
+    let wrap =
+        |offset, inner: Vec<u8>| match ForgedMessage::wrapper(magic, offset, compression, &inner) {
+            Some(wrapper) => ForgedMessage {
+                attributes: wrapper.attributes | choice & 0xf8,
+                ..wrapper
+            }
+            .bytes(),
+            None => inner,
+        };
     let offset = any_offset(*offset);
-    let packed =
-        ForgedMessage { offset, magic, attributes: choice >> 1, value: Some(rest.into()), ..Default::default() };
-    let frame =
-        |piece: &[u8]| piece.split_first().map(|(offset, body)| ForgedMessage::frame(any_offset(*offset), body));
-    let framed = rest.split(|byte| *byte == 0xff).filter_map(frame).flatten().collect();
-    for log in [rest.to_vec(), packed.bytes(), wrap(offset, rest.to_vec()), wrap(offset, framed)] {
+    let packed = ForgedMessage {
+        offset,
+        magic,
+        attributes: choice >> 1,
+        value: Some(rest.into()),
+        ..Default::default()
+    };
+    let frame = |piece: &[u8]| {
+        piece
+            .split_first()
+            .map(|(offset, body)| ForgedMessage::frame(any_offset(*offset), body))
+    };
+    let framed = rest
+        .split(|byte| *byte == 0xff)
+        .filter_map(frame)
+        .flatten()
+        .collect();
+    for log in [
+        rest.to_vec(),
+        packed.bytes(),
+        wrap(offset, rest.to_vec()),
+        wrap(offset, framed),
+    ] {
         read_log(log.into());
     }
 
     let values = &rest[..rest.len().min(DECOMPRESSED_LIMIT / 4)];
     let message = |(value, offset): (&[u8], i64)| {
-        ForgedMessage { offset, magic, timestamp: offset, value: Some(value.into()), ..Default::default() }.bytes()
+        ForgedMessage {
+            offset,
+            magic,
+            timestamp: offset,
+            value: Some(value.into()),
+            ..Default::default()
+        }
+        .bytes()
     };
     let count = values.chunks(40).len();
-    let sound = wrap(count as i64 - 1, values.chunks(40).zip(0..).flat_map(message).collect());
+    let sound = wrap(
+        count as i64 - 1,
+        values.chunks(40).zip(0..).flat_map(message).collect(),
+    );
     assert_eq!(read_log(sound.into()), count, "sound messages were lost");
 }
 
 /// Small offsets, and those at which arithmetic overflows.
 fn any_offset(byte: u8) -> i64 {
-    let edges = [i64::MIN, -1, i64::from(i32::MAX), 1 << 31, 1 << 40, i64::MAX - 1, i64::MAX];
-    edges.get(usize::from(byte.wrapping_sub(0xf0))).copied().unwrap_or(byte.into())
+    let edges = [
+        i64::MIN,
+        -1,
+        i64::from(i32::MAX),
+        1 << 31,
+        1 << 40,
+        i64::MAX - 1,
+        i64::MAX,
+    ];
+    edges
+        .get(usize::from(byte.wrapping_sub(0xf0)))
+        .copied()
+        .unwrap_or(byte.into())
 }
 
 /// Reads on past a wrong checksum, as with `check.crcs=false`. Gives the number of records.
@@ -112,14 +173,23 @@ fn read_log(mut log: Bytes) -> usize {
 }
 
 fn read_messages(set: &MessageSet, decompressor: &mut Decompressor, check_crcs: bool) -> usize {
-    let Ok(mut messages) = set.open(0, decompressor, DECOMPRESSED_LIMIT) else { return 0 };
+    let Ok(mut messages) = set.open(0, decompressor, DECOMPRESSED_LIMIT) else {
+        return 0;
+    };
     let (mut position, mut count) = (0, 0);
     while !messages.is_done()
         && let Ok(batch) = messages.next_batch(position, check_crcs)
     {
         let records = read_batch(&batch, decompressor);
-        assert_eq!(records, batch.count() as usize, "a converted batch is malformed");
-        assert!(records == 0 || batch.base_offset() >= position, "a record came twice");
+        assert_eq!(
+            records,
+            batch.count() as usize,
+            "a converted batch is malformed"
+        );
+        assert!(
+            records == 0 || batch.base_offset() >= position,
+            "a record came twice"
+        );
         position = position.max(batch.last_offset().saturating_add(1));
         count += records;
     }
@@ -128,10 +198,14 @@ fn read_messages(set: &MessageSet, decompressor: &mut Decompressor, check_crcs: 
 
 fn read_batch(batch: &Batch, decompressor: &mut Decompressor) -> usize {
     black_box((batch.check_crc().is_ok(), batch.control_type().is_ok()));
-    let plain = decompressor.records(batch, DECOMPRESSED_LIMIT).unwrap_or_default();
+    let plain = decompressor
+        .records(batch, DECOMPRESSED_LIMIT)
+        .unwrap_or_default();
     let (mut rest, mut count) = (&plain[..], 0);
     while let Some(record) = split_record(&mut rest) {
-        record.headers.for_each(|header| _ = black_box((header.key(), header.value())));
+        record
+            .headers
+            .for_each(|header| _ = black_box((header.key(), header.value())));
         count += 1;
     }
     count
@@ -139,18 +213,30 @@ fn read_batch(batch: &Batch, decompressor: &mut Decompressor) -> usize {
 
 /// Subscriptions, separated by a comma, for each assignor to lead; and the whole as an assignment.
 pub fn groups(input: &[u8]) {
-    let member = |(number, metadata): (usize, &[u8])| join_group_response::JoinGroupResponseMember {
-        member_id: number.to_string(),
-        metadata: Bytes::copy_from_slice(metadata),
-        ..Default::default()
-    };
+    let member =
+        |(number, metadata): (usize, &[u8])| join_group_response::JoinGroupResponseMember {
+            member_id: number.to_string(),
+            metadata: Bytes::copy_from_slice(metadata),
+            ..Default::default()
+        };
     let members = Vec::from_iter(input.split(|byte| *byte == b',').enumerate().map(member));
     let topics = Assignors::subscribed_topics(&members).unwrap_or_default();
-    let counts = topics.into_iter().zip([3, 0, 7, 1].into_iter().cycle()).collect();
+    let counts = topics
+        .into_iter()
+        .zip([3, 0, 7, 1].into_iter().cycle())
+        .collect();
     for name in ["range", "roundrobin", "sticky", "cooperative-sticky"] {
         let mut assignors = Assignors::new(&[name.into()], Vec::new()).unwrap();
-        black_box(assignors.accept(name, Bytes::copy_from_slice(input), 1).is_ok());
-        for share in assignors.assign(name, &members, &counts).unwrap_or_default().0 {
+        black_box(
+            assignors
+                .accept(name, Bytes::copy_from_slice(input), 1)
+                .is_ok(),
+        );
+        for share in assignors
+            .assign(name, &members, &counts)
+            .unwrap_or_default()
+            .0
+        {
             assignors.accept(name, share.assignment, 1).unwrap();
         }
     }
@@ -158,8 +244,13 @@ pub fn groups(input: &[u8]) {
 
 /// One byte gives the key's length, and the value follows the key.
 pub fn offsets_topic(input: &[u8]) {
-    if let Some((key, value)) = input.split_first().and_then(|(length, rest)| rest.split_at_checked((*length).into())) {
-        black_box(OffsetsRecord::decode(Some(key), Some(value).filter(|value| !value.is_empty())).is_ok());
+    if let Some((key, value)) = input
+        .split_first()
+        .and_then(|(length, rest)| rest.split_at_checked((*length).into()))
+    {
+        black_box(
+            OffsetsRecord::decode(Some(key), Some(value).filter(|value| !value.is_empty())).is_ok(),
+        );
     }
 }
 
@@ -168,12 +259,21 @@ pub fn settings(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     black_box(jaas::options(&text).is_ok());
     black_box(format!("{:?}", Config::new(&text).set(&text, "")));
-    black_box(Config::from_properties(&text).and_then(|config| Settings::check(&config, Role::Consumer)).is_ok());
+    black_box(
+        Config::from_properties(&text)
+            .and_then(|config| Settings::check(&config, Role::Consumer))
+            .is_ok(),
+    );
 }
 
 /// JKS and PEM. There is no store password, since JKS would refuse everything by its checksum.
 pub fn key_stores(input: &[u8]) {
-    for purpose in [Purpose::Trust, Purpose::Identity { key_password: Some("x") }] {
+    for purpose in [
+        Purpose::Trust,
+        Purpose::Identity {
+            key_password: Some("x"),
+        },
+    ] {
         black_box(Store::open(input, purpose, None).is_ok());
     }
 }

@@ -46,7 +46,12 @@
 //! | `metrics` | | Export through the `metrics` crate. |
 //! | `testing` | | `testing::Cluster`, a cluster inside the process. |
 //! | `cli` | | The `ottla` command. |
-#![warn(missing_docs, missing_debug_implementations, clippy::disallowed_methods, clippy::disallowed_types)]
+#![warn(
+    missing_docs,
+    missing_debug_implementations,
+    clippy::disallowed_methods,
+    clippy::disallowed_types
+)]
 
 pub mod admin;
 mod config;

@@ -111,7 +111,10 @@ impl Metrics {
 
     /// Every figure that this kind of client keeps.
     pub fn iter(&self) -> impl Iterator<Item = (Metric, u64)> + '_ {
-        TABLE.iter().filter(|row| row.roles.contains(&self.role)).map(|row| (row.metric, self.get(row.metric)))
+        TABLE
+            .iter()
+            .filter(|row| row.roles.contains(&self.role))
+            .map(|row| (row.metric, self.get(row.metric)))
     }
 }
 
@@ -138,7 +141,9 @@ impl Meter {
             role,
             values: std::array::from_fn(|_| AtomicU64::new(0)),
             #[cfg(feature = "metrics")]
-            exported: std::array::from_fn(|index| export::Handle::register(&TABLE[index], role, _client_id)),
+            exported: std::array::from_fn(|index| {
+                export::Handle::register(&TABLE[index], role, _client_id)
+            }),
         }))
     }
 
@@ -159,7 +164,10 @@ impl Meter {
     }
 
     pub(crate) fn snapshot(&self) -> Metrics {
-        Metrics { role: self.0.role, values: std::array::from_fn(|index| self.0.values[index].load(Relaxed)) }
+        Metrics {
+            role: self.0.role,
+            values: std::array::from_fn(|index| self.0.values[index].load(Relaxed)),
+        }
     }
 }
 
@@ -182,14 +190,21 @@ mod export {
             if !row.roles.contains(&role) {
                 return Self::Unused;
             }
-            let labels = [("role", format!("{role:?}").to_lowercase()), ("client_id", client_id.to_owned())];
+            let labels = [
+                ("role", format!("{role:?}").to_lowercase()),
+                ("client_id", client_id.to_owned()),
+            ];
             if row.kind == Kind::Counter {
                 metrics::describe_counter!(row.name, row.meaning);
                 return Self::Counter(metrics::counter!(row.name, &labels));
             }
             metrics::describe_gauge!(row.name, row.meaning);
             let gauge = metrics::gauge!(row.name, &labels);
-            if row.metric == Metric::LongestBetweenPollsMicros { Self::Latest(gauge) } else { Self::Sum(gauge) }
+            if row.metric == Metric::LongestBetweenPollsMicros {
+                Self::Latest(gauge)
+            } else {
+                Self::Sum(gauge)
+            }
         }
 
         pub(super) fn moved(&self, from: u64, to: u64) {
@@ -222,11 +237,29 @@ mod tests {
     #[test]
     fn the_observability_page_lists_every_metric() {
         let page = include_str!("../docs/observability.md");
-        let rows = TABLE.iter().map(|Row { metric, name, roles, meaning, .. }| {
-            let clients = if roles.len() == 3 { "all".to_owned() } else { format!("{roles:?}").to_lowercase() };
-            format!("| `{metric:?}` | `{name}` | {} | {meaning} |\n", clients.trim_matches(['[', ']']))
-        });
+        let rows = TABLE.iter().map(
+            |Row {
+                 metric,
+                 name,
+                 roles,
+                 meaning,
+                 ..
+             }| {
+                let clients = if roles.len() == 3 {
+                    "all".to_owned()
+                } else {
+                    format!("{roles:?}").to_lowercase()
+                };
+                format!(
+                    "| `{metric:?}` | `{name}` | {} | {meaning} |\n",
+                    clients.trim_matches(['[', ']'])
+                )
+            },
+        );
         let table: String = rows.collect();
-        assert!(page.contains(&format!("|---|\n{table}\n")), "docs/observability.md should have these rows:\n{table}");
+        assert!(
+            page.contains(&format!("|---|\n{table}\n")),
+            "docs/observability.md should have these rows:\n{table}"
+        );
     }
 }

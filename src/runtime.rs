@@ -39,9 +39,17 @@ pub(crate) struct SocketBuffers {
 }
 
 pub(crate) trait Transport: Send + Sync {
-    fn resolve<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>>;
+    fn resolve<'a>(
+        &'a self,
+        host: &'a str,
+        port: u16,
+    ) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>>;
 
-    fn connect(&self, address: SocketAddr, buffers: SocketBuffers) -> BoxFuture<'_, io::Result<Socket>>;
+    fn connect(
+        &self,
+        address: SocketAddr,
+        buffers: SocketBuffers,
+    ) -> BoxFuture<'_, io::Result<Socket>>;
 }
 
 #[derive(Clone)]
@@ -58,12 +66,17 @@ impl Runtime {
 
     /// The runtime attached to `config`, or else the system's.
     pub(crate) fn from_config(config: &Config) -> Result<Self> {
-        config.attached::<Self>().map_or_else(Self::system, |attached| Ok(attached.clone()))
+        config
+            .attached::<Self>()
+            .map_or_else(Self::system, |attached| Ok(attached.clone()))
     }
 
     pub(crate) fn system() -> Result<Self> {
         let rng = StdRng::try_from_rng(&mut rand::rngs::SysRng).map_err(|cause| {
-            Error::new(ErrorKind::Unsupported, format_args!("the system gives no random numbers: {cause}"))
+            Error::new(
+                ErrorKind::Unsupported,
+                format_args!("the system gives no random numbers: {cause}"),
+            )
         })?;
         Self::new(Arc::new(Tcp), rng, None)
     }
@@ -74,18 +87,37 @@ impl Runtime {
         Self::new(transport, StdRng::seed_from_u64(seed), Some(now()))
     }
 
-    fn new(transport: Arc<dyn Transport>, rng: StdRng, replay_start: Option<Instant>) -> Result<Self> {
-        let tasks = Handle::try_current()
-            .map_err(|_| Error::new(ErrorKind::InvalidUse, "a client must be made inside a tokio runtime"))?;
-        Ok(Self { tasks, transport, rng: Arc::new(Mutex::new(rng)), replay_start })
+    fn new(
+        transport: Arc<dyn Transport>,
+        rng: StdRng,
+        replay_start: Option<Instant>,
+    ) -> Result<Self> {
+        let tasks = Handle::try_current().map_err(|_| {
+            Error::new(
+                ErrorKind::InvalidUse,
+                "a client must be made inside a tokio runtime",
+            )
+        })?;
+        Ok(Self {
+            tasks,
+            transport,
+            rng: Arc::new(Mutex::new(rng)),
+            replay_start,
+        })
     }
 
-    pub(crate) fn spawn<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
         self.tasks.spawn(task)
     }
 
     /// Runs `work` off the async threads; in a replay, as a plain task, since threads finish in any order.
-    pub(crate) fn spawn_blocking<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    pub(crate) fn spawn_blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> JoinHandle<T> {
         match self.replay_start {
             Some(_) => self.spawn(async { work() }),
             None => self.tasks.spawn_blocking(work),
@@ -98,7 +130,9 @@ impl Runtime {
         match self.replay_start {
             Some(start) => Self::REPLAY_EPOCH_MS + (now() - start).as_millis() as i64,
             None => {
-                let since = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+                let since = SystemTime::now()
+                    .duration_since(SystemTime::UNIX_EPOCH)
+                    .unwrap_or_default();
                 since.as_secs() as i64 * 1000 + i64::from(since.subsec_millis())
             }
         }
@@ -113,7 +147,11 @@ impl Runtime {
         self.transport.resolve(host, port).await
     }
 
-    pub(crate) async fn connect(&self, address: SocketAddr, buffers: SocketBuffers) -> io::Result<Socket> {
+    pub(crate) async fn connect(
+        &self,
+        address: SocketAddr,
+        buffers: SocketBuffers,
+    ) -> io::Result<Socket> {
         self.transport.connect(address, buffers).await
     }
 }
@@ -121,18 +159,34 @@ impl Runtime {
 struct Tcp;
 
 impl Transport for Tcp {
-    fn resolve<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
+    fn resolve<'a>(
+        &'a self,
+        host: &'a str,
+        port: u16,
+    ) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
         Box::pin(async move { Ok(tokio::net::lookup_host((host, port)).await?.collect()) })
     }
 
-    fn connect(&self, address: SocketAddr, buffers: SocketBuffers) -> BoxFuture<'_, io::Result<Socket>> {
+    fn connect(
+        &self,
+        address: SocketAddr,
+        buffers: SocketBuffers,
+    ) -> BoxFuture<'_, io::Result<Socket>> {
         Box::pin(async move {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            let socket = if address.is_ipv4() {
+                TcpSocket::new_v4()
+            } else {
+                TcpSocket::new_v6()
+            }?;
             let options = socket2::SockRef::from(&socket);
             options.set_tcp_nodelay(true)?;
             options.set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE_AFTER))?;
-            buffers.send.map_or(Ok(()), |size| options.set_send_buffer_size(size))?;
-            buffers.receive.map_or(Ok(()), |size| options.set_recv_buffer_size(size))?;
+            buffers
+                .send
+                .map_or(Ok(()), |size| options.set_send_buffer_size(size))?;
+            buffers
+                .receive
+                .map_or(Ok(()), |size| options.set_recv_buffer_size(size))?;
             Ok(Box::new(socket.connect(address).await?) as Socket)
         })
     }

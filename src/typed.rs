@@ -36,9 +36,16 @@ pub trait Decode<'a>: Sized {
 }
 
 /// `part` is "key" or "value".
-pub(crate) fn encode_part<'a, T: Encode + ?Sized>(part: &str, value: &'a T) -> Result<Option<Cow<'a, [u8]>>> {
+pub(crate) fn encode_part<'a, T: Encode + ?Sized>(
+    part: &str,
+    value: &'a T,
+) -> Result<Option<Cow<'a, [u8]>>> {
     value.encode().map_err(|cause| {
-        Error::new(ErrorKind::Serialization, format_args!("cannot encode the {part}: {cause}")).with_source(cause)
+        Error::new(
+            ErrorKind::Serialization,
+            format_args!("cannot encode the {part}: {cause}"),
+        )
+        .with_source(cause)
     })
 }
 
@@ -51,8 +58,13 @@ pub(crate) fn decode_part<'a, T: Decode<'a>>(
 ) -> Result<T> {
     T::decode(bytes).map_err(|cause| {
         let wanted = std::any::type_name::<T>();
-        let message = format!("cannot decode the {part} at offset {offset} of {partition} as {wanted}: {cause}");
-        Error::new(ErrorKind::Serialization, message).with_partition(partition).with_offset(offset).with_source(cause)
+        let message = format!(
+            "cannot decode the {part} at offset {offset} of {partition} as {wanted}: {cause}"
+        );
+        Error::new(ErrorKind::Serialization, message)
+            .with_partition(partition)
+            .with_offset(offset)
+            .with_source(cause)
     })
 }
 
@@ -183,7 +195,10 @@ mod tests {
 
     use super::*;
 
-    fn assert_written_as<'a, T: Encode + Decode<'a> + PartialEq + Debug>(value: T, bytes: Option<&'a [u8]>) {
+    fn assert_written_as<'a, T: Encode + Decode<'a> + PartialEq + Debug>(
+        value: T,
+        bytes: Option<&'a [u8]>,
+    ) {
         assert_eq!(encode_part("value", &value).unwrap().as_deref(), bytes);
         assert_eq!(T::decode(bytes).unwrap(), value);
     }
@@ -215,7 +230,10 @@ mod tests {
             "cannot decode the key at offset 42 of orders-3 as i64: it has 4 bytes instead of 8"
         );
         assert_eq!(error.kind(), ErrorKind::Serialization);
-        assert_eq!((error.partition(), error.offset()), (Some(&partition), Some(42)));
+        assert_eq!(
+            (error.partition(), error.offset()),
+            (Some(&partition), Some(42))
+        );
         assert!(<&str>::decode(Some(&[0xff])).is_err());
     }
 

@@ -12,7 +12,10 @@ pub struct TopicPartition {
 impl TopicPartition {
     /// Names a partition. Numbers start at 0.
     pub fn new(topic: impl Into<Arc<str>>, partition: i32) -> Self {
-        Self { topic: topic.into(), partition }
+        Self {
+            topic: topic.into(),
+            partition,
+        }
     }
 
     /// The topic's name.
@@ -30,8 +33,11 @@ impl Ord for TopicPartition {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
         // The partitions of one topic mostly share its name.
-        let topics =
-            if Arc::ptr_eq(&self.topic, &other.topic) { Ordering::Equal } else { self.topic.cmp(&other.topic) };
+        let topics = if Arc::ptr_eq(&self.topic, &other.topic) {
+            Ordering::Equal
+        } else {
+            self.topic.cmp(&other.topic)
+        };
         topics.then(self.partition.cmp(&other.partition))
     }
 }
@@ -56,7 +62,9 @@ impl fmt::Debug for TopicPartition {
 }
 
 /// Sorts per-partition items into the per-topic lists that requests are made of.
-pub(crate) fn by_topic<'a, T>(items: impl IntoIterator<Item = (&'a TopicPartition, T)>) -> BTreeMap<&'a str, Vec<T>> {
+pub(crate) fn by_topic<'a, T>(
+    items: impl IntoIterator<Item = (&'a TopicPartition, T)>,
+) -> BTreeMap<&'a str, Vec<T>> {
     let mut topics = BTreeMap::<_, Vec<T>>::new();
     for (partition, item) in items {
         topics.entry(partition.topic()).or_default().push(item);
@@ -77,19 +85,30 @@ pub struct OffsetAndMetadata {
 impl OffsetAndMetadata {
     /// The offset of the next record to read, which is one past the last one done.
     pub fn new(offset: i64) -> Self {
-        Self { offset, leader_epoch: None, metadata: String::new(), assignment: None }
+        Self {
+            offset,
+            leader_epoch: None,
+            metadata: String::new(),
+            assignment: None,
+        }
     }
 
     /// Adds the leader epoch of the last record done, which lets the next reader notice a truncated log.
     #[must_use]
     pub fn with_leader_epoch(self, leader_epoch: impl Into<Option<i32>>) -> Self {
-        Self { leader_epoch: leader_epoch.into().and_then(known_epoch), ..self }
+        Self {
+            leader_epoch: leader_epoch.into().and_then(known_epoch),
+            ..self
+        }
     }
 
     /// Adds a note that the broker stores with the offset.
     #[must_use]
     pub fn with_metadata(self, metadata: impl Into<String>) -> Self {
-        Self { metadata: metadata.into(), ..self }
+        Self {
+            metadata: metadata.into(),
+            ..self
+        }
     }
 
     /// The offset of the next record to read.
@@ -111,7 +130,8 @@ impl OffsetAndMetadata {
 impl PartialEq for OffsetAndMetadata {
     /// Compares what a broker stores.
     fn eq(&self, other: &Self) -> bool {
-        (self.offset, self.leader_epoch, &self.metadata) == (other.offset, other.leader_epoch, &other.metadata)
+        (self.offset, self.leader_epoch, &self.metadata)
+            == (other.offset, other.leader_epoch, &other.metadata)
     }
 }
 
@@ -187,7 +207,12 @@ pub struct GroupMetadata {
 impl GroupMetadata {
     /// Names a group without being a member, as a consumer with `assign` does.
     pub fn new(group_id: impl Into<String>) -> Self {
-        Self { group_id: group_id.into(), generation: -1, member_id: String::new(), instance_id: None }
+        Self {
+            group_id: group_id.into(),
+            generation: -1,
+            member_id: String::new(),
+            instance_id: None,
+        }
     }
 
     /// The group's id.
@@ -265,7 +290,10 @@ impl Backoff {
     /// The wait after `earlier_failures` + 1 failures in a row. Any `random` number will do.
     pub(crate) fn wait(self, earlier_failures: u32, random: u64) -> Duration {
         let doubled = self.first.saturating_mul(1 << earlier_failures.min(20));
-        doubled.min(self.ceiling.max(self.first)).min(FOR_EVER).mul_f64(0.8 + (random % 401) as f64 / 1000.0)
+        doubled
+            .min(self.ceiling.max(self.first))
+            .min(FOR_EVER)
+            .mul_f64(0.8 + (random % 401) as f64 / 1000.0)
     }
 }
 
@@ -275,8 +303,13 @@ mod tests {
 
     #[test]
     fn the_longest_backoff_lasts_years_and_can_be_added_to_the_clock() {
-        let (backoff, year) =
-            (Backoff { first: Duration::MAX, ceiling: Duration::MAX }, Duration::from_secs(365 * 86_400));
+        let (backoff, year) = (
+            Backoff {
+                first: Duration::MAX,
+                ceiling: Duration::MAX,
+            },
+            Duration::from_secs(365 * 86_400),
+        );
         for random in 0..=400 {
             let wait = backoff.wait(u32::MAX, random);
             assert!(wait > year && crate::runtime::now().checked_add(wait).is_some());

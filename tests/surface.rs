@@ -24,7 +24,9 @@ const _: fn(Config, String, Vec<TopicPartition>) = |config, name, all| {
         let producer = Producer::builder(&config).connect().await?;
         producer.send(&name, Record::new(&name)).await?.await?;
         producer.send_as(&name, &name, &1).await?;
-        producer.send_all(&name, &[Record::new(&name)], &mut Vec::new()).await?;
+        producer
+            .send_all(&name, &[Record::new(&name)], &mut Vec::new())
+            .await?;
         producer.partitions_for(&name).await?;
         producer.flush().await?;
 
@@ -33,7 +35,10 @@ const _: fn(Config, String, Vec<TopicPartition>) = |config, name, all| {
         consumer.recv().await?;
         consumer.commit_sync().await?;
         consumer.commit_offsets_sync(records.next_offsets()).await?;
-        consumer.handle().commit_offsets_sync([(one.clone(), 1)]).await?;
+        consumer
+            .handle()
+            .commit_offsets_sync([(one.clone(), 1)])
+            .await?;
         consumer.position(one).await?;
         consumer.committed(&all).await?;
         consumer.beginning_offsets(&all).await?;
@@ -46,10 +51,14 @@ const _: fn(Config, String, Vec<TopicPartition>) = |config, name, all| {
 
         let transaction = producer.begin_transaction().await?;
         transaction.send(&name, Record::new(&name)).await?;
-        transaction.send_offsets(records.next_offsets(), &GroupMetadata::new(&name)).await?;
+        transaction
+            .send_offsets(records.next_offsets(), &GroupMetadata::new(&name))
+            .await?;
         transaction.commit().await?;
         transaction.abort().await?;
-        _ = producer.commit_prepared(&transaction.prepare().await?).await?;
+        _ = producer
+            .commit_prepared(&transaction.prepare().await?)
+            .await?;
         producer.close().await?;
 
         let admin = Admin::builder(&config).connect().await?;
@@ -67,38 +76,63 @@ const _: fn(Config, String, Vec<TopicPartition>) = |config, name, all| {
         _ = admin.delete_groups(names).await;
         _ = admin.list_group_offsets(&name).await?;
         _ = admin.alter_group_offsets(&name, [(one.clone(), 1)]).await;
-        _ = admin.delete_group_offsets(&name, all.iter().filter(|it| it.partition() > 0)).await;
-        _ = admin.reset_group_offsets(&name, &all, ResetTo::Earliest).await;
+        _ = admin
+            .delete_group_offsets(&name, all.iter().filter(|it| it.partition() > 0))
+            .await;
+        _ = admin
+            .reset_group_offsets(&name, &all, ResetTo::Earliest)
+            .await;
         admin.lag(&name).await?;
         diagnose(&config).await?;
 
-        Processor::new(&config, &name, names).run(async |_| Ok(()), pending::<()>()).await?;
-        Processor::new(&config, &name, names).run_batches(1, Duration::ZERO, async |_| Ok(()), pending::<()>()).await?;
+        Processor::new(&config, &name, names)
+            .run(async |_| Ok(()), pending::<()>())
+            .await?;
+        Processor::new(&config, &name, names)
+            .run_batches(1, Duration::ZERO, async |_| Ok(()), pending::<()>())
+            .await?;
         let copy = async |records: &Records, output: &Output| {
             for record in records {
-                output.send("copies", Record::from_parts(record.key(), record.value())).await?;
+                output
+                    .send("copies", Record::from_parts(record.key(), record.value()))
+                    .await?;
             }
             Ok(())
         };
-        ExactlyOnce::new(&config, &name, names).run(copy, pending::<()>()).await
+        ExactlyOnce::new(&config, &name, names)
+            .run(copy, pending::<()>())
+            .await
     });
 };
 
 fn files(path: PathBuf) -> Vec<PathBuf> {
     match fs::read_dir(&path) {
-        Ok(entries) => entries.flat_map(|entry| files(entry.unwrap().path())).collect(),
+        Ok(entries) => entries
+            .flat_map(|entry| files(entry.unwrap().path()))
+            .collect(),
         Err(_) => vec![path],
     }
 }
 
 fn captures(pattern: &str, text: &str) -> Vec<String> {
-    Regex::new(pattern).unwrap().captures_iter(text).map(|found| found[1].to_owned()).collect()
+    Regex::new(pattern)
+        .unwrap()
+        .captures_iter(text)
+        .map(|found| found[1].to_owned())
+        .collect()
 }
 
 #[test]
 fn modules_import_only_from_the_rows_above_them() {
-    let rows = captures(r"(?m)^\| (`.*?`) \|", &fs::read_to_string("docs/architecture.md").unwrap());
-    let named = |(row, names): (usize, &String)| captures(r"`(\w+)`", names).into_iter().map(move |name| (name, row));
+    let rows = captures(
+        r"(?m)^\| (`.*?`) \|",
+        &fs::read_to_string("docs/architecture.md").unwrap(),
+    );
+    let named = |(row, names): (usize, &String)| {
+        captures(r"`(\w+)`", names)
+            .into_iter()
+            .map(move |name| (name, row))
+    };
     let row_of: BTreeMap<_, _> = rows.iter().enumerate().flat_map(named).collect();
     let (comments, mut imports) = (Regex::new("//.*").unwrap(), 0);
     for file in files("src".into()) {
@@ -107,7 +141,9 @@ fn modules_import_only_from_the_rows_above_them() {
         if ["lib", "bin"].contains(&module) || path.iter().any(|part| part == "tests") {
             continue;
         }
-        let Ok(source) = fs::read_to_string(&file) else { continue };
+        let Ok(source) = fs::read_to_string(&file) else {
+            continue;
+        };
         let source = comments.replace_all(source.split("\nmod tests {").next().unwrap(), "");
         let mut used = captures(r"crate::(\w+)", &source);
         for list in captures(r"(?s)use crate::\{(.*?)\};", &source) {
@@ -120,7 +156,11 @@ fn modules_import_only_from_the_rows_above_them() {
         }
         for other in used.iter().filter(|other| *other != module) {
             let is_above = row_of.get(other).is_some_and(|row| *row < row_of[module]);
-            assert!(is_above || row_of[module] == rows.len() - 1, "{} imports {other}", file.display());
+            assert!(
+                is_above || row_of[module] == rows.len() - 1,
+                "{} imports {other}",
+                file.display()
+            );
             imports += 1;
         }
     }
@@ -130,14 +170,24 @@ fn modules_import_only_from_the_rows_above_them() {
 /// Cargo finds neither by itself here, so one that no manifest names would never be compiled.
 #[test]
 fn every_example_and_benchmark_is_in_a_manifest() {
-    let manifests = ["Cargo.toml", "examples/Cargo.toml", "benches/Cargo.toml"].map(fs::read_to_string);
+    let manifests =
+        ["Cargo.toml", "examples/Cargo.toml", "benches/Cargo.toml"].map(fs::read_to_string);
     let manifests = manifests.map(|text| text.unwrap()).concat();
     for (folder, table) in [("examples", "example"), ("benches", "bench")] {
         let named = captures(&format!(r#"\[\[{table}\]\]\s+name = "(\w+)""#), &manifests);
-        for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
-            if path.extension().is_some_and(|extension| extension == "rs") || path.join("main.rs").exists() {
+        for path in fs::read_dir(folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+        {
+            if path.extension().is_some_and(|extension| extension == "rs")
+                || path.join("main.rs").exists()
+            {
                 let name = path.file_stem().unwrap().to_str().unwrap();
-                assert!(named.iter().any(|it| it == name), "no manifest names {}", path.display());
+                assert!(
+                    named.iter().any(|it| it == name),
+                    "no manifest names {}",
+                    path.display()
+                );
             }
         }
     }
@@ -146,19 +196,42 @@ fn every_example_and_benchmark_is_in_a_manifest() {
 #[test]
 fn the_manual_is_compiled_and_its_links_hold() {
     let compiled = fs::read_to_string("src/lib.rs").unwrap();
-    let pages = [files("docs".into()), vec!["README.md".into(), "CONTRIBUTING.md".into()]].concat();
-    for page in pages.iter().filter(|page| page.extension().unwrap() == "md") {
+    let pages = [
+        files("docs".into()),
+        vec!["README.md".into(), "CONTRIBUTING.md".into()],
+    ]
+    .concat();
+    for page in pages
+        .iter()
+        .filter(|page| page.extension().unwrap() == "md")
+    {
         let (text, name) = (fs::read_to_string(page).unwrap(), page.display());
         for language in captures(r"(?m)^```(.*?)\r?$", &text).iter().step_by(2) {
             let is_compiled = language == "rust" && compiled.contains(&format!("../{name}"));
-            assert!(is_compiled || ["sh", "text", "properties"].contains(&&**language), "{name}: {language:?}");
+            assert!(
+                is_compiled || ["sh", "text", "properties"].contains(&&**language),
+                "{name}: {language:?}"
+            );
         }
         for link in captures(r"\]\(([^):]+)\)", &text) {
             let (file, anchor) = link.split_once('#').unwrap_or((&link, ""));
-            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
-            let target = fs::read_to_string(target).unwrap_or_else(|_| panic!("{name} links to {link}"));
-            let slug = |title: &String| title.trim().to_lowercase().replace(' ', "-").replace(['\'', '`', ','], "");
-            let is_there = captures(r"(?m)^#+ (.*)", &target).iter().any(|title| slug(title) == anchor);
+            let target = if file.is_empty() {
+                page.clone()
+            } else {
+                page.with_file_name(file)
+            };
+            let target =
+                fs::read_to_string(target).unwrap_or_else(|_| panic!("{name} links to {link}"));
+            let slug = |title: &String| {
+                title
+                    .trim()
+                    .to_lowercase()
+                    .replace(' ', "-")
+                    .replace(['\'', '`', ','], "")
+            };
+            let is_there = captures(r"(?m)^#+ (.*)", &target)
+                .iter()
+                .any(|title| slug(title) == anchor);
             assert!(anchor.is_empty() || is_there, "{name} links to {link}");
         }
     }

@@ -20,7 +20,17 @@ use xtask::{
 pub const OTTLA: &str = "ottla";
 pub const BULK: &str = "ottla-bulk";
 pub const FLOOR: &str = "floor";
-pub const CLIENTS: [&str; 9] = [OTTLA, BULK, FLOOR, "franz-go", "rdkafka", "krafka", "kacrab", "confluent", "java"];
+pub const CLIENTS: [&str; 9] = [
+    OTTLA,
+    BULK,
+    FLOOR,
+    "franz-go",
+    "rdkafka",
+    "krafka",
+    "kacrab",
+    "confluent",
+    "java",
+];
 
 const RUN_LIMIT: Duration = Duration::from_secs(60);
 
@@ -38,7 +48,10 @@ impl Driver {
             OTTLA => return Self::example("yardstick"),
             BULK => [Self::example("yardstick")?.0, vec!["send=bulk".into()]].concat(),
             "franz-go" => {
-                run(Command::new("go").args(["build", "-o"]).arg(built.join(client)).current_dir(peers.join("go")))?;
+                run(Command::new("go")
+                    .args(["build", "-o"])
+                    .arg(built.join(client))
+                    .current_dir(peers.join("go")))?;
                 vec![built.join(client).into()]
             }
             "java" => {
@@ -50,7 +63,12 @@ impl Driver {
                     .arg("-d")
                     .arg(&built)
                     .arg(peers.join("java/Yardstick.java")))?;
-                let start = ["java", "-Xmx512m", "-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "-cp"];
+                let start = [
+                    "java",
+                    "-Xmx512m",
+                    "-Dorg.slf4j.simpleLogger.defaultLogLevel=error",
+                    "-cp",
+                ];
                 start
                     .map(Into::into)
                     .into_iter()
@@ -59,7 +77,17 @@ impl Driver {
             }
             _ => {
                 let mut cargo = cargo();
-                cargo.args(["build", "--quiet", "--release", "--locked", "--bin", client, "--target-dir"]).arg(&built);
+                cargo
+                    .args([
+                        "build",
+                        "--quiet",
+                        "--release",
+                        "--locked",
+                        "--bin",
+                        client,
+                        "--target-dir",
+                    ])
+                    .arg(&built);
                 run(cargo.current_dir(peers.join(if client == FLOOR { FLOOR } else { "rust" })))?;
                 vec![built.join("release").join(client).into()]
             }
@@ -68,15 +96,29 @@ impl Driver {
     }
 
     pub fn example(name: &str) -> Result<Self> {
-        let arguments = ["build", "--quiet", "--release", "--target-dir", "target", "--example", name];
+        let arguments = [
+            "build",
+            "--quiet",
+            "--release",
+            "--target-dir",
+            "target",
+            "--example",
+            name,
+        ];
         run(cargo().args(arguments))?;
-        Ok(Self(vec![root().join("target/release/examples").join(name).into()]))
+        Ok(Self(vec![
+            root().join("target/release/examples").join(name).into(),
+        ]))
     }
 
     pub fn run(&self, arguments: &[String]) -> Result<Figures> {
         let (mut command, errors) = (Command::new(&self.0[0]), tempfile::NamedTempFile::new()?);
-        let mut child =
-            command.args(&self.0[1..]).args(arguments).stdout(Stdio::piped()).stderr(errors.reopen()?).spawn()?;
+        let mut child = command
+            .args(&self.0[1..])
+            .args(arguments)
+            .stdout(Stdio::piped())
+            .stderr(errors.reopen()?)
+            .spawn()?;
         let (start, mut peak_kib) = (Instant::now(), 0.0);
         while child.try_wait()?.is_none() {
             if start.elapsed() > RUN_LIMIT {
@@ -84,7 +126,9 @@ impl Driver {
                 return Err(format!("it ran for over {RUN_LIMIT:?}").into());
             }
             let status = fs::read_to_string(format!("/proc/{}/status", child.id()))?;
-            let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
+            let peak = status
+                .split_once("VmHWM:")
+                .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
             peak_kib = peak.unwrap_or(peak_kib);
             sleep(Duration::from_millis(10));
         }
@@ -92,7 +136,8 @@ impl Driver {
             return Err(format!("{:.300}", fs::read_to_string(errors)?.trim()).into());
         }
         let printed = read_to_string(child.stdout.take().ok_or("no output")?)?;
-        let mut figures: Figures = serde_json::from_str(printed.lines().last().unwrap_or_default())?;
+        let mut figures: Figures =
+            serde_json::from_str(printed.lines().last().unwrap_or_default())?;
         figures.insert("mib".into(), peak_kib / 1024.0);
         Ok(figures)
     }

@@ -46,29 +46,58 @@ struct Stage {
 #[tokio::main]
 async fn main() -> Result {
     let options = Options::parse();
-    let is_chosen = |chosen: &[String], name: &str| chosen.is_empty() || chosen.iter().any(|it| it == name);
-    let clients = CLIENTS.into_iter().filter(|client| is_chosen(&options.clients, client));
-    let drivers = clients.map(|client| Ok((client, Driver::build(client)?))).collect::<Result<_>>()?;
-    let (filler, waits, folder) = (Driver::build(FLOOR)?, Driver::example("yardstick_waits")?, tempfile::tempdir()?);
-    let stage = Stage { cluster: start_broker(&folder).await?, folder, drivers, filler, waits, rounds: options.rounds };
+    let is_chosen =
+        |chosen: &[String], name: &str| chosen.is_empty() || chosen.iter().any(|it| it == name);
+    let clients = CLIENTS
+        .into_iter()
+        .filter(|client| is_chosen(&options.clients, client));
+    let drivers = clients
+        .map(|client| Ok((client, Driver::build(client)?)))
+        .collect::<Result<_>>()?;
+    let (filler, waits, folder) = (
+        Driver::build(FLOOR)?,
+        Driver::example("yardstick_waits")?,
+        tempfile::tempdir()?,
+    );
+    let stage = Stage {
+        cluster: start_broker(&folder).await?,
+        folder,
+        drivers,
+        filler,
+        waits,
+        rounds: options.rounds,
+    };
 
     let mut rows = Vec::new();
     for job in JOBS.iter().filter(|job| is_chosen(&options.jobs, job.name)) {
         for mode in job.modes() {
-            let row = report::Row { name: format!("{mode} {}", job.name), clients: stage.measure(job, mode).await? };
+            let row = report::Row {
+                name: format!("{mode} {}", job.name),
+                clients: stage.measure(job, mode).await?,
+            };
             row.print();
             rows.push(row);
         }
     }
-    options.chart.map_or(Ok(()), |file| Ok(fs::write(file, report::chart(&rows))?))
+    options
+        .chart
+        .map_or(Ok(()), |file| Ok(fs::write(file, report::chart(&rows))?))
 }
 
 async fn start_broker(folder: &TempDir) -> Result<Proxied> {
-    let request =
-        "req -x509 -newkey rsa:2048 -nodes -subj /CN=broker -addext subjectAltName=IP:127.0.0.1 -out cert.pem";
-    let key = output(Command::new("openssl").args(request.split(' ')).args(["-keyout", "-"]).current_dir(folder)).await;
+    let request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=broker -addext subjectAltName=IP:127.0.0.1 -out cert.pem";
+    let key = output(
+        Command::new("openssl")
+            .args(request.split(' '))
+            .args(["-keyout", "-"])
+            .current_dir(folder),
+    )
+    .await;
     let store = folder.path().join("broker.pem");
-    fs::write(&store, key + &fs::read_to_string(folder.path().join("cert.pem"))?)?;
+    fs::write(
+        &store,
+        key + &fs::read_to_string(folder.path().join("cert.pem"))?,
+    )?;
     let kafka = Kafka::builder()
         .steady()
         .jvm_flag("-XX:TieredStopAtLevel=4")
@@ -89,7 +118,16 @@ impl Stage {
         fs::write(self.folder.path().join("corpus"), job.corpus())?;
         let source = bed.topic("source", job.partitions).await;
         if mode == "consume" {
-            self.filler.run(&self.arguments(&Job { twist: Twist::None, ..*job }, "produce", &source, 0, "multi"))?;
+            self.filler.run(&self.arguments(
+                &Job {
+                    twist: Twist::None,
+                    ..*job
+                },
+                "produce",
+                &source,
+                0,
+                "multi",
+            ))?;
         }
         let takes_part = |client| match client {
             OTTLA | "franz-go" => true,
@@ -97,10 +135,26 @@ impl Stage {
         };
         let is_threaded = matches!(job.twist, Twist::EightTasks | Twist::Latency | Twist::Group);
         let mut runs = Vec::new();
-        for (client, driver) in self.drivers.iter().filter(|(client, _)| takes_part(*client)) {
-            let driver = if *client == OTTLA && ["latency", "group"].contains(&mode) { &self.waits } else { driver };
-            let runtimes = if is_threaded { &["multi"] } else { drivers::runtimes(client) };
-            runs.extend(runtimes.iter().map(|runtime| (*client, driver, *runtime, Some(Vec::new()))));
+        for (client, driver) in self
+            .drivers
+            .iter()
+            .filter(|(client, _)| takes_part(*client))
+        {
+            let driver = if *client == OTTLA && ["latency", "group"].contains(&mode) {
+                &self.waits
+            } else {
+                driver
+            };
+            let runtimes = if is_threaded {
+                &["multi"]
+            } else {
+                drivers::runtimes(client)
+            };
+            runs.extend(
+                runtimes
+                    .iter()
+                    .map(|runtime| (*client, driver, *runtime, Some(Vec::new()))),
+            );
         }
         for _ in 0..self.rounds {
             for (client, driver, runtime, reports) in &mut runs {
@@ -108,7 +162,10 @@ impl Stage {
                 match self.run_once(job, mode, &source, driver, runtime).await {
                     Ok(figures) => so_far.push(figures),
                     Err(failure) => {
-                        println!("{mode} {}: {client} failed on the {runtime} runtime: {failure}", job.name);
+                        println!(
+                            "{mode} {}: {client} failed on the {runtime} runtime: {failure}",
+                            job.name
+                        );
                         *reports = None;
                     }
                 }
@@ -116,17 +173,40 @@ impl Stage {
         }
         bed.delete_topic(&source).await;
         let of_client = |runs: &[(&'static str, _, _, Option<Vec<Figures>>)]| {
-            Some((runs[0].0, best_medians(runs.iter().filter_map(|run| run.3.as_deref()))?))
+            Some((
+                runs[0].0,
+                best_medians(runs.iter().filter_map(|run| run.3.as_deref()))?,
+            ))
         };
-        Ok(runs.chunk_by(|a, b| a.0 == b.0).filter_map(of_client).collect())
+        Ok(runs
+            .chunk_by(|a, b| a.0 == b.0)
+            .filter_map(of_client)
+            .collect())
     }
 
-    async fn run_once(&self, job: &Job, mode: &str, source: &str, driver: &Driver, runtime: &str) -> Result<Figures> {
+    async fn run_once(
+        &self,
+        job: &Job,
+        mode: &str,
+        source: &str,
+        driver: &Driver,
+        runtime: &str,
+    ) -> Result<Figures> {
         let (bed, warmup) = (&self.cluster.bed, job.records / 3);
-        let topic = if mode == "consume" { source.into() } else { bed.topic("sink", job.partitions).await };
+        let topic = if mode == "consume" {
+            source.into()
+        } else {
+            bed.topic("sink", job.partitions).await
+        };
         let outcome = driver.run(&self.arguments(job, mode, &topic, warmup, runtime));
-        let partitions = Vec::from_iter((0..job.partitions).map(|number| TopicPartition::new(&*topic, number)));
-        let ends = bed.admin().await.end_offsets(&partitions, IsolationLevel::ReadUncommitted).await.all()?;
+        let partitions =
+            Vec::from_iter((0..job.partitions).map(|number| TopicPartition::new(&*topic, number)));
+        let ends = bed
+            .admin()
+            .await
+            .end_offsets(&partitions, IsolationLevel::ReadUncommitted)
+            .await
+            .all()?;
         if topic != source {
             bed.delete_topic(&topic).await;
         }
@@ -135,7 +215,9 @@ impl Stage {
             "produce" if stored != warmup + job.records => {
                 return Err(format!("the broker holds {stored} records").into());
             }
-            "consume" if figures["sum"] != job.sum() => return Err("it read other bytes than were written".into()),
+            "consume" if figures["sum"] != job.sum() => {
+                return Err("it read other bytes than were written".into());
+            }
             "produce" | "consume" => {}
             _ => return Ok(figures),
         }
@@ -145,21 +227,46 @@ impl Stage {
         Ok(figures)
     }
 
-    fn arguments(&self, job: &Job, mode: &str, topic: &str, warmup: usize, runtime: &str) -> Vec<String> {
-        let Job { size, codec, keys, partitions, records, .. } = job;
+    fn arguments(
+        &self,
+        job: &Job,
+        mode: &str,
+        topic: &str,
+        warmup: usize,
+        runtime: &str,
+    ) -> Vec<String> {
+        let Job {
+            size,
+            codec,
+            keys,
+            partitions,
+            records,
+            ..
+        } = job;
         let (bed, folder) = (&self.cluster.bed, self.folder.path().display());
         let (bootstrap, twist) = match job.twist {
             Twist::Delay => (self.cluster.bootstrap_servers.clone(), None),
-            Twist::Tls => (bed.kafka().listener("SSL"), Some(format!("tls={folder}/cert.pem"))),
+            Twist::Tls => (
+                bed.kafka().listener("SSL"),
+                Some(format!("tls={folder}/cert.pem")),
+            ),
             Twist::EightTasks => (bed.bootstrap_servers().into(), Some("tasks=8".into())),
-            Twist::Defaults => (bed.bootstrap_servers().into(), Some("settings=default".into())),
+            Twist::Defaults => (
+                bed.bootstrap_servers().into(),
+                Some("settings=default".into()),
+            ),
             _ => (bed.bootstrap_servers().into(), None),
         };
         let words = format!(
             "mode={mode} bootstrap={bootstrap} topic={topic} partitions={partitions} codec={codec} size={size} \
              keys={keys} warmup={warmup} records={records} runtime={runtime}"
         );
-        words.split(' ').map(Into::into).chain([format!("corpus={folder}/corpus")]).chain(twist).collect()
+        words
+            .split(' ')
+            .map(Into::into)
+            .chain([format!("corpus={folder}/corpus")])
+            .chain(twist)
+            .collect()
     }
 }
 
@@ -169,8 +276,12 @@ fn best_medians<'a>(runtimes: impl Iterator<Item = &'a [Figures]>) -> Option<Fig
     for rounds in runtimes {
         for name in rounds.first()?.keys() {
             let mut values = Vec::from_iter(rounds.iter().map(|figures| figures[name]));
-            let median = *values.select_nth_unstable_by(rounds.len() / 2, f64::total_cmp).1;
-            best.entry(name.clone()).and_modify(|best| *best = best.min(median)).or_insert(median);
+            let median = *values
+                .select_nth_unstable_by(rounds.len() / 2, f64::total_cmp)
+                .1;
+            best.entry(name.clone())
+                .and_modify(|best| *best = best.min(median))
+                .or_insert(median);
         }
     }
     (!best.is_empty()).then_some(best)

@@ -18,21 +18,35 @@ impl Row {
                 continue;
             };
             let (rate, mib) = (1e3 / figures["wall_ns"], figures["mib"]);
-            println!("  {client:11} {cpu:6.0} ns of CPU per record {rate:6.2} M records/s {mib:5.0} MiB");
+            println!(
+                "  {client:11} {cpu:6.0} ns of CPU per record {rate:6.2} M records/s {mib:5.0} MiB"
+            );
         }
         let ratio = |figure| Some(self.best_peer(figure)?.1 / self.of(OTTLA, figure)?);
         if let [Some(cpu), Some(rate), Some(memory)] = ["cpu_ns", "wall_ns", "mib"].map(ratio) {
-            println!("  ottla against the best peer in each: CPU {cpu:.2}x, rate {rate:.2}x, memory {memory:.2}x");
+            println!(
+                "  ottla against the best peer in each: CPU {cpu:.2}x, rate {rate:.2}x, memory {memory:.2}x"
+            );
         }
     }
 
     fn of(&self, client: &str, figure: &str) -> Option<f64> {
-        self.clients.iter().find(|(name, _)| *name == client)?.1.get(figure).copied()
+        self.clients
+            .iter()
+            .find(|(name, _)| *name == client)?
+            .1
+            .get(figure)
+            .copied()
     }
 
     fn best_peer(&self, figure: &str) -> Option<(&'static str, f64)> {
-        let peers = self.clients.iter().filter(|(client, _)| ![OTTLA, BULK, FLOOR].contains(client));
-        peers.filter_map(|(client, figures)| Some((*client, *figures.get(figure)?))).min_by(|a, b| a.1.total_cmp(&b.1))
+        let peers = self
+            .clients
+            .iter()
+            .filter(|(client, _)| ![OTTLA, BULK, FLOOR].contains(client));
+        peers
+            .filter_map(|(client, figures)| Some((*client, *figures.get(figure)?)))
+            .min_by(|a, b| a.1.total_cmp(&b.1))
     }
 }
 
@@ -40,16 +54,30 @@ impl Row {
 pub fn chart(rows: &[Row]) -> String {
     let (mut shapes, mut y) = (String::new(), 36);
     for row in rows {
-        let (Some(peer), Some(ours), Some(floor)) =
-            (row.best_peer("cpu_ns"), row.of(OTTLA, "cpu_ns"), row.of(FLOOR, "cpu_ns"))
-        else {
+        let (Some(peer), Some(ours), Some(floor)) = (
+            row.best_peer("cpu_ns"),
+            row.of(OTTLA, "cpu_ns"),
+            row.of(FLOOR, "cpu_ns"),
+        ) else {
             continue;
         };
         _ = writeln!(shapes, r#"<text x="8" y="{}">{}</text>"#, y + 25, row.name);
-        for ((client, cpu), colour) in [(peer, "#999"), ((OTTLA, ours), "#d60"), ((FLOOR, floor), "#ddd")] {
+        for ((client, cpu), colour) in [
+            (peer, "#999"),
+            ((OTTLA, ours), "#d60"),
+            ((FLOOR, floor), "#ddd"),
+        ] {
             let width = (400.0 * cpu / peer.1).round();
-            _ = write!(shapes, r#"<rect x="110" y="{y}" width="{width}" height="12" fill="{colour}"/>"#);
-            _ = writeln!(shapes, r#"<text x="{}" y="{}">{client} {cpu:.0}</text>"#, width + 115.0, y + 10);
+            _ = write!(
+                shapes,
+                r#"<rect x="110" y="{y}" width="{width}" height="12" fill="{colour}"/>"#
+            );
+            _ = writeln!(
+                shapes,
+                r#"<text x="{}" y="{}">{client} {cpu:.0}</text>"#,
+                width + 115.0,
+                y + 10
+            );
             y += 14;
         }
         y += 10;

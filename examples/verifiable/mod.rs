@@ -16,8 +16,19 @@ pub fn print(name: &str, fields: Value) {
         #[serde(flatten)]
         fields: Value,
     }
-    let timestamp = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
-    println!("{}", serde_json::to_string(&Event { timestamp, name, fields }).expect("fields are an object"));
+    let timestamp = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_millis();
+    println!(
+        "{}",
+        serde_json::to_string(&Event {
+            timestamp,
+            name,
+            fields
+        })
+        .expect("fields are an object")
+    );
 }
 
 pub fn read_config(file: Option<&Path>) -> ottla::Result<Config> {
@@ -26,7 +37,10 @@ pub fn read_config(file: Option<&Path>) -> ottla::Result<Config> {
 
 /// Ends at SIGTERM or SIGINT. The handlers are in place as soon as this returns.
 pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

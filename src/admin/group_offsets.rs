@@ -14,7 +14,9 @@ use crate::{
         OffsetDeleteRequest,
         offset_delete_request::{OffsetDeleteRequestPartition, OffsetDeleteRequestTopic},
     },
-    types::{GroupMetadata, IsolationLevel::ReadUncommitted, OffsetAndMetadata, TopicPartition, by_topic},
+    types::{
+        GroupMetadata, IsolationLevel::ReadUncommitted, OffsetAndMetadata, TopicPartition, by_topic,
+    },
 };
 
 /// Where a reset puts a group. An offset outside the log becomes the log's start or end.
@@ -38,7 +40,10 @@ impl Admin {
     ///
     /// # Errors
     /// A failure to ask the group's coordinator.
-    pub async fn list_group_offsets(&self, group: &str) -> Result<Outcomes<TopicPartition, OffsetAndMetadata>> {
+    pub async fn list_group_offsets(
+        &self,
+        group: &str,
+    ) -> Result<Outcomes<TopicPartition, OffsetAndMetadata>> {
         Call::new(self).group_offsets(group).await
     }
 
@@ -50,7 +55,10 @@ impl Admin {
         group: &str,
         offsets: impl IntoIterator<Item = (TopicPartition, impl Into<OffsetAndMetadata>)>,
     ) -> Outcomes<TopicPartition, ()> {
-        let offsets = offsets.into_iter().map(|(partition, offset)| (partition, offset.into())).collect();
+        let offsets = offsets
+            .into_iter()
+            .map(|(partition, offset)| (partition, offset.into()))
+            .collect();
         Call::new(self).commit(group, offsets).await
     }
 
@@ -61,7 +69,9 @@ impl Admin {
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
         to: ResetTo,
     ) -> Outcomes<TopicPartition, i64> {
-        Call::new(self).plan_reset(group, partitions.into_iter().cloned().collect(), to).await
+        Call::new(self)
+            .plan_reset(group, partitions.into_iter().cloned().collect(), to)
+            .await
     }
 
     /// Moves a group that has no members, and gives its new offsets.
@@ -73,8 +83,13 @@ impl Admin {
         to: ResetTo,
     ) -> Outcomes<TopicPartition, i64> {
         let call = Call::new(self);
-        let plan = call.plan_reset(group, partitions.into_iter().cloned().collect(), to).await;
-        let offsets = plan.values().map(|(partition, &offset)| (partition.clone(), offset.into())).collect();
+        let plan = call
+            .plan_reset(group, partitions.into_iter().cloned().collect(), to)
+            .await;
+        let offsets = plan
+            .values()
+            .map(|(partition, &offset)| (partition.clone(), offset.into()))
+            .collect();
         let committed = call.commit(group, offsets).await;
         plan.try_map(|partition, offset| committed.0[partition].clone().map(|()| offset))
     }
@@ -89,32 +104,63 @@ impl Admin {
     ) -> Outcomes<TopicPartition, ()> {
         let call = &Call::new(self);
         let delete = |partitions: Vec<TopicPartition>| async move {
-            let row = |key: &TopicPartition| OffsetDeleteRequestPartition { partition_index: key.partition };
+            let row = |key: &TopicPartition| OffsetDeleteRequestPartition {
+                partition_index: key.partition,
+            };
             let topics = by_topic(partitions.iter().map(|key| (key, row(key)))).into_iter();
-            let topics = topics.map(|(name, partitions)| OffsetDeleteRequestTopic { name: name.into(), partitions });
-            let request = OffsetDeleteRequest { group_id: group.into(), topics: topics.collect() };
+            let topics = topics.map(|(name, partitions)| OffsetDeleteRequestTopic {
+                name: name.into(),
+                partitions,
+            });
+            let request = OffsetDeleteRequest {
+                group_id: group.into(),
+                topics: topics.collect(),
+            };
             let reply = call.ask(call.coordinator(group).await?, &request).await?;
-            check_change(reply.error_code, None, format_args!("cannot delete offsets of group {group}"))?;
+            check_change(
+                reply.error_code,
+                None,
+                format_args!("cannot delete offsets of group {group}"),
+            )?;
             let answers = reply.topics.iter().flat_map(|topic| {
                 topic.partitions.iter().map(|row| {
                     let partition = TopicPartition::new(&*topic.name, row.partition_index);
-                    let action = format_args!("cannot delete the offset of group {group} for {partition}");
-                    (partition.clone(), check_change(row.error_code, None, action))
+                    let action =
+                        format_args!("cannot delete the offset of group {group} for {partition}");
+                    (
+                        partition.clone(),
+                        check_change(row.error_code, None, action),
+                    )
                 })
             });
             Ok(answers.collect())
         };
-        call.each(partitions.into_iter().cloned().collect(), delete).await
+        call.each(partitions.into_iter().cloned().collect(), delete)
+            .await
     }
 }
 
 impl Call<'_> {
     /// Offsets that an open transaction may yet change are given as they stand, since it may stay open for minutes.
-    pub(super) async fn group_offsets(&self, group: &str) -> Result<Outcomes<TopicPartition, OffsetAndMetadata>> {
-        let fetch =
-            || async { self.network.committed_offsets(self.coordinator(group).await?, group, None, false).await };
-        let offsets = self.network.retry(self.deadline, "cannot read the group's offsets", fetch).await?;
-        Ok(Outcomes(offsets.into_iter().filter_map(|(key, offset)| Some((key, offset.transpose()?))).collect()))
+    pub(super) async fn group_offsets(
+        &self,
+        group: &str,
+    ) -> Result<Outcomes<TopicPartition, OffsetAndMetadata>> {
+        let fetch = || async {
+            self.network
+                .committed_offsets(self.coordinator(group).await?, group, None, false)
+                .await
+        };
+        let offsets = self
+            .network
+            .retry(self.deadline, "cannot read the group's offsets", fetch)
+            .await?;
+        Ok(Outcomes(
+            offsets
+                .into_iter()
+                .filter_map(|(key, offset)| Some((key, offset.transpose()?)))
+                .collect(),
+        ))
     }
 
     async fn commit(
@@ -122,18 +168,35 @@ impl Call<'_> {
         group: &str,
         offsets: BTreeMap<TopicPartition, OffsetAndMetadata>,
     ) -> Outcomes<TopicPartition, ()> {
-        let (offsets, negative): (BTreeMap<_, _>, BTreeMap<_, _>) =
-            offsets.into_iter().partition(|(_, offset)| offset.offset >= 0);
+        let (offsets, negative): (BTreeMap<_, _>, BTreeMap<_, _>) = offsets
+            .into_iter()
+            .partition(|(_, offset)| offset.offset >= 0);
         let (offsets, outsider) = (&offsets, &GroupMetadata::new(group));
         let commit = |partitions: Vec<TopicPartition>| async move {
-            let offsets = partitions.into_iter().map(|key| (key.clone(), offsets[&key].clone())).collect();
-            let connection = self.network.connection(self.coordinator(group).await?, Lane::Control);
-            let answers =
-                self.within("the commit", self.network.commit_offsets(&connection, outsider, &offsets)).await?;
-            Ok(answers.into_iter().map(|(partition, answer)| (partition, answer.map_err(explain_refusal))).collect())
+            let offsets = partitions
+                .into_iter()
+                .map(|key| (key.clone(), offsets[&key].clone()))
+                .collect();
+            let connection = self
+                .network
+                .connection(self.coordinator(group).await?, Lane::Control);
+            let answers = self
+                .within(
+                    "the commit",
+                    self.network.commit_offsets(&connection, outsider, &offsets),
+                )
+                .await?;
+            Ok(answers
+                .into_iter()
+                .map(|(partition, answer)| (partition, answer.map_err(explain_refusal)))
+                .collect())
         };
         let mut outcomes = self.each(offsets.keys().cloned().collect(), commit).await;
-        outcomes.0.extend(negative.iter().map(|(key, offset)| (key.clone(), Err(negative_offset(key, offset.offset)))));
+        outcomes.0.extend(
+            negative
+                .iter()
+                .map(|(key, offset)| (key.clone(), Err(negative_offset(key, offset.offset)))),
+        );
         outcomes
     }
 
@@ -143,11 +206,21 @@ impl Call<'_> {
         partitions: BTreeSet<TopicPartition>,
         to: ResetTo,
     ) -> Outcomes<TopicPartition, i64> {
-        let at = |time| self.offsets(partitions.iter().map(|key| (key.clone(), time)).collect(), ReadUncommitted);
+        let at = |time| {
+            self.offsets(
+                partitions.iter().map(|key| (key.clone(), time)).collect(),
+                ReadUncommitted,
+            )
+        };
         let wanted = match to {
             ResetTo::Earliest => return at(EARLIEST).await.try_map(boundary),
             ResetTo::Latest => return at(LATEST).await.try_map(boundary),
-            ResetTo::Offset(offset) => Outcomes(partitions.iter().map(|key| (key.clone(), Ok(offset))).collect()),
+            ResetTo::Offset(offset) => Outcomes(
+                partitions
+                    .iter()
+                    .map(|key| (key.clone(), Ok(offset)))
+                    .collect(),
+            ),
             ResetTo::Timestamp(time) => {
                 // The end comes first. Asked for afterwards, it would lie past records that the time did not find yet.
                 let ends = at(LATEST).await.try_map(boundary);
@@ -158,18 +231,32 @@ impl Call<'_> {
             }
             ResetTo::ShiftBy(shift) => {
                 let committed = self.group_offsets(group).await;
-                let shifted = |key: &TopicPartition| match committed.as_ref().map_err(Error::clone)?.get(key) {
-                    Some(offset) => offset.clone().map(|offset| offset.offset.saturating_add(shift)),
-                    None => {
-                        let message = format_args!("group {group} has no offset for {key} to shift");
-                        Err(Error::new(ErrorKind::NoOffset, message).with_partition(key))
-                    }
-                };
-                Outcomes(partitions.iter().map(|key| (key.clone(), shifted(key))).collect())
+                let shifted =
+                    |key: &TopicPartition| match committed.as_ref().map_err(Error::clone)?.get(key)
+                    {
+                        Some(offset) => offset
+                            .clone()
+                            .map(|offset| offset.offset.saturating_add(shift)),
+                        None => {
+                            let message =
+                                format_args!("group {group} has no offset for {key} to shift");
+                            Err(Error::new(ErrorKind::NoOffset, message).with_partition(key))
+                        }
+                    };
+                Outcomes(
+                    partitions
+                        .iter()
+                        .map(|key| (key.clone(), shifted(key)))
+                        .collect(),
+                )
             }
         };
-        let (starts, ends) = (at(EARLIEST).await.try_map(boundary), at(LATEST).await.try_map(boundary));
-        wanted.try_map(|key, offset| Ok(offset.max(starts.0[key].clone()?).min(ends.0[key].clone()?)))
+        let (starts, ends) = (
+            at(EARLIEST).await.try_map(boundary),
+            at(LATEST).await.try_map(boundary),
+        );
+        wanted
+            .try_map(|key, offset| Ok(offset.max(starts.0[key].clone()?).min(ends.0[key].clone()?)))
     }
 }
 

@@ -14,8 +14,9 @@ use crate::{
     protocol::{
         consumer_protocol::decode_assignment,
         messages::{
-            ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest,
-            consumer_group_describe_response as modern, describe_groups_response as classic,
+            ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest,
+            ListGroupsRequest, consumer_group_describe_response as modern,
+            describe_groups_response as classic,
         },
     },
     types::TopicPartition,
@@ -79,17 +80,36 @@ impl Admin {
         let call = &Call::new(self);
         let list = |broker, _| async move {
             let reply = call.ask(broker, &ListGroupsRequest::default()).await?;
-            check(reply.error_code, None, format_args!("cannot list the groups of broker {broker}"))?;
+            check(
+                reply.error_code,
+                None,
+                format_args!("cannot list the groups of broker {broker}"),
+            )?;
             let groups = reply.groups.into_iter().map(|group| GroupListing {
                 id: group.group_id,
-                group_type: if group.group_type.is_empty() { CLASSIC.into() } else { group.group_type.to_lowercase() },
+                group_type: if group.group_type.is_empty() {
+                    CLASSIC.into()
+                } else {
+                    group.group_type.to_lowercase()
+                },
                 protocol_type: group.protocol_type,
                 state: Some(group.group_state).filter(|state| !state.is_empty()),
             });
             Ok(vec![(broker, Ok(groups.collect()))])
         };
-        let attempt = |brokers: Vec<i32>| call.fan_out(brokers.into_iter().map(|id| (id, Ok(id))).collect(), &list);
-        Ok(call.each(call.metadata(Some(&[])).await?.brokers.into_keys().collect(), attempt).await)
+        let attempt = |brokers: Vec<i32>| {
+            call.fan_out(brokers.into_iter().map(|id| (id, Ok(id))).collect(), &list)
+        };
+        Ok(call
+            .each(
+                call.metadata(Some(&[]))
+                    .await?
+                    .brokers
+                    .into_keys()
+                    .collect(),
+                attempt,
+            )
+            .await)
     }
 
     /// Describes classic and KIP-848 groups. One that does not exist has the code `GROUP_ID_NOT_FOUND`.
@@ -101,13 +121,21 @@ impl Admin {
     }
 
     /// Deletes groups with their offsets. One that has members has the code `NON_EMPTY_GROUP`.
-    pub async fn delete_groups(&self, groups: impl IntoIterator<Item = impl AsRef<str>>) -> Outcomes<String, ()> {
+    pub async fn delete_groups(
+        &self,
+        groups: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Outcomes<String, ()> {
         let call = &Call::new(self);
         let delete = |coordinator, groups_names| async move {
-            let reply = call.ask(coordinator, &DeleteGroupsRequest { groups_names }).await?;
+            let reply = call
+                .ask(coordinator, &DeleteGroupsRequest { groups_names })
+                .await?;
             let answers = reply.results.into_iter().map(|group| {
                 let action = format_args!("cannot delete group {}", group.group_id);
-                (group.group_id.clone(), check_change(group.error_code, group.error_message, action))
+                (
+                    group.group_id.clone(),
+                    check_change(group.error_code, group.error_message, action),
+                )
             });
             Ok(answers.collect())
         };
@@ -116,25 +144,56 @@ impl Admin {
 }
 
 impl Call<'_> {
-    pub(super) async fn describe_groups(&self, groups: BTreeSet<String>) -> Outcomes<String, GroupDescription> {
-        self.at_coordinators(groups, |coordinator, groups| self.describe_at(coordinator, groups)).await
+    pub(super) async fn describe_groups(
+        &self,
+        groups: BTreeSet<String>,
+    ) -> Outcomes<String, GroupDescription> {
+        self.at_coordinators(groups, |coordinator, groups| {
+            self.describe_at(coordinator, groups)
+        })
+        .await
     }
 
     /// Each protocol has its own request, which calls the groups of the other not found.
-    async fn describe_at(&self, coordinator: i32, groups: Vec<String>) -> Result<Answers<String, GroupDescription>> {
-        let reply = self.ask(coordinator, &DescribeGroupsRequest { groups, ..Default::default() }).await?;
-        let mut answers: Vec<_> =
-            reply.groups.into_iter().map(|group| (group.group_id.clone(), from_classic(coordinator, group))).collect();
-        let missing = answers.iter().filter(|(_, answer)| answer.as_ref().is_err_and(is_not_found));
+    async fn describe_at(
+        &self,
+        coordinator: i32,
+        groups: Vec<String>,
+    ) -> Result<Answers<String, GroupDescription>> {
+        let reply = self
+            .ask(
+                coordinator,
+                &DescribeGroupsRequest {
+                    groups,
+                    ..Default::default()
+                },
+            )
+            .await?;
+        let mut answers: Vec<_> = reply
+            .groups
+            .into_iter()
+            .map(|group| (group.group_id.clone(), from_classic(coordinator, group)))
+            .collect();
+        let missing = answers
+            .iter()
+            .filter(|(_, answer)| answer.as_ref().is_err_and(is_not_found));
         let group_ids: Vec<_> = missing.map(|(group, _)| group.clone()).collect();
         if group_ids.is_empty() {
             return Ok(answers);
         }
-        let request = ConsumerGroupDescribeRequest { group_ids, ..Default::default() };
+        let request = ConsumerGroupDescribeRequest {
+            group_ids,
+            ..Default::default()
+        };
         match self.ask(coordinator, &request).await {
             Ok(reply) => {
-                let known = reply.groups.into_iter().filter(|group| group.error_code != ErrorCode::UNSUPPORTED_VERSION);
-                answers.extend(known.map(|group| (group.group_id.clone(), from_modern(coordinator, group))));
+                let known = reply
+                    .groups
+                    .into_iter()
+                    .filter(|group| group.error_code != ErrorCode::UNSUPPORTED_VERSION);
+                answers.extend(
+                    known.map(|group| (group.group_id.clone(), from_modern(coordinator, group))),
+                );
             }
             Err(error) if error.kind() == ErrorKind::Unsupported => {}
             Err(error) => return Err(error),
@@ -150,11 +209,25 @@ pub(super) fn is_not_found(error: &Error) -> bool {
 fn from_classic(coordinator: i32, group: classic::DescribedGroup) -> Result<GroupDescription> {
     // Before Kafka 4.0 this is how a broker says that there is no such group.
     let dead = group.error_code == ErrorCode::NONE && group.group_state == "Dead";
-    let code = if dead { ErrorCode::GROUP_ID_NOT_FOUND } else { group.error_code };
-    check(code, group.error_message, format_args!("cannot describe group {}", group.group_id))?;
+    let code = if dead {
+        ErrorCode::GROUP_ID_NOT_FOUND
+    } else {
+        group.error_code
+    };
+    check(
+        code,
+        group.error_message,
+        format_args!("cannot describe group {}", group.group_id),
+    )?;
     let members = group.members.into_iter().map(|member| {
         let assignment = Member::classic_assignment(&group.protocol_type, member.member_assignment);
-        Member::new(member.member_id, member.group_instance_id, member.client_id, member.client_host, assignment)
+        Member::new(
+            member.member_id,
+            member.group_instance_id,
+            member.client_id,
+            member.client_host,
+            assignment,
+        )
     });
     Ok(GroupDescription {
         id: group.group_id,
@@ -168,11 +241,21 @@ fn from_classic(coordinator: i32, group: classic::DescribedGroup) -> Result<Grou
 }
 
 fn from_modern(coordinator: i32, group: modern::DescribedGroup) -> Result<GroupDescription> {
-    check(group.error_code, group.error_message, format_args!("cannot describe group {}", group.group_id))?;
+    check(
+        group.error_code,
+        group.error_message,
+        format_args!("cannot describe group {}", group.group_id),
+    )?;
     let members = group.members.into_iter().map(|member| {
         let topics = member.assignment.topic_partitions.iter();
         let owned = topics.flat_map(|topic| partitions_of(&topic.topic_name, &topic.partitions));
-        Member::new(member.member_id, member.instance_id, member.client_id, member.client_host, owned.collect())
+        Member::new(
+            member.member_id,
+            member.instance_id,
+            member.client_id,
+            member.client_host,
+            owned.collect(),
+        )
     });
     Ok(GroupDescription {
         id: group.group_id,
@@ -199,17 +282,35 @@ impl Member {
         host: String,
         assignment: BTreeSet<TopicPartition>,
     ) -> Self {
-        Self { member_id, instance_id, client_id, host, assignment: assignment.into_iter().collect() }
+        Self {
+            member_id,
+            instance_id,
+            client_id,
+            host,
+            assignment: assignment.into_iter().collect(),
+        }
     }
 
     /// The bytes are whatever the group's leader wrote. If they are no assignment, the rest is still worth showing.
-    pub(super) fn classic_assignment(protocol_type: &str, bytes: Bytes) -> BTreeSet<TopicPartition> {
-        let decoded = (protocol_type == CONSUMER).then(|| decode_assignment(bytes).ok()).flatten().unwrap_or_default();
-        decoded.assigned_partitions.iter().flat_map(|topic| partitions_of(&topic.topic, &topic.partitions)).collect()
+    pub(super) fn classic_assignment(
+        protocol_type: &str,
+        bytes: Bytes,
+    ) -> BTreeSet<TopicPartition> {
+        let decoded = (protocol_type == CONSUMER)
+            .then(|| decode_assignment(bytes).ok())
+            .flatten()
+            .unwrap_or_default();
+        decoded
+            .assigned_partitions
+            .iter()
+            .flat_map(|topic| partitions_of(&topic.topic, &topic.partitions))
+            .collect()
     }
 }
 
 fn partitions_of(topic: &str, numbers: &[i32]) -> impl Iterator<Item = TopicPartition> {
     let topic = Arc::<str>::from(topic);
-    numbers.iter().map(move |&number| TopicPartition::new(topic.clone(), number))
+    numbers
+        .iter()
+        .map(move |&number| TopicPartition::new(topic.clone(), number))
 }

@@ -70,7 +70,9 @@ pub struct AdminBuilder {
 impl AdminBuilder {
     /// Sets any setting by its name, as [`Config::set`] does.
     pub fn set(self, key: impl AsRef<str>, value: impl ToString) -> Self {
-        Self { config: self.config.set(key, value) }
+        Self {
+            config: self.config.set(key, value),
+        }
     }
 
     /// The deadline of each call, with all its retries: `default.api.timeout.ms`.
@@ -104,19 +106,28 @@ impl AdminBuilder {
 impl Admin {
     /// Starts from the settings in `config`.
     pub fn builder(config: &Config) -> AdminBuilder {
-        AdminBuilder { config: config.clone() }
+        AdminBuilder {
+            config: config.clone(),
+        }
     }
 
     /// The cluster's id and its live brokers.
     pub async fn describe_cluster(&self) -> Result<ClusterDescription> {
         let metadata = Call::new(self).metadata(Some(&[])).await?;
-        let brokers = metadata.brokers.into_iter().map(|(id, broker)| BrokerDescription {
-            id,
-            host: broker.address.host,
-            port: broker.address.port,
-            rack: broker.rack,
-        });
-        Ok(ClusterDescription { id: metadata.cluster_id, controller: metadata.controller, brokers: brokers.collect() })
+        let brokers = metadata
+            .brokers
+            .into_iter()
+            .map(|(id, broker)| BrokerDescription {
+                id,
+                host: broker.address.host,
+                port: broker.address.port,
+                rack: broker.rack,
+            });
+        Ok(ClusterDescription {
+            id: metadata.cluster_id,
+            controller: metadata.controller,
+            brokers: brokers.collect(),
+        })
     }
 
     /// This client's figures.

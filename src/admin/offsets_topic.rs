@@ -126,7 +126,10 @@ impl OffsetsRecord {
     /// ```
     pub fn decode(key: Option<&[u8]>, value: Option<&[u8]>) -> Result<Self> {
         let (record_type, key) = split_number(key.unwrap_or_default(), "key")?;
-        let name = RECORD_TYPES.get(record_type as usize).copied().filter(|name| !name.is_empty());
+        let name = RECORD_TYPES
+            .get(record_type as usize)
+            .copied()
+            .filter(|name| !name.is_empty());
         let group = || read::<GroupMetadataKey>(key, 0).map(|key| key.group);
         let other = || Self::Other {
             record_type,
@@ -137,11 +140,17 @@ impl OffsetsRecord {
         let versioned = || value.map(|value| split_number(value, "value")).transpose();
         Ok(match record_type {
             0 | 1 => {
-                let OffsetCommitKey { group, topic, partition } = read(key, 0)?;
+                let OffsetCommitKey {
+                    group,
+                    topic,
+                    partition,
+                } = read(key, 0)?;
                 let partition = TopicPartition::new(topic, partition);
                 match versioned()? {
                     None => Self::CommitDeleted { group, partition },
-                    Some((version, _)) if !OffsetCommitValue::VERSIONS.contains(&version) => other(),
+                    Some((version, _)) if !OffsetCommitValue::VERSIONS.contains(&version) => {
+                        other()
+                    }
                     Some((version, value)) => Self::commit(group, partition, read(value, version)?),
                 }
             }
@@ -169,7 +178,13 @@ impl OffsetsRecord {
     fn classic_group(group: String, value: GroupMetadataValue) -> Self {
         let members = value.members.into_iter().map(|member| {
             let assignment = Member::classic_assignment(&value.protocol_type, member.assignment);
-            Member::new(member.member_id, member.group_instance_id, member.client_id, member.client_host, assignment)
+            Member::new(
+                member.member_id,
+                member.group_instance_id,
+                member.client_id,
+                member.client_host,
+                assignment,
+            )
         });
         Self::Group {
             group,
@@ -184,7 +199,9 @@ impl OffsetsRecord {
 }
 
 fn split_number<'a>(bytes: &'a [u8], part: &str) -> Result<(i16, &'a [u8])> {
-    let (number, rest) = bytes.split_first_chunk().ok_or_else(|| corrupt(part, "it ends too early"))?;
+    let (number, rest) = bytes
+        .split_first_chunk()
+        .ok_or_else(|| corrupt(part, "it ends too early"))?;
     Ok((i16::from_be_bytes(*number), rest))
 }
 
@@ -193,7 +210,10 @@ fn read<M: Message>(bytes: &[u8], version: i16) -> Result<M> {
 }
 
 fn corrupt(part: &str, why: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Corrupt, format_args!("cannot decode the {part} of a record of {OFFSETS_TOPIC}: {why}"))
+    Error::new(
+        ErrorKind::Corrupt,
+        format_args!("cannot decode the {part} of a record of {OFFSETS_TOPIC}: {why}"),
+    )
 }
 
 pub(super) fn known_time(timestamp: i64) -> Option<i64> {

@@ -17,14 +17,20 @@ pub struct Outcomes<K, V>(pub(super) BTreeMap<K, Result<V>>);
 impl<K: Ord, V> Outcomes<K, V> {
     /// Every value, or else the first error.
     pub fn all(self) -> Result<BTreeMap<K, V>> {
-        self.0.into_iter().map(|(key, outcome)| Ok((key, outcome?))).collect()
+        self.0
+            .into_iter()
+            .map(|(key, outcome)| Ok((key, outcome?)))
+            .collect()
     }
 
     /// The result of a call on one item. On any other number of items it is an error of kind `InvalidUse`.
     pub fn only(mut self) -> Result<V> {
         match (self.0.len(), self.0.pop_first()) {
             (1, Some((_, outcome))) => outcome,
-            (count, _) => Err(Error::new(ErrorKind::InvalidUse, format_args!("the call had {count} items, not one"))),
+            (count, _) => Err(Error::new(
+                ErrorKind::InvalidUse,
+                format_args!("the call had {count} items, not one"),
+            )),
         }
     }
 
@@ -51,7 +57,9 @@ impl<K: Ord, V> Outcomes<K, V> {
 
     /// The items that succeeded.
     pub(super) fn values(&self) -> impl Iterator<Item = (&K, &V)> {
-        self.0.iter().filter_map(|(key, outcome)| Some((key, outcome.as_ref().ok()?)))
+        self.0
+            .iter()
+            .filter_map(|(key, outcome)| Some((key, outcome.as_ref().ok()?)))
     }
 }
 

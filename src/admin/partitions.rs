@@ -19,8 +19,14 @@ impl Admin {
         &self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
     ) -> Outcomes<TopicPartition, i64> {
-        let times = partitions.into_iter().map(|partition| (partition.clone(), EARLIEST)).collect();
-        Call::new(self).offsets(times, IsolationLevel::ReadUncommitted).await.try_map(boundary)
+        let times = partitions
+            .into_iter()
+            .map(|partition| (partition.clone(), EARLIEST))
+            .collect();
+        Call::new(self)
+            .offsets(times, IsolationLevel::ReadUncommitted)
+            .await
+            .try_map(boundary)
     }
 
     /// The offset after the last record that a reader with this isolation can see.
@@ -29,8 +35,14 @@ impl Admin {
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
         isolation: IsolationLevel,
     ) -> Outcomes<TopicPartition, i64> {
-        let times = partitions.into_iter().map(|partition| (partition.clone(), LATEST)).collect();
-        Call::new(self).offsets(times, isolation).await.try_map(boundary)
+        let times = partitions
+            .into_iter()
+            .map(|partition| (partition.clone(), LATEST))
+            .collect();
+        Call::new(self)
+            .offsets(times, isolation)
+            .await
+            .try_map(boundary)
     }
 
     /// Each partition's first record at or after a time, in milliseconds since the Unix epoch; `None` if no record is
@@ -39,8 +51,13 @@ impl Admin {
         &self,
         times: impl IntoIterator<Item = (TopicPartition, i64)>,
     ) -> Outcomes<TopicPartition, Option<OffsetAndTimestamp>> {
-        let times = times.into_iter().map(|(partition, time)| (partition, time.max(0))).collect();
-        Call::new(self).offsets(times, IsolationLevel::ReadUncommitted).await
+        let times = times
+            .into_iter()
+            .map(|(partition, time)| (partition, time.max(0)))
+            .collect();
+        Call::new(self)
+            .offsets(times, IsolationLevel::ReadUncommitted)
+            .await
     }
 
     /// Deletes each partition's records below an offset, for good, and gives the offset at which its log now starts.
@@ -56,23 +73,45 @@ impl Admin {
             before.into_iter().partition(|(_, offset)| *offset >= 0);
         let before = &before;
         let delete = |leader, partitions: Vec<TopicPartition>, _| async move {
-            let row =
-                |key: &TopicPartition| DeleteRecordsPartition { partition_index: key.partition, offset: before[key] };
+            let row = |key: &TopicPartition| DeleteRecordsPartition {
+                partition_index: key.partition,
+                offset: before[key],
+            };
             let topics = by_topic(partitions.iter().map(|key| (key, row(key)))).into_iter();
-            let topics =
-                topics.map(|(name, partitions)| DeleteRecordsTopic { name: name.into(), partitions }).collect();
-            let reply = call.ask(leader, &DeleteRecordsRequest { topics, timeout_ms: call.broker_wait_ms() }).await?;
+            let topics = topics
+                .map(|(name, partitions)| DeleteRecordsTopic {
+                    name: name.into(),
+                    partitions,
+                })
+                .collect();
+            let reply = call
+                .ask(
+                    leader,
+                    &DeleteRecordsRequest {
+                        topics,
+                        timeout_ms: call.broker_wait_ms(),
+                    },
+                )
+                .await?;
             let answers = reply.topics.iter().flat_map(|topic| {
                 topic.partitions.iter().map(|row| {
                     let partition = TopicPartition::new(&*topic.name, row.partition_index);
-                    let checked = row.error_code.check_change(format_args!("cannot delete records of {partition}"));
+                    let checked = row
+                        .error_code
+                        .check_change(format_args!("cannot delete records of {partition}"));
                     (partition, checked.map(|()| row.low_watermark))
                 })
             });
             Ok(answers.collect())
         };
-        let mut outcomes = call.at_leaders(before.keys().cloned().collect(), delete).await;
-        outcomes.0.extend(negative.into_iter().map(|(key, offset)| (key.clone(), Err(negative_offset(&key, offset)))));
+        let mut outcomes = call
+            .at_leaders(before.keys().cloned().collect(), delete)
+            .await;
+        outcomes.0.extend(
+            negative
+                .into_iter()
+                .map(|(key, offset)| (key.clone(), Err(negative_offset(&key, offset)))),
+        );
         outcomes
     }
 }
@@ -85,21 +124,43 @@ impl Call<'_> {
     ) -> Outcomes<TopicPartition, Option<OffsetAndTimestamp>> {
         let times = &times;
         let look_up = |leader, partitions: Vec<TopicPartition>, metadata: std::sync::Arc<_>| async move {
-            let times = partitions.into_iter().map(|partition| (partition.clone(), times[&partition])).collect();
-            let answers = async { Ok(self.network.list_offsets_at(leader, &metadata, &times, isolation).await) };
-            Ok(Vec::from_iter(self.within("a request for offsets", answers).await?))
+            let times = partitions
+                .into_iter()
+                .map(|partition| (partition.clone(), times[&partition]))
+                .collect();
+            let answers = async {
+                Ok(self
+                    .network
+                    .list_offsets_at(leader, &metadata, &times, isolation)
+                    .await)
+            };
+            Ok(Vec::from_iter(
+                self.within("a request for offsets", answers).await?,
+            ))
         };
-        self.at_leaders(times.keys().cloned().collect(), look_up).await
+        self.at_leaders(times.keys().cloned().collect(), look_up)
+            .await
     }
 }
 
 /// A log always has a start and an end.
-pub(super) fn boundary(partition: &TopicPartition, found: Option<OffsetAndTimestamp>) -> Result<i64> {
-    let none = || Error::new(ErrorKind::Protocol, format_args!("the leader gives no offset for {partition}"));
+pub(super) fn boundary(
+    partition: &TopicPartition,
+    found: Option<OffsetAndTimestamp>,
+) -> Result<i64> {
+    let none = || {
+        Error::new(
+            ErrorKind::Protocol,
+            format_args!("the leader gives no offset for {partition}"),
+        )
+    };
     found.map(|found| found.offset).ok_or_else(none)
 }
 
 pub(super) fn negative_offset(partition: &TopicPartition, offset: i64) -> Error {
-    Error::new(ErrorKind::InvalidUse, format_args!("the offset {offset} for {partition} is negative"))
-        .with_partition(partition)
+    Error::new(
+        ErrorKind::InvalidUse,
+        format_args!("the offset {offset} for {partition} is negative"),
+    )
+    .with_partition(partition)
 }

@@ -21,13 +21,28 @@ async fn start() -> (Cluster, Admin) {
 /// Gives each partition two records of `size` bytes in one batch, of which the group "g" has read one.
 async fn one_behind(cluster: &Cluster, admin: &Admin, topic: &str, partitions: i32, size: usize) {
     cluster.create_topic(topic, partitions).unwrap();
-    let partitions: Vec<_> = (0..partitions).map(|number| TopicPartition::new(topic, number)).collect();
-    partitions.iter().for_each(|partition| _ = cluster.append(partition, [vec![0; size], vec![0; size]]));
-    admin.alter_group_offsets("g", partitions.into_iter().map(|partition| (partition, 1))).await.all().unwrap();
+    let partitions: Vec<_> = (0..partitions)
+        .map(|number| TopicPartition::new(topic, number))
+        .collect();
+    partitions
+        .iter()
+        .for_each(|partition| _ = cluster.append(partition, [vec![0; size], vec![0; size]]));
+    admin
+        .alter_group_offsets("g", partitions.into_iter().map(|partition| (partition, 1)))
+        .await
+        .all()
+        .unwrap();
 }
 
 async fn lags(admin: &Admin) -> Vec<Option<i64>> {
-    admin.lag("g").await.unwrap().partitions().iter().map(PartitionLag::lag).collect()
+    admin
+        .lag("g")
+        .await
+        .unwrap()
+        .partitions()
+        .iter()
+        .map(PartitionLag::lag)
+        .collect()
 }
 
 #[tokio::test(start_paused = true)]
@@ -41,7 +56,11 @@ async fn the_lag_of_ten_thousand_partitions_takes_a_few_requests_per_broker() {
     let lag = admin.lag("g").await.unwrap();
     let requests = admin.metrics().get(Metric::Requests) - before;
     assert_eq!((lag.partitions().len(), lag.total()), (10_000, 10_000));
-    assert!(lag.partitions().iter().all(|row| row.lag_time().unwrap().as_secs() == 90));
+    assert!(
+        lag.partitions()
+            .iter()
+            .all(|row| row.lag_time().unwrap().as_secs() == 90)
+    );
     assert!(requests <= 30, "{requests} requests");
 }
 
@@ -53,13 +72,23 @@ async fn a_silent_broker_hides_only_its_own_partitions_and_groups() {
     cluster.delay_replies(3, Duration::from_secs(3600)).unwrap();
 
     let lag = admin.lag("g").await.unwrap();
-    let figures = Vec::from_iter(lag.partitions().iter().map(|row| (row.lag(), row.lag_time().is_some())));
+    let figures = Vec::from_iter(
+        lag.partitions()
+            .iter()
+            .map(|row| (row.lag(), row.lag_time().is_some())),
+    );
     assert_eq!(figures, [(Some(1), true), (Some(1), true), (None, false)]);
-    assert_eq!(lag.partitions()[2].error().unwrap().kind(), ErrorKind::Timeout);
+    assert_eq!(
+        lag.partitions()[2].error().unwrap().kind(),
+        ErrorKind::Timeout
+    );
 
     let listed = admin.list_groups().await.unwrap();
     assert_eq!(listed.get(&1).unwrap().as_ref().unwrap()[0].id(), "g");
-    assert_eq!(listed.get(&3).unwrap().as_ref().unwrap_err().broker(), Some(3));
+    assert_eq!(
+        listed.get(&3).unwrap().as_ref().unwrap_err().broker(),
+        Some(3)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -83,11 +112,19 @@ async fn lag_follows_a_leader_and_a_coordinator_that_move_during_the_call() {
     cluster.on_next::<ListOffsetsRequest>(Action::Hold(gate.clone()));
     let (lag, ()) = tokio::join!(admin.lag("g"), async {
         gate.reached().await;
-        (0..3).for_each(|n| cluster.move_leader(&TopicPartition::new("t", n), (n + 1) % 3 + 1).unwrap());
+        (0..3).for_each(|n| {
+            cluster
+                .move_leader(&TopicPartition::new("t", n), (n + 1) % 3 + 1)
+                .unwrap()
+        });
         gate.release();
     });
     for row in lag.unwrap().partitions() {
-        assert_eq!((row.lag(), row.lag_time().is_some()), (Some(1), true), "{row:?}");
+        assert_eq!(
+            (row.lag(), row.lag_time().is_some()),
+            (Some(1), true),
+            "{row:?}"
+        );
     }
 }
 
@@ -98,7 +135,10 @@ async fn without_permission_to_read_the_lag_in_records_is_still_given() {
     cluster.intercept::<FetchRequest>(|_| Action::Fail(ErrorCode::TOPIC_AUTHORIZATION_FAILED));
     let lag = admin.lag("g").await.unwrap();
     let row = &lag.partitions()[0];
-    assert_eq!((row.lag(), row.lag_time(), row.error().unwrap().kind()), (Some(1), None, ErrorKind::Authorization));
+    assert_eq!(
+        (row.lag(), row.lag_time(), row.error().unwrap().kind()),
+        (Some(1), None, ErrorKind::Authorization)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -107,12 +147,19 @@ async fn a_fetch_that_gives_no_whole_batch_ends_the_search_with_an_error() {
     one_behind(&cluster, &admin, "t", 1, 1).await;
     cluster.intercept::<FetchRequest>(|_| {
         Action::edit(|reply: &mut FetchResponse| {
-            reply.responses[0].partitions[0].records.as_mut().unwrap().truncate(30)
+            reply.responses[0].partitions[0]
+                .records
+                .as_mut()
+                .unwrap()
+                .truncate(30)
         })
     });
     let lag = admin.lag("g").await.unwrap();
     assert_eq!((lag.total(), lag.longest()), (1, None));
-    assert_eq!(lag.partitions()[0].error().unwrap().kind(), ErrorKind::Corrupt);
+    assert_eq!(
+        lag.partitions()[0].error().unwrap().kind(),
+        ErrorKind::Corrupt
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -120,11 +167,26 @@ async fn only_the_items_that_failed_are_sent_again() {
     let (cluster, admin) = start().await;
     cluster.create_topic("a", 1).unwrap();
     cluster.create_topic("b", 1).unwrap();
-    cluster.on_next::<DescribeConfigsRequest>(Action::edit(|reply: &mut DescribeConfigsResponse| {
-        reply.results.retain(|topic| topic.resource_name == "a");
-    }));
-    assert_eq!(admin.describe_topic_configs(["a", "b"]).await.all().unwrap().len(), 2);
-    let asked = Vec::from_iter(cluster.seen::<DescribeConfigsRequest>().iter().map(|it| it.request.resources.len()));
+    cluster.on_next::<DescribeConfigsRequest>(Action::edit(
+        |reply: &mut DescribeConfigsResponse| {
+            reply.results.retain(|topic| topic.resource_name == "a");
+        },
+    ));
+    assert_eq!(
+        admin
+            .describe_topic_configs(["a", "b"])
+            .await
+            .all()
+            .unwrap()
+            .len(),
+        2
+    );
+    let asked = Vec::from_iter(
+        cluster
+            .seen::<DescribeConfigsRequest>()
+            .iter()
+            .map(|it| it.request.resources.len()),
+    );
     assert_eq!(asked, [2, 1]);
 }
 
@@ -132,9 +194,20 @@ async fn only_the_items_that_failed_are_sent_again() {
 async fn a_creation_whose_reply_was_lost_says_that_it_may_have_happened() {
     let (cluster, admin) = start().await;
     cluster.on_next::<CreateTopicsRequest>(Action::CloseAfter);
-    let error = admin.create_topics([NewTopic::new("t")]).await.only().unwrap_err();
-    assert_eq!((error.code(), error.may_have_been_written()), (Some(ErrorCode::TOPIC_ALREADY_EXISTS), true));
-    let error = admin.create_topics([NewTopic::new("t")]).await.only().unwrap_err();
+    let error = admin
+        .create_topics([NewTopic::new("t")])
+        .await
+        .only()
+        .unwrap_err();
+    assert_eq!(
+        (error.code(), error.may_have_been_written()),
+        (Some(ErrorCode::TOPIC_ALREADY_EXISTS), true)
+    );
+    let error = admin
+        .create_topics([NewTopic::new("t")])
+        .await
+        .only()
+        .unwrap_err();
     assert!(!error.may_have_been_written());
 }
 
@@ -167,12 +240,28 @@ async fn a_change_is_in_doubt_after_any_code_that_can_follow_its_effect() {
             DeleteTopicsRequest
         );
         let errors = [
-            admin.create_topics([NewTopic::new("t")]).await.only().unwrap_err(),
+            admin
+                .create_topics([NewTopic::new("t")])
+                .await
+                .only()
+                .unwrap_err(),
             admin.add_partitions([("t", 2)]).await.only().unwrap_err(),
-            admin.alter_group_offsets("g", [(first.clone(), 0)]).await.only().unwrap_err(),
-            admin.delete_group_offsets("g", [&first]).await.only().unwrap_err(),
+            admin
+                .alter_group_offsets("g", [(first.clone(), 0)])
+                .await
+                .only()
+                .unwrap_err(),
+            admin
+                .delete_group_offsets("g", [&first])
+                .await
+                .only()
+                .unwrap_err(),
             admin.delete_groups(["g"]).await.only().unwrap_err(),
-            admin.delete_records([(first.clone(), 0)]).await.only().unwrap_err(),
+            admin
+                .delete_records([(first.clone(), 0)])
+                .await
+                .only()
+                .unwrap_err(),
             admin.delete_topics(["t"]).await.only().unwrap_err(),
         ];
         for error in errors {
@@ -186,25 +275,49 @@ async fn calls_get_past_a_broker_with_stale_metadata() {
     for topic in ["moved", "new"] {
         let (cluster, admin) = start().await;
         cluster.create_topic("moved", 1).unwrap();
-        let frozen = admin.network.call_any(&MetadataRequest { topics: None, ..Default::default() }).await.unwrap();
+        let frozen = admin
+            .network
+            .call_any(&MetadataRequest {
+                topics: None,
+                ..Default::default()
+            })
+            .await
+            .unwrap();
         let stale = cluster.seen::<MetadataRequest>().last().unwrap().node;
         cluster.intercept::<MetadataRequest>(move |seen| match seen.node == stale {
             true => Action::Answer(frozen.clone()),
             false => Action::Pass,
         });
-        cluster.move_leader(&TopicPartition::new("moved", 0), 2).unwrap();
+        cluster
+            .move_leader(&TopicPartition::new("moved", 0), 2)
+            .unwrap();
         cluster.create_topic("new", 1).unwrap();
-        assert_eq!(admin.beginning_offsets([&TopicPartition::new(topic, 0)]).await.only().unwrap(), 0);
+        assert_eq!(
+            admin
+                .beginning_offsets([&TopicPartition::new(topic, 0)])
+                .await
+                .only()
+                .unwrap(),
+            0
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_failure_that_never_passes_is_a_timeout_with_its_code() {
     let (cluster, admin) = start().await;
-    cluster.intercept::<DeleteGroupsRequest>(|_| Action::Fail(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS));
+    cluster.intercept::<DeleteGroupsRequest>(|_| {
+        Action::Fail(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)
+    });
     let start = runtime::now();
     let error = admin.delete_groups(["g"]).await.only().unwrap_err();
-    assert_eq!((error.kind(), error.code()), (ErrorKind::Timeout, Some(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)));
+    assert_eq!(
+        (error.kind(), error.code()),
+        (
+            ErrorKind::Timeout,
+            Some(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)
+        )
+    );
     assert!((58..=60).contains(&(runtime::now() - start).as_secs()));
 }
 
@@ -215,7 +328,10 @@ async fn the_oldest_brokers_give_lag_and_call_a_missing_group_not_found() {
     let admin = Admin::builder(&cluster.config()).connect().await.unwrap();
     one_behind(&cluster, &admin, "t", 2, 1).await;
     assert_eq!(lags(&admin).await, [Some(1), Some(1)]);
-    assert_eq!(admin.lag("missing").await.unwrap_err().code(), Some(ErrorCode::GROUP_ID_NOT_FOUND));
+    assert_eq!(
+        admin.lag("missing").await.unwrap_err().code(),
+        Some(ErrorCode::GROUP_ID_NOT_FOUND)
+    );
 }
 
 #[test]
@@ -257,6 +373,11 @@ async fn records_that_arrive_while_a_reset_by_time_finds_nothing_are_not_skipped
             _ => Action::Pass,
         }
     });
-    let reset = admin.reset_group_offsets("g", [&partition], super::ResetTo::Timestamp(1)).await;
-    assert_eq!((reset.only().unwrap(), cluster.records(&partition).len()), (0, 1));
+    let reset = admin
+        .reset_group_offsets("g", [&partition], super::ResetTo::Timestamp(1))
+        .await;
+    assert_eq!(
+        (reset.only().unwrap(), cluster.records(&partition).len()),
+        (0, 1)
+    );
 }

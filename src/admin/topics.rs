@@ -13,7 +13,8 @@ use crate::{
     error::{ErrorCode, Result},
     network::Topic,
     protocol::messages::{
-        CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest, MetadataRequest,
+        CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest,
+        MetadataRequest,
         create_partitions_request::CreatePartitionsTopic,
         create_topics_request::{CreatableTopic, CreatableTopicConfig},
         describe_configs_request::DescribeConfigsResource,
@@ -39,22 +40,36 @@ pub struct NewTopic(CreatableTopic);
 impl NewTopic {
     /// A topic with the broker's defaults.
     pub fn new(name: impl Into<String>) -> Self {
-        Self(CreatableTopic { name: name.into(), num_partitions: -1, replication_factor: -1, ..Default::default() })
+        Self(CreatableTopic {
+            name: name.into(),
+            num_partitions: -1,
+            replication_factor: -1,
+            ..Default::default()
+        })
     }
 
     /// How many partitions it has.
     pub fn partitions(self, count: i32) -> Self {
-        Self(CreatableTopic { num_partitions: count, ..self.0 })
+        Self(CreatableTopic {
+            num_partitions: count,
+            ..self.0
+        })
     }
 
     /// On how many brokers each partition lives.
     pub fn replication_factor(self, replicas: i16) -> Self {
-        Self(CreatableTopic { replication_factor: replicas, ..self.0 })
+        Self(CreatableTopic {
+            replication_factor: replicas,
+            ..self.0
+        })
     }
 
     /// Gives it a setting of its own, such as `cleanup.policy`.
     pub fn config(mut self, name: impl Into<String>, value: impl ToString) -> Self {
-        self.0.configs.push(CreatableTopicConfig { name: name.into(), value: Some(value.to_string()) });
+        self.0.configs.push(CreatableTopicConfig {
+            name: name.into(),
+            value: Some(value.to_string()),
+        });
         self
     }
 }
@@ -89,36 +104,72 @@ impl Admin {
     /// A name that is taken has the code `TOPIC_ALREADY_EXISTS`. If that error
     /// [`may_have_been_written`](crate::Error::may_have_been_written), a try of this call whose reply was lost may be
     /// what took it.
-    pub async fn create_topics(&self, topics: impl IntoIterator<Item = NewTopic>) -> Outcomes<String, ()> {
+    pub async fn create_topics(
+        &self,
+        topics: impl IntoIterator<Item = NewTopic>,
+    ) -> Outcomes<String, ()> {
         let call = &Call::new(self);
-        let topics: &BTreeMap<_, _> = &topics.into_iter().map(|topic| (topic.0.name.clone(), topic.0)).collect();
+        let topics: &BTreeMap<_, _> = &topics
+            .into_iter()
+            .map(|topic| (topic.0.name.clone(), topic.0))
+            .collect();
         let create = |names: Vec<String>| async move {
             let topics = names.iter().map(|name| topics[name].clone()).collect();
-            let request = CreateTopicsRequest { topics, timeout_ms: call.broker_wait_ms(), validate_only: false };
-            let answers = call.ask_controller(&request).await?.topics.into_iter().map(|topic| {
-                let action = format_args!("cannot create topic {}", topic.name);
-                (topic.name.clone(), check_change(topic.error_code, topic.error_message, action))
-            });
+            let request = CreateTopicsRequest {
+                topics,
+                timeout_ms: call.broker_wait_ms(),
+                validate_only: false,
+            };
+            let answers = call
+                .ask_controller(&request)
+                .await?
+                .topics
+                .into_iter()
+                .map(|topic| {
+                    let action = format_args!("cannot create topic {}", topic.name);
+                    (
+                        topic.name.clone(),
+                        check_change(topic.error_code, topic.error_message, action),
+                    )
+                });
             Ok(answers.collect())
         };
         let outcomes = call.each(topics.keys().cloned().collect(), create).await;
-        call.spread(&outcomes, |name, partitions| partitions >= topics[name].num_partitions.max(1) as usize).await;
+        call.spread(&outcomes, |name, partitions| {
+            partitions >= topics[name].num_partitions.max(1) as usize
+        })
+        .await;
         outcomes
     }
 
     /// Deletes topics with all their records. One that does not exist has the code `UNKNOWN_TOPIC_OR_PARTITION`.
-    pub async fn delete_topics(&self, topics: impl IntoIterator<Item = impl AsRef<str>>) -> Outcomes<String, ()> {
+    pub async fn delete_topics(
+        &self,
+        topics: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Outcomes<String, ()> {
         let call = &Call::new(self);
         let delete = |topic_names| async move {
-            let request = DeleteTopicsRequest { topic_names, timeout_ms: call.broker_wait_ms() };
-            let answers = call.ask_controller(&request).await?.responses.into_iter().map(|topic| {
-                let action = format_args!("cannot delete topic {}", topic.name);
-                (topic.name.clone(), check_change(topic.error_code, topic.error_message, action))
-            });
+            let request = DeleteTopicsRequest {
+                topic_names,
+                timeout_ms: call.broker_wait_ms(),
+            };
+            let answers = call
+                .ask_controller(&request)
+                .await?
+                .responses
+                .into_iter()
+                .map(|topic| {
+                    let action = format_args!("cannot delete topic {}", topic.name);
+                    (
+                        topic.name.clone(),
+                        check_change(topic.error_code, topic.error_message, action),
+                    )
+                });
             Ok(answers.collect())
         };
         let outcomes = call.each(names(topics), delete).await;
-        call.spread(&outcomes, |_, partitions| partitions == 0).await;
+        call.spread(&outcomes, |_, partitions| partitions == 0)
+            .await;
         outcomes
     }
 
@@ -130,27 +181,52 @@ impl Admin {
         totals: impl IntoIterator<Item = (impl AsRef<str>, i32)>,
     ) -> Outcomes<String, ()> {
         let call = &Call::new(self);
-        let totals: &BTreeMap<_, _> =
-            &totals.into_iter().map(|(name, total)| (name.as_ref().to_owned(), total)).collect();
+        let totals: &BTreeMap<_, _> = &totals
+            .into_iter()
+            .map(|(name, total)| (name.as_ref().to_owned(), total))
+            .collect();
         let grow = |names: Vec<String>| async move {
-            let topic = |name| CreatePartitionsTopic { count: totals[&name], name, assignments: None };
+            let topic = |name| CreatePartitionsTopic {
+                count: totals[&name],
+                name,
+                assignments: None,
+            };
             let topics = names.into_iter().map(topic).collect();
-            let request = CreatePartitionsRequest { topics, timeout_ms: call.broker_wait_ms(), validate_only: false };
-            let answers = call.ask_controller(&request).await?.results.into_iter().map(|topic| {
-                let action = format_args!("cannot add partitions to topic {}", topic.name);
-                (topic.name.clone(), check_change(topic.error_code, topic.error_message, action))
-            });
+            let request = CreatePartitionsRequest {
+                topics,
+                timeout_ms: call.broker_wait_ms(),
+                validate_only: false,
+            };
+            let answers = call
+                .ask_controller(&request)
+                .await?
+                .results
+                .into_iter()
+                .map(|topic| {
+                    let action = format_args!("cannot add partitions to topic {}", topic.name);
+                    (
+                        topic.name.clone(),
+                        check_change(topic.error_code, topic.error_message, action),
+                    )
+                });
             Ok(answers.collect())
         };
         let outcomes = call.each(totals.keys().cloned().collect(), grow).await;
-        call.spread(&outcomes, |name, partitions| partitions >= totals[name] as usize).await;
+        call.spread(&outcomes, |name, partitions| {
+            partitions >= totals[name] as usize
+        })
+        .await;
         outcomes
     }
 
     /// Every topic that this client may see, internal ones too, by name.
     pub async fn list_topics(&self) -> Result<Vec<TopicDescription>> {
         let metadata = Call::new(self).metadata(None).await?;
-        Ok(metadata.topics.iter().map(|(name, topic)| TopicDescription::new(name, topic)).collect())
+        Ok(metadata
+            .topics
+            .iter()
+            .map(|(name, topic)| TopicDescription::new(name, topic))
+            .collect())
     }
 
     /// Describes topics, and never creates one. One that does not exist has the code `UNKNOWN_TOPIC_OR_PARTITION`.
@@ -160,10 +236,19 @@ impl Admin {
     ) -> Outcomes<String, TopicDescription> {
         let call = &Call::new(self);
         let describe = |names: Vec<String>| async move {
-            let metadata = call.look_up(Some(&Vec::from_iter(names.into_iter().map(Arc::from)))).await?;
+            let metadata = call
+                .look_up(Some(&Vec::from_iter(names.into_iter().map(Arc::from))))
+                .await?;
             let answers = metadata.topics.iter().map(|(name, topic)| {
-                let checked = check(topic.error, None, format_args!("cannot describe topic {name}"));
-                (name.to_string(), checked.map(|()| TopicDescription::new(name, topic)))
+                let checked = check(
+                    topic.error,
+                    None,
+                    format_args!("cannot describe topic {name}"),
+                );
+                (
+                    name.to_string(),
+                    checked.map(|()| TopicDescription::new(name, topic)),
+                )
             });
             Ok(answers.collect())
         };
@@ -177,17 +262,31 @@ impl Admin {
     ) -> Outcomes<String, Vec<ConfigEntry>> {
         let call = &Call::new(self);
         let describe = |names: Vec<String>| async move {
-            let resources = names.into_iter().map(|resource_name| DescribeConfigsResource {
-                resource_type: TOPIC_RESOURCE,
-                resource_name,
-                configuration_keys: None,
-            });
-            let request = DescribeConfigsRequest { resources: resources.collect(), ..Default::default() };
-            let reply = call.within("a request for settings", call.network.call_any(&request)).await?;
+            let resources = names
+                .into_iter()
+                .map(|resource_name| DescribeConfigsResource {
+                    resource_type: TOPIC_RESOURCE,
+                    resource_name,
+                    configuration_keys: None,
+                });
+            let request = DescribeConfigsRequest {
+                resources: resources.collect(),
+                ..Default::default()
+            };
+            let reply = call
+                .within("a request for settings", call.network.call_any(&request))
+                .await?;
             let answers = reply.results.into_iter().map(|topic| {
-                let action = format_args!("cannot describe the settings of topic {}", topic.resource_name);
+                let action = format_args!(
+                    "cannot describe the settings of topic {}",
+                    topic.resource_name
+                );
                 let checked = check(topic.error_code, topic.error_message, action);
-                let mut entries: Vec<_> = topic.configs.into_iter().map(ConfigEntry::from_wire).collect();
+                let mut entries: Vec<_> = topic
+                    .configs
+                    .into_iter()
+                    .map(ConfigEntry::from_wire)
+                    .collect();
                 entries.sort_by(|a, b| a.name.cmp(&b.name));
                 (topic.resource_name, checked.map(|()| entries))
             });
@@ -202,20 +301,39 @@ impl Call<'_> {
     /// see it. `shows` is given a topic and how many of its partitions have a leader. The change stands either way,
     /// so a broker that is slow or refuses to tell is no failure.
     async fn spread(&self, changed: &Outcomes<String, ()>, shows: impl Fn(&str, usize) -> bool) {
-        let named = |(name, _): (&String, _)| MetadataRequestTopic { name: Some(name.clone()), ..Default::default() };
+        let named = |(name, _): (&String, _)| MetadataRequestTopic {
+            name: Some(name.clone()),
+            ..Default::default()
+        };
         let topics: Vec<_> = changed.values().map(named).collect();
         if topics.is_empty() {
             return;
         }
-        let request = &MetadataRequest { topics: Some(topics), allow_auto_topic_creation: false, ..Default::default() };
+        let request = &MetadataRequest {
+            topics: Some(topics),
+            allow_auto_topic_creation: false,
+            ..Default::default()
+        };
         let shown = &|topic: &MetadataResponseTopic| {
-            let led = topic.partitions.iter().filter(|partition| partition.leader_id >= 0).count();
-            let name = topic.name.as_deref().filter(|name| changed.get(*name).is_some());
-            topic.error_code == ErrorCode::TOPIC_AUTHORIZATION_FAILED || name.is_none_or(|name| shows(name, led))
+            let led = topic
+                .partitions
+                .iter()
+                .filter(|partition| partition.leader_id >= 0)
+                .count();
+            let name = topic
+                .name
+                .as_deref()
+                .filter(|name| changed.get(*name).is_some());
+            topic.error_code == ErrorCode::TOPIC_AUTHORIZATION_FAILED
+                || name.is_none_or(|name| shows(name, led))
         };
         let watch = |broker| async move {
             let mut pause = Duration::from_millis(5);
-            while self.ask(broker, request).await.is_ok_and(|reply| !reply.topics.iter().all(shown)) {
+            while self
+                .ask(broker, request)
+                .await
+                .is_ok_and(|reply| !reply.topics.iter().all(shown))
+            {
                 runtime::sleep(pause).await;
                 pause = pause.mul_f32(1.5);
             }
@@ -230,13 +348,22 @@ impl Call<'_> {
 
 impl TopicDescription {
     fn new(name: &str, topic: &Topic) -> Self {
-        Self { name: name.into(), is_internal: topic.internal, partitions: topic.partitions.clone() }
+        Self {
+            name: name.into(),
+            is_internal: topic.internal,
+            partitions: topic.partitions.clone(),
+        }
     }
 }
 
 impl ConfigEntry {
     fn from_wire(entry: DescribeConfigsResourceResult) -> Self {
         let is_override = entry.config_source == SET_ON_THE_TOPIC;
-        Self { name: entry.name, value: entry.value, is_override, is_sensitive: entry.is_sensitive }
+        Self {
+            name: entry.name,
+            value: entry.value,
+            is_override,
+            is_sensitive: entry.is_sensitive,
+        }
     }
 }

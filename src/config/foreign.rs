@@ -47,10 +47,11 @@ pub(super) struct Unsupported {
     pub instead: &'static str,
 }
 
-const USE_STORES: &str = "TLS is always rustls, with the keys and certificates that the other ssl settings name";
-const USE_PROVIDER: &str = "remove it, and pass your own source of tokens to `Config::token_provider`";
-const USE_CREDENTIALS: &str =
-    "remove it, and give the credentials as settings, or a source of tokens to `Config::token_provider`";
+const USE_STORES: &str =
+    "TLS is always rustls, with the keys and certificates that the other ssl settings name";
+const USE_PROVIDER: &str =
+    "remove it, and pass your own source of tokens to `Config::token_provider`";
+const USE_CREDENTIALS: &str = "remove it, and give the credentials as settings, or a source of tokens to `Config::token_provider`";
 
 macro_rules! unsupported {
     ($($name:literal, $harmless:literal, $instead:expr;)*) => {
@@ -95,7 +96,9 @@ pub(super) fn unsupported(name: &str) -> Option<&'static Unsupported> {
 }
 
 fn ignored_names() -> impl Iterator<Item = &'static str> {
-    IGNORED.iter().flat_map(|(_, names)| names.split_whitespace())
+    IGNORED
+        .iter()
+        .flat_map(|(_, names)| names.split_whitespace())
 }
 
 /// Whether any client knows the key, this one included.
@@ -111,17 +114,33 @@ pub(super) fn nearest(name: &str, floor: f64) -> Option<&'static str> {
         return None;
     }
     let name = name.replace(['_', '-'], ".");
-    let ours = keys::all().flat_map(|key| key.about().aliases.iter().copied().chain([key.about().name]));
-    let theirs = ignored_names().filter(|known| !known.ends_with('.')).chain(UNSUPPORTED.iter().map(|key| key.name));
-    let scored = theirs.chain(ours).map(|known| (strsim::normalized_damerau_levenshtein(&name, known), known));
-    scored.filter(|(likeness, _)| *likeness >= floor).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
+    let ours = keys::all().flat_map(|key| {
+        key.about()
+            .aliases
+            .iter()
+            .copied()
+            .chain([key.about().name])
+    });
+    let theirs = ignored_names()
+        .filter(|known| !known.ends_with('.'))
+        .chain(UNSUPPORTED.iter().map(|key| key.name));
+    let scored = theirs
+        .chain(ours)
+        .map(|known| (strsim::normalized_damerau_levenshtein(&name, known), known));
+    scored
+        .filter(|(likeness, _)| *likeness >= floor)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, known)| known)
 }
 
 /// Why `name` is refused. A stray line of a password or a key also arrives here, so only what looks like a key is quoted.
 pub(super) fn describe_unknown(name: &str) -> String {
-    let plain = name.len() < 100 && name.chars().all(|c| c.is_ascii_alphabetic() || "._-".contains(c));
-    let continues_jaas =
-        name.ends_with("loginmodule") || ["username", "password", "clientid", "clientsecret"].contains(&name);
+    let plain = name.len() < 100
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphabetic() || "._-".contains(c));
+    let continues_jaas = name.ends_with("loginmodule")
+        || ["username", "password", "clientid", "clientsecret"].contains(&name);
     match nearest(name, 0.6) {
         _ if continues_jaas => {
             "this looks like a part of sasl.jaas.config. Keep that on one line, or end the line before with a backslash"

@@ -27,11 +27,20 @@ pub(super) struct Millis {
     longest: Duration,
 }
 
-pub(super) const TIME: Millis = Millis { least: 0, longest: FOR_EVER };
+pub(super) const TIME: Millis = Millis {
+    least: 0,
+    longest: FOR_EVER,
+};
 pub(super) const POSITIVE_TIME: Millis = Millis { least: 1, ..TIME };
 /// A time that a broker is told, in the protocol's 32 bits.
-pub(super) const WIRE_TIME: Millis = Millis { least: 0, longest: Duration::from_millis(INT_MAX as u64) };
-pub(super) const POSITIVE_WIRE_TIME: Millis = Millis { least: 1, ..WIRE_TIME };
+pub(super) const WIRE_TIME: Millis = Millis {
+    least: 0,
+    longest: Duration::from_millis(INT_MAX as u64),
+};
+pub(super) const POSITIVE_WIRE_TIME: Millis = Millis {
+    least: 1,
+    ..WIRE_TIME
+};
 
 impl Format<Duration> for Millis {
     fn parse(&self, text: &str) -> Option<Duration> {
@@ -65,7 +74,10 @@ pub(super) struct Number<T>(pub RangeInclusive<T>);
 
 impl<T: std::str::FromStr + PartialOrd + std::fmt::Display + Sync> Format<T> for Number<T> {
     fn parse(&self, text: &str) -> Option<T> {
-        text.trim().parse().ok().filter(|number| self.0.contains(number))
+        text.trim()
+            .parse()
+            .ok()
+            .filter(|number| self.0.contains(number))
     }
 
     fn allowed(&self) -> String {
@@ -78,7 +90,9 @@ pub(super) struct SocketBuffer;
 
 impl Format<Option<usize>> for SocketBuffer {
     fn parse(&self, text: &str) -> Option<Option<usize>> {
-        Number(-1..=i32::MAX).parse(text).map(|size| (size > 0).then_some(size as usize))
+        Number(-1..=i32::MAX)
+            .parse(text)
+            .map(|size| (size > 0).then_some(size as usize))
     }
 
     fn allowed(&self) -> String {
@@ -135,13 +149,25 @@ pub(super) struct Choice(pub &'static [&'static str]);
 impl Format<&'static str> for Choice {
     fn parse(&self, text: &str) -> Option<&'static str> {
         let text = text.trim().trim_start_matches("class ");
-        let word = if text.starts_with("org.apache.kafka.") { text.rsplit('.').next()? } else { text };
-        let entry = self.0.iter().find(|entry| entry.split(' ').any(|known| known.eq_ignore_ascii_case(word)))?;
+        let word = if text.starts_with("org.apache.kafka.") {
+            text.rsplit('.').next()?
+        } else {
+            text
+        };
+        let entry = self.0.iter().find(|entry| {
+            entry
+                .split(' ')
+                .any(|known| known.eq_ignore_ascii_case(word))
+        })?;
         entry.split(' ').next()
     }
 
     fn allowed(&self) -> String {
-        let words: Vec<_> = self.0.iter().filter_map(|entry| entry.split(' ').next()).collect();
+        let words: Vec<_> = self
+            .0
+            .iter()
+            .filter_map(|entry| entry.split(' ').next())
+            .collect();
         format!("one of {}", words.join(", "))
     }
 }
@@ -192,7 +218,10 @@ pub(super) struct Addresses;
 
 impl Format<Vec<(String, u16)>> for Addresses {
     fn parse(&self, text: &str) -> Option<Vec<(String, u16)>> {
-        let addresses: Vec<_> = items(text).flat_map(str::split_whitespace).map(address).collect::<Option<_>>()?;
+        let addresses: Vec<_> = items(text)
+            .flat_map(str::split_whitespace)
+            .map(address)
+            .collect::<Option<_>>()?;
         (!addresses.is_empty()).then_some(addresses)
     }
 
@@ -203,24 +232,45 @@ impl Format<Vec<(String, u16)>> for Addresses {
 
 /// A listener's prefix such as `SASL_SSL://` says nothing to Java's client either. librdkafka lets the port be left out.
 fn address(text: &str) -> Option<(String, u16)> {
-    let text = text.split_once("://").map_or(text, |(_, rest)| rest).trim_end_matches('/');
+    let text = text
+        .split_once("://")
+        .map_or(text, |(_, rest)| rest)
+        .trim_end_matches('/');
     let (host, port) = match text.rsplit_once(':') {
-        Some((host, port)) if !text.ends_with(']') => (host, port.parse().ok().filter(|&port| port != 0)?),
+        Some((host, port)) if !text.ends_with(']') => {
+            (host, port.parse().ok().filter(|&port| port != 0)?)
+        }
         _ => (text, 9092),
     };
-    let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
-    let valid =
-        (1..=255).contains(&host.len()) && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._:%".contains(c));
+    let host = host
+        .strip_prefix('[')
+        .and_then(|host| host.strip_suffix(']'))
+        .unwrap_or(host);
+    let valid = (1..=255).contains(&host.len())
+        && host
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-._:%".contains(c));
     valid.then(|| (host.to_owned(), port))
 }
 
 /// Java logs a list as `[a, b]`. The brackets of `[::1]` are an address's own.
 pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
     let text = text.trim();
-    let inner = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
-    let is_list =
-        |inner: &&str| inner.split(']').next().is_none_or(|first| first.parse::<std::net::Ipv6Addr>().is_err());
-    inner.filter(is_list).unwrap_or(text).split(',').map(str::trim).filter(|item| !item.is_empty())
+    let inner = text
+        .strip_prefix('[')
+        .and_then(|text| text.strip_suffix(']'));
+    let is_list = |inner: &&str| {
+        inner
+            .split(']')
+            .next()
+            .is_none_or(|first| first.parse::<std::net::Ipv6Addr>().is_err())
+    };
+    inner
+        .filter(is_list)
+        .unwrap_or(text)
+        .split(',')
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
 }
 
 pub(super) struct Reset;
@@ -242,13 +292,22 @@ impl Format<OffsetReset> for Reset {
 
 /// `PnDTnHnMn.nS`, in lower case.
 fn iso_duration(text: &str) -> Option<Duration> {
-    let text = text.strip_prefix('p').filter(|text| !text.is_empty() && !text.ends_with('t'))?;
+    let text = text
+        .strip_prefix('p')
+        .filter(|text| !text.is_empty() && !text.ends_with('t'))?;
     let (days, time) = text.split_once('t').unwrap_or((text, ""));
     let mut seconds = 0.0_f64;
-    for (mut rest, units) in [(days, &[('d', 86400.0)][..]), (time, &[('h', 3600.0), ('m', 60.0), ('s', 1.0)])] {
+    for (mut rest, units) in [
+        (days, &[('d', 86400.0)][..]),
+        (time, &[('h', 3600.0), ('m', 60.0), ('s', 1.0)]),
+    ] {
         for &(unit, length) in units {
             if let Some((number, after)) = rest.split_once(unit) {
-                seconds += number.parse::<f64>().ok().filter(|number| number.is_finite() && *number >= 0.0)? * length;
+                seconds += number
+                    .parse::<f64>()
+                    .ok()
+                    .filter(|number| number.is_finite() && *number >= 0.0)?
+                    * length;
                 rest = after;
             }
         }

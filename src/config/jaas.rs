@@ -15,22 +15,34 @@ enum Token {
 
 /// The options of the one login module. Errors quote nothing, since any part may be a secret.
 pub(crate) fn options(text: &str) -> Result<BTreeMap<String, String>> {
-    tokens(text).and_then(|tokens| parse(&tokens)).map_err(|why| {
-        invalid(format_args!("sasl.jaas.config is malformed: {why}"))
-            .advice(r#"It should read like: PlainLoginModule required username="..." password="...";"#)
-    })
+    tokens(text)
+        .and_then(|tokens| parse(&tokens))
+        .map_err(|why| {
+            invalid(format_args!("sasl.jaas.config is malformed: {why}")).advice(
+                r#"It should read like: PlainLoginModule required username="..." password="...";"#,
+            )
+        })
 }
 
 fn parse(tokens: &[Token]) -> Result<BTreeMap<String, String>, &'static str> {
     let mut rest = match tokens {
-        [Token::Text(_module), Token::Text(flag), rest @ ..] if FLAGS.contains(&&*flag.to_lowercase()) => rest,
+        [Token::Text(_module), Token::Text(flag), rest @ ..]
+            if FLAGS.contains(&&*flag.to_lowercase()) =>
+        {
+            rest
+        }
         _ => return Err("it does not start with a login module and the word required"),
     };
     let mut options = BTreeMap::new();
     loop {
         match rest {
             [] | [Token::End] => return Ok(options),
-            [Token::Text(name), Token::Equals, Token::Text(value), after @ ..] => {
+            [
+                Token::Text(name),
+                Token::Equals,
+                Token::Text(value),
+                after @ ..,
+            ] => {
                 options.insert(name.clone(), value.clone());
                 rest = after;
             }
@@ -47,15 +59,24 @@ fn tokens(text: &str) -> Result<Vec<Token>, &'static str> {
         match first {
             '=' => tokens.push(Token::Equals),
             ';' => tokens.push(Token::End),
-            '"' | '\'' => tokens.push(Token::Text(quoted(&mut chars, first).ok_or("a quote is not closed")?)),
+            '"' | '\'' => tokens.push(Token::Text(
+                quoted(&mut chars, first).ok_or("a quote is not closed")?,
+            )),
             '“' | '”' | '‘' | '’' => return Err("it has curly quotes"),
-            '/' if chars.next_if_eq(&'/').is_some() => while chars.next_if(|&c| c != '\n').is_some() {},
+            '/' if chars.next_if_eq(&'/').is_some() => {
+                while chars.next_if(|&c| c != '\n').is_some() {}
+            }
             '/' if chars.next_if_eq(&'*').is_some() => {
-                while chars.next().is_some_and(|c| c != '*' || chars.next_if_eq(&'/').is_none()) {}
+                while chars
+                    .next()
+                    .is_some_and(|c| c != '*' || chars.next_if_eq(&'/').is_none())
+                {}
             }
             _ if first.is_whitespace() => {}
             _ => {
-                let rest = std::iter::from_fn(|| chars.next_if(|&c| !c.is_whitespace() && !"=;\"'".contains(c)));
+                let rest = std::iter::from_fn(|| {
+                    chars.next_if(|&c| !c.is_whitespace() && !"=;\"'".contains(c))
+                });
                 tokens.push(Token::Text(std::iter::once(first).chain(rest).collect()));
             }
         }
@@ -85,24 +106,39 @@ mod tests {
 
     #[test]
     fn values_keep_every_character_under_either_quote() {
-        let text =
-            r#"a.Module REQUIRED /* why */ username='$Connection"String' password = "k=v;//${x}\"\\" n=1; // end"#;
+        let text = r#"a.Module REQUIRED /* why */ username='$Connection"String' password = "k=v;//${x}\"\\" n=1; // end"#;
         let options = Vec::from_iter(options(text).unwrap());
-        let expected = [("n", "1"), ("password", r#"k=v;//${x}"\"#), ("username", r#"$Connection"String"#)];
-        assert_eq!(options, expected.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        let expected = [
+            ("n", "1"),
+            ("password", r#"k=v;//${x}"\"#),
+            ("username", r#"$Connection"String"#),
+        ];
+        assert_eq!(
+            options,
+            expected.map(|(name, value)| (name.to_owned(), value.to_owned()))
+        );
     }
 
     #[test]
     fn a_malformed_line_is_explained_without_quoting_it() {
         for (text, why) in [
-            ("password=\"hunter2\";", "does not start with a login module"),
+            (
+                "password=\"hunter2\";",
+                "does not start with a login module",
+            ),
             ("M required password=\"hunter2;", "not closed"),
             ("M required password=“hunter2”;", "curly quotes"),
             ("M required password \"hunter2\";", "is not name="),
-            ("M required password=\"hunter2\"; N required;", "follows the semicolon"),
+            (
+                "M required password=\"hunter2\"; N required;",
+                "follows the semicolon",
+            ),
         ] {
             let message = options(text).unwrap_err().to_string();
-            assert!(message.contains(why) && !message.contains("hunter2"), "{message}");
+            assert!(
+                message.contains(why) && !message.contains("hunter2"),
+                "{message}"
+            );
         }
     }
 }

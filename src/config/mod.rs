@@ -47,7 +47,8 @@ impl Config {
     /// Sets one property, in place of any earlier value. It is checked when a client is built.
     #[must_use]
     pub fn set(mut self, key: impl AsRef<str>, value: impl ToString) -> Self {
-        self.values.insert(keys::canonical(key.as_ref()), value.to_string());
+        self.values
+            .insert(keys::canonical(key.as_ref()), value.to_string());
         self
     }
 
@@ -64,7 +65,10 @@ impl Config {
     }
 
     pub(crate) fn attached<T: Any>(&self) -> Option<&T> {
-        self.attachments.iter().rev().find_map(|value| value.downcast_ref())
+        self.attachments
+            .iter()
+            .rev()
+            .find_map(|value| value.downcast_ref())
     }
 
     /// Checks every property that a client of this role reads, and logs them.
@@ -79,7 +83,10 @@ pub(crate) fn invalid(message: impl fmt::Display) -> Error {
 
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shown = self.values.iter().map(|(name, value)| (redact::redacted_name(name), keys::shown(name, value)));
+        let shown = self
+            .values
+            .iter()
+            .map(|(name, value)| (redact::redacted_name(name), keys::shown(name, value)));
         f.debug_map().entries(shown).finish()
     }
 }

@@ -2,7 +2,8 @@
 
 use super::{foreign, keys, keys::Setting};
 
-const MARK: &str = "<!-- The rest is generated: UPDATE_DOCS=1 cargo test --lib configuration_page -->\n";
+const MARK: &str =
+    "<!-- The rest is generated: UPDATE_DOCS=1 cargo test --lib configuration_page -->\n";
 
 #[test]
 fn the_configuration_page_is_current() {
@@ -25,35 +26,81 @@ fn tables() -> Vec<String> {
         ("Consumer", keys::consumer::ALL),
         ("Security", keys::security::ALL),
     ] {
-        lines.push(format!("\n## {title}\n\n| Key | Default | Meaning | Allowed |\n|---|---|---|---|"));
+        lines.push(format!(
+            "\n## {title}\n\n| Key | Default | Meaning | Allowed |\n|---|---|---|---|"
+        ));
         lines.extend(group.iter().copied().map(row));
     }
-    lines.push("\n## Where the defaults are not Java's\n\n| Key | Default | Why |\n|---|---|---|".into());
-    let different = keys::all().map(Setting::about).filter(|key| !key.difference.is_empty());
-    lines.extend(different.map(|key| format!("| `{}` | {} | {} |", key.name, code(key.default), key.difference)));
+    lines.push(
+        "\n## Where the defaults are not Java's\n\n| Key | Default | Why |\n|---|---|---|".into(),
+    );
+    let different = keys::all()
+        .map(Setting::about)
+        .filter(|key| !key.difference.is_empty());
+    lines.extend(different.map(|key| {
+        format!(
+            "| `{}` | {} | {} |",
+            key.name,
+            code(key.default),
+            key.difference
+        )
+    }));
     lines.push(
         "\n## Keys that are refused when in use\n\n| Key | Values that pass | Why, or what to do |\n|---|---|---|"
             .into(),
     );
-    lines.extend(
-        foreign::UNSUPPORTED.iter().map(|key| format!("| `{}` | {} | {} |", key.name, list(key.harmless), key.instead)),
-    );
+    lines.extend(foreign::UNSUPPORTED.iter().map(|key| {
+        format!(
+            "| `{}` | {} | {} |",
+            key.name,
+            list(key.harmless),
+            key.instead
+        )
+    }));
     lines.push("\n## Keys that are ignored\n".into());
-    lines.extend(foreign::IGNORED.iter().map(|(whose, names)| format!("**{whose}:** {}\n", list(names))));
+    lines.extend(
+        foreign::IGNORED
+            .iter()
+            .map(|(whose, names)| format!("**{whose}:** {}\n", list(names))),
+    );
     lines
 }
 
 fn row(key: &dyn Setting) -> String {
     let about = key.about();
-    let aliases: String = about.aliases.iter().map(|alias| format!("<br>or `{alias}`")).collect();
-    format!("| `{}`{aliases} | {} | {} | {} |", about.name, code(about.default), about.meaning, key.allowed())
+    let aliases: String = about
+        .aliases
+        .iter()
+        .map(|alias| format!("<br>or `{alias}`"))
+        .collect();
+    format!(
+        "| `{}`{aliases} | {} | {} | {} |",
+        about.name,
+        code(about.default),
+        about.meaning,
+        key.allowed()
+    )
 }
 
 fn list(words: &str) -> String {
-    let starred = |word: &str| code(&if word.ends_with('.') { format!("{word}*") } else { word.to_owned() });
-    words.split_whitespace().map(starred).collect::<Vec<_>>().join(", ")
+    let starred = |word: &str| {
+        code(&if word.ends_with('.') {
+            format!("{word}*")
+        } else {
+            word.to_owned()
+        })
+    };
+    words
+        .split_whitespace()
+        .map(starred)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 fn code(text: &str) -> String {
-    if text.is_empty() { String::new() } else { format!("`{text}`") }
+    if text.is_empty() {
+        String::new()
+    } else {
+        format!("`{text}`")
+    }
 }

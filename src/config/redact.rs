@@ -9,8 +9,17 @@ use std::borrow::Cow;
 pub(super) const HIDDEN: &str = "[hidden]";
 
 /// The ends of the names that secrets have in JAAS lines, properties, connection strings and JSON.
-const SECRET_NAMES: [&str; 9] =
-    ["password", "passwd", "passphrase", "pwd", "secret", "token", "key", "signature", "credentials"];
+const SECRET_NAMES: [&str; 9] = [
+    "password",
+    "passwd",
+    "passphrase",
+    "pwd",
+    "secret",
+    "token",
+    "key",
+    "signature",
+    "credentials",
+];
 
 /// Shorter runs of letters in both cases are often names.
 const SHORTEST_BASE64: usize = 32;
@@ -35,9 +44,15 @@ pub(super) fn redacted_name(name: &str) -> Cow<'_, str> {
 
 /// A password is often not escaped, and may hold any of `/?#@`. So this does not parse the URL.
 fn without_url_secrets(text: &str) -> Cow<'_, str> {
-    let is_scheme = |scheme: &str| scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+_-".contains(c));
+    let is_scheme = |scheme: &str| {
+        scheme
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "+_-".contains(c))
+    };
     let (scheme, rest) = match text.split_once("://") {
-        Some((scheme, rest)) if is_scheme(scheme.trim_start()) => (&text[..text.len() - rest.len()], rest),
+        Some((scheme, rest)) if is_scheme(scheme.trim_start()) => {
+            (&text[..text.len() - rest.len()], rest)
+        }
         _ if text.contains(':') => ("", text),
         _ => return text.into(),
     };
@@ -62,16 +77,21 @@ fn is_jwt(text: &str) -> bool {
 
 /// Keys and generated secrets mix the cases evenly. Paths and the names of classes do not.
 fn has_base64(text: &str) -> bool {
-    text.split(|c: char| !c.is_ascii_alphanumeric() && !"+/_-".contains(c)).any(|run| {
-        let capitals = run.bytes().filter(u8::is_ascii_uppercase).count();
-        let small = run.bytes().filter(u8::is_ascii_lowercase).count();
-        run.len() >= SHORTEST_BASE64 && capitals.min(small) >= run.len() / 5
-    })
+    text.split(|c: char| !c.is_ascii_alphanumeric() && !"+/_-".contains(c))
+        .any(|run| {
+            let capitals = run.bytes().filter(u8::is_ascii_uppercase).count();
+            let small = run.bytes().filter(u8::is_ascii_lowercase).count();
+            run.len() >= SHORTEST_BASE64 && capitals.min(small) >= run.len() / 5
+        })
 }
 
 /// As in `password="..."` and `"client_secret": "..."`.
 fn assigns_a_secret(text: &str) -> bool {
     let text = text.to_ascii_lowercase();
     let mut signs = text.match_indices('=').chain(text.match_indices("\":"));
-    signs.any(|(at, _)| SECRET_NAMES.iter().any(|name| text[..at].trim_end().ends_with(name)))
+    signs.any(|(at, _)| {
+        SECRET_NAMES
+            .iter()
+            .any(|name| text[..at].trim_end().ends_with(name))
+    })
 }

@@ -23,21 +23,32 @@ impl Settings {
         if let Some(name) = config.values.keys().find(|name| !foreign::is_known(name)) {
             return Err(invalid(foreign::describe_unknown(name)));
         }
-        let mut settings = Self(Arc::new(Config { attachments: config.attachments.clone(), ..Config::default() }));
+        let mut settings = Self(Arc::new(Config {
+            attachments: config.attachments.clone(),
+            ..Config::default()
+        }));
         // The table lists the protocol and the mechanism ahead of the keys whose use they decide.
         for key in keys_of(role) {
             let name = key.about().name;
             match config.values.get(name).filter(|_| settings.uses(name)) {
                 Some(text) => {
                     check_value(key, text)?;
-                    Arc::make_mut(&mut settings.0).values.insert(name.to_owned(), text.clone());
+                    Arc::make_mut(&mut settings.0)
+                        .values
+                        .insert(name.to_owned(), text.clone());
                 }
-                None if !key.accepts(key.about().default) => return Err(invalid(format_args!("{name} is not set"))),
+                None if !key.accepts(key.about().default) => {
+                    return Err(invalid(format_args!("{name} is not set")));
+                }
                 None => {}
             }
         }
         settings.check_mechanism()?;
-        config.values.iter().filter(|(name, _)| settings.uses(name)).try_for_each(check_supported)?;
+        config
+            .values
+            .iter()
+            .filter(|(name, _)| settings.uses(name))
+            .try_for_each(check_supported)?;
         Ok(settings)
     }
 
@@ -46,19 +57,43 @@ impl Settings {
         if !self.uses_sasl() || !matches!(mechanism, "gssapi" | "aws_msk_iam") {
             return Ok(());
         }
-        let default = if mechanism == "gssapi" { " (Kerberos, and the default of sasl.mechanism)" } else { "" };
-        let message = format!("the SASL mechanism {}{default} is not supported yet", mechanism.to_ascii_uppercase());
-        Err(unsupported(message).advice("Set sasl.mechanism to PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER"))
+        let default = if mechanism == "gssapi" {
+            " (Kerberos, and the default of sasl.mechanism)"
+        } else {
+            ""
+        };
+        let message = format!(
+            "the SASL mechanism {}{default} is not supported yet",
+            mechanism.to_ascii_uppercase()
+        );
+        Err(unsupported(message)
+            .advice("Set sasl.mechanism to PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER"))
     }
 
     /// Logs the settings in effect, and those of `config` that have none.
     pub(super) fn log(&self, config: &Config, role: Role) {
-        let effective = keys_of(role).map(Setting::about).filter(|key| self.uses(key.name)).filter_map(|key| {
-            let text = self.0.values.get(key.name).map_or(key.default, String::as_str);
-            (!text.is_empty()).then(|| format!("{}={}", key.name, keys::shown(key.name, text).escape_debug()))
-        });
+        let effective = keys_of(role)
+            .map(Setting::about)
+            .filter(|key| self.uses(key.name))
+            .filter_map(|key| {
+                let text = self
+                    .0
+                    .values
+                    .get(key.name)
+                    .map_or(key.default, String::as_str);
+                (!text.is_empty()).then(|| {
+                    format!(
+                        "{}={}",
+                        key.name,
+                        keys::shown(key.name, text).escape_debug()
+                    )
+                })
+            });
         tracing::info!(?role, settings = %effective.collect::<Vec<_>>().join(" "), "starting a Kafka client");
-        let ignored = config.values.keys().filter(|name| keys::find(name).is_none() || !self.uses(name));
+        let ignored = config
+            .values
+            .keys()
+            .filter(|name| keys::find(name).is_none() || !self.uses(name));
         let ignored: Vec<_> = ignored.map(|name| redacted_name(name)).collect();
         if !ignored.is_empty() {
             tracing::warn!(?role, keys = ?ignored, "ignoring settings that have no effect here");
@@ -88,8 +123,14 @@ impl Settings {
 
     /// The user's value, or the default. Keys of another role always have their default.
     pub(crate) fn get<T>(&self, key: Key<T>) -> T {
-        let text = self.0.values.get(key.name()).map_or(key.about.default, String::as_str);
-        key.format.parse(text).expect("values and defaults are checked when resolved")
+        let text = self
+            .0
+            .values
+            .get(key.name())
+            .map_or(key.about.default, String::as_str);
+        key.format
+            .parse(text)
+            .expect("values and defaults are checked when resolved")
     }
 
     /// Whether the user gave a value.
@@ -108,7 +149,10 @@ fn keys_of(role: Role) -> impl Iterator<Item = &'static dyn Setting> {
         Role::Consumer => keys::consumer::ALL,
         Role::Admin => &[],
     };
-    [keys::common::ALL, keys::security::ALL, own].into_iter().flatten().copied()
+    [keys::common::ALL, keys::security::ALL, own]
+        .into_iter()
+        .flatten()
+        .copied()
 }
 
 fn check_value(key: &dyn Setting, text: &str) -> Result<()> {
@@ -129,11 +173,20 @@ fn check_value(key: &dyn Setting, text: &str) -> Result<()> {
 }
 
 fn check_supported((name, text): (&String, &String)) -> Result<()> {
-    let Some(key) = foreign::unsupported(name) else { return Ok(()) };
-    if items(text).all(|item| Choice(std::slice::from_ref(&key.harmless)).parse(item).is_some()) {
+    let Some(key) = foreign::unsupported(name) else {
+        return Ok(());
+    };
+    if items(text).all(|item| {
+        Choice(std::slice::from_ref(&key.harmless))
+            .parse(item)
+            .is_some()
+    }) {
         return Ok(());
     }
-    Err(unsupported(format_args!("the setting {name} is not supported: {}", key.instead)))
+    Err(unsupported(format_args!(
+        "the setting {name} is not supported: {}",
+        key.instead
+    )))
 }
 
 /// Settings that make sense, but that this build cannot honour.

@@ -45,31 +45,62 @@ fn every_name_is_declared_once_and_every_default_is_valid() {
     let mut names = std::collections::BTreeSet::new();
     for key in keys::all() {
         let about = key.about();
-        assert!(about.aliases.iter().chain([&about.name]).all(|name| names.insert(name)), "{}", about.name);
-        assert!(key.accepts(about.default) || about.name == keys::BOOTSTRAP_SERVERS.name(), "{}", about.name);
+        assert!(
+            about
+                .aliases
+                .iter()
+                .chain([&about.name])
+                .all(|name| names.insert(name)),
+            "{}",
+            about.name
+        );
+        assert!(
+            key.accepts(about.default) || about.name == keys::BOOTSTRAP_SERVERS.name(),
+            "{}",
+            about.name
+        );
     }
-    let ignored = foreign::IGNORED.iter().flat_map(|(_, names)| names.split_whitespace());
-    assert_eq!(Vec::from_iter(ignored.filter(|name| names.contains(name))), [""; 0]);
+    let ignored = foreign::IGNORED
+        .iter()
+        .flat_map(|(_, names)| names.split_whitespace());
+    assert_eq!(
+        Vec::from_iter(ignored.filter(|name| names.contains(name))),
+        [""; 0]
+    );
 }
 
 #[test]
 fn a_cloud_vendors_file_is_read_with_nothing_expanded() {
     let settings = read(EVENT_HUBS, Role::Producer).unwrap();
-    assert_eq!(settings.get(keys::BOOTSTRAP_SERVERS), [("shop.example".to_owned(), 9093)]);
+    assert_eq!(
+        settings.get(keys::BOOTSTRAP_SERVERS),
+        [("shop.example".to_owned(), 9093)]
+    );
     assert_eq!(settings.get(keys::CLIENT_ID).unwrap(), "cwc|0014U, Zürich");
     let options = jaas::options(&settings.get(keys::SASL_JAAS_CONFIG).unwrap()).unwrap();
     assert_eq!(options["username"], "$ConnectionString");
-    assert_eq!(options["password"], "Endpoint=sb://shop.example/;SharedAccessKeyName=Root;SharedAccessKey=hunter2=");
+    assert_eq!(
+        options["password"],
+        "Endpoint=sb://shop.example/;SharedAccessKeyName=Root;SharedAccessKey=hunter2="
+    );
 }
 
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let clean = Config::from_properties(EVENT_HUBS).unwrap().values;
-    let utf16 = format!("\u{feff}{EVENT_HUBS}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16 = format!("\u{feff}{EVENT_HUBS}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     for bytes in [
         EVENT_HUBS.replace('\n', "\r\n").into_bytes(),
         format!("\u{feff}{EVENT_HUBS}").into_bytes(),
-        EVENT_HUBS.replace("security.protocol=SASL_SSL", "  Security.Protocol : SASL_SSL \t").into_bytes(),
+        EVENT_HUBS
+            .replace(
+                "security.protocol=SASL_SSL",
+                "  Security.Protocol : SASL_SSL \t",
+            )
+            .into_bytes(),
         EVENT_HUBS.trim_end().into(),
         utf16,
     ] {
@@ -80,31 +111,63 @@ fn a_file_reads_the_same_however_it_was_saved() {
 #[test]
 fn a_file_that_cannot_be_read_rightly_is_refused_with_the_cause() {
     for (bytes, cause) in [
-        (b"acks=1\nsasl.password=caf\xe9".to_vec(), "line 2 is not UTF-8"),
-        (br"ssl.ca.location=C:\users\ca.pem".to_vec(), "Write a backslash as two"),
+        (
+            b"acks=1\nsasl.password=caf\xe9".to_vec(),
+            "line 2 is not UTF-8",
+        ),
+        (
+            br"ssl.ca.location=C:\users\ca.pem".to_vec(),
+            "Write a backslash as two",
+        ),
         (vec![b'#'; 5 << 20], "over the limit of 4 MiB"),
-        (EVENT_HUBS.replace('\\', "").into_bytes(), "line 6: this looks like a part of sasl.jaas.config"),
-        (b"ssl.key.pem=-----BEGIN PRIVATE KEY-----\nhunter2MIIEv+/\n".to_vec(), "line 2: this is no known setting"),
+        (
+            EVENT_HUBS.replace('\\', "").into_bytes(),
+            "line 6: this looks like a part of sasl.jaas.config",
+        ),
+        (
+            b"ssl.key.pem=-----BEGIN PRIVATE KEY-----\nhunter2MIIEv+/\n".to_vec(),
+            "line 2: this is no known setting",
+        ),
     ] {
         let message = from_bytes(&bytes).unwrap_err().to_string();
-        assert!(message.contains(cause) && !message.contains("hunter2"), "{message}");
+        assert!(
+            message.contains(cause) && !message.contains("hunter2"),
+            "{message}"
+        );
     }
 }
 
 #[test]
 fn a_dump_from_javas_log_is_read_and_its_defaults_count_as_not_set() {
     let settings = read(DUMP, Role::Consumer).unwrap();
-    assert_eq!(settings.get(keys::BOOTSTRAP_SERVERS), [("a".to_owned(), 9092), ("::1".to_owned(), 9093)]);
-    assert_eq!((settings.get(keys::GROUP_ID), settings.get(keys::CLIENT_RACK)), (None, None));
-    assert_eq!(settings.get(keys::PARTITION_ASSIGNMENT_STRATEGY), ["sticky"]);
+    assert_eq!(
+        settings.get(keys::BOOTSTRAP_SERVERS),
+        [("a".to_owned(), 9092), ("::1".to_owned(), 9093)]
+    );
+    assert_eq!(
+        (
+            settings.get(keys::GROUP_ID),
+            settings.get(keys::CLIENT_RACK)
+        ),
+        (None, None)
+    );
+    assert_eq!(
+        settings.get(keys::PARTITION_ASSIGNMENT_STRATEGY),
+        ["sticky"]
+    );
     assert_eq!(settings.get(keys::MAX_POLL_RECORDS), 7);
     assert!(!settings.is_set(keys::SESSION_TIMEOUT_MS));
 }
 
 #[test]
 fn a_hidden_secret_is_refused_by_name_once_it_is_in_use() {
-    let message = refusal(&format!("{DUMP}security.protocol=SASL_PLAINTEXT\nsasl.mechanism=PLAIN"));
-    assert!(message.starts_with("sasl.jaas.config is [hidden]"), "{message}");
+    let message = refusal(&format!(
+        "{DUMP}security.protocol=SASL_PLAINTEXT\nsasl.mechanism=PLAIN"
+    ));
+    assert!(
+        message.starts_with("sasl.jaas.config is [hidden]"),
+        "{message}"
+    );
 }
 
 #[test]
@@ -113,37 +176,83 @@ fn librdkafkas_spellings_are_understood() {
         acks=all\nauto.offset.reset=smallest\nsocket.keepalive.enable=true\nconnections.max.idle.ms=0";
     let config = Config::from_properties(text).unwrap();
     let producer = config.resolve(Role::Producer).unwrap();
-    assert_eq!(producer.get(keys::BOOTSTRAP_SERVERS), [("a".to_owned(), 9092), ("b".to_owned(), 1)]);
+    assert_eq!(
+        producer.get(keys::BOOTSTRAP_SERVERS),
+        [("a".to_owned(), 9092), ("b".to_owned(), 1)]
+    );
     assert_eq!(producer.get(keys::LINGER_MS), Duration::from_micros(500));
     assert_eq!(producer.get(keys::ACKS), "all");
     let weeks = Duration::from_secs(21 * 86_400);
-    assert!(producer.get(keys::DELIVERY_TIMEOUT_MS) > weeks && producer.get(keys::CONNECTIONS_MAX_IDLE_MS) > weeks);
-    assert_eq!(config.resolve(Role::Consumer).unwrap().get(keys::AUTO_OFFSET_RESET), OffsetReset::Earliest);
+    assert!(
+        producer.get(keys::DELIVERY_TIMEOUT_MS) > weeks
+            && producer.get(keys::CONNECTIONS_MAX_IDLE_MS) > weeks
+    );
+    assert_eq!(
+        config
+            .resolve(Role::Consumer)
+            .unwrap()
+            .get(keys::AUTO_OFFSET_RESET),
+        OffsetReset::Earliest
+    );
 }
 
 #[test]
 fn two_spellings_in_a_file_must_agree_but_code_overrides_either() {
     let message = refusal("linger.ms=5\nqueue.buffering.max.ms=6");
-    assert_eq!(message, "line 3: queue.buffering.max.ms and linger.ms are one setting, but have different values");
-    let config = Config::from_properties("queue.buffering.max.ms=6").unwrap().set("linger.ms", 7);
+    assert_eq!(
+        message,
+        "line 3: queue.buffering.max.ms and linger.ms are one setting, but have different values"
+    );
+    let config = Config::from_properties("queue.buffering.max.ms=6")
+        .unwrap()
+        .set("linger.ms", 7);
     assert_eq!(config.get("queue.buffering.max.ms"), Some("7"));
 }
 
 #[test]
 fn a_typo_is_refused_with_the_nearest_name() {
-    assert_eq!(refusal("lingr.ms=5"), r#"line 2: there is no setting "lingr.ms". Did you mean linger.ms?"#);
-    let error = Config::new("a:1").set("SECURITY_PROTOCOL", "ssl").resolve(Role::Admin).unwrap_err();
-    assert!(error.to_string().ends_with("Did you mean security.protocol?"), "{error}");
+    assert_eq!(
+        refusal("lingr.ms=5"),
+        r#"line 2: there is no setting "lingr.ms". Did you mean linger.ms?"#
+    );
+    let error = Config::new("a:1")
+        .set("SECURITY_PROTOCOL", "ssl")
+        .resolve(Role::Admin)
+        .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .ends_with("Did you mean security.protocol?"),
+        "{error}"
+    );
 }
 
 #[test]
 fn a_bad_value_names_the_key_the_value_and_what_is_allowed() {
-    assert_eq!(refusal("acks=2"), r#"acks cannot be "2": it must be one of all, 1, 0"#);
-    for line in ["linger.ms=-1", "linger.ms=NaN", "linger.ms=5s", "batch.size=1e3", "bootstrap.servers=a:b"] {
+    assert_eq!(
+        refusal("acks=2"),
+        r#"acks cannot be "2": it must be one of all, 1, 0"#
+    );
+    for line in [
+        "linger.ms=-1",
+        "linger.ms=NaN",
+        "linger.ms=5s",
+        "batch.size=1e3",
+        "bootstrap.servers=a:b",
+    ] {
         let (key, value) = line.split_once('=').unwrap();
-        assert!(refusal(line).starts_with(&format!("{key} cannot be {value:?}: it must be ")), "{line}");
+        assert!(
+            refusal(line).starts_with(&format!("{key} cannot be {value:?}: it must be ")),
+            "{line}"
+        );
     }
-    assert_eq!(Config::default().resolve(Role::Admin).unwrap_err().to_string(), "bootstrap.servers is not set");
+    assert_eq!(
+        Config::default()
+            .resolve(Role::Admin)
+            .unwrap_err()
+            .to_string(),
+        "bootstrap.servers is not set"
+    );
 }
 
 #[test]
@@ -156,26 +265,49 @@ fn a_client_does_not_judge_the_keys_of_another_role() {
 fn a_security_setting_that_cannot_be_honoured_is_refused_only_when_in_use() {
     for (protocol, line, named) in [
         ("SSL", "ssl.crl.location=revoked.pem", "ssl.crl.location"),
-        ("SSL", "enable.ssl.certificate.verification=false", "enable.ssl.certificate.verification"),
+        (
+            "SSL",
+            "enable.ssl.certificate.verification=false",
+            "enable.ssl.certificate.verification",
+        ),
         ("SSL", "ssl.keystore.type=PKCS11", "ssl.keystore.type"),
-        ("SASL_SSL", "", "GSSAPI (Kerberos, and the default of sasl.mechanism) is not supported yet"),
+        (
+            "SASL_SSL",
+            "",
+            "GSSAPI (Kerberos, and the default of sasl.mechanism) is not supported yet",
+        ),
         (
             "SASL_SSL",
             "sasl.mechanism=AWS_MSK_IAM\nsasl.client.callback.handler.class=x",
             "AWS_MSK_IAM is not supported yet",
         ),
-        ("SASL_SSL", "sasl.mechanism=PLAIN\nsasl.login.callback.handler.class=x.Vault", "callback.handler.class"),
+        (
+            "SASL_SSL",
+            "sasl.mechanism=PLAIN\nsasl.login.callback.handler.class=x.Vault",
+            "callback.handler.class",
+        ),
     ] {
-        assert!(refusal(&format!("security.protocol={protocol}\n{line}")).contains(named), "{line}");
+        assert!(
+            refusal(&format!("security.protocol={protocol}\n{line}")).contains(named),
+            "{line}"
+        );
         read(line, Role::Producer).unwrap();
     }
 }
 
 #[test]
 fn a_reset_by_duration_is_iso_8601() {
-    let reset = |text| read(&format!("auto.offset.reset=by_duration:{text}"), Role::Consumer);
+    let reset = |text| {
+        read(
+            &format!("auto.offset.reset=by_duration:{text}"),
+            Role::Consumer,
+        )
+    };
     let expected = OffsetReset::ByDuration(Duration::from_millis(93_784_500));
-    assert_eq!(reset("P1DT2H3M4.5S").unwrap().get(keys::AUTO_OFFSET_RESET), expected);
+    assert_eq!(
+        reset("P1DT2H3M4.5S").unwrap().get(keys::AUTO_OFFSET_RESET),
+        expected
+    );
     for text in ["", "P", "PT", "1h", "P1M", "PT-1S", "PT1S2H"] {
         assert!(reset(text).is_err(), "{text}");
     }
@@ -184,13 +316,19 @@ fn a_reset_by_duration_is_iso_8601() {
 #[test]
 fn the_longest_time_can_be_added_to_the_clock() {
     let settings = read(&format!("max.block.ms={}", i64::MAX), Role::Producer).unwrap();
-    assert_eq!(settings.get(keys::MAX_BLOCK_MS), Duration::from_secs(3650 * 86_400));
+    assert_eq!(
+        settings.get(keys::MAX_BLOCK_MS),
+        Duration::from_secs(3650 * 86_400)
+    );
 }
 
 #[test]
 fn debug_hides_secrets_and_the_values_of_foreign_keys() {
     let shown = format!("{:?}", Config::from_properties(EVENT_HUBS).unwrap());
-    assert!(shown.contains("shop.example:9093") && !shown.contains("hunter2"), "{shown}");
+    assert!(
+        shown.contains("shop.example:9093") && !shown.contains("hunter2"),
+        "{shown}"
+    );
 }
 
 proptest! {

@@ -68,7 +68,10 @@ impl Ack {
 
     /// Whether the partition, or one of a batch's partitions, is on its way to another owner or has gone.
     pub fn is_revoked(&self) -> bool {
-        self.first.iter().chain(&self.others).any(|claim| claim.ledger.revoked.load(SeqCst))
+        self.first
+            .iter()
+            .chain(&self.others)
+            .any(|claim| claim.ledger.revoked.load(SeqCst))
     }
 
     pub(crate) fn is_draining(&self) -> bool {
@@ -79,22 +82,35 @@ impl Ack {
     pub(crate) fn offset(&self) -> Option<i64> {
         let Claim { ledger, entries } = self.first.as_ref()?;
         let book = lock(&ledger.book);
-        Some(book.entries.get(entries.start.checked_sub(book.first_entry)? as usize)?.position.offset)
+        Some(
+            book.entries
+                .get(entries.start.checked_sub(book.first_entry)? as usize)?
+                .position
+                .offset,
+        )
     }
 
     pub(super) fn of(claims: impl IntoIterator<Item = Claim>) -> Self {
         let mut claims = claims.into_iter();
-        Self { first: claims.next(), others: claims.collect() }
+        Self {
+            first: claims.next(),
+            others: claims.collect(),
+        }
     }
 
     fn settle(self, mark: Mark) {
-        self.first.into_iter().chain(self.others).for_each(|mut claim| claim.settle(mark));
+        self.first
+            .into_iter()
+            .chain(self.others)
+            .for_each(|mut claim| claim.settle(mark));
     }
 }
 
 impl fmt::Debug for Ack {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Ack").field("is_revoked", &self.is_revoked()).finish_non_exhaustive()
+        f.debug_struct("Ack")
+            .field("is_revoked", &self.is_revoked())
+            .finish_non_exhaustive()
     }
 }
 
@@ -112,7 +128,10 @@ impl Claim {
 
     pub(super) fn split_first(&mut self) -> Self {
         let first = self.entries.next().map_or(0..0, |first| first..first + 1);
-        Self { ledger: self.ledger.clone(), entries: first }
+        Self {
+            ledger: self.ledger.clone(),
+            entries: first,
+        }
     }
 
     fn settle(&mut self, mark: Mark) {
@@ -151,13 +170,23 @@ pub(super) struct Window {
 
 impl Window {
     pub(super) fn new(cap: Room, signals: Arc<Signals>) -> Self {
-        Self { cap, records: 0.into(), bytes: 0.into(), has_drops: false.into(), signals }
+        Self {
+            cap,
+            records: 0.into(),
+            bytes: 0.into(),
+            has_drops: false.into(),
+            signals,
+        }
     }
 
     pub(super) fn narrow(&self, room: Room) -> Room {
         Room {
-            records: room.records.min(self.cap.records.saturating_sub(self.records.load(SeqCst))),
-            bytes: room.bytes.min(self.cap.bytes.saturating_sub(self.bytes.load(SeqCst))),
+            records: room
+                .records
+                .min(self.cap.records.saturating_sub(self.records.load(SeqCst))),
+            bytes: room
+                .bytes
+                .min(self.cap.bytes.saturating_sub(self.bytes.load(SeqCst))),
         }
     }
 
@@ -168,7 +197,9 @@ impl Window {
     fn free(&self, freed: Room) {
         if freed.records > 0 {
             let records = self.records.fetch_sub(freed.records, SeqCst);
-            if self.bytes.fetch_sub(freed.bytes, SeqCst) >= self.cap.bytes || records >= self.cap.records {
+            if self.bytes.fetch_sub(freed.bytes, SeqCst) >= self.cap.bytes
+                || records >= self.cap.records
+            {
                 self.signals.application.notify_waiters();
             }
         }
@@ -214,7 +245,11 @@ enum Mark {
 
 impl Ledger {
     pub(super) fn new(window: &Arc<Window>) -> Arc<Self> {
-        Arc::new(Self { window: window.clone(), revoked: false.into(), book: Mutex::default() })
+        Arc::new(Self {
+            window: window.clone(),
+            revoked: false.into(),
+            book: Mutex::default(),
+        })
     }
 
     pub(super) fn enter(self: &Arc<Self>, segment: &Segment) -> Claim {
@@ -223,24 +258,39 @@ impl Ledger {
         let mut rest = &segment.bytes[..];
         let mut before = rest.len();
         while let Some(record) = split_record(&mut rest) {
-            let position = Position { offset: segment.origin.offset_of(&record), epoch: segment.origin.leader_epoch };
+            let position = Position {
+                offset: segment.origin.offset_of(&record),
+                epoch: segment.origin.leader_epoch,
+            };
             let bytes = std::mem::replace(&mut before, rest.len()) - rest.len();
-            book.entries.push_back(Entry { position, bytes: bytes as u32, mark: Mark::Open });
+            book.entries.push_back(Entry {
+                position,
+                bytes: bytes as u32,
+                mark: Mark::Open,
+            });
         }
         book.live_acks += segment.count;
         self.window.records.fetch_add(segment.count, SeqCst);
         self.window.bytes.fetch_add(segment.bytes.len(), SeqCst);
-        Claim { ledger: self.clone(), entries: first..first + segment.count as u64 }
+        Claim {
+            ledger: self.clone(),
+            entries: first..first + segment.count as u64,
+        }
     }
 
     fn settle(&self, entries: Range<u64>, mark: Mark) {
         let (mut guard, mut freed) = (lock(&self.book), Room::default());
         let book = &mut *guard;
-        let indexes = (entries.start - book.first_entry) as usize..(entries.end - book.first_entry) as usize;
+        let indexes =
+            (entries.start - book.first_entry) as usize..(entries.end - book.first_entry) as usize;
         book.live_acks -= indexes.len();
         let mut tell_driver = book.live_acks == 0 && self.revoked.load(SeqCst);
         for entry in book.entries.range_mut(indexes) {
-            entry.mark = if entry.mark == Mark::Open && !book.retired { mark } else { Mark::Done };
+            entry.mark = if entry.mark == Mark::Open && !book.retired {
+                mark
+            } else {
+                Mark::Done
+            };
             if book.retired {
                 entry.leave_window(&mut freed);
             } else if entry.mark == Mark::Dropped {
@@ -261,16 +311,25 @@ impl Ledger {
     /// The lowest, not the first entry: after a seek or a truncation the offsets start over.
     pub(super) fn first_unfinished(&self) -> Option<Position> {
         let book = lock(&self.book);
-        let unfinished = book.entries.iter().filter(|entry| !matches!(entry.mark, Mark::Done | Mark::Superseded));
-        unfinished.map(|entry| entry.position).min_by_key(|position| position.offset)
+        let unfinished = book
+            .entries
+            .iter()
+            .filter(|entry| !matches!(entry.mark, Mark::Done | Mark::Superseded));
+        unfinished
+            .map(|entry| entry.position)
+            .min_by_key(|position| position.offset)
     }
 
     /// From the first unfinished record to the last one on which work may have begun.
     pub(super) fn may_repeat(&self) -> Option<Range<i64>> {
         let first = self.first_unfinished()?.offset;
         let book = lock(&self.book);
-        let last =
-            book.entries.iter().filter(|entry| entry.mark != Mark::Released).map(|it| it.position.offset).max()?;
+        let last = book
+            .entries
+            .iter()
+            .filter(|entry| entry.mark != Mark::Released)
+            .map(|it| it.position.offset)
+            .max()?;
         Some(first..last.saturating_add(1))
     }
 
@@ -285,7 +344,10 @@ impl Ledger {
     /// If `poll` has a drop to report: the lowest such offset, and the lowest of all that were given up.
     pub(super) fn report_drops(&self) -> Option<(i64, i64)> {
         let mut book = lock(&self.book);
-        let drops = book.entries.iter().filter(|entry| entry.mark == Mark::Dropped);
+        let drops = book
+            .entries
+            .iter()
+            .filter(|entry| entry.mark == Mark::Dropped);
         let dropped = drops.map(|entry| entry.position.offset).min()?;
         let mut lowest = dropped;
         for entry in &mut book.entries {
@@ -323,7 +385,10 @@ impl Ledger {
         self.revoke();
         self.rewrite(|book, freed| {
             book.retired = true;
-            let settled = book.entries.iter_mut().filter(|entry| !matches!(entry.mark, Mark::Open | Mark::Superseded));
+            let settled = book
+                .entries
+                .iter_mut()
+                .filter(|entry| !matches!(entry.mark, Mark::Open | Mark::Superseded));
             settled.for_each(|entry| entry.leave_window(freed));
         });
     }
@@ -339,7 +404,11 @@ impl Ledger {
 
 impl Book {
     fn forget_finished(&mut self, freed: &mut Room) {
-        while let Some(entry) = self.entries.front_mut().filter(|entry| entry.mark == Mark::Done) {
+        while let Some(entry) = self
+            .entries
+            .front_mut()
+            .filter(|entry| entry.mark == Mark::Done)
+        {
             entry.leave_window(freed);
             self.entries.pop_front();
             self.first_entry += 1;

@@ -44,7 +44,13 @@ pub struct ConsumerBuilder {
 
 impl ConsumerBuilder {
     pub(super) fn new(config: &Config) -> Self {
-        Self { config: config.clone(), listener: None, assignors: Vec::new(), acks: false, commits_starts: false }
+        Self {
+            config: config.clone(),
+            listener: None,
+            assignors: Vec::new(),
+            acks: false,
+            commits_starts: false,
+        }
     }
 
     /// Builds the consumer and waits for the cluster's first answer, so that a wrong address fails here.
@@ -72,13 +78,23 @@ impl ConsumerBuilder {
         let settings = self.config.resolve(Role::Consumer)?;
         let options = Arc::new(Options::new(&settings, self.acks, self.commits_starts)?);
         let assignors = if options.is_classic {
-            let only_custom = !self.assignors.is_empty() && !settings.is_set(keys::PARTITION_ASSIGNMENT_STRATEGY);
-            let names = settings.get(keys::PARTITION_ASSIGNMENT_STRATEGY).into_iter().filter(|_| !only_custom);
-            Some(Assignors::new(&names.map(String::from).collect::<Vec<_>>(), self.assignors)?)
+            let only_custom =
+                !self.assignors.is_empty() && !settings.is_set(keys::PARTITION_ASSIGNMENT_STRATEGY);
+            let names = settings
+                .get(keys::PARTITION_ASSIGNMENT_STRATEGY)
+                .into_iter()
+                .filter(|_| !only_custom);
+            Some(Assignors::new(
+                &names.map(String::from).collect::<Vec<_>>(),
+                self.assignors,
+            )?)
         } else if self.assignors.is_empty() {
             None
         } else {
-            return Err(Error::new(ErrorKind::Config, "an assignor of your own needs group.protocol=classic"));
+            return Err(Error::new(
+                ErrorKind::Config,
+                "an assignor of your own needs group.protocol=classic",
+            ));
         };
 
         let network = NetworkClient::new(&self.config, &settings, Role::Consumer)?;
@@ -87,9 +103,14 @@ impl ConsumerBuilder {
             records: settings.get(keys::ACK_MAX_UNFINISHED_RECORDS),
             bytes: settings.get(keys::ACK_MAX_UNFINISHED_BYTES),
         };
-        let window = self.acks.then(|| Arc::new(Window::new(cap, signals.clone())));
-        let member_id =
-            BASE64_URL_SAFE_NO_PAD.encode([(); 2].map(|()| network.runtime().random().to_be_bytes()).concat());
+        let window = self
+            .acks
+            .then(|| Arc::new(Window::new(cap, signals.clone())));
+        let member_id = BASE64_URL_SAFE_NO_PAD.encode(
+            [(); 2]
+                .map(|()| network.runtime().random().to_be_bytes())
+                .concat(),
+        );
         let context = Context::new(options.clone(), network.meter().clone(), runtime::now());
         let state = State::new(context, assignors, member_id, window);
         let shared = Arc::new(Shared::new(state, network, options, signals, self.listener));
@@ -115,12 +136,22 @@ impl ConsumerBuilder {
 
     /// `group.protocol`.
     pub fn group_protocol(self, protocol: GroupProtocol) -> Self {
-        self.set(keys::GROUP_PROTOCOL.name(), if protocol == GroupProtocol::Classic { "classic" } else { "consumer" })
+        self.set(
+            keys::GROUP_PROTOCOL.name(),
+            if protocol == GroupProtocol::Classic {
+                "classic"
+            } else {
+                "consumer"
+            },
+        )
     }
 
     /// Calls `listener` when partitions come and go.
     pub fn listener(self, listener: impl RebalanceListener) -> Self {
-        Self { listener: Some(Box::new(listener)), ..self }
+        Self {
+            listener: Some(Box::new(listener)),
+            ..self
+        }
     }
 
     /// Offers an assignor of your own to a classic group. It comes before those in `partition.assignment.strategy`,
@@ -141,14 +172,22 @@ impl ConsumerBuilder {
             OffsetReset::Earliest => "earliest".into(),
             OffsetReset::Latest => "latest".into(),
             OffsetReset::None => "none".into(),
-            OffsetReset::ByDuration(age) => format!("by_duration:PT{}.{:03}S", age.as_secs(), age.subsec_millis()),
+            OffsetReset::ByDuration(age) => format!(
+                "by_duration:PT{}.{:03}S",
+                age.as_secs(),
+                age.subsec_millis()
+            ),
         };
         self.set(keys::AUTO_OFFSET_RESET.name(), value)
     }
 
     /// `isolation.level`.
     pub fn isolation_level(self, level: IsolationLevel) -> Self {
-        let name = if level == IsolationLevel::ReadCommitted { "read_committed" } else { "read_uncommitted" };
+        let name = if level == IsolationLevel::ReadCommitted {
+            "read_committed"
+        } else {
+            "read_uncommitted"
+        };
         self.set(keys::ISOLATION_LEVEL.name(), name)
     }
 
@@ -178,7 +217,10 @@ impl ConsumerBuilder {
     /// Holds a partition back until a start that came from the reset policy is committed. With acks on the consumer
     /// commits it. Otherwise the caller must, when [`Consumer::uncommitted_positions`] shows it.
     pub(crate) fn commit_starts(self) -> Self {
-        Self { commits_starts: true, ..self }
+        Self {
+            commits_starts: true,
+            ..self
+        }
     }
 
     /// `ack.max.unfinished.records`: with this many records unfinished, `poll` hands out no more.

@@ -80,7 +80,11 @@ impl Consumer {
     }
 
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, callback: None, next_yield: Some(runtime::now() + YIELD_EVERY) }
+        Self {
+            shared,
+            callback: None,
+            next_yield: Some(runtime::now() + YIELD_EVERY),
+        }
     }
 
     /// Shares these topics with the group, in place of any earlier subscription. The member joins at the next poll.
@@ -89,12 +93,21 @@ impl Consumer {
     ///
     /// `InvalidUse` without a `group.id`, after [`assign`](Self::assign), or if the list or a name is empty.
     pub fn subscribe(&mut self, topics: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
-        let topics: BTreeSet<String> = topics.into_iter().map(|topic| topic.as_ref().into()).collect();
+        let topics: BTreeSet<String> = topics
+            .into_iter()
+            .map(|topic| topic.as_ref().into())
+            .collect();
         if topics.is_empty() {
-            return Err(Error::new(ErrorKind::InvalidUse, "subscribe needs a topic; to have none, use unsubscribe"));
+            return Err(Error::new(
+                ErrorKind::InvalidUse,
+                "subscribe needs a topic; to have none, use unsubscribe",
+            ));
         }
-        topics.iter().try_for_each(|topic| check_topic_name(topic))?;
-        self.shared.with(|state| state.subscribe(Interest::Topics(topics)))
+        topics
+            .iter()
+            .try_for_each(|topic| check_topic_name(topic))?;
+        self.shared
+            .with(|state| state.subscribe(Interest::Topics(topics)))
     }
 
     /// Subscribes to every topic whose whole name matches `pattern`, those created later too.
@@ -109,10 +122,25 @@ impl Consumer {
         let whole_name = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
         let whole_name = match whole_name {
             Ok(regex) if !pattern.is_empty() => regex,
-            Ok(_) => return Err(Error::new(ErrorKind::InvalidUse, "the topic pattern is empty")),
-            Err(fault) => return Err(Error::new(ErrorKind::InvalidUse, format_args!("bad topic pattern: {fault}"))),
+            Ok(_) => {
+                return Err(Error::new(
+                    ErrorKind::InvalidUse,
+                    "the topic pattern is empty",
+                ));
+            }
+            Err(fault) => {
+                return Err(Error::new(
+                    ErrorKind::InvalidUse,
+                    format_args!("bad topic pattern: {fault}"),
+                ));
+            }
         };
-        self.shared.with(|state| state.subscribe(Interest::Pattern { source: pattern.into(), whole_name }))
+        self.shared.with(|state| {
+            state.subscribe(Interest::Pattern {
+                source: pattern.into(),
+                whole_name,
+            })
+        })
     }
 
     /// Reads exactly these partitions, without joining a group. Those that were assigned before keep their positions.
@@ -142,8 +170,10 @@ impl Consumer {
     ///
     /// If the future is dropped, later polls carry the work on. Call it again to complete it.
     pub async fn unsubscribe(&mut self) -> Result<()> {
-        let deadline = self.shared.network.api_deadline() + self.shared.options.drain_timeout + CLOSE_TIMEOUT;
-        self.wind_down(deadline, |state| state.wind_down(), "cannot unsubscribe").await
+        let deadline =
+            self.shared.network.api_deadline() + self.shared.options.drain_timeout + CLOSE_TIMEOUT;
+        self.wind_down(deadline, |state| state.wind_down(), "cannot unsubscribe")
+            .await
     }
 
     /// Returns the next records, at most `max.poll.records`, waiting up to `timeout` for any. The listener's
@@ -176,14 +206,21 @@ impl Consumer {
     ///
     /// Dropping the future loses nothing. Positions move only as it returns, and a callback runs on to its end.
     pub async fn poll(&mut self, timeout: Duration) -> Result<Records> {
-        self.next_records(Some(runtime::deadline_after(timeout)), self.shared.options.max_poll_records).await
+        self.next_records(
+            Some(runtime::deadline_after(timeout)),
+            self.shared.options.max_poll_records,
+        )
+        .await
     }
 
     /// Waits for one record. It is a [`poll`](Self::poll) for a single record, without a timeout, so the position
     /// moves record by record. It has the same errors, and is as cancel-safe.
     pub async fn recv(&mut self) -> Result<OwnedRecord> {
         if self.shared.options.acks {
-            return Err(Error::new(ErrorKind::InvalidUse, "with acks on, records come only from poll"));
+            return Err(Error::new(
+                ErrorKind::InvalidUse,
+                "with acks on, records come only from poll",
+            ));
         }
         loop {
             if let Some(record) = self.next_records(None, 1).await?.into_iter().next() {
@@ -197,13 +234,18 @@ impl Consumer {
         Box::pin(stream::unfold(Some(self), async |consumer| {
             let consumer = consumer?;
             let next = consumer.recv().await;
-            let is_last =
-                next.as_ref().is_err_and(|it| it.recovery() == Recovery::Fatal || it.kind() == ErrorKind::InvalidUse);
+            let is_last = next.as_ref().is_err_and(|it| {
+                it.recovery() == Recovery::Fatal || it.kind() == ErrorKind::InvalidUse
+            });
             Some((next, (!is_last).then_some(consumer)))
         }))
     }
 
-    async fn next_records(&mut self, deadline: Option<Instant>, max_records: usize) -> Result<Records> {
+    async fn next_records(
+        &mut self,
+        deadline: Option<Instant>,
+        max_records: usize,
+    ) -> Result<Records> {
         let presence = Presence::enter(&self.shared, true);
         let shared = &presence.0;
         let now = runtime::now();
@@ -256,12 +298,21 @@ impl Consumer {
 
     /// [`close`](Self::close) with a deadline of your own. A drain is cut short so that the commit still fits.
     pub async fn close_within(mut self, timeout: Duration) -> Result<()> {
-        let (deadline, reserve) = (runtime::deadline_after(timeout), (timeout / 4).min(Duration::from_secs(5)));
+        let (deadline, reserve) = (
+            runtime::deadline_after(timeout),
+            (timeout / 4).min(Duration::from_secs(5)),
+        );
         let close = |state: &mut State| state.close(deadline - 2 * reserve, deadline - reserve);
-        self.wind_down(deadline, close, "cannot close the consumer").await
+        self.wind_down(deadline, close, "cannot close the consumer")
+            .await
     }
 
-    async fn wind_down(&mut self, deadline: Instant, start: impl FnOnce(&mut State), action: &str) -> Result<()> {
+    async fn wind_down(
+        &mut self,
+        deadline: Instant,
+        start: impl FnOnce(&mut State),
+        action: &str,
+    ) -> Result<()> {
         let presence = Presence::enter(&self.shared, false);
         let shared = &presence.0;
         shared.with(start);
@@ -271,12 +322,17 @@ impl Consumer {
                 self.callback = listener::start(shared, callback);
             } else if let Some(outcome) = shared.with(State::finish_winding_down) {
                 return outcome.map_err(|error| {
-                    if error.kind() == ErrorKind::Timeout { shared.network.explain(error) } else { error }
+                    if error.kind() == ErrorKind::Timeout {
+                        shared.network.explain(error)
+                    } else {
+                        error
+                    }
                 });
             } else if runtime::timeout_at(deadline, changed).await.is_none() {
-                return Err(shared
-                    .network
-                    .timed_out(action, shared.with(|state| state.common.cx.last_failure.clone())));
+                return Err(shared.network.timed_out(
+                    action,
+                    shared.with(|state| state.common.cx.last_failure.clone()),
+                ));
             }
         }
     }
@@ -315,13 +371,16 @@ impl Consumer {
 impl Drop for Consumer {
     /// Never blocks. If the runtime lives on, the consumer makes its automatic commit and leaves in the background.
     fn drop(&mut self) {
-        self.shared.with(|state| state.detach(runtime::now() + AFTER_DROP));
+        self.shared
+            .with(|state| state.detach(runtime::now() + AFTER_DROP));
     }
 }
 
 impl fmt::Debug for Consumer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Consumer").field("group", &self.shared.options.group_id).finish_non_exhaustive()
+        f.debug_struct("Consumer")
+            .field("group", &self.shared.options.group_id)
+            .finish_non_exhaustive()
     }
 }
 
@@ -342,8 +401,9 @@ impl Drop for Presence {
 fn check_topic_name(name: &str) -> Result<()> {
     match name.len() {
         1..=249 => Ok(()),
-        length => {
-            Err(Error::new(ErrorKind::InvalidUse, format_args!("a topic's name has 1 to 249 bytes, not {length}")))
-        }
+        length => Err(Error::new(
+            ErrorKind::InvalidUse,
+            format_args!("a topic's name has 1 to 249 bytes, not {length}"),
+        )),
     }
 }

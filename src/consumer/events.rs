@@ -26,20 +26,37 @@ pub enum ConsumerEvent {
     RevocationPending { partitions: Vec<TopicPartition> },
     /// These `partitions` are gone without a last commit, for this `cause`. The member joins again.
     #[non_exhaustive]
-    PartitionsLost { partitions: Vec<TopicPartition>, cause: Error },
+    PartitionsLost {
+        partitions: Vec<TopicPartition>,
+        cause: Error,
+    },
     /// Acks of the `partition` were still open at the drain's deadline. Its next owner may repeat these `offsets`.
     #[non_exhaustive]
-    DrainTimedOut { partition: TopicPartition, offsets: Range<i64> },
+    DrainTimedOut {
+        partition: TopicPartition,
+        offsets: Range<i64>,
+    },
     /// The ack of this `offset` of the `partition`, and perhaps later ones, was dropped. No commit passes it.
     #[non_exhaustive]
-    AckDropped { partition: TopicPartition, offset: i64 },
+    AckDropped {
+        partition: TopicPartition,
+        offset: i64,
+    },
     /// The reset policy moved the `partition` `to` an offset. `from` was out of range; without it, none was committed.
     #[non_exhaustive]
-    OffsetReset { partition: TopicPartition, from: Option<i64>, to: i64 },
+    OffsetReset {
+        partition: TopicPartition,
+        from: Option<i64>,
+        to: i64,
+    },
     /// A new leader lacks records of the `partition` that were already read, so the position went back `from` one
     /// offset `to` where the logs part.
     #[non_exhaustive]
-    LogTruncated { partition: TopicPartition, from: i64, to: i64 },
+    LogTruncated {
+        partition: TopicPartition,
+        from: i64,
+        to: i64,
+    },
     /// The `topic` was deleted and created again. Its positions are reset.
     #[non_exhaustive]
     TopicRecreated { topic: String },
@@ -52,29 +69,55 @@ pub enum ConsumerEvent {
     /// The consumer has made no progress for this `duration`, because of this `error`: in a `topic`, or else in joining
     /// its group or committing. It keeps trying, and this event repeats every 30 seconds while the stall lasts.
     #[non_exhaustive]
-    Stalled { topic: Option<String>, duration: Duration, error: Error },
+    Stalled {
+        topic: Option<String>,
+        duration: Duration,
+        error: Error,
+    },
 }
 
 impl ConsumerEvent {
     pub(super) fn log(&self, group: Option<&str>) {
         match self {
-            Self::RevocationPending { partitions } => info!(group, ?partitions, "giving partitions up"),
-            Self::PartitionsLost { partitions, cause } => warn!(group, ?partitions, %cause, "partitions lost"),
+            Self::RevocationPending { partitions } => {
+                info!(group, ?partitions, "giving partitions up")
+            }
+            Self::PartitionsLost { partitions, cause } => {
+                warn!(group, ?partitions, %cause, "partitions lost")
+            }
             Self::DrainTimedOut { partition, offsets } => {
                 warn!(group, %partition, ?offsets, "drain timed out; records may repeat")
             }
-            Self::AckDropped { partition, offset } => warn!(group, %partition, offset, "an ack was dropped"),
-            Self::OffsetReset { partition, from: None, to } => {
+            Self::AckDropped { partition, offset } => {
+                warn!(group, %partition, offset, "an ack was dropped")
+            }
+            Self::OffsetReset {
+                partition,
+                from: None,
+                to,
+            } => {
                 info!(group, %partition, to, "no committed offset; reset")
             }
-            Self::OffsetReset { partition, from, to } => {
+            Self::OffsetReset {
+                partition,
+                from,
+                to,
+            } => {
                 warn!(group, %partition, from, to, "offset out of range; reset")
             }
-            Self::LogTruncated { partition, from, to } => warn!(group, %partition, from, to, "the log was truncated"),
+            Self::LogTruncated {
+                partition,
+                from,
+                to,
+            } => warn!(group, %partition, from, to, "the log was truncated"),
             Self::TopicRecreated { topic } => warn!(group, topic, "the topic was recreated"),
             Self::CommitFailed { error } => warn!(group, %error, "commit failed"),
             Self::Retrying { error } => debug!(group, %error, "retrying"),
-            Self::Stalled { topic, duration, error } => {
+            Self::Stalled {
+                topic,
+                duration,
+                error,
+            } => {
                 warn!(group, topic, seconds = duration.as_secs(), %error, "the consumer is stalled")
             }
         }
@@ -113,7 +156,10 @@ pub(super) struct Subscribers {
 
 impl Subscribers {
     pub(super) fn ended() -> Self {
-        Self { senders: Vec::new(), ended: true }
+        Self {
+            senders: Vec::new(),
+            ended: true,
+        }
     }
 
     pub(super) fn add(&mut self) -> Events {
@@ -124,7 +170,9 @@ impl Subscribers {
     }
 
     pub(super) fn send(&self, event: &ConsumerEvent) {
-        self.senders.iter().for_each(|sender| _ = sender.try_send(event.clone()));
+        self.senders
+            .iter()
+            .for_each(|sender| _ = sender.try_send(event.clone()));
     }
 }
 

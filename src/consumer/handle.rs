@@ -32,12 +32,18 @@ impl ConsumerHandle {
     }
 
     /// See [`Consumer::pause`](crate::Consumer::pause).
-    pub fn pause<'a>(&self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<()> {
+    pub fn pause<'a>(
+        &self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Result<()> {
         self.0.set_paused(partitions, true)
     }
 
     /// See [`Consumer::resume`](crate::Consumer::resume).
-    pub fn resume<'a>(&self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<()> {
+    pub fn resume<'a>(
+        &self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Result<()> {
         self.0.set_paused(partitions, false)
     }
 
@@ -92,7 +98,9 @@ impl ConsumerHandle {
 
 impl fmt::Debug for ConsumerHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ConsumerHandle").field("group", &self.0.options.group_id).finish_non_exhaustive()
+        f.debug_struct("ConsumerHandle")
+            .field("group", &self.0.options.group_id)
+            .finish_non_exhaustive()
     }
 }
 
@@ -107,11 +115,15 @@ impl Future for Commit {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         self.outcome.poll_unpin(cx).map(|outcome| match outcome {
-            Ok(Err(error)) if error.kind() == ErrorKind::Timeout => Err(self.network.explain(error)),
-            Ok(outcome) => outcome,
-            Err(_) => {
-                Err(Error::new(ErrorKind::Closed, "the consumer ended before the commit did").maybe_written(true))
+            Ok(Err(error)) if error.kind() == ErrorKind::Timeout => {
+                Err(self.network.explain(error))
             }
+            Ok(outcome) => outcome,
+            Err(_) => Err(Error::new(
+                ErrorKind::Closed,
+                "the consumer ended before the commit did",
+            )
+            .maybe_written(true)),
         })
     }
 }

@@ -35,14 +35,20 @@ use crate::{
 pub trait RebalanceListener: Send + 'static {
     /// These partitions are new, and nothing of them has been fetched: this is the place to seek. It is called after
     /// every rebalance, with an empty list if that added none.
-    fn on_partitions_assigned(&mut self, rebalance: &Rebalance) -> impl Future<Output = Result<(), BoxError>> + Send {
+    fn on_partitions_assigned(
+        &mut self,
+        rebalance: &Rebalance,
+    ) -> impl Future<Output = Result<(), BoxError>> + Send {
         _ = rebalance;
         async { Ok(()) }
     }
 
     /// These partitions are about to go. They deliver no more records, and nobody else gets them before this ends:
     /// this is the place to finish their work and commit.
-    fn on_partitions_revoked(&mut self, rebalance: &Rebalance) -> impl Future<Output = Result<(), BoxError>> + Send {
+    fn on_partitions_revoked(
+        &mut self,
+        rebalance: &Rebalance,
+    ) -> impl Future<Output = Result<(), BoxError>> + Send {
         _ = rebalance;
         async { Ok(()) }
     }
@@ -83,17 +89,27 @@ impl Rebalance {
     }
 
     /// Makes `offset` the partition's next record.
-    pub fn seek(&self, partition: &TopicPartition, offset: impl Into<OffsetAndMetadata>) -> Result<()> {
+    pub fn seek(
+        &self,
+        partition: &TopicPartition,
+        offset: impl Into<OffsetAndMetadata>,
+    ) -> Result<()> {
         self.shared.seek(partition, offset.into())
     }
 
     /// Seeks to the oldest record.
-    pub fn seek_to_beginning<'a>(&self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<()> {
+    pub fn seek_to_beginning<'a>(
+        &self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Result<()> {
         self.shared.seek_by_time(partitions, EARLIEST)
     }
 
     /// Seeks past the newest record.
-    pub fn seek_to_end<'a>(&self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<()> {
+    pub fn seek_to_end<'a>(
+        &self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Result<()> {
         self.shared.seek_by_time(partitions, LATEST)
     }
 
@@ -103,16 +119,23 @@ impl Rebalance {
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
         timestamp: i64,
     ) -> Result<()> {
-        self.shared.seek_by_time(partitions, not_negative("timestamp", timestamp)?)
+        self.shared
+            .seek_by_time(partitions, not_negative("timestamp", timestamp)?)
     }
 
     /// Hands out no records of these partitions until they are resumed.
-    pub fn pause<'a>(&self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<()> {
+    pub fn pause<'a>(
+        &self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Result<()> {
         self.shared.set_paused(partitions, true)
     }
 
     /// Undoes [`pause`](Self::pause).
-    pub fn resume<'a>(&self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<()> {
+    pub fn resume<'a>(
+        &self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Result<()> {
         self.shared.set_paused(partitions, false)
     }
 
@@ -126,7 +149,9 @@ impl Rebalance {
         &self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
     ) -> Result<BTreeMap<TopicPartition, OffsetAndMetadata>> {
-        self.shared.committed(partitions.into_iter().cloned().collect()).await
+        self.shared
+            .committed(partitions.into_iter().cloned().collect())
+            .await
     }
 
     /// The member's place in its group, for sending offsets in a transaction.
@@ -137,17 +162,27 @@ impl Rebalance {
 
 impl fmt::Debug for Rebalance {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Rebalance").field("partitions", &self.partitions).finish_non_exhaustive()
+        f.debug_struct("Rebalance")
+            .field("partitions", &self.partitions)
+            .finish_non_exhaustive()
     }
 }
 
 /// A [`RebalanceListener`] of any type.
 pub(super) trait AnyListener: Send {
-    fn call<'a>(&'a mut self, callback: Callback, rebalance: &'a Rebalance) -> BoxFuture<'a, Result<(), BoxError>>;
+    fn call<'a>(
+        &'a mut self,
+        callback: Callback,
+        rebalance: &'a Rebalance,
+    ) -> BoxFuture<'a, Result<(), BoxError>>;
 }
 
 impl<L: RebalanceListener> AnyListener for L {
-    fn call<'a>(&'a mut self, callback: Callback, rebalance: &'a Rebalance) -> BoxFuture<'a, Result<(), BoxError>> {
+    fn call<'a>(
+        &'a mut self,
+        callback: Callback,
+        rebalance: &'a Rebalance,
+    ) -> BoxFuture<'a, Result<(), BoxError>> {
         Box::pin(async move {
             match callback {
                 Callback::Assigned => self.on_partitions_assigned(rebalance).await,
@@ -168,14 +203,20 @@ pub(super) fn start(
         shared.with(|state| state.end_callback(Ok(())));
         return None;
     };
-    let rebalance = Rebalance { partitions, shared: shared.clone() };
+    let rebalance = Rebalance {
+        partitions,
+        shared: shared.clone(),
+    };
     let name = match callback {
         Callback::Assigned => "the listener's on_partitions_assigned",
         Callback::Revoked => "the listener's on_partitions_revoked",
         Callback::Lost => "the listener's on_partitions_lost",
     };
     Some(AbortOnDrop(shared.network.runtime().spawn(async move {
-        let outcome = match AssertUnwindSafe(listener.call(callback, &rebalance)).catch_unwind().await {
+        let outcome = match AssertUnwindSafe(listener.call(callback, &rebalance))
+            .catch_unwind()
+            .await
+        {
             Ok(outcome) => outcome.map_err(|cause| Error::from_application(name, cause)),
             Err(panic) => Err(Error::from_panic(name, &*panic)),
         };

@@ -110,17 +110,27 @@ impl Consumer {
     ///
     /// `NotAssigned`, or `InvalidUse` for a negative offset. A group's member holds no partition before the first
     /// rebalance, so it seeks from [`on_partitions_assigned`](crate::RebalanceListener::on_partitions_assigned).
-    pub fn seek(&mut self, partition: &TopicPartition, offset: impl Into<OffsetAndMetadata>) -> Result<()> {
+    pub fn seek(
+        &mut self,
+        partition: &TopicPartition,
+        offset: impl Into<OffsetAndMetadata>,
+    ) -> Result<()> {
         self.shared.seek(partition, offset.into())
     }
 
     /// Seeks to the oldest record. The offset is looked up in the background; [`position`](Self::position) waits for it.
-    pub fn seek_to_beginning<'a>(&mut self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<()> {
+    pub fn seek_to_beginning<'a>(
+        &mut self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Result<()> {
         self.shared.seek_by_time(partitions, EARLIEST)
     }
 
     /// Seeks past the newest record, as it is when the offset is looked up; [`position`](Self::position) waits for that.
-    pub fn seek_to_end<'a>(&mut self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<()> {
+    pub fn seek_to_end<'a>(
+        &mut self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Result<()> {
         self.shared.seek_by_time(partitions, LATEST)
     }
 
@@ -130,7 +140,8 @@ impl Consumer {
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
         timestamp: i64,
     ) -> Result<()> {
-        self.shared.seek_by_time(partitions, not_negative("timestamp", timestamp)?)
+        self.shared
+            .seek_by_time(partitions, not_negative("timestamp", timestamp)?)
     }
 
     /// Hands out no more records of these partitions until they are resumed or assigned anew. Positions stay.
@@ -138,12 +149,18 @@ impl Consumer {
     /// # Errors
     ///
     /// `NotAssigned` if one of them is not held. None is then paused.
-    pub fn pause<'a>(&self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<()> {
+    pub fn pause<'a>(
+        &self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Result<()> {
         self.shared.set_paused(partitions, true)
     }
 
     /// Undoes [`pause`](Self::pause), and lets a partition that stopped at an error try again.
-    pub fn resume<'a>(&self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Result<()> {
+    pub fn resume<'a>(
+        &self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Result<()> {
         self.shared.set_paused(partitions, false)
     }
 
@@ -173,7 +190,9 @@ impl Consumer {
         &self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
     ) -> Result<BTreeMap<TopicPartition, OffsetAndMetadata>> {
-        self.shared.committed(partitions.into_iter().cloned().collect()).await
+        self.shared
+            .committed(partitions.into_iter().cloned().collect())
+            .await
     }
 
     /// Asks for the offset of each partition's oldest record. The partitions need not be assigned. Cancel-safe.
@@ -181,7 +200,13 @@ impl Consumer {
         &self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
     ) -> Result<BTreeMap<TopicPartition, i64>> {
-        self.edge_offsets(partitions.into_iter().map(|partition| (partition.clone(), EARLIEST)).collect()).await
+        self.edge_offsets(
+            partitions
+                .into_iter()
+                .map(|partition| (partition.clone(), EARLIEST))
+                .collect(),
+        )
+        .await
     }
 
     /// Asks for the offset after each partition's newest record, or under `read_committed` the last stable offset.
@@ -190,7 +215,13 @@ impl Consumer {
         &self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
     ) -> Result<BTreeMap<TopicPartition, i64>> {
-        self.edge_offsets(partitions.into_iter().map(|partition| (partition.clone(), LATEST)).collect()).await
+        self.edge_offsets(
+            partitions
+                .into_iter()
+                .map(|partition| (partition.clone(), LATEST))
+                .collect(),
+        )
+        .await
     }
 
     /// Asks for the first record at or after each time, in milliseconds since the Unix epoch. A partition without
@@ -199,13 +230,23 @@ impl Consumer {
         &self,
         timestamps: impl IntoIterator<Item = (TopicPartition, i64)>,
     ) -> Result<BTreeMap<TopicPartition, OffsetAndTimestamp>> {
-        let times = timestamps.into_iter().map(|(partition, time)| Ok((partition, not_negative("timestamp", time)?)));
+        let times = timestamps
+            .into_iter()
+            .map(|(partition, time)| Ok((partition, not_negative("timestamp", time)?)));
         let times = times.collect::<Result<_>>()?;
         self.list_offsets(&times).await
     }
 
-    async fn edge_offsets(&self, edges: BTreeMap<TopicPartition, i64>) -> Result<BTreeMap<TopicPartition, i64>> {
-        Ok(self.list_offsets(&edges).await?.into_iter().map(|(partition, found)| (partition, found.offset)).collect())
+    async fn edge_offsets(
+        &self,
+        edges: BTreeMap<TopicPartition, i64>,
+    ) -> Result<BTreeMap<TopicPartition, i64>> {
+        Ok(self
+            .list_offsets(&edges)
+            .await?
+            .into_iter()
+            .map(|(partition, found)| (partition, found.offset))
+            .collect())
     }
 
     async fn list_offsets(
@@ -213,7 +254,11 @@ impl Consumer {
         times: &BTreeMap<TopicPartition, i64>,
     ) -> Result<BTreeMap<TopicPartition, OffsetAndTimestamp>> {
         let network = &self.shared.network;
-        present(network.list_offsets(times, self.shared.options.isolation, network.api_deadline()).await)
+        present(
+            network
+                .list_offsets(times, self.shared.options.isolation, network.api_deadline())
+                .await,
+        )
     }
 
     /// Asks for a topic's partitions, without creating it. Cancel-safe.
@@ -228,12 +273,17 @@ impl Consumer {
             let metadata = network.look_up_topics(Some(&names)).await?;
             let found = metadata.topic(topic).cloned().unwrap_or_default();
             let is_missing = found.error == ErrorCode::UNKNOWN_TOPIC_OR_PARTITION;
-            found
-                .error
-                .check(&action)
-                .map_err(|error| if is_missing { error.with_recovery(Recovery::GiveUp) } else { error })?;
+            found.error.check(&action).map_err(|error| {
+                if is_missing {
+                    error.with_recovery(Recovery::GiveUp)
+                } else {
+                    error
+                }
+            })?;
             Ok(found.partitions)
         };
-        network.retry(network.api_deadline(), &action, attempt).await
+        network
+            .retry(network.api_deadline(), &action, attempt)
+            .await
     }
 }

@@ -30,7 +30,11 @@ impl Origin {
             assignment,
             base_offset: batch.base_offset(),
             leader_epoch: batch.leader_epoch(),
-            base_timestamp: if has_log_append_time { batch.max_timestamp() } else { batch.base_timestamp() },
+            base_timestamp: if has_log_append_time {
+                batch.max_timestamp()
+            } else {
+                batch.base_timestamp()
+            },
             has_log_append_time,
         }
     }
@@ -42,7 +46,11 @@ impl Origin {
 
     /// An offset that can be committed only under the assignment in which this batch was read.
     pub(super) fn to_commit(&self, offset: i64, leader_epoch: Option<i32>) -> OffsetAndMetadata {
-        OffsetAndMetadata { leader_epoch, assignment: Some(self.assignment), ..offset.into() }
+        OffsetAndMetadata {
+            leader_epoch,
+            assignment: Some(self.assignment),
+            ..offset.into()
+        }
     }
 }
 
@@ -67,12 +75,18 @@ impl<'a> ConsumerRecord<'a> {
     /// Keeps the record without copying it. It then keeps the whole fetched buffer, which may be megabytes, alive.
     #[inline]
     pub fn share(&self) -> OwnedRecord {
-        OwnedRecord { origin: self.origin.clone(), encoded: self.buffer.slice_ref(self.encoded) }
+        OwnedRecord {
+            origin: self.origin.clone(),
+            encoded: self.buffer.slice_ref(self.encoded),
+        }
     }
 
     /// Keeps a copy of the record, free of the fetched buffer. Use it for records that are kept long.
     pub fn copy(&self) -> OwnedRecord {
-        OwnedRecord { origin: self.origin.clone(), encoded: Bytes::copy_from_slice(self.encoded) }
+        OwnedRecord {
+            origin: self.origin.clone(),
+            encoded: Bytes::copy_from_slice(self.encoded),
+        }
     }
 
     #[inline]
@@ -90,7 +104,12 @@ impl OwnedRecord {
     /// The same record as a view, for code that takes those.
     #[inline]
     pub fn as_record(&self) -> ConsumerRecord<'_> {
-        ConsumerRecord { origin: &self.origin, buffer: &self.encoded, encoded: &self.encoded, view: self.view() }
+        ConsumerRecord {
+            origin: &self.origin,
+            buffer: &self.encoded,
+            encoded: &self.encoded,
+            view: self.view(),
+        }
     }
 
     /// The key, sharing the record's buffer.

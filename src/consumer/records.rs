@@ -42,13 +42,21 @@ impl Records {
 
     /// Views of the records.
     pub fn iter(&self) -> RecordsIter<'_> {
-        RecordsIter { later: self.segments.iter(), current: None, rest: &[], left: self.len }
+        RecordsIter {
+            later: self.segments.iter(),
+            current: None,
+            rest: &[],
+            left: self.len,
+        }
     }
 
     /// For each partition, the offset to commit once all of these records are finished.
     pub fn next_offsets(&self) -> BTreeMap<TopicPartition, OffsetAndMetadata> {
         let next = |Segment { origin, next, .. }: &Segment| {
-            (origin.partition.clone(), origin.to_commit(next.offset, next.epoch))
+            (
+                origin.partition.clone(),
+                origin.to_commit(next.offset, next.epoch),
+            )
         };
         self.segments.iter().map(next).collect()
     }
@@ -57,7 +65,10 @@ impl Records {
     pub fn into_partitions(self) -> BTreeMap<TopicPartition, Records> {
         let mut parts = BTreeMap::<_, Records>::new();
         for segment in self.segments {
-            parts.entry(segment.origin.partition.clone()).or_default().push(segment);
+            parts
+                .entry(segment.origin.partition.clone())
+                .or_default()
+                .push(segment);
         }
         parts
     }
@@ -79,7 +90,11 @@ impl Records {
     /// `InvalidUse` unless the consumer was built with [`manual_acks`](crate::ConsumerBuilder::manual_acks), or on a second call.
     pub fn take_ack(&mut self) -> Result<Ack> {
         self.check_acks()?;
-        Ok(Ack::of(self.segments.iter_mut().filter_map(|segment| segment.claim.take())))
+        Ok(Ack::of(
+            self.segments
+                .iter_mut()
+                .filter_map(|segment| segment.claim.take()),
+        ))
     }
 
     fn check_acks(&self) -> Result<()> {
@@ -89,7 +104,11 @@ impl Records {
                 "these records have no acks: build the consumer with manual_acks(), and take them once",
             )
         };
-        self.segments.iter().all(|segment| segment.claim.is_some()).then_some(()).ok_or_else(none)
+        self.segments
+            .iter()
+            .all(|segment| segment.claim.is_some())
+            .then_some(())
+            .ok_or_else(none)
     }
 
     pub(super) fn push(&mut self, segment: Segment) {
@@ -99,7 +118,11 @@ impl Records {
 
     /// Lets the partition's next offset pass records that are never shown, such as a transaction's marker.
     pub(super) fn pass_over(&mut self, partition: &TopicPartition, next: Position) {
-        if let Some(last) = self.segments.iter_mut().rfind(|segment| segment.origin.partition == *partition) {
+        if let Some(last) = self
+            .segments
+            .iter_mut()
+            .rfind(|segment| segment.origin.partition == *partition)
+        {
             last.next = next;
         }
     }
@@ -125,7 +148,10 @@ impl IntoIterator for Records {
     type IntoIter = OwnedRecords;
 
     fn into_iter(self) -> OwnedRecords {
-        OwnedRecords { segments: self.segments.into_iter(), left: self.len }
+        OwnedRecords {
+            segments: self.segments.into_iter(),
+            left: self.len,
+        }
     }
 }
 
@@ -151,7 +177,12 @@ impl<'a> Iterator for RecordsIter<'a> {
         let view = split_record(&mut self.rest)?;
         self.left -= 1;
         let encoded = &start[..start.len() - self.rest.len()];
-        Some(ConsumerRecord { origin: &segment.origin, buffer: &segment.bytes, encoded, view })
+        Some(ConsumerRecord {
+            origin: &segment.origin,
+            buffer: &segment.bytes,
+            encoded,
+            view,
+        })
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -176,7 +207,13 @@ impl OwnedRecords {
         split_record(&mut rest)?;
         let encoded = segment.bytes.split_to(segment.bytes.len() - rest.len());
         self.left -= 1;
-        Some((OwnedRecord { origin: segment.origin.clone(), encoded }, &mut segment.claim))
+        Some((
+            OwnedRecord {
+                origin: segment.origin.clone(),
+                encoded,
+            },
+            &mut segment.claim,
+        ))
     }
 }
 
@@ -198,13 +235,24 @@ pub struct AckedRecords(OwnedRecords);
 impl AckedRecords {
     /// For records of which none is taken yet.
     pub(crate) fn into_partitions(self) -> impl Iterator<Item = (TopicPartition, Self)> {
-        let records = Records { segments: self.0.segments.collect(), len: self.0.left };
-        records.into_partitions().into_iter().map(|(name, records)| (name, Self(records.into_iter())))
+        let records = Records {
+            segments: self.0.segments.collect(),
+            len: self.0.left,
+        };
+        records
+            .into_partitions()
+            .into_iter()
+            .map(|(name, records)| (name, Self(records.into_iter())))
     }
 
     /// Whether a partition of theirs is being handed over.
     pub(crate) fn is_draining(&self) -> bool {
-        self.0.segments.as_slice().iter().flat_map(|segment| &segment.claim).any(Claim::is_draining)
+        self.0
+            .segments
+            .as_slice()
+            .iter()
+            .flat_map(|segment| &segment.claim)
+            .any(Claim::is_draining)
     }
 }
 
@@ -212,7 +260,9 @@ impl Iterator for AckedRecords {
     type Item = (OwnedRecord, Ack);
 
     fn next(&mut self) -> Option<(OwnedRecord, Ack)> {
-        self.0.split_next().map(|(record, claim)| (record, Ack::of(claim.as_mut().map(Claim::split_first))))
+        self.0
+            .split_next()
+            .map(|(record, claim)| (record, Ack::of(claim.as_mut().map(Claim::split_first))))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

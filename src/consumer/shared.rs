@@ -47,7 +47,14 @@ impl Shared {
         signals: Arc<Signals>,
         listener: Option<Box<dyn AnyListener>>,
     ) -> Self {
-        Self { state: state.into(), network, options, signals, listener: listener.into(), wakeup: false.into() }
+        Self {
+            state: state.into(),
+            network,
+            options,
+            signals,
+            listener: listener.into(),
+            wakeup: false.into(),
+        }
     }
 
     /// Runs one call of the application on the state, and wakes the driver if that gave it work.
@@ -72,17 +79,28 @@ impl Shared {
         &self,
         offsets: impl IntoIterator<Item = (TopicPartition, impl Into<OffsetAndMetadata>)>,
     ) -> Commit {
-        self.commit(Some(offsets.into_iter().map(|(partition, offset)| (partition, offset.into())).collect()))
+        self.commit(Some(
+            offsets
+                .into_iter()
+                .map(|(partition, offset)| (partition, offset.into()))
+                .collect(),
+        ))
     }
 
     fn commit(&self, offsets: Option<Offsets>) -> Commit {
         let (waiter, outcome) = oneshot::channel();
         self.with(|state| state.commit(offsets, waiter));
-        Commit { outcome, network: self.network.clone() }
+        Commit {
+            outcome,
+            network: self.network.clone(),
+        }
     }
 
     pub(super) fn seek(&self, partition: &TopicPartition, to: OffsetAndMetadata) -> Result<()> {
-        let position = Position { offset: not_negative("offset", to.offset)?, epoch: to.leader_epoch };
+        let position = Position {
+            offset: not_negative("offset", to.offset)?,
+            epoch: to.leader_epoch,
+        };
         self.with(|state| state.seek(&[partition], Start::At(position)))
     }
 
@@ -93,7 +111,16 @@ impl Shared {
         time: i64,
     ) -> Result<()> {
         let partitions = Vec::from_iter(partitions);
-        self.with(|state| state.seek(&partitions, Start::Time { time, reset_from: None, end: None }))
+        self.with(|state| {
+            state.seek(
+                &partitions,
+                Start::Time {
+                    time,
+                    reset_from: None,
+                    end: None,
+                },
+            )
+        })
     }
 
     pub(super) fn set_paused<'a>(
@@ -114,7 +141,10 @@ impl Shared {
             }
             if runtime::timeout_at(deadline, changed).await.is_none() {
                 let last = self.with(|state| state.common.cx.last_failure.clone());
-                return Err(self.network.timed_out(format_args!("cannot find the position of {partition}"), last));
+                return Err(self.network.timed_out(
+                    format_args!("cannot find the position of {partition}"),
+                    last,
+                ));
             }
         }
     }
@@ -125,16 +155,28 @@ impl Shared {
     ) -> Result<BTreeMap<TopicPartition, OffsetAndMetadata>> {
         let (network, group) = (&self.network, self.options.group("committed")?);
         let attempt = || async {
-            let coordinator = network.find_coordinator(CoordinatorKind::Group, group).await?;
-            let outcomes = network.committed_offsets(coordinator, group, Some(&partitions), true).await?;
+            let coordinator = network
+                .find_coordinator(CoordinatorKind::Group, group)
+                .await?;
+            let outcomes = network
+                .committed_offsets(coordinator, group, Some(&partitions), true)
+                .await?;
             present(outcomes)
         };
-        network.retry(network.api_deadline(), "cannot read the committed offsets", attempt).await
+        network
+            .retry(
+                network.api_deadline(),
+                "cannot read the committed offsets",
+                attempt,
+            )
+            .await
     }
 }
 
 /// The partitions that have a value, or the first error.
-pub(super) fn present<T>(outcomes: BTreeMap<TopicPartition, Result<Option<T>>>) -> Result<BTreeMap<TopicPartition, T>> {
+pub(super) fn present<T>(
+    outcomes: BTreeMap<TopicPartition, Result<Option<T>>>,
+) -> Result<BTreeMap<TopicPartition, T>> {
     outcomes
         .into_iter()
         .filter_map(|(partition, outcome)| Some(outcome.transpose()?.map(|it| (partition, it))))
@@ -143,6 +185,11 @@ pub(super) fn present<T>(outcomes: BTreeMap<TopicPartition, Result<Option<T>>>) 
 
 /// Negative numbers have special meanings on the wire.
 pub(super) fn not_negative(what: &str, number: i64) -> Result<i64> {
-    let negative = || Error::new(ErrorKind::InvalidUse, format_args!("the {what} {number} is negative"));
+    let negative = || {
+        Error::new(
+            ErrorKind::InvalidUse,
+            format_args!("the {what} {number} is negative"),
+        )
+    };
     (number >= 0).then_some(number).ok_or_else(negative)
 }

@@ -38,6 +38,7 @@ impl Consumer {
         offset: i64,
         read_under: &OffsetAndMetadata,
     ) -> Result<()> {
-        self.shared.with(|state| state.seek_back(partition, offset, read_under))
+        self.shared
+            .with(|state| state.seek_back(partition, offset, read_under))
     }
 }

@@ -22,10 +22,16 @@ pub(crate) fn deeper_causes(error: &dyn Error) -> String {
 /// Whether `error` is only words, of a private type that no program can downcast to: a string that became a
 /// `BoxError`, or the outside of an `anyhow` chain. Only `Debug` tells, as a `dyn Error` does not name its type.
 pub(super) fn is_only_words(error: &dyn Error) -> bool {
-    let (text, debug, alternate) = (error.to_string(), format!("{error:?}"), format!("{error:#?}"));
+    let (text, debug, alternate) = (
+        error.to_string(),
+        format!("{error:?}"),
+        format!("{error:#?}"),
+    );
     let is_string = error.source().is_none() && debug == format!("{text:?}");
     // anyhow writes a report that starts with the message, and in the alternate form the fields instead.
-    let is_report = debug.strip_prefix(&text).is_some_and(|rest| rest.is_empty() || rest.starts_with("\n\n"));
+    let is_report = debug
+        .strip_prefix(&text)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with("\n\n"));
     is_string || (is_report && !alternate.starts_with(&text))
 }
 

@@ -33,20 +33,29 @@ impl ErrorCode {
     }
 
     pub(crate) fn is_retriable(self) -> bool {
-        self.facts().is_some_and(|(_, nature)| nature != Nature::Lasting)
+        self.facts()
+            .is_some_and(|(_, nature)| nature != Nature::Lasting)
     }
 
     pub(crate) fn means_stale_metadata(self) -> bool {
-        self.facts().is_some_and(|(_, nature)| nature == Nature::StaleMetadata)
+        self.facts()
+            .is_some_and(|(_, nature)| nature == Nature::StaleMetadata)
     }
 
     pub(crate) fn means_coordinator_moved(self) -> bool {
-        matches!(self, Self::NOT_COORDINATOR | Self::COORDINATOR_NOT_AVAILABLE)
+        matches!(
+            self,
+            Self::NOT_COORDINATOR | Self::COORDINATOR_NOT_AVAILABLE
+        )
     }
 
     /// `Ok` for `NONE`; otherwise the error of [`Error::from_code`].
     pub(crate) fn check(self, action: impl fmt::Display) -> Result<()> {
-        if self == Self::NONE { Ok(()) } else { Err(Error::from_code(self, action)) }
+        if self == Self::NONE {
+            Ok(())
+        } else {
+            Err(Error::from_code(self, action))
+        }
     }
 
     pub(super) fn acl_advice(self) -> Option<String> {
@@ -54,12 +63,18 @@ impl ErrorCode {
             Self::TOPIC_AUTHORIZATION_FAILED => {
                 "on the topic: Write to produce, Read to consume, Describe to look it up"
             }
-            Self::GROUP_AUTHORIZATION_FAILED => "on the group: Read to join or commit, Describe to look it up",
+            Self::GROUP_AUTHORIZATION_FAILED => {
+                "on the group: Read to join or commit, Describe to look it up"
+            }
             Self::TRANSACTIONAL_ID_AUTHORIZATION_FAILED => "on the transactional id: Write",
-            Self::CLUSTER_AUTHORIZATION_FAILED => "on the cluster, such as IdempotentWrite before Kafka 2.8",
+            Self::CLUSTER_AUTHORIZATION_FAILED => {
+                "on the cluster, such as IdempotentWrite before Kafka 2.8"
+            }
             _ => return None,
         };
-        Some(format!("This client's principal needs an ACL {needed}. kafka-acls grants it"))
+        Some(format!(
+            "This client's principal needs an ACL {needed}. kafka-acls grants it"
+        ))
     }
 
     pub(super) fn kind(self) -> ErrorKind {
@@ -68,10 +83,16 @@ impl ErrorCode {
             | Self::GROUP_AUTHORIZATION_FAILED
             | Self::CLUSTER_AUTHORIZATION_FAILED
             | Self::TRANSACTIONAL_ID_AUTHORIZATION_FAILED => ErrorKind::Authorization,
-            Self::SASL_AUTHENTICATION_FAILED | Self::UNSUPPORTED_SASL_MECHANISM => ErrorKind::Authentication,
-            Self::UNSUPPORTED_VERSION | Self::UNSUPPORTED_COMPRESSION_TYPE => ErrorKind::Unsupported,
+            Self::SASL_AUTHENTICATION_FAILED | Self::UNSUPPORTED_SASL_MECHANISM => {
+                ErrorKind::Authentication
+            }
+            Self::UNSUPPORTED_VERSION | Self::UNSUPPORTED_COMPRESSION_TYPE => {
+                ErrorKind::Unsupported
+            }
             Self::MESSAGE_TOO_LARGE | Self::RECORD_LIST_TOO_LARGE => ErrorKind::TooLarge,
-            Self::PRODUCER_FENCED | Self::FENCED_INSTANCE_ID | Self::UNRELEASED_INSTANCE_ID => ErrorKind::Fenced,
+            Self::PRODUCER_FENCED | Self::FENCED_INSTANCE_ID | Self::UNRELEASED_INSTANCE_ID => {
+                ErrorKind::Fenced
+            }
             _ => ErrorKind::Broker,
         }
     }

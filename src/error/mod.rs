@@ -145,7 +145,10 @@ impl Error {
         let recovery = match kind {
             ErrorKind::Network | ErrorKind::Timeout | ErrorKind::Protocol => Recovery::Retry,
             ErrorKind::BufferFull | ErrorKind::Wakeup => Recovery::Retry,
-            ErrorKind::Config | ErrorKind::Authentication | ErrorKind::Fenced | ErrorKind::Closed => Recovery::Fatal,
+            ErrorKind::Config
+            | ErrorKind::Authentication
+            | ErrorKind::Fenced
+            | ErrorKind::Closed => Recovery::Fatal,
             _ => Recovery::GiveUp,
         };
         Self(Arc::new(Facts {
@@ -168,18 +171,32 @@ impl Error {
     pub(crate) fn from_code(code: ErrorCode, action: impl fmt::Display) -> Self {
         let error = Self::new(code.kind(), format_args!("{action}: {code}")).with_code(code);
         let error = code.acl_advice().into_iter().fold(error, Self::advice);
-        if code.is_retriable() { error.with_recovery(Recovery::Retry) } else { error }
+        if code.is_retriable() {
+            error.with_recovery(Recovery::Retry)
+        } else {
+            error
+        }
     }
 
     /// The application's own failure in `callback`.
     pub(crate) fn from_application(callback: impl fmt::Display, cause: BoxError) -> Self {
-        Self::new(ErrorKind::Application, format_args!("{callback} failed: {cause}")).with_source(cause)
+        Self::new(
+            ErrorKind::Application,
+            format_args!("{callback} failed: {cause}"),
+        )
+        .with_source(cause)
     }
 
     /// A panic that was caught in the application's `callback`.
     pub(crate) fn from_panic(callback: impl fmt::Display, payload: &(dyn Any + Send)) -> Self {
-        let text = payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
-        Self::new(ErrorKind::Application, format_args!("{callback} panicked: {}", text.unwrap_or("no message")))
+        let text = payload
+            .downcast_ref::<&str>()
+            .copied()
+            .or(payload.downcast_ref::<String>().map(String::as_str));
+        Self::new(
+            ErrorKind::Application,
+            format_args!("{callback} panicked: {}", text.unwrap_or("no message")),
+        )
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Facts)) -> Self {
@@ -250,7 +267,11 @@ impl Error {
     }
 
     pub(crate) fn detail<T: Any>(&self) -> Option<&T> {
-        self.0.details.iter().rev().find_map(|detail| detail.downcast_ref())
+        self.0
+            .details
+            .iter()
+            .rev()
+            .find_map(|detail| detail.downcast_ref())
     }
 
     pub(crate) fn is_retriable(&self) -> bool {
@@ -265,10 +286,12 @@ impl fmt::Display for Error {
             Some(full) if f.alternate() => full,
             _ => &self.0.message,
         };
-        message.chars().try_for_each(|c| match c.is_control() && c != '\n' {
-            true => write!(f, "{}", c.escape_default()),
-            false => write!(f, "{c}"),
-        })
+        message
+            .chars()
+            .try_for_each(|c| match c.is_control() && c != '\n' {
+                true => write!(f, "{}", c.escape_default()),
+                false => write!(f, "{c}"),
+            })
     }
 }
 
@@ -282,7 +305,11 @@ impl fmt::Debug for Error {
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         let source = self.0.source.as_deref()?;
-        if self.0.source_is_only_words { source.source() } else { Some(source) }
+        if self.0.source_is_only_words {
+            source.source()
+        } else {
+            Some(source)
+        }
     }
 }
 
@@ -292,13 +319,18 @@ mod tests {
 
     #[test]
     fn doubt_about_a_write_is_never_cleared() {
-        let error = Error::new(ErrorKind::Network, "reset").maybe_written(true).maybe_written(false);
+        let error = Error::new(ErrorKind::Network, "reset")
+            .maybe_written(true)
+            .maybe_written(false);
         assert!(error.context("giving up").may_have_been_written());
     }
 
     #[test]
     fn control_characters_do_not_reach_a_terminal() {
         let error = Error::from_code(ErrorCode::INVALID_GROUP_ID, "cannot join \x1b[2J");
-        assert_eq!(error.to_string(), r"cannot join \u{1b}[2J: INVALID_GROUP_ID");
+        assert_eq!(
+            error.to_string(),
+            r"cannot join \u{1b}[2J: INVALID_GROUP_ID"
+        );
     }
 }

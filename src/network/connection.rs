@@ -93,20 +93,31 @@ pub(crate) struct SendOptions {
 
 impl Default for SendOptions {
     fn default() -> Self {
-        Self { versions: 0..=i16::MAX, broker_wait: Duration::ZERO, expects_reply: true }
+        Self {
+            versions: 0..=i16::MAX,
+            broker_wait: Duration::ZERO,
+            expects_reply: true,
+        }
     }
 }
 
 impl SendOptions {
     pub(crate) fn versions(versions: RangeInclusive<i16>) -> Self {
-        Self { versions, ..Self::default() }
+        Self {
+            versions,
+            ..Self::default()
+        }
     }
 }
 
 impl Connection {
     pub(super) fn open(context: Arc<Context>, peer: Peer, trouble: Option<Trouble>) -> Self {
         let (connection, requests) = Self::new(context, peer, ConnectionState::Connecting, trouble);
-        connection.link.context.runtime.spawn(pipeline::run(connection.link.clone(), requests));
+        connection
+            .link
+            .context
+            .runtime
+            .spawn(pipeline::run(connection.link.clone(), requests));
         connection
     }
 
@@ -120,14 +131,29 @@ impl Connection {
         state: ConnectionState,
         trouble: Option<Trouble>,
     ) -> (Self, mpsc::UnboundedReceiver<Outgoing>) {
-        let status = Status { state, throttled_until: None, trouble, awaiting_reply: false, next_correlation_id: 0 };
+        let status = Status {
+            state,
+            throttled_until: None,
+            trouble,
+            awaiting_reply: false,
+            next_correlation_id: 0,
+        };
         let (queue, requests) = mpsc::unbounded_channel();
-        let link = Arc::new(Link { context, peer, status: Mutex::new(status), changed: Notify::new() });
+        let link = Arc::new(Link {
+            context,
+            peer,
+            status: Mutex::new(status),
+            changed: Notify::new(),
+        });
         (Self { link, queue }, requests)
     }
 
     /// Waits until the connection is ready, sends, and waits for the reply.
-    pub(crate) async fn call<R: Request>(&self, request: &R, options: SendOptions) -> Result<R::Response> {
+    pub(crate) async fn call<R: Request>(
+        &self,
+        request: &R,
+        options: SendOptions,
+    ) -> Result<R::Response> {
         self.ready().await?;
         self.send(request, options).await
     }
@@ -153,31 +179,62 @@ impl Connection {
             Ok((correlation_id, segments)) => {
                 let correlation_id = options.expects_reply.then_some(correlation_id);
                 let timeout = self.link.context.request_timeout + options.broker_wait;
-                let outgoing = Outgoing { name: R::NAME, segments, correlation_id, timeout, outcome };
+                let outgoing = Outgoing {
+                    name: R::NAME,
+                    segments,
+                    correlation_id,
+                    timeout,
+                    outcome,
+                };
                 if let Err(refused) = self.queue.send(outgoing) {
                     _ = refused.0.outcome.send(Err(self.link.close(closed())));
                 }
             }
             Err(error) => _ = outcome.send(Err(error)),
         }
-        Reply { receiver, link: self.link.clone(), version, request: PhantomData }
+        Reply {
+            receiver,
+            link: self.link.clone(),
+            version,
+            request: PhantomData,
+        }
     }
 
-    fn encode<R: Request>(&self, request: &R, options: &SendOptions, version: &mut i16) -> Result<(i32, Vec<Bytes>)> {
+    fn encode<R: Request>(
+        &self,
+        request: &R,
+        options: &SendOptions,
+        version: &mut i16,
+    ) -> Result<(i32, Vec<Bytes>)> {
         let peer = &self.link.peer;
         let mut status = lock(&self.link.status);
         *version = match &status.state {
             ConnectionState::Ready(versions) => versions
                 .best_within::<R>(&options.versions)
-                .ok_or_else(|| peer.error(ErrorKind::Unsupported, versions.explain_lack::<R>(&options.versions)))?,
-            ConnectionState::Connecting => return Err(peer.error(ErrorKind::Network, "not connected yet")),
+                .ok_or_else(|| {
+                    peer.error(
+                        ErrorKind::Unsupported,
+                        versions.explain_lack::<R>(&options.versions),
+                    )
+                })?,
+            ConnectionState::Connecting => {
+                return Err(peer.error(ErrorKind::Network, "not connected yet"));
+            }
             ConnectionState::Closed(cause) => return Err(cause.clone()),
         };
         let correlation_id = status.next_correlation_id;
         // Negative ids belong to the handshake.
         status.next_correlation_id = correlation_id.checked_add(1).unwrap_or(0);
         drop(status);
-        Ok((correlation_id, frame::request(request, *version, correlation_id, &self.link.context.client_id)?))
+        Ok((
+            correlation_id,
+            frame::request(
+                request,
+                *version,
+                correlation_id,
+                &self.link.context.client_id,
+            )?,
+        ))
     }
 
     pub(crate) fn state(&self) -> ConnectionState {
@@ -186,12 +243,15 @@ impl Connection {
 
     /// Until when the broker wants no more requests. Those sent meanwhile are held.
     pub(crate) fn throttled_until(&self) -> Option<Instant> {
-        lock(&self.link.status).throttled_until.filter(|&until| until > runtime::now())
+        lock(&self.link.status)
+            .throttled_until
+            .filter(|&until| until > runtime::now())
     }
 
     /// Gives the socket up, as when a request on it is stuck and of no more use. What is pending fails retriably.
     pub(crate) fn abandon(&self, reason: &str) {
-        self.link.close(self.link.peer.error(ErrorKind::Network, reason));
+        self.link
+            .close(self.link.peer.error(ErrorKind::Network, reason));
     }
 }
 
@@ -219,11 +279,22 @@ impl Link {
     pub(super) fn fail(&self, cause: Error) -> Error {
         let mut status = lock(&self.status);
         if !matches!(status.state, ConnectionState::Closed(_)) {
-            let earlier = status.trouble.as_ref().map_or(0, |trouble| trouble.failures);
-            let wait = self.context.reconnect_backoff.wait(earlier, self.context.runtime.random());
+            let earlier = status
+                .trouble
+                .as_ref()
+                .map_or(0, |trouble| trouble.failures);
+            let wait = self
+                .context
+                .reconnect_backoff
+                .wait(earlier, self.context.runtime.random());
             let logged_at = self.log_failure(status.trouble.as_ref(), &cause);
             let retry_at = runtime::now() + wait;
-            status.trouble = Some(Trouble { failures: earlier + 1, last: cause.clone(), retry_at, logged_at });
+            status.trouble = Some(Trouble {
+                failures: earlier + 1,
+                last: cause.clone(),
+                retry_at,
+                logged_at,
+            });
             self.context.meter.add(Metric::ConnectionFailures, 1);
             self.context.refresher.request();
         }
@@ -264,7 +335,10 @@ impl Link {
         let now = runtime::now();
         // Pipelined replies each name the whole wait, so only what extends it is counted.
         let covered = status.throttled_until.unwrap_or(now).max(now);
-        self.context.meter.add_time(Metric::ThrottleMicros, (now + wait).saturating_duration_since(covered));
+        self.context.meter.add_time(
+            Metric::ThrottleMicros,
+            (now + wait).saturating_duration_since(covered),
+        );
         status.throttled_until = Some(covered.max(now + wait));
     }
 }
@@ -272,7 +346,11 @@ impl Link {
 impl Peer {
     pub(super) fn error(&self, kind: ErrorKind, cause: impl fmt::Display) -> Error {
         let error = Error::new(kind, format_args!("{self}: {cause}"));
-        if self.node >= 0 { error.with_broker(self.node) } else { error }
+        if self.node >= 0 {
+            error.with_broker(self.node)
+        } else {
+            error
+        }
     }
 }
 
@@ -309,11 +387,18 @@ impl<R: Request> Future for Reply<R> {
             return Poll::Ready(Ok(Default::default()));
         };
         let reply = frame::read_response::<R>(body, self.version).map_err(|fault| {
-            let cause = format_args!("cannot decode the reply to {} v{}: {fault}", R::NAME, self.version);
-            self.link.fail(self.link.peer.error(ErrorKind::Protocol, cause)).maybe_written(true)
+            let cause = format_args!(
+                "cannot decode the reply to {} v{}: {fault}",
+                R::NAME,
+                self.version
+            );
+            self.link
+                .fail(self.link.peer.error(ErrorKind::Protocol, cause))
+                .maybe_written(true)
         })?;
         if reply.throttle_ms() > 0 {
-            self.link.throttle(Duration::from_millis(reply.throttle_ms() as u64));
+            self.link
+                .throttle(Duration::from_millis(reply.throttle_ms() as u64));
         }
         Poll::Ready(Ok(reply))
     }

@@ -7,7 +7,9 @@ use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
     protocol::messages::{
         offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic},
-        offset_fetch_request::{OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics},
+        offset_fetch_request::{
+            OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics,
+        },
         *,
     },
     runtime::lock,
@@ -41,25 +43,52 @@ impl NetworkClient {
     }
 
     /// As [`find_coordinator`](Self::find_coordinator), for a client that asks anew for each call.
-    pub(crate) async fn look_up_coordinator(&self, kind: CoordinatorKind, key: &str) -> Result<i32> {
+    pub(crate) async fn look_up_coordinator(
+        &self,
+        kind: CoordinatorKind,
+        key: &str,
+    ) -> Result<i32> {
         self.ask_for_coordinator(kind, key).await?.1
     }
 
     /// The broker that answered, and its answer.
-    async fn ask_for_coordinator(&self, kind: CoordinatorKind, key: &str) -> Result<(i32, Result<i32>)> {
-        let request =
-            FindCoordinatorRequest { key: key.into(), key_type: kind as i8, coordinator_keys: vec![key.into()] };
+    async fn ask_for_coordinator(
+        &self,
+        kind: CoordinatorKind,
+        key: &str,
+    ) -> Result<(i32, Result<i32>)> {
+        let request = FindCoordinatorRequest {
+            key: key.into(),
+            key_type: kind as i8,
+            coordinator_keys: vec![key.into()],
+        };
         let (informant, mut reply) = self.pool.call_any(&request).await?;
         let (code, node, address) = match reply.coordinators.pop() {
-            Some(found) => (found.error_code, found.node_id, Address::new(found.host, found.port)),
-            None => (reply.error_code, reply.node_id, Address::new(reply.host, reply.port)),
+            Some(found) => (
+                found.error_code,
+                found.node_id,
+                Address::new(found.host, found.port),
+            ),
+            None => (
+                reply.error_code,
+                reply.node_id,
+                Address::new(reply.host, reply.port),
+            ),
         };
         let found = node >= 0 && !address.host.is_empty();
-        let code = if code == ErrorCode::NONE && !found { ErrorCode::COORDINATOR_NOT_AVAILABLE } else { code };
+        let code = if code == ErrorCode::NONE && !found {
+            ErrorCode::COORDINATOR_NOT_AVAILABLE
+        } else {
+            code
+        };
         if code == ErrorCode::NONE {
             self.pool.set_address(node, &address);
         }
-        Ok((informant, code.check(format_args!("cannot find the coordinator of {key:?}")).map(|()| node)))
+        Ok((
+            informant,
+            code.check(format_args!("cannot find the coordinator of {key:?}"))
+                .map(|()| node),
+        ))
     }
 
     /// The group's committed offsets: of `partitions`, or with `None` all of them. Where nothing is committed the
@@ -71,11 +100,15 @@ impl NetworkClient {
         partitions: Option<&[TopicPartition]>,
         stable: bool,
     ) -> Result<PerPartition<Option<OffsetAndMetadata>>> {
-        let asked = partitions.map(|partitions| by_topic(partitions.iter().map(|it| (it, it.partition))));
+        let asked =
+            partitions.map(|partitions| by_topic(partitions.iter().map(|it| (it, it.partition))));
         macro_rules! topics {
             ($topic:ident) => {
                 asked.clone().map(|asked| {
-                    let topic = |(name, partition_indexes): (&str, _)| $topic { name: name.into(), partition_indexes };
+                    let topic = |(name, partition_indexes): (&str, _)| $topic {
+                        name: name.into(),
+                        partition_indexes,
+                    };
                     asked.into_iter().map(topic).collect()
                 })
             };
@@ -106,7 +139,10 @@ impl NetworkClient {
                             .with_leader_epoch(row.committed_leader_epoch)
                             .with_metadata(row.metadata.unwrap_or_default());
                         let outcome = checked(row.error_code, &action, &partition);
-                        outcomes.insert(partition, outcome.map(|()| (offset.offset >= 0).then_some(offset)));
+                        outcomes.insert(
+                            partition,
+                            outcome.map(|()| (offset.offset >= 0).then_some(offset)),
+                        );
                     }
                 }
             }};
@@ -138,11 +174,14 @@ impl NetworkClient {
             };
             (partition, row)
         });
-        let topics = by_topic(rows).into_iter().map(|(name, partitions)| OffsetCommitRequestTopic {
-            name: name.into(),
-            topic_id: metadata.topic_id(name),
-            partitions,
-        });
+        let topics =
+            by_topic(rows)
+                .into_iter()
+                .map(|(name, partitions)| OffsetCommitRequestTopic {
+                    name: name.into(),
+                    topic_id: metadata.topic_id(name),
+                    partitions,
+                });
         let request = OffsetCommitRequest {
             group_id: member.group_id.clone(),
             generation_id_or_member_epoch: member.generation,
@@ -151,26 +190,45 @@ impl NetworkClient {
             topics: topics.collect(),
             ..Default::default()
         };
-        let newest = if request.topics.iter().any(|topic| topic.topic_id.is_zero()) { 9 } else { i16::MAX };
-        let reply = connection.call(&request, SendOptions::versions(0..=newest)).await?;
+        let newest = if request.topics.iter().any(|topic| topic.topic_id.is_zero()) {
+            9
+        } else {
+            i16::MAX
+        };
+        let reply = connection
+            .call(&request, SendOptions::versions(0..=newest))
+            .await?;
 
-        let names: BTreeMap<_, _> = request.topics.iter().map(|topic| (topic.topic_id, &topic.name)).collect();
+        let names: BTreeMap<_, _> = request
+            .topics
+            .iter()
+            .map(|topic| (topic.topic_id, &topic.name))
+            .collect();
         let action = format!("cannot commit for group {:?}", member.group_id);
         let mut outcomes = PerPartition::new();
         for topic in &reply.topics {
-            let name = names.get(&topic.topic_id).filter(|_| topic.name.is_empty()).map_or(&topic.name, |name| name);
+            let name = names
+                .get(&topic.topic_id)
+                .filter(|_| topic.name.is_empty())
+                .map_or(&topic.name, |name| name);
             for row in &topic.partitions {
                 let partition = TopicPartition::new(name.as_str(), row.partition_index);
-                outcomes.insert(partition.clone(), checked(row.error_code, &action, &partition));
+                outcomes.insert(
+                    partition.clone(),
+                    checked(row.error_code, &action, &partition),
+                );
             }
         }
         let outcomes = only(offsets.keys(), outcomes).into_iter();
-        Ok(outcomes.map(|(partition, outcome)| (partition, outcome.map_err(Error::of_change))).collect())
+        Ok(outcomes
+            .map(|(partition, outcome)| (partition, outcome.map_err(Error::of_change)))
+            .collect())
     }
 }
 
 pub(super) fn checked(code: ErrorCode, action: &str, partition: &TopicPartition) -> Result<()> {
-    code.check(format_args!("{action} on {partition}")).map_err(|error| error.with_partition(partition))
+    code.check(format_args!("{action} on {partition}"))
+        .map_err(|error| error.with_partition(partition))
 }
 
 /// Exactly the partitions that were asked about. Silence about one is an error, never an answer.

@@ -11,7 +11,9 @@ use std::{
 
 use futures_util::future::join_all;
 
-use super::{Address, Connection, Context, NetworkClient, SendOptions, connection::Peer, pool, symptoms};
+use super::{
+    Address, Connection, Context, NetworkClient, SendOptions, connection::Peer, pool, symptoms,
+};
 use crate::{
     config::Config,
     error::{Error, ErrorKind, Result},
@@ -55,42 +57,74 @@ pub async fn diagnose(config: &Config) -> Result<Diagnosis> {
     let bootstrap: Vec<_> = pool::bootstrap_peers(&settings).collect();
     let mut replies = join_all(bootstrap.iter().map(|peer| visit(&context, peer))).await;
 
-    let first = bootstrap.iter().zip(&replies).find_map(|(peer, reply)| Some((peer, reply.as_ref().ok()?.clone())));
+    let first = bootstrap
+        .iter()
+        .zip(&replies)
+        .find_map(|(peer, reply)| Some((peer, reply.as_ref().ok()?.clone())));
     let (mut advertised, mut cluster_id) = (Vec::new(), None);
     if let Some((informant, reply)) = first {
-        context.addresses.note_advertised(&reply, &informant.address);
+        context
+            .addresses
+            .note_advertised(&reply, &informant.address);
         let brokers = reply.brokers.into_iter();
-        advertised.extend(brokers.map(|it| Peer { node: it.node_id, address: Address::new(it.host, it.port) }));
+        advertised.extend(brokers.map(|it| Peer {
+            node: it.node_id,
+            address: Address::new(it.host, it.port),
+        }));
         advertised.sort_by_key(|peer| peer.node);
         cluster_id = reply.cluster_id.filter(|_| context.check_cluster);
     }
     if let Some(id) = &cluster_id {
-        context.addresses.diagnosed_cluster.get_or_init(|| id.clone());
+        context
+            .addresses
+            .diagnosed_cluster
+            .get_or_init(|| id.clone());
     }
     replies.extend(join_all(advertised.iter().map(|peer| visit(&context, peer))).await);
 
-    let attempts = bootstrap.iter().chain(&advertised).zip(replies).map(|(peer, reply)| {
-        let failure = match (reply.map(|reply| reply.cluster_id), &cluster_id) {
-            (Ok(Some(theirs)), Some(ours)) if theirs != *ours => Some(symptoms::other_cluster(&theirs, ours)),
-            (outcome, _) => outcome.err(),
-        };
-        context.attempt(peer, failure)
-    });
-    Ok(Diagnosis { attempts: attempts.collect() })
+    let attempts = bootstrap
+        .iter()
+        .chain(&advertised)
+        .zip(replies)
+        .map(|(peer, reply)| {
+            let failure = match (reply.map(|reply| reply.cluster_id), &cluster_id) {
+                (Ok(Some(theirs)), Some(ours)) if theirs != *ours => {
+                    Some(symptoms::other_cluster(&theirs, ours))
+                }
+                (outcome, _) => outcome.err(),
+            };
+            context.attempt(peer, failure)
+        });
+    Ok(Diagnosis {
+        attempts: attempts.collect(),
+    })
 }
 
 async fn visit(context: &Arc<Context>, peer: &Peer) -> Result<MetadataResponse, Failure> {
-    let request = MetadataRequest { topics: Some(Vec::new()), ..Default::default() };
+    let request = MetadataRequest {
+        topics: Some(Vec::new()),
+        ..Default::default()
+    };
     let connection = Connection::open(context.clone(), peer.clone(), None);
     let failure_of = |error: Error| {
-        let known = error.diagnosis().and_then(|diagnosis| diagnosis.failures().next().cloned());
+        let known = error
+            .diagnosis()
+            .and_then(|diagnosis| diagnosis.failures().next().cloned());
         known.unwrap_or_else(|| symptoms::other(Stage::Metadata, error))
     };
     let versions = connection.ready().await.map_err(failure_of)?;
-    if versions.best_within::<MetadataRequest>(&METADATA_VERSIONS).is_none() {
-        return Err(symptoms::lacks_api(versions.explain_lack::<MetadataRequest>(&METADATA_VERSIONS)));
+    if versions
+        .best_within::<MetadataRequest>(&METADATA_VERSIONS)
+        .is_none()
+    {
+        return Err(symptoms::lacks_api(
+            versions.explain_lack::<MetadataRequest>(&METADATA_VERSIONS),
+        ));
     }
-    let reply = connection.call(&request, SendOptions::versions(METADATA_VERSIONS)).await.map_err(failure_of)?;
+    let reply = connection
+        .call(&request, SendOptions::versions(METADATA_VERSIONS))
+        .await
+        .map_err(failure_of)?;
     super::refresh::check(context, &reply)?;
     if peer.node >= 0 && context.check_cluster {
         identity::check(&connection, &versions, peer.node).await?;
@@ -169,7 +203,9 @@ impl Attempt {
 
     /// All but the remedy, which several attempts may share.
     fn headline(&self) -> String {
-        let outcome = self.failure().map_or("ok".into(), |it| format!("{} failed: {}", it.stage(), it.cause()));
+        let outcome = self.failure().map_or("ok".into(), |it| {
+            format!("{} failed: {}", it.stage(), it.cause())
+        });
         format!("{} ({}): {outcome}", self.address, self.origin)
     }
 }
@@ -186,13 +222,24 @@ impl NetworkClient {
     pub(crate) fn explain(&self, mut error: Error) -> Error {
         let metadata = self.metadata();
         // Once the brokers are known, a bootstrap address matters only if none of them answers.
-        let mut failures = self.pool.recent_failures(metadata.brokers.is_empty() || metadata.failure.is_some());
+        let mut failures = self
+            .pool
+            .recent_failures(metadata.brokers.is_empty() || metadata.failure.is_some());
         failures.extend(metadata.failure.clone());
-        let mut attempts = error.diagnosis().map(|known| known.attempts.clone()).unwrap_or_default();
+        let mut attempts = error
+            .diagnosis()
+            .map(|known| known.attempts.clone())
+            .unwrap_or_default();
         let mut sentences = Vec::new();
         for failure in &failures {
-            match failure.diagnosis().and_then(|diagnosis| diagnosis.attempts.first()) {
-                Some(new) if attempts.iter().any(|old| (&old.address, &old.origin) == (&new.address, &new.origin)) => {}
+            match failure
+                .diagnosis()
+                .and_then(|diagnosis| diagnosis.attempts.first())
+            {
+                Some(new)
+                    if attempts
+                        .iter()
+                        .any(|old| (&old.address, &old.origin) == (&new.address, &new.origin)) => {}
                 Some(new) => {
                     attempts.push(new.clone());
                     sentences.push((new.headline(), new.failure().map(Failure::remedy)));
@@ -203,43 +250,87 @@ impl NetworkClient {
         let left_out = sentences.len().saturating_sub(FAILURES_IN_A_MESSAGE);
         let shown = || sentences.iter().take(FAILURES_IN_A_MESSAGE);
         let more = (left_out > 0).then(|| format!("{left_out} more failed"));
-        for sentence in shown().map(|it| &*it.0).chain(more.as_deref()).chain(shown().filter_map(|it| it.1)) {
+        for sentence in shown()
+            .map(|it| &*it.0)
+            .chain(more.as_deref())
+            .chain(shown().filter_map(|it| it.1))
+        {
             if !error.to_string().contains(sentence) {
                 error = error.advice(sentence);
             }
         }
-        if attempts.is_empty() { error } else { error.with_detail(Diagnosis { attempts }) }
+        if attempts.is_empty() {
+            error
+        } else {
+            error.with_detail(Diagnosis { attempts })
+        }
     }
 }
 
 impl Context {
     /// The error of a connection that could not be set up.
     pub(super) fn report(&self, peer: &Peer, failure: Failure) -> Error {
-        let kind = if failure.is_final() { ErrorKind::Authentication } else { ErrorKind::Network };
+        let kind = if failure.is_final() {
+            ErrorKind::Authentication
+        } else {
+            ErrorKind::Network
+        };
         let code = failure.code;
         let attempt = self.attempt(peer, Some(failure));
-        let error = Error::new(kind, &attempt).with_detail(Diagnosis { attempts: vec![attempt] });
+        let error = Error::new(kind, &attempt).with_detail(Diagnosis {
+            attempts: vec![attempt],
+        });
         let error = code.into_iter().fold(error, Error::with_code);
-        if peer.node >= 0 { error.with_broker(peer.node) } else { error }
+        if peer.node >= 0 {
+            error.with_broker(peer.node)
+        } else {
+            error
+        }
     }
 
     fn attempt(&self, peer: &Peer, failure: Option<Failure>) -> Attempt {
         let address = peer.address.to_string();
-        let known = lock(&self.addresses.histories).get(&address).cloned().unwrap_or_default();
+        let known = lock(&self.addresses.histories)
+            .get(&address)
+            .cloned()
+            .unwrap_or_default();
         let failure = failure.map(|failure| match failure.problem {
-            Problem::UnresolvedName | Problem::Refused | Problem::NoAnswer if peer.node >= 0 && !known.reached => {
+            Problem::UnresolvedName | Problem::Refused | Problem::NoAnswer
+                if peer.node >= 0 && !known.reached =>
+            {
                 symptoms::badly_advertised(failure)
             }
             _ => failure,
         });
         let origin = match peer.node {
-            broker @ 0.. => Origin::Advertised { broker, by: known.advertised_by },
+            broker @ 0.. => Origin::Advertised {
+                broker,
+                by: known.advertised_by,
+            },
             _ => Origin::Bootstrap,
         };
-        let (tls, sasl) = (self.tls.as_ref().map(|_| Stage::Tls), self.sasl.as_ref().map(|_| Stage::Sasl));
-        let stages = [Some(Stage::Dns), Some(Stage::Tcp), tls, Some(Stage::ApiVersions), sasl, Some(Stage::Metadata)];
-        let passed = stages.into_iter().flatten().filter(|&stage| failure.as_ref().is_none_or(|it| stage < it.stage));
-        Attempt { address, origin, passed: passed.collect(), failure }
+        let (tls, sasl) = (
+            self.tls.as_ref().map(|_| Stage::Tls),
+            self.sasl.as_ref().map(|_| Stage::Sasl),
+        );
+        let stages = [
+            Some(Stage::Dns),
+            Some(Stage::Tcp),
+            tls,
+            Some(Stage::ApiVersions),
+            sasl,
+            Some(Stage::Metadata),
+        ];
+        let passed = stages
+            .into_iter()
+            .flatten()
+            .filter(|&stage| failure.as_ref().is_none_or(|it| stage < it.stage));
+        Attempt {
+            address,
+            origin,
+            passed: passed.collect(),
+            failure,
+        }
     }
 }
 
@@ -263,28 +354,43 @@ impl AddressBook {
     }
 
     pub(super) fn note_reached(&self, address: &Address) {
-        lock(&self.histories).entry(address.to_string()).or_default().reached = true;
+        lock(&self.histories)
+            .entry(address.to_string())
+            .or_default()
+            .reached = true;
     }
 
     pub(super) fn note_advertised(&self, reply: &MetadataResponse, informant: &Address) {
         let mut book = lock(&self.histories);
         for broker in &reply.brokers {
-            let history = book.entry(Address::new(broker.host.clone(), broker.port).to_string()).or_default();
-            history.advertised_by.get_or_insert_with(|| informant.to_string());
+            let history = book
+                .entry(Address::new(broker.host.clone(), broker.port).to_string())
+                .or_default();
+            history
+                .advertised_by
+                .get_or_insert_with(|| informant.to_string());
         }
     }
 }
 
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.attempts.iter().map(Attempt::to_string).collect::<Vec<_>>().join("\n"))
+        f.write_str(
+            &self
+                .attempts
+                .iter()
+                .map(Attempt::to_string)
+                .collect::<Vec<_>>()
+                .join("\n"),
+        )
     }
 }
 
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.headline())?;
-        self.failure().map_or(Ok(()), |failure| write!(f, ". {}", failure.remedy()))
+        self.failure()
+            .map_or(Ok(()), |failure| write!(f, ". {}", failure.remedy()))
     }
 }
 
@@ -292,7 +398,10 @@ impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Bootstrap => f.write_str("from bootstrap.servers"),
-            Self::Advertised { broker, by: Some(by) } => write!(f, "broker {broker}, as advertised by {by}"),
+            Self::Advertised {
+                broker,
+                by: Some(by),
+            } => write!(f, "broker {broker}, as advertised by {by}"),
             Self::Advertised { broker, by: None } => write!(f, "broker {broker}, as advertised"),
         }
     }

@@ -18,7 +18,9 @@ impl ErrorCode {
             | Self::UNKNOWN_TOPIC_ID
             | Self::THROTTLING_QUOTA_EXCEEDED
             | Self::CONCURRENT_TRANSACTIONS => false,
-            Self::UNKNOWN_SERVER_ERROR | Self::BROKER_NOT_AVAILABLE | Self::GROUP_DELETION_FAILED => true,
+            Self::UNKNOWN_SERVER_ERROR
+            | Self::BROKER_NOT_AVAILABLE
+            | Self::GROUP_DELETION_FAILED => true,
             _ => self.is_retriable() || self.name().is_none(),
         }
     }

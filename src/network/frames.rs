@@ -22,7 +22,12 @@ pub(super) struct FrameReader {
 
 impl FrameReader {
     pub(super) fn new(limit: usize) -> Self {
-        Self { limit, small: BytesMut::new(), large: None, lent: VecDeque::new() }
+        Self {
+            limit,
+            small: BytesMut::new(),
+            large: None,
+            lent: VecDeque::new(),
+        }
     }
 
     /// The next reply, without its size. Cancel-safe.
@@ -42,7 +47,10 @@ impl FrameReader {
                 }
             };
             if read == 0 {
-                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the broker closed the connection"));
+                return Err(io::Error::new(
+                    io::ErrorKind::UnexpectedEof,
+                    "the broker closed the connection",
+                ));
             }
         }
     }
@@ -52,10 +60,14 @@ impl FrameReader {
             let whole = self.large.take_if(|(buffer, size)| buffer.len() == *size);
             return Ok(whole.map(|(buffer, _)| self.lend(buffer)));
         }
-        let Ok(size) = (&self.small[..]).try_get_u32().map(|size| size as usize) else { return Ok(None) };
+        let Ok(size) = (&self.small[..]).try_get_u32().map(|size| size as usize) else {
+            return Ok(None);
+        };
         if size > self.limit {
-            let cause =
-                format!("a reply of {size} bytes is past the limit of {} (receive.message.max.bytes)", self.limit);
+            let cause = format!(
+                "a reply of {size} bytes is past the limit of {} (receive.message.max.bytes)",
+                self.limit
+            );
             return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
         }
         if let Some(frame) = self.small.get(4..4 + size).map(Bytes::copy_from_slice) {
@@ -74,9 +86,14 @@ impl FrameReader {
     }
 
     fn buffer_for(&mut self, size: usize) -> BytesMut {
-        let free = self.lent.iter_mut().position(|buffer| buffer.try_reclaim(size));
+        let free = self
+            .lent
+            .iter_mut()
+            .position(|buffer| buffer.try_reclaim(size));
         // A reply that someone keeps pins its whole buffer, so the buffer must not be far larger.
-        let recycled = free.and_then(|index| self.lent.remove(index)).filter(|buffer| buffer.capacity() / 4 <= size);
+        let recycled = free
+            .and_then(|index| self.lent.remove(index))
+            .filter(|buffer| buffer.capacity() / 4 <= size);
         recycled.unwrap_or_else(|| BytesMut::with_capacity(size + size / 8))
     }
 

@@ -47,7 +47,14 @@ pub(super) struct Handshake<'a> {
 
 impl<'a> Handshake<'a> {
     pub(super) fn new(context: &'a Context, peer: &'a Peer, failures: u32) -> Self {
-        Self { context, peer, failures, limit: context.setup_timeout.wait(failures, context.runtime.random()) }
+        Self {
+            context,
+            peer,
+            failures,
+            limit: context
+                .setup_timeout
+                .wait(failures, context.runtime.random()),
+        }
     }
 
     /// Resolves the name afresh, and tries each of its addresses.
@@ -62,8 +69,14 @@ impl<'a> Handshake<'a> {
         &self,
         attempt: impl Fn(SocketAddr) -> F,
     ) -> Result<T, Failure> {
-        let lookup = self.context.runtime.resolve(&self.peer.address.host, self.peer.address.port);
-        let mut addresses = self.step(Stage::Dns, lookup).await?.map_err(symptoms::unresolved)?;
+        let lookup = self
+            .context
+            .runtime
+            .resolve(&self.peer.address.host, self.peer.address.port);
+        let mut addresses = self
+            .step(Stage::Dns, lookup)
+            .await?
+            .map_err(symptoms::unresolved)?;
         let first = self.failures as usize % addresses.len().max(1);
         addresses.rotate_left(first);
 
@@ -85,16 +98,24 @@ impl<'a> Handshake<'a> {
             return Err(symptoms::controller());
         }
         let renew_at = login::log_in(self, &mut socket, &versions).await?;
-        Ok(Opened { socket, versions, renew_at })
+        Ok(Opened {
+            socket,
+            versions,
+            renew_at,
+        })
     }
 
     async fn greet(&self, address: SocketAddr) -> Result<(Socket, Versions), Failure> {
         let mut offers = FIRST_OFFERS.into_iter().peekable();
         loop {
             let mut socket = self.connect(address).await?;
-            match self.negotiate(&mut socket, offers.next().unwrap_or(0)).await {
+            match self
+                .negotiate(&mut socket, offers.next().unwrap_or(0))
+                .await
+            {
                 Ok(versions) => return Ok((socket, versions)),
-                Err(failure) if failure.problem == Problem::Disconnected && offers.peek().is_some() => {}
+                Err(failure)
+                    if failure.problem == Problem::Disconnected && offers.peek().is_some() => {}
                 Err(failure) => return Err(failure),
             }
         }
@@ -103,8 +124,16 @@ impl<'a> Handshake<'a> {
     /// TCP, and TLS if it is on.
     pub(super) async fn connect(&self, address: SocketAddr) -> Result<Socket, Failure> {
         let socket = self.connect_plain(address).await?;
-        let Some(tls) = &self.context.tls else { return Ok(socket) };
-        match self.step(Stage::Tls, tls.connect(&self.context.runtime, &self.peer.address.host, socket)).await? {
+        let Some(tls) = &self.context.tls else {
+            return Ok(socket);
+        };
+        match self
+            .step(
+                Stage::Tls,
+                tls.connect(&self.context.runtime, &self.peer.address.host, socket),
+            )
+            .await?
+        {
             Ok(socket) => Ok(socket),
             Err(cause) => Err(match tls.explain(&cause) {
                 Some(failure) => failure,
@@ -114,8 +143,14 @@ impl<'a> Handshake<'a> {
     }
 
     async fn connect_plain(&self, address: SocketAddr) -> Result<Socket, Failure> {
-        let dial = self.context.runtime.connect(address, self.context.socket_buffers);
-        let socket = self.step(Stage::Tcp, dial).await?.map_err(|cause| symptoms::not_connected(&cause))?;
+        let dial = self
+            .context
+            .runtime
+            .connect(address, self.context.socket_buffers);
+        let socket = self
+            .step(Stage::Tcp, dial)
+            .await?
+            .map_err(|cause| symptoms::not_connected(&cause))?;
         self.context.addresses.note_reached(&self.peer.address);
         Ok(socket)
     }
@@ -124,7 +159,8 @@ impl<'a> Handshake<'a> {
     async fn why_no_tls(&self, address: SocketAddr, cause: &io::Error) -> Failure {
         let probe = async {
             let mut socket = self.connect_plain(address).await?;
-            self.exchange(Stage::Tls, &mut socket, &ApiVersionsRequest::default(), 0).await
+            self.exchange(Stage::Tls, &mut socket, &ApiVersionsRequest::default(), 0)
+                .await
         };
         match probe.await {
             Ok(_) => symptoms::tls_not_offered(),
@@ -135,8 +171,12 @@ impl<'a> Handshake<'a> {
 
     async fn negotiate(&self, socket: &mut Socket, offer: i16) -> Result<Versions, Failure> {
         let (context, peer) = (self.context, self.peer);
-        let cluster_id =
-            context.refresher.snapshot().cluster_id.clone().or_else(|| context.addresses.diagnosed_cluster());
+        let cluster_id = context
+            .refresher
+            .snapshot()
+            .cluster_id
+            .clone()
+            .or_else(|| context.addresses.diagnosed_cluster());
         let cluster_id = cluster_id.filter(|_| context.check_cluster && peer.node >= 0);
         let request = ApiVersionsRequest {
             client_software_name: env!("CARGO_PKG_NAME").into(),
@@ -146,15 +186,23 @@ impl<'a> Handshake<'a> {
         };
         let mut version = offer;
         loop {
-            let body = self.exchange(Stage::ApiVersions, socket, &request, version).await?;
+            let body = self
+                .exchange(Stage::ApiVersions, socket, &request, version)
+                .await?;
             let code = ErrorCode::from_number((&body[..]).try_get_i16().unwrap_or(0));
             if code == ErrorCode::UNSUPPORTED_VERSION && version > 0 {
                 // The refusal comes in version 0, and from Kafka 2.4 on it says what to offer.
-                let hint = frame::read_response::<ApiVersionsRequest>(body, 0).map(Versions::new).unwrap_or_default();
-                version = hint.best_within::<ApiVersionsRequest>(&(0..=version - 1)).unwrap_or(0);
+                let hint = frame::read_response::<ApiVersionsRequest>(body, 0)
+                    .map(Versions::new)
+                    .unwrap_or_default();
+                version = hint
+                    .best_within::<ApiVersionsRequest>(&(0..=version - 1))
+                    .unwrap_or(0);
             } else if code == ErrorCode::NONE {
                 let reply = frame::read_response::<ApiVersionsRequest>(body, version);
-                return reply.map(Versions::new).map_err(|fault| symptoms::undecodable(Stage::ApiVersions, fault));
+                return reply
+                    .map(Versions::new)
+                    .map_err(|fault| symptoms::undecodable(Stage::ApiVersions, fault));
             } else {
                 return Err(symptoms::refusal(Stage::ApiVersions, code));
             }
@@ -170,9 +218,12 @@ impl<'a> Handshake<'a> {
         version: i16,
     ) -> Result<Bytes, Failure> {
         let segments = frame::request(request, version, CORRELATION_ID, &self.context.client_id);
-        let request = segments.map_err(|cause| symptoms::other(stage, cause))?.concat();
+        let request = segments
+            .map_err(|cause| symptoms::other(stage, cause))?
+            .concat();
         let round_trip = async {
-            let written = async { socket.write_all(&request).await.and(socket.flush().await) }.await;
+            let written =
+                async { socket.write_all(&request).await.and(socket.flush().await) }.await;
             // A peer that hung up may have said why, so the read's error comes before the write's.
             let size = socket.read_u32().await?;
             written?;
@@ -182,18 +233,28 @@ impl<'a> Handshake<'a> {
             let mut reply = vec![0; size as usize];
             socket.read_exact(&mut reply).await?;
             let mut reply = Bytes::from(reply);
-            io::Result::Ok(if reply.try_get_i32() == Ok(CORRELATION_ID) { Ok(reply) } else { Err(size.to_be_bytes()) })
+            io::Result::Ok(if reply.try_get_i32() == Ok(CORRELATION_ID) {
+                Ok(reply)
+            } else {
+                Err(size.to_be_bytes())
+            })
         };
         match self.step(stage, round_trip).await? {
             Ok(reply) => reply.map_err(|first_bytes| symptoms::foreign_reply(stage, first_bytes)),
             Err(cause) => {
-                let of_tls = self.context.tls.as_ref().and_then(|tls| tls.explain(&cause));
+                let of_tls = self
+                    .context
+                    .tls
+                    .as_ref()
+                    .and_then(|tls| tls.explain(&cause));
                 Err(of_tls.unwrap_or_else(|| symptoms::disconnected(stage, &cause)))
             }
         }
     }
 
     async fn step<T>(&self, stage: Stage, work: impl Future<Output = T>) -> Result<T, Failure> {
-        runtime::timeout_at(runtime::now() + self.limit, work).await.ok_or_else(|| symptoms::silence(stage, self.limit))
+        runtime::timeout_at(runtime::now() + self.limit, work)
+            .await
+            .ok_or_else(|| symptoms::silence(stage, self.limit))
     }
 }

@@ -34,7 +34,9 @@ pub(super) async fn log_in(
     versions: &Versions,
 ) -> Result<Option<Instant>, Failure> {
     let context = handshake.context;
-    let Some(sasl) = &context.sasl else { return Ok(None) };
+    let Some(sasl) = &context.sasl else {
+        return Ok(None);
+    };
     if !versions.offers::<SaslHandshakeRequest>() {
         return Err(symptoms::sasl_not_offered(context));
     }
@@ -42,24 +44,37 @@ pub(super) async fn log_in(
     match reply.error_code {
         ErrorCode::NONE => {}
         ErrorCode::UNSUPPORTED_SASL_MECHANISM => {
-            return Err(symptoms::wrong_mechanism(&sasl.mechanism, &reply.mechanisms));
+            return Err(symptoms::wrong_mechanism(
+                &sasl.mechanism,
+                &reply.mechanisms,
+            ));
         }
         ErrorCode::ILLEGAL_SASL_STATE => return Err(symptoms::sasl_not_offered(context)),
         code => return Err(symptoms::refusal(Stage::Sasl, code)),
     }
-    let mut login = Login { handshake, socket, versions, remedy: sasl.remedy(), session: (runtime::now(), 0) };
-    sasl.log_in(&mut login, &context.runtime, handshake.limit).await?;
+    let mut login = Login {
+        handshake,
+        socket,
+        versions,
+        remedy: sasl.remedy(),
+        session: (runtime::now(), 0),
+    };
+    sasl.log_in(&mut login, &context.runtime, handshake.limit)
+        .await?;
 
     let (start, lifetime_ms) = login.session;
     // The spread keeps connections that were opened together from pausing together.
     let share = 0.85 + (context.runtime.random() % 101) as f64 / 1000.0;
     let lifetime = Duration::from_millis(lifetime_ms.clamp(0, i32::MAX.into()) as u64);
-    Ok((lifetime_ms > 0).then(|| (start + lifetime.mul_f64(share)).max(runtime::now() + SHORTEST_SESSION)))
+    Ok((lifetime_ms > 0)
+        .then(|| (start + lifetime.mul_f64(share)).max(runtime::now() + SHORTEST_SESSION)))
 }
 
 /// A listener that wants SASL hangs up on other requests. On a new connection, proposing no mechanism draws its list.
 pub(super) async fn demanded_mechanisms(handshake: &Handshake<'_>) -> Option<Vec<String>> {
-    let probe = |address| async move { propose(handshake, &mut handshake.connect(address).await?, "").await };
+    let probe = |address| async move {
+        propose(handshake, &mut handshake.connect(address).await?, "").await
+    };
     let reply = handshake.on_each_address(probe).await.ok()?;
     (reply.error_code == ErrorCode::UNSUPPORTED_SASL_MECHANISM && !reply.mechanisms.is_empty())
         .then_some(reply.mechanisms)
@@ -71,7 +86,15 @@ async fn propose(
     mechanism: &str,
 ) -> Result<SaslHandshakeResponse, Failure> {
     // Version 1 says that the messages will come as SaslAuthenticate requests.
-    call(handshake, socket, &SaslHandshakeRequest { mechanism: mechanism.into() }, 1).await
+    call(
+        handshake,
+        socket,
+        &SaslHandshakeRequest {
+            mechanism: mechanism.into(),
+        },
+        1,
+    )
+    .await
 }
 
 async fn call<R: Request>(
@@ -80,22 +103,33 @@ async fn call<R: Request>(
     request: &R,
     version: i16,
 ) -> Result<R::Response, Failure> {
-    let body = handshake.exchange(Stage::Sasl, socket, request, version).await?;
-    frame::read_response::<R>(body, version).map_err(|fault| symptoms::undecodable(Stage::Sasl, fault))
+    let body = handshake
+        .exchange(Stage::Sasl, socket, request, version)
+        .await?;
+    frame::read_response::<R>(body, version)
+        .map_err(|fault| symptoms::undecodable(Stage::Sasl, fault))
 }
 
 impl Channel for Login<'_> {
     async fn exchange(&mut self, message: Vec<u8>) -> Result<Bytes, Failure> {
         let version = self.versions.best::<SaslAuthenticateRequest>().unwrap_or(0);
         let sent_at = runtime::now();
-        let request = SaslAuthenticateRequest { auth_bytes: message.into() };
+        let request = SaslAuthenticateRequest {
+            auth_bytes: message.into(),
+        };
         let reply = call(self.handshake, self.socket, &request, version).await?;
         self.session = (sent_at, reply.session_lifetime_ms);
         match reply.error_code {
             ErrorCode::NONE => Ok(reply.auth_bytes),
             code @ ErrorCode::SASL_AUTHENTICATION_FAILED => {
-                let cause = format!("the broker rejected the credentials: {}", reply.error_message.unwrap_or_default());
-                Err(Failure::new(Stage::Sasl, Problem::WrongCredentials, cause, self.remedy).with_code(code))
+                let cause = format!(
+                    "the broker rejected the credentials: {}",
+                    reply.error_message.unwrap_or_default()
+                );
+                Err(
+                    Failure::new(Stage::Sasl, Problem::WrongCredentials, cause, self.remedy)
+                        .with_code(code),
+                )
             }
             code => Err(symptoms::refusal(Stage::Sasl, code)),
         }

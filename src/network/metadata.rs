@@ -75,12 +75,17 @@ impl Metadata {
     }
 
     pub(crate) fn partition(&self, partition: &TopicPartition) -> Option<&PartitionInfo> {
-        self.topic(partition.topic())?.partitions.get(usize::try_from(partition.partition).ok()?)
+        self.topic(partition.topic())?
+            .partitions
+            .get(usize::try_from(partition.partition).ok()?)
     }
 
     /// The leader, or the error that says why there is none.
     pub(crate) fn leader(&self, partition: &TopicPartition) -> Result<i32, ErrorCode> {
-        match (self.topic(partition.topic()).map(|topic| topic.error), self.partition(partition)) {
+        match (
+            self.topic(partition.topic()).map(|topic| topic.error),
+            self.partition(partition),
+        ) {
             (Some(code), _) if code != ErrorCode::NONE => Err(code),
             (_, Some(info)) => info.leader.ok_or(ErrorCode::LEADER_NOT_AVAILABLE),
             (_, None) => Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
@@ -89,23 +94,59 @@ impl Metadata {
 
     /// Zero if it is not known.
     pub(crate) fn topic_id(&self, name: &str) -> Uuid {
-        self.topic(name).map_or_else(Uuid::default, |topic| topic.id)
+        self.topic(name)
+            .map_or_else(Uuid::default, |topic| topic.id)
     }
 
     /// The snapshot after `reply`. It holds the topics that were `asked` for, and any others in the reply.
-    pub(super) fn updated(&self, reply: MetadataResponse, version: i16, asked: &[Arc<str>]) -> Self {
-        let cluster_id = cluster_id(&reply).map(String::from).or_else(|| self.cluster_id.clone());
-        let missing = MetadataResponseTopic { error_code: ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, ..Default::default() };
-        let mut reported: BTreeMap<_, _> = asked.iter().map(|name| (name.clone(), missing.clone())).collect();
-        reported.extend(reply.topics.into_iter().filter_map(|mut topic| Some((topic.name.take()?.into(), topic))));
+    pub(super) fn updated(
+        &self,
+        reply: MetadataResponse,
+        version: i16,
+        asked: &[Arc<str>],
+    ) -> Self {
+        let cluster_id = cluster_id(&reply)
+            .map(String::from)
+            .or_else(|| self.cluster_id.clone());
+        let missing = MetadataResponseTopic {
+            error_code: ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
+            ..Default::default()
+        };
+        let mut reported: BTreeMap<_, _> = asked
+            .iter()
+            .map(|name| (name.clone(), missing.clone()))
+            .collect();
+        reported.extend(
+            reply
+                .topics
+                .into_iter()
+                .filter_map(|mut topic| Some((topic.name.take()?.into(), topic))),
+        );
         let topics = reported.into_iter().map(|(name, report)| {
             let known = self.topics.get(&name).cloned().unwrap_or_default();
             let topic = known.updated(report, version >= RELIABLE_EPOCHS_FROM);
-            (name, if topic == *known { known } else { Arc::new(topic) })
+            (
+                name,
+                if topic == *known {
+                    known
+                } else {
+                    Arc::new(topic)
+                },
+            )
         });
-        let brokers = reply.brokers.into_iter().filter(|broker| broker.node_id >= 0).map(|broker| {
-            (broker.node_id, Broker { address: Address::new(broker.host, broker.port), rack: broker.rack })
-        });
+        let brokers = reply
+            .brokers
+            .into_iter()
+            .filter(|broker| broker.node_id >= 0)
+            .map(|broker| {
+                (
+                    broker.node_id,
+                    Broker {
+                        address: Address::new(broker.host, broker.port),
+                        rack: broker.rack,
+                    },
+                )
+            });
         Self {
             topics: topics.collect(),
             brokers: brokers.collect(),
@@ -117,20 +158,43 @@ impl Metadata {
     }
 
     /// Whether `reply` says what a broker with a stale view would: that a topic is gone or back, or has an older leader.
-    pub(super) fn is_contradicted_by(&self, reply: &MetadataResponse, version: i16, asked: &[Arc<str>]) -> bool {
-        let exists = |name: &str| self.topic(name).is_some_and(|known| known.error == ErrorCode::NONE);
+    pub(super) fn is_contradicted_by(
+        &self,
+        reply: &MetadataResponse,
+        version: i16,
+        asked: &[Arc<str>],
+    ) -> bool {
+        let exists = |name: &str| {
+            self.topic(name)
+                .is_some_and(|known| known.error == ErrorCode::NONE)
+        };
         missing_topics(reply, asked).any(exists)
-            || reply.topics.iter().filter(|report| report.error_code == ErrorCode::NONE).any(|report| {
-                let known = report.name.as_deref().and_then(|name| self.topic(name));
-                known.is_some_and(|known| known.is_contradicted_by(report, version >= RELIABLE_EPOCHS_FROM))
-            })
+            || reply
+                .topics
+                .iter()
+                .filter(|report| report.error_code == ErrorCode::NONE)
+                .any(|report| {
+                    let known = report.name.as_deref().and_then(|name| self.topic(name));
+                    known.is_some_and(|known| {
+                        known.is_contradicted_by(report, version >= RELIABLE_EPOCHS_FROM)
+                    })
+                })
     }
 
     /// Whether a reply about all topics has other topics than those that are known to exist.
     pub(super) fn has_other_topics_than(&self, reply: &MetadataResponse) -> bool {
-        let known = self.topics.iter().filter(|(_, topic)| topic.error == ErrorCode::NONE).map(|(name, _)| &**name);
-        let reports = reply.topics.iter().filter(|report| report.error_code == ErrorCode::NONE);
-        !known.eq(BTreeSet::from_iter(reports.filter_map(|report| report.name.as_deref())))
+        let known = self
+            .topics
+            .iter()
+            .filter(|(_, topic)| topic.error == ErrorCode::NONE)
+            .map(|(name, _)| &**name);
+        let reports = reply
+            .topics
+            .iter()
+            .filter(|report| report.error_code == ErrorCode::NONE);
+        !known.eq(BTreeSet::from_iter(
+            reports.filter_map(|report| report.name.as_deref()),
+        ))
     }
 
     /// Whether this has anything for a client to act on that `before` had not.
@@ -138,16 +202,23 @@ impl Metadata {
         let is_known = |(name, topic): (&Arc<str>, &Arc<Topic>)| {
             before.topics.get(name).is_some_and(|old| {
                 Arc::ptr_eq(old, topic)
-                    || (old.id, old.error, &old.partitions) == (topic.id, topic.error, &topic.partitions)
+                    || (old.id, old.error, &old.partitions)
+                        == (topic.id, topic.error, &topic.partitions)
             })
         };
         self.brokers != before.brokers || !self.topics.iter().all(is_known)
     }
 
     /// Takes a broker's word for a newer leader (KIP-951). Returns whether it was news.
-    pub(super) fn apply_hint(&mut self, partition: &TopicPartition, leader: i32, epoch: i32) -> bool {
-        let newer =
-            self.partition(partition).is_some_and(|known| leader >= 0 && known_epoch(epoch) > known.leader_epoch);
+    pub(super) fn apply_hint(
+        &mut self,
+        partition: &TopicPartition,
+        leader: i32,
+        epoch: i32,
+    ) -> bool {
+        let newer = self
+            .partition(partition)
+            .is_some_and(|known| leader >= 0 && known_epoch(epoch) > known.leader_epoch);
         if let Some(topic) = self.topics.get_mut(partition.topic()).filter(|_| newer) {
             let topic = Arc::make_mut(topic);
             topic.hinted.insert(partition.partition);
@@ -161,14 +232,28 @@ impl Metadata {
 
 /// The id in a reply, unless the cluster has none yet.
 pub(super) fn cluster_id(reply: &MetadataResponse) -> Option<&str> {
-    reply.cluster_id.as_deref().filter(|id| !id.is_empty() && *id != PLACEHOLDER_CLUSTER_ID)
+    reply
+        .cluster_id
+        .as_deref()
+        .filter(|id| !id.is_empty() && *id != PLACEHOLDER_CLUSTER_ID)
 }
 
 /// The topics that were `asked` for, and that `reply` calls unknown or leaves out.
-pub(super) fn missing_topics<'a>(reply: &'a MetadataResponse, asked: &'a [Arc<str>]) -> impl Iterator<Item = &'a str> {
-    let reports = reply.topics.iter().filter(|report| report.error_code != ErrorCode::UNKNOWN_TOPIC_OR_PARTITION);
-    let found: BTreeSet<_> = reports.filter_map(|report| report.name.as_deref()).collect();
-    asked.iter().map(|name| &**name).filter(move |name| !found.contains(name))
+pub(super) fn missing_topics<'a>(
+    reply: &'a MetadataResponse,
+    asked: &'a [Arc<str>],
+) -> impl Iterator<Item = &'a str> {
+    let reports = reply
+        .topics
+        .iter()
+        .filter(|report| report.error_code != ErrorCode::UNKNOWN_TOPIC_OR_PARTITION);
+    let found: BTreeSet<_> = reports
+        .filter_map(|report| report.name.as_deref())
+        .collect();
+    asked
+        .iter()
+        .map(|name| &**name)
+        .filter(move |name| !found.contains(name))
 }
 
 impl Topic {
@@ -181,7 +266,9 @@ impl Topic {
         }
         trust_epochs
             && report.partitions.iter().any(|report| {
-                let known = usize::try_from(report.partition_index).ok().and_then(|index| self.partitions.get(index));
+                let known = usize::try_from(report.partition_index)
+                    .ok()
+                    .and_then(|index| self.partitions.get(index));
                 let epoch = known_epoch(report.leader_epoch);
                 epoch.is_some() && known.is_some_and(|known| epoch < known.leader_epoch)
             })
@@ -190,7 +277,10 @@ impl Topic {
     fn updated(&self, report: MetadataResponseTopic, trust_epochs: bool) -> Self {
         let id = report.topic_id;
         if report.error_code != ErrorCode::NONE {
-            let partitions = self.partitions.iter().map(|info| PartitionInfo { leader: None, ..info.clone() });
+            let partitions = self.partitions.iter().map(|info| PartitionInfo {
+                leader: None,
+                ..info.clone()
+            });
             return Self {
                 error: report.error_code,
                 partitions: partitions.collect(),
@@ -200,25 +290,50 @@ impl Topic {
         }
         let believe_all = self.setbacks + 1 >= SETBACKS_BELIEVED;
         if !id.is_zero() && id == self.former_id && !believe_all {
-            return Self { setbacks: self.setbacks + 1, ..self.clone() };
+            return Self {
+                setbacks: self.setbacks + 1,
+                ..self.clone()
+            };
         }
         let recreated = match id.is_zero() {
             true => believe_all,
             false => id != self.id,
         };
-        let mut partitions = if recreated { Vec::new() } else { self.partitions.clone() };
-        let mut hinted = if recreated { BTreeSet::new() } else { self.hinted.clone() };
+        let mut partitions = if recreated {
+            Vec::new()
+        } else {
+            self.partitions.clone()
+        };
+        let mut hinted = if recreated {
+            BTreeSet::new()
+        } else {
+            self.hinted.clone()
+        };
         let mut setback = id.is_zero() && report.partitions.len() < partitions.len();
         // A reply may leave partitions out, but a wild index must not size the table.
         let plausible = 0..(2 * report.partitions.len() + 16).max(partitions.len()) as i32;
-        for report in report.partitions.into_iter().filter(|report| plausible.contains(&report.partition_index)) {
+        for report in report
+            .partitions
+            .into_iter()
+            .filter(|report| plausible.contains(&report.partition_index))
+        {
             let new_numbers = partitions.len() as i32..=report.partition_index;
-            partitions.extend(new_numbers.map(|partition| PartitionInfo { partition, ..PartitionInfo::default() }));
+            partitions.extend(new_numbers.map(|partition| PartitionInfo {
+                partition,
+                ..PartitionInfo::default()
+            }));
             let known = &mut partitions[report.partition_index as usize];
             let leader_epoch = known_epoch(report.leader_epoch).filter(|_| trust_epochs);
             let is_hinted = hinted.contains(&report.partition_index);
-            let patience = if is_hinted { SETBACKS_BELIEVED } else { SETBACKS_ALWAYS_BELIEVED };
-            if leader_epoch.is_some() && leader_epoch < known.leader_epoch && self.setbacks + 1 < patience {
+            let patience = if is_hinted {
+                SETBACKS_BELIEVED
+            } else {
+                SETBACKS_ALWAYS_BELIEVED
+            };
+            if leader_epoch.is_some()
+                && leader_epoch < known.leader_epoch
+                && self.setbacks + 1 < patience
+            {
                 setback = true;
                 continue;
             }
@@ -236,7 +351,11 @@ impl Topic {
             error: ErrorCode::NONE,
             internal: report.is_internal,
             partitions,
-            former_id: if id == self.id { self.former_id } else { self.id },
+            former_id: if id == self.id {
+                self.former_id
+            } else {
+                self.id
+            },
             setbacks: if setback { self.setbacks + 1 } else { 0 },
             hinted,
         }
@@ -246,7 +365,10 @@ impl Topic {
 impl Address {
     /// From the wire, where an impossible port becomes 0, which no dial reaches.
     pub(crate) fn new(host: String, port: i32) -> Self {
-        Self { host, port: port.try_into().unwrap_or(0) }
+        Self {
+            host,
+            port: port.try_into().unwrap_or(0),
+        }
     }
 }
 
@@ -265,26 +387,56 @@ mod tests {
     use crate::protocol::messages::metadata_response::MetadataResponsePartition;
 
     /// The snapshot after a reply that lists `(index, leader, epoch)` for the topic "t".
-    fn after(before: &Metadata, id: u128, partitions: &[(i32, i32, i32)], version: i16) -> Metadata {
-        let partitions = partitions.iter().map(|&(partition_index, leader_id, leader_epoch)| {
-            MetadataResponsePartition { partition_index, leader_id, leader_epoch, ..Default::default() }
-        });
+    fn after(
+        before: &Metadata,
+        id: u128,
+        partitions: &[(i32, i32, i32)],
+        version: i16,
+    ) -> Metadata {
+        let partitions = partitions
+            .iter()
+            .map(
+                |&(partition_index, leader_id, leader_epoch)| MetadataResponsePartition {
+                    partition_index,
+                    leader_id,
+                    leader_epoch,
+                    ..Default::default()
+                },
+            );
         let topic = MetadataResponseTopic {
             name: Some("t".into()),
             topic_id: Uuid(id),
             partitions: partitions.collect(),
             ..Default::default()
         };
-        before.updated(MetadataResponse { topics: vec![topic], ..Default::default() }, version, &["t".into()])
+        before.updated(
+            MetadataResponse {
+                topics: vec![topic],
+                ..Default::default()
+            },
+            version,
+            &["t".into()],
+        )
     }
 
     fn leaders(metadata: &Metadata) -> Vec<Option<i32>> {
-        metadata.topic("t").unwrap().partitions.iter().map(|info| info.leader).collect()
+        metadata
+            .topic("t")
+            .unwrap()
+            .partitions
+            .iter()
+            .map(|info| info.leader)
+            .collect()
     }
 
     #[test]
     fn a_lower_epoch_is_ignored_and_an_equal_or_absent_one_is_taken() {
-        let known = after(&Metadata::default(), 1, &[(0, 1, 5), (1, 1, 5), (2, 1, 5)], 12);
+        let known = after(
+            &Metadata::default(),
+            1,
+            &[(0, 1, 5), (1, 1, 5), (2, 1, 5)],
+            12,
+        );
         let next = after(&known, 1, &[(0, 2, 4), (1, 2, 5), (2, 2, -1)], 12);
         assert_eq!(leaders(&next), [Some(1), Some(2), Some(2)]);
     }
@@ -300,28 +452,47 @@ mod tests {
         let known = after(&Metadata::default(), 1, &[(0, 1, 5), (1, 1, 5)], 12);
         let recreated = after(&known, 2, &[(0, 3, 0)], 12);
         assert_eq!(leaders(&recreated), [Some(3)]);
-        assert_eq!(after(&recreated, 1, &[(0, 1, 5), (1, 1, 5)], 12).topic_id("t"), Uuid(2));
+        assert_eq!(
+            after(&recreated, 1, &[(0, 1, 5), (1, 1, 5)], 12).topic_id("t"),
+            Uuid(2)
+        );
     }
 
     #[test]
     fn without_ids_a_lower_epoch_is_believed_once_it_persists() {
         let known = after(&Metadata::default(), 0, &[(0, 1, 5)], 9);
-        let history = std::iter::successors(Some(known), |before| Some(after(before, 0, &[(0, 2, 0)], 9)));
-        let seen: Vec<_> = history.take(6).map(|metadata| leaders(&metadata)[0].unwrap()).collect();
+        let history = std::iter::successors(Some(known), |before| {
+            Some(after(before, 0, &[(0, 2, 0)], 9))
+        });
+        let seen: Vec<_> = history
+            .take(6)
+            .map(|metadata| leaders(&metadata)[0].unwrap())
+            .collect();
         assert_eq!(seen, [1, 1, 1, 1, 1, 2]);
     }
 
     #[test]
     fn a_missing_topic_or_partition_keeps_its_place() {
         let known = after(&Metadata::default(), 1, &[(0, 1, 5), (1, 2, 5)], 12);
-        assert_eq!(leaders(&after(&known, 1, &[(0, 1, 5)], 12)), [Some(1), Some(2)]);
+        assert_eq!(
+            leaders(&after(&known, 1, &[(0, 1, 5)], 12)),
+            [Some(1), Some(2)]
+        );
         let missing = known.updated(MetadataResponse::default(), 12, &["t".into()]);
-        assert_eq!((leaders(&missing), missing.topic_id("t")), (vec![None, None], Uuid(1)));
+        assert_eq!(
+            (leaders(&missing), missing.topic_id("t")),
+            (vec![None, None], Uuid(1))
+        );
     }
 
     #[test]
     fn a_wild_partition_index_is_dropped() {
-        let metadata = after(&Metadata::default(), 1, &[(0, 1, 0), (i32::MAX, 1, 0), (-1, 1, 0)], 12);
+        let metadata = after(
+            &Metadata::default(),
+            1,
+            &[(0, 1, 0), (i32::MAX, 1, 0), (-1, 1, 0)],
+            12,
+        );
         assert_eq!(leaders(&metadata), [Some(1)]);
     }
 }

@@ -74,7 +74,10 @@ struct Context {
 
 impl Context {
     fn new(config: &Config, settings: &Settings, role: Role) -> Result<Self> {
-        let backoff = |first, ceiling| Backoff { first: settings.get(first), ceiling: settings.get(ceiling) };
+        let backoff = |first, ceiling| Backoff {
+            first: settings.get(first),
+            ceiling: settings.get(ceiling),
+        };
         let client_id = settings.get(keys::CLIENT_ID).unwrap_or_default();
         Ok(Self {
             runtime: Runtime::from_config(config)?,
@@ -82,8 +85,14 @@ impl Context {
             refresher: Refresher::new(settings, role),
             addresses: AddressBook::default(),
             coordinator_informants: Default::default(),
-            tls: settings.uses_tls().then(|| Tls::new(settings)).transpose()?,
-            sasl: settings.uses_sasl().then(|| Sasl::new(settings)).transpose()?,
+            tls: settings
+                .uses_tls()
+                .then(|| Tls::new(settings))
+                .transpose()?,
+            sasl: settings
+                .uses_sasl()
+                .then(|| Sasl::new(settings))
+                .transpose()?,
             client_id,
             request_timeout: settings.get(keys::REQUEST_TIMEOUT_MS),
             api_timeout: settings.get(keys::DEFAULT_API_TIMEOUT_MS),
@@ -109,8 +118,16 @@ impl NetworkClient {
     pub(crate) fn new(config: &Config, settings: &Settings, role: Role) -> Result<Self> {
         let context = Arc::new(Context::new(config, settings, role)?);
         let pool = Arc::new(Pool::new(context.clone(), settings));
-        let refresh_task = Arc::new(AbortOnDrop(context.runtime.spawn(refresh::run(context.clone(), pool.clone()))));
-        Ok(Self { context, pool, refresh_task })
+        let refresh_task = Arc::new(AbortOnDrop(
+            context
+                .runtime
+                .spawn(refresh::run(context.clone(), pool.clone())),
+        ));
+        Ok(Self {
+            context,
+            pool,
+            refresh_task,
+        })
     }
 
     /// Waits for the first metadata, so that a wrong address fails early.
@@ -118,7 +135,11 @@ impl NetworkClient {
         let deadline = self.api_deadline();
         let mut seen = self.metadata();
         while seen.brokers.is_empty() {
-            if let Some(failure) = seen.failure.as_ref().filter(|failure| !failure.is_retriable()) {
+            if let Some(failure) = seen
+                .failure
+                .as_ref()
+                .filter(|failure| !failure.is_retriable())
+            {
                 return Err(failure.clone());
             }
             seen = match runtime::timeout_at(deadline, self.metadata_after(&seen)).await {
@@ -141,8 +162,15 @@ impl NetworkClient {
     }
 
     /// One attempt: connects if need be, sends, and waits for the reply.
-    pub(crate) async fn call<R: Request>(&self, node: i32, lane: Lane, request: &R) -> Result<R::Response> {
-        self.connection(node, lane).call(request, SendOptions::default()).await
+    pub(crate) async fn call<R: Request>(
+        &self,
+        node: i32,
+        lane: Lane,
+        request: &R,
+    ) -> Result<R::Response> {
+        self.connection(node, lane)
+            .call(request, SendOptions::default())
+            .await
     }
 
     /// Asks whichever broker answers first. Several may get the request, so it must change nothing.
@@ -189,7 +217,9 @@ impl NetworkClient {
     /// The error for a deadline that passed, with the last failure and the state of the connections.
     pub(crate) fn timed_out(&self, action: impl fmt::Display, last: Option<Error>) -> Error {
         let error = match last {
-            Some(last) => last.with_kind(ErrorKind::Timeout).context(format_args!("{action} in time; last failure")),
+            Some(last) => last
+                .with_kind(ErrorKind::Timeout)
+                .context(format_args!("{action} in time; last failure")),
             None => Error::new(ErrorKind::Timeout, format_args!("{action} in time")),
         };
         self.explain(error)
@@ -197,7 +227,9 @@ impl NetworkClient {
 
     /// The pause before a retry that follows `earlier_failures` + 1 failures.
     pub(crate) fn retry_wait(&self, earlier_failures: u32) -> Duration {
-        self.context.retry_backoff.wait(earlier_failures, self.context.runtime.random())
+        self.context
+            .retry_backoff
+            .wait(earlier_failures, self.context.runtime.random())
     }
 
     /// `default.api.timeout.ms` from now.
@@ -215,7 +247,10 @@ impl NetworkClient {
 }
 
 fn closed() -> Error {
-    Error::new(ErrorKind::Closed, "the client is closed, or its tokio runtime has shut down")
+    Error::new(
+        ErrorKind::Closed,
+        "the client is closed, or its tokio runtime has shut down",
+    )
 }
 
 #[cfg(test)]

@@ -91,7 +91,11 @@ impl Pipeline {
         let failures = trouble.map_or(0, |trouble| trouble.failures);
         let link = self.link.clone();
         let handshake = Handshake::new(&link.context, &link.peer, failures);
-        let Opened { mut socket, versions, renew_at } = handshake.open().await?;
+        let Opened {
+            mut socket,
+            versions,
+            renew_at,
+        } = handshake.open().await?;
         let versions = Arc::new(versions);
         link.set_ready(versions.clone());
         self.renew_at = renew_at;
@@ -101,13 +105,22 @@ impl Pipeline {
                 Pause::Unused => return Ok(()),
                 Pause::SessionDue => {
                     // Only a new connection's verdict on the credentials is final.
-                    self.renew_at = login::log_in(&handshake, &mut socket, &versions).await.map_err(|failure| {
-                        let error = link.context.report(&link.peer, failure).context("cannot renew the session");
-                        error.with_kind(ErrorKind::Network).with_recovery(Recovery::Retry)
-                    })?;
+                    self.renew_at = login::log_in(&handshake, &mut socket, &versions)
+                        .await
+                        .map_err(|failure| {
+                            let error = link
+                                .context
+                                .report(&link.peer, failure)
+                                .context("cannot renew the session");
+                            error
+                                .with_kind(ErrorKind::Network)
+                                .with_recovery(Recovery::Retry)
+                        })?;
                     tracing::debug!(broker = link.peer.node, "renewed the SASL session");
                 }
-                Pause::Broken(cause) => return Err(self.explain_break(&handshake, &versions, &cause).await),
+                Pause::Broken(cause) => {
+                    return Err(self.explain_break(&handshake, &versions, &cause).await);
+                }
             }
         }
     }
@@ -116,7 +129,9 @@ impl Pipeline {
         let (mut input, mut output) = tokio::io::split(socket);
         let mut frames = FrameReader::new(self.link.context.max_reply_bytes);
         loop {
-            let Some(deadline) = self.start_held_request() else { return Ok(Pause::SessionDue) };
+            let Some(deadline) = self.start_held_request() else {
+                return Ok(Pause::SessionDue);
+            };
             tokio::select! {
                 biased;
                 written = write_some(&mut output, &mut self.unwritten) => match written {
@@ -146,14 +161,27 @@ impl Pipeline {
     /// `None` if the session must be renewed first, and nothing is in flight any more.
     fn start_held_request(&mut self) -> Option<Instant> {
         let now = runtime::now();
-        let session_due = self.held.is_some() && self.renew_at.is_some_and(|at| now + self.broker_waits() >= at);
+        let session_due = self.held.is_some()
+            && self
+                .renew_at
+                .is_some_and(|at| now + self.broker_waits() >= at);
         let mut status = lock(&self.link.status);
-        let throttle = status.throttled_until.filter(|&until| until > now && self.held.is_some());
-        if session_due && throttle.is_none() && self.in_flight.is_empty() && self.unwritten.is_none() {
+        let throttle = status
+            .throttled_until
+            .filter(|&until| until > now && self.held.is_some());
+        if session_due
+            && throttle.is_none()
+            && self.in_flight.is_empty()
+            && self.unwritten.is_none()
+        {
             return None;
         }
         let may_start = throttle.is_none() && !session_due;
-        if let Some(mut request) = self.held.take_if(|_| may_start).filter(|it| !it.outcome.is_closed()) {
+        if let Some(mut request) = self
+            .held
+            .take_if(|_| may_start)
+            .filter(|it| !it.outcome.is_closed())
+        {
             self.may_get_unwanted_replies |= request.correlation_id.is_none();
             self.unwritten = Some(std::mem::take(&mut request.segments).into());
             self.in_flight.push_back((request, now));
@@ -161,12 +189,21 @@ impl Pipeline {
         status.awaiting_reply = !self.in_flight.is_empty();
         drop(status);
         let idle_at = self.last_progress + self.link.context.max_idle;
-        Some(throttle.into_iter().chain(self.oldest_deadline()).min().unwrap_or(idle_at))
+        Some(
+            throttle
+                .into_iter()
+                .chain(self.oldest_deadline())
+                .min()
+                .unwrap_or(idle_at),
+        )
     }
 
     /// How long the broker may sit on the requests in flight. It hangs up on one that it reads after the session's end.
     fn broker_waits(&self) -> Duration {
-        self.in_flight.iter().map(|(request, _)| request.timeout - self.link.context.request_timeout).sum()
+        self.in_flight
+            .iter()
+            .map(|(request, _)| request.timeout - self.link.context.request_timeout)
+            .sum()
     }
 
     /// A broker takes one request at a time, so a request's clock starts only when those before it are answered,
@@ -181,7 +218,11 @@ impl Pipeline {
         match self.in_flight.front() {
             Some((request, _)) if self.oldest_deadline() <= Some(runtime::now()) => {
                 self.link.context.meter.add(Metric::RequestTimeouts, 1);
-                let cause = format!("no reply to {} within {} ms", request.name, request.timeout.as_millis());
+                let cause = format!(
+                    "no reply to {} within {} ms",
+                    request.name,
+                    request.timeout.as_millis()
+                );
                 Err(self.link.peer.error(ErrorKind::Timeout, cause))
             }
             _ => Ok(()),
@@ -190,9 +231,15 @@ impl Pipeline {
 
     fn finish_writing(&mut self) {
         self.unwritten = None;
-        if self.in_flight.back().is_some_and(|(request, _)| request.correlation_id.is_none()) {
+        if self
+            .in_flight
+            .back()
+            .is_some_and(|(request, _)| request.correlation_id.is_none())
+        {
             self.last_progress = runtime::now();
-            self.in_flight.pop_back().map(|(request, _)| request.outcome.send(Ok(None)));
+            self.in_flight
+                .pop_back()
+                .map(|(request, _)| request.outcome.send(Ok(None)));
         }
     }
 
@@ -200,14 +247,26 @@ impl Pipeline {
         let meter = &self.link.context.meter;
         meter.add(Metric::BytesReceived, frame.len() + 4);
         let id = frame.try_get_i32().ok();
-        let expected = self.in_flight.front().and_then(|(request, _)| request.correlation_id);
-        let is_awaited = |id| self.in_flight.iter().any(|(request, _)| request.correlation_id == Some(id));
+        let expected = self
+            .in_flight
+            .front()
+            .and_then(|(request, _)| request.correlation_id);
+        let is_awaited = |id| {
+            self.in_flight
+                .iter()
+                .any(|(request, _)| request.correlation_id == Some(id))
+        };
         if self.may_get_unwanted_replies && id.is_some_and(|id| id >= 0 && !is_awaited(id)) {
             return Ok(());
         }
-        let Some((request, started)) = (id.is_some() && id == expected).then(|| self.in_flight.pop_front()).flatten()
+        let Some((request, started)) = (id.is_some() && id == expected)
+            .then(|| self.in_flight.pop_front())
+            .flatten()
         else {
-            return Err(self.link.peer.error(ErrorKind::Protocol, "a reply belongs to no request"));
+            return Err(self
+                .link
+                .peer
+                .error(ErrorKind::Protocol, "a reply belongs to no request"));
         };
         self.last_progress = runtime::now();
         meter.add(Metric::Requests, 1);
@@ -219,16 +278,30 @@ impl Pipeline {
     }
 
     /// A hang-up on a connection's first look-up is a part of its set-up, and is how a listener asks for SASL.
-    async fn explain_break(&self, handshake: &Handshake<'_>, versions: &Versions, cause: &io::Error) -> Error {
+    async fn explain_break(
+        &self,
+        handshake: &Handshake<'_>,
+        versions: &Versions,
+        cause: &io::Error,
+    ) -> Error {
         let (context, peer) = (&self.link.context, &self.link.peer);
         if cause.kind() == io::ErrorKind::InvalidData {
             return peer.error(ErrorKind::Protocol, cause);
         }
-        if self.answered || self.in_flight.front().is_none_or(|(request, _)| request.name != MetadataRequest::NAME) {
+        if self.answered
+            || self
+                .in_flight
+                .front()
+                .is_none_or(|(request, _)| request.name != MetadataRequest::NAME)
+        {
             return peer.error(ErrorKind::Network, symptoms::hang_up(cause));
         }
         let may_need_sasl = context.sasl.is_none() && versions.offers::<SaslHandshakeRequest>();
-        let failure = match if may_need_sasl { login::demanded_mechanisms(handshake).await } else { None } {
+        let failure = match if may_need_sasl {
+            login::demanded_mechanisms(handshake).await
+        } else {
+            None
+        } {
             Some(offered) => symptoms::sasl_required(context, &offered),
             None => symptoms::disconnected(Stage::Metadata, cause),
         };
@@ -241,13 +314,20 @@ impl Drop for Pipeline {
     fn drop(&mut self) {
         let cause = self.link.close(closed());
         if self.unwritten.as_ref().is_some_and(|rest| !rest.is_empty()) {
-            self.in_flight.pop_back().map(|(request, _)| request.outcome.send(Err(cause.clone())));
+            self.in_flight
+                .pop_back()
+                .map(|(request, _)| request.outcome.send(Err(cause.clone())));
         }
         for (request, _) in self.in_flight.drain(..) {
             _ = request.outcome.send(Err(cause.clone().maybe_written(true)));
         }
         self.queue.close();
-        for request in self.held.take().into_iter().chain(std::iter::from_fn(|| self.queue.try_recv().ok())) {
+        for request in self
+            .held
+            .take()
+            .into_iter()
+            .chain(std::iter::from_fn(|| self.queue.try_recv().ok()))
+        {
             _ = request.outcome.send(Err(cause.clone()));
         }
     }
@@ -258,11 +338,16 @@ async fn write_some(
     output: &mut (impl AsyncWrite + Unpin),
     unwritten: &mut Option<VecDeque<Bytes>>,
 ) -> io::Result<Option<usize>> {
-    let Some(segments) = unwritten else { return std::future::pending().await };
+    let Some(segments) = unwritten else {
+        return std::future::pending().await;
+    };
     if segments.is_empty() {
         return output.flush().await.map(|()| None);
     }
-    let slices: Vec<_> = segments.iter().map(|segment| IoSlice::new(segment)).collect();
+    let slices: Vec<_> = segments
+        .iter()
+        .map(|segment| IoSlice::new(segment))
+        .collect();
     let written = output.write_vectored(&slices).await?;
     let mut left = written;
     while let Some(first) = segments.front_mut() {
@@ -273,5 +358,9 @@ async fn write_some(
         left -= first.len();
         segments.pop_front();
     }
-    if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(Some(written)) }
+    if written == 0 {
+        Err(io::ErrorKind::WriteZero.into())
+    } else {
+        Ok(Some(written))
+    }
 }

@@ -66,12 +66,17 @@ struct Nodes {
 
 impl Pool {
     pub(super) fn new(context: Arc<Context>, settings: &Settings) -> Self {
-        let addresses: BTreeMap<_, _> = bootstrap_peers(settings).map(|peer| (peer.node, peer.address)).collect();
+        let addresses: BTreeMap<_, _> = bootstrap_peers(settings)
+            .map(|peer| (peer.node, peer.address))
+            .collect();
         Self {
             context,
             bootstrap_nodes: addresses.keys().rev().copied().collect(),
             rebootstrap: settings.get(keys::METADATA_RECOVERY_STRATEGY) == "rebootstrap",
-            nodes: Mutex::new(Nodes { addresses, ..Nodes::default() }),
+            nodes: Mutex::new(Nodes {
+                addresses,
+                ..Nodes::default()
+            }),
         }
     }
 
@@ -86,13 +91,19 @@ impl Pool {
             trouble = status.trouble.clone();
         }
         let address = nodes.addresses.get(&node).cloned();
-        let peer = Peer { node, address: address.clone().unwrap_or_default() };
+        let peer = Peer {
+            node,
+            address: address.clone().unwrap_or_default(),
+        };
         if nodes.closed {
             return Connection::failed(self.context.clone(), peer, closed());
         }
         if address.is_none() {
             self.context.refresher.request();
-            let cause = Error::new(ErrorKind::Network, format_args!("the cluster lists no broker {node}"));
+            let cause = Error::new(
+                ErrorKind::Network,
+                format_args!("the cluster lists no broker {node}"),
+            );
             return Connection::failed(self.context.clone(), peer, cause.with_broker(node));
         }
         let connection = Connection::open(self.context.clone(), peer, trouble);
@@ -128,7 +139,10 @@ impl Pool {
 
     /// The reply of whichever broker answers first, with that broker's id.
     pub(super) async fn call_any<R: Request>(&self, request: &R) -> Result<(i32, R::Response)> {
-        self.ask_any(|connection| async move { connection.call(request, SendOptions::default()).await }).await
+        self.ask_any(
+            |connection| async move { connection.call(request, SendOptions::default()).await },
+        )
+        .await
     }
 
     /// Runs `ask` on one broker after another until one succeeds, or fails for good. Also gives that broker's id.
@@ -149,7 +163,11 @@ impl Pool {
     ) -> Option<(i32, T)> {
         let mut candidates = self.candidates();
         candidates.retain(|node| *node >= 0 && !asked.contains(node));
-        if candidates.is_empty() { None } else { self.ask_among(candidates, ask).await.ok() }
+        if candidates.is_empty() {
+            None
+        } else {
+            self.ask_among(candidates, ask).await.ok()
+        }
     }
 
     async fn ask_among<T, F: Future<Output = Result<T>>>(
@@ -166,7 +184,9 @@ impl Pool {
                     patience = ASK_NEXT_SOON;
                 }
                 tried.push(node);
-                pending.push(ask(self.connection(node, Lane::Control)).map(move |outcome| (node, outcome)));
+                pending.push(
+                    ask(self.connection(node, Lane::Control)).map(move |outcome| (node, outcome)),
+                );
             }
             tokio::select! {
                 biased;
@@ -195,15 +215,29 @@ impl Pool {
 
     /// Never empty. The likeliest to answer at once come first.
     fn candidates(&self) -> VecDeque<i32> {
-        let known: Vec<i32> = self.context.refresher.snapshot().brokers.keys().copied().collect();
-        let bootstrap = if known.is_empty() || self.rebootstrap { self.bootstrap_nodes.clone() } else { Vec::new() };
+        let known: Vec<i32> = self
+            .context
+            .refresher
+            .snapshot()
+            .brokers
+            .keys()
+            .copied()
+            .collect();
+        let bootstrap = if known.is_empty() || self.rebootstrap {
+            self.bootstrap_nodes.clone()
+        } else {
+            Vec::new()
+        };
         let [mut known, bootstrap] = [known, bootstrap].map(|mut group| {
             // A random start spreads a fleet of clients over the brokers.
             let start = self.context.runtime.random() as usize % group.len().max(1);
             group.rotate_left(start);
             let nodes = lock(&self.nodes);
             group.sort_by_cached_key(|&node| {
-                (nodes.distrusted.iter().position(|&other| other == node), nodes.reluctance(node))
+                (
+                    nodes.distrusted.iter().position(|&other| other == node),
+                    nodes.reluctance(node),
+                )
             });
             group
         });
@@ -215,11 +249,19 @@ impl Pool {
     pub(super) fn recent_failures(&self, with_bootstrap: bool) -> Vec<Error> {
         let nodes = lock(&self.nodes);
         let mut latest: BTreeMap<_, Trouble> = BTreeMap::new();
-        for (&(node, _), connection) in nodes.connections.iter().filter(|(key, _)| with_bootstrap || key.0 >= 0) {
-            let Some(trouble) = lock(&connection.link.status).trouble.clone() else { continue };
+        for (&(node, _), connection) in nodes
+            .connections
+            .iter()
+            .filter(|(key, _)| with_bootstrap || key.0 >= 0)
+        {
+            let Some(trouble) = lock(&connection.link.status).trouble.clone() else {
+                continue;
+            };
             let order = (node < 0, node.unsigned_abs());
             if trouble.retry_at + FAILURES_MATTER_FOR > runtime::now()
-                && latest.get(&order).is_none_or(|other| other.retry_at < trouble.retry_at)
+                && latest
+                    .get(&order)
+                    .is_none_or(|other| other.retry_at < trouble.retry_at)
             {
                 latest.insert(order, trouble);
             }
@@ -237,8 +279,14 @@ impl Pool {
 }
 
 pub(super) fn bootstrap_peers(settings: &Settings) -> impl Iterator<Item = Peer> + use<> {
-    let addresses = settings.get(keys::BOOTSTRAP_SERVERS).into_iter().map(|(host, port)| Address { host, port });
-    addresses.zip(1..).map(|(address, number): (_, i32)| Peer { node: -number, address })
+    let addresses = settings
+        .get(keys::BOOTSTRAP_SERVERS)
+        .into_iter()
+        .map(|(host, port)| Address { host, port });
+    addresses.zip(1..).map(|(address, number): (_, i32)| Peer {
+        node: -number,
+        address,
+    })
 }
 
 impl Drop for Pool {
@@ -261,13 +309,18 @@ impl Nodes {
 
     /// Whether a connection to the broker has failed and not answered since, or an earlier look-up has left it behind.
     fn is_failing(&self, node: i32) -> bool {
-        let mut lanes = self.connections.iter().filter(|((other, _), _)| *other == node);
+        let mut lanes = self
+            .connections
+            .iter()
+            .filter(|((other, _), _)| *other == node);
         lanes.any(|(_, connection)| lock(&connection.link.status).trouble.is_some())
             || (self.distrusted.contains(&node) && self.reluctance(node) > 1)
     }
 
     fn reluctance(&self, node: i32) -> u32 {
-        let Some(connection) = self.connections.get(&(node, Lane::Control)) else { return 1 };
+        let Some(connection) = self.connections.get(&(node, Lane::Control)) else {
+            return 1;
+        };
         let status = lock(&connection.link.status);
         match (&status.trouble, &status.state) {
             (Some(trouble), _) => trouble.failures.saturating_add(2),

@@ -106,10 +106,16 @@ impl NetworkClient {
 
     /// Replaces the tracked topics, and gives a ticket as `refresh_metadata` does. With `all_topics`, snapshots hold
     /// every topic that exists as well.
-    pub(crate) fn track_only(&self, topics: BTreeSet<Arc<str>>, all_topics: bool, urgent: bool) -> u64 {
+    pub(crate) fn track_only(
+        &self,
+        topics: BTreeSet<Arc<str>>,
+        all_topics: bool,
+        urgent: bool,
+    ) -> u64 {
         let refresher = &self.context.refresher;
         let mut state = lock(&refresher.state);
-        state.urgent |= urgent || !topics.is_subset(&state.topics) || (all_topics && !state.all_topics);
+        state.urgent |=
+            urgent || !topics.is_subset(&state.topics) || (all_topics && !state.all_topics);
         (state.topics, state.all_topics) = (topics, all_topics);
         refresher.request_in(&mut state)
     }
@@ -119,9 +125,11 @@ impl NetworkClient {
         let asked = topics.unwrap_or_default();
         // Callers take a missing topic for final, so one broker's word is not enough.
         let is_suspect = |reply: &MetadataResponse, version| {
-            missing_topics(reply, asked).next().is_some() || self.metadata().is_contradicted_by(reply, version, asked)
+            missing_topics(reply, asked).next().is_some()
+                || self.metadata().is_contradicted_by(reply, version, asked)
         };
-        let Fetched { reply, version, .. } = fetch(&self.context, &self.pool, topics, false, is_suspect).await?;
+        let Fetched { reply, version, .. } =
+            fetch(&self.context, &self.pool, topics, false, is_suspect).await?;
         Ok(self.metadata().updated(reply, version, asked))
     }
 
@@ -131,12 +139,16 @@ impl NetworkClient {
         endpoints: impl IntoIterator<Item = (i32, Address)>,
         hints: impl IntoIterator<Item = (TopicPartition, i32, i32)>,
     ) {
-        endpoints.into_iter().for_each(|(node, address)| self.pool.set_address(node, &address));
+        endpoints
+            .into_iter()
+            .for_each(|(node, address)| self.pool.set_address(node, &address));
         let mut hints = hints.into_iter().peekable();
         if hints.peek().is_some() {
             self.context.refresher.publish(|state| {
                 let mut next = Metadata::clone(&state.snapshot);
-                let news = hints.filter(|(partition, leader, epoch)| next.apply_hint(partition, *leader, *epoch));
+                let news = hints.filter(|(partition, leader, epoch)| {
+                    next.apply_hint(partition, *leader, *epoch)
+                });
                 (news.count() > 0).then_some(next)
             });
         }
@@ -180,25 +192,42 @@ impl Refresher {
         let mut state = lock(&self.state);
         state.urgent = false;
         let wanted = mem::take(&mut state.wanted);
-        let is_complete = all_are_due || state.all_topics || state.ticket_for_all > state.snapshot.ticket;
+        let is_complete =
+            all_are_due || state.all_topics || state.ticket_for_all > state.snapshot.ticket;
         let topics = if is_complete {
             state.topics.iter().cloned().collect()
         } else {
-            wanted.into_iter().filter(|topic| state.topics.contains(topic)).collect()
+            wanted
+                .into_iter()
+                .filter(|topic| state.topics.contains(topic))
+                .collect()
         };
-        Plan { topics, all_topics: state.all_topics, is_complete, ticket: state.ticket }
+        Plan {
+            topics,
+            all_topics: state.all_topics,
+            is_complete,
+            ticket: state.ticket,
+        }
     }
 
     fn publish(&self, change: impl FnOnce(&State) -> Option<Metadata>) {
         let mut state = lock(&self.state);
         if let Some(next) = change(&state) {
-            state.snapshot = Arc::new(Metadata { version: state.snapshot.version + 1, ..next });
+            state.snapshot = Arc::new(Metadata {
+                version: state.snapshot.version + 1,
+                ..next
+            });
             self.published.notify_waiters();
         }
     }
 
     fn publish_failure(&self, failure: Error) {
-        self.publish(|state| Some(Metadata { failure: Some(failure), ..Metadata::clone(&state.snapshot) }));
+        self.publish(|state| {
+            Some(Metadata {
+                failure: Some(failure),
+                ..Metadata::clone(&state.snapshot)
+            })
+        });
     }
 }
 
@@ -236,7 +265,10 @@ pub(super) fn run(context: Arc<Context>, pool: Arc<Pool>) -> impl Future<Output 
                 refresh_idle_topics(context, &pool).await;
             }
 
-            let pause = context.retry_backoff.wait(fruitless, context.runtime.random()).max(Duration::from_millis(1));
+            let pause = context
+                .retry_backoff
+                .wait(fruitless, context.runtime.random())
+                .max(Duration::from_millis(1));
             if after.failure.is_some() {
                 all_due = refreshed_at;
             } else if plan.is_complete {
@@ -251,7 +283,10 @@ pub(super) fn run(context: Arc<Context>, pool: Arc<Pool>) -> impl Future<Output 
                         (false, false) => all_due.max(refreshed_at + pause),
                     }
                 };
-                if runtime::timeout_at(due, refresher.requested.notified()).await.is_none() {
+                if runtime::timeout_at(due, refresher.requested.notified())
+                    .await
+                    .is_none()
+                {
                     break;
                 }
             }
@@ -281,10 +316,18 @@ async fn refresh(context: &Context, pool: &Pool, plan: &Plan) -> Option<i32> {
             || (plan.all_topics && !known.topics.is_empty() && known.has_other_topics_than(reply))
     };
     match fetch(context, pool, named, refresher.auto_create, is_suspect).await {
-        Ok(Fetched { reply, version, informant }) => {
+        Ok(Fetched {
+            reply,
+            version,
+            informant,
+        }) => {
             context.meter.add(Metric::MetadataRefreshes, 1);
-            refresher
-                .publish(|state| Some(Metadata { ticket: plan.ticket, ..state.merge(reply, version, &plan.topics) }));
+            refresher.publish(|state| {
+                Some(Metadata {
+                    ticket: plan.ticket,
+                    ..state.merge(reply, version, &plan.topics)
+                })
+            });
             Some(informant)
         }
         Err(failure) => {
@@ -301,9 +344,14 @@ async fn refresh_idle_topics(context: &Context, pool: &Pool) {
     if topics.is_empty() {
         return;
     }
-    let is_suspect =
-        |reply: &MetadataResponse, version| refresher.snapshot().is_contradicted_by(reply, version, &topics);
-    if let Ok(Fetched { reply, version, .. }) = fetch(context, pool, Some(&topics), false, is_suspect).await {
+    let is_suspect = |reply: &MetadataResponse, version| {
+        refresher
+            .snapshot()
+            .is_contradicted_by(reply, version, &topics)
+    };
+    if let Ok(Fetched { reply, version, .. }) =
+        fetch(context, pool, Some(&topics), false, is_suspect).await
+    {
         refresher.publish(|state| Some(state.merge(reply, version, &topics)));
     }
 }
@@ -314,7 +362,9 @@ impl State {
         let mut next = self.snapshot.updated(reply, version, asked);
         for (name, topic) in &self.snapshot.topics {
             if self.topics.contains(name) || self.idle_topics.contains(name) {
-                next.topics.entry(name.clone()).or_insert_with(|| topic.clone());
+                next.topics
+                    .entry(name.clone())
+                    .or_insert_with(|| topic.clone());
             }
         }
         next
@@ -322,14 +372,20 @@ impl State {
 }
 
 pub(super) fn check(context: &Context, reply: &MetadataResponse) -> Result<(), Failure> {
-    match (context.refresher.snapshot().cluster_id.as_deref(), cluster_id(reply)) {
-        _ if reply.error_code != ErrorCode::NONE => Err(symptoms::refusal(Stage::Metadata, reply.error_code)),
+    match (
+        context.refresher.snapshot().cluster_id.as_deref(),
+        cluster_id(reply),
+    ) {
+        _ if reply.error_code != ErrorCode::NONE => {
+            Err(symptoms::refusal(Stage::Metadata, reply.error_code))
+        }
         (Some(ours), Some(theirs)) if ours != theirs && context.check_cluster => {
             Err(symptoms::other_cluster(theirs, ours))
         }
-        _ if reply.brokers.is_empty() => {
-            Err(symptoms::other(Stage::Metadata, "it lists no brokers, as while it starts"))
-        }
+        _ if reply.brokers.is_empty() => Err(symptoms::other(
+            Stage::Metadata,
+            "it lists no brokers, as while it starts",
+        )),
         _ => Ok(()),
     }
 }

@@ -14,18 +14,30 @@ const SEE_LOG: &str = "The broker's log may say more";
 
 pub(super) fn unresolved(cause: impl Display) -> Failure {
     let remedy = "Check the host's name in bootstrap.servers, and this machine's DNS";
-    Failure::new(Stage::Dns, Problem::UnresolvedName, format_args!("the name does not resolve: {cause}"), remedy)
+    Failure::new(
+        Stage::Dns,
+        Problem::UnresolvedName,
+        format_args!("the name does not resolve: {cause}"),
+        remedy,
+    )
 }
 
 pub(super) fn not_connected(cause: &io::Error) -> Failure {
     let (problem, remedy) = match cause.kind() {
-        io::ErrorKind::ConnectionRefused => {
-            (Problem::Refused, "Check that the broker is running, and listens on this port")
-        }
-        io::ErrorKind::TimedOut | io::ErrorKind::HostUnreachable | io::ErrorKind::NetworkUnreachable => {
-            (Problem::NoAnswer, "Check the address, the route to it, and firewalls on the way")
-        }
-        _ => (Problem::Other, "Check this machine's network, and its limit on open files"),
+        io::ErrorKind::ConnectionRefused => (
+            Problem::Refused,
+            "Check that the broker is running, and listens on this port",
+        ),
+        io::ErrorKind::TimedOut
+        | io::ErrorKind::HostUnreachable
+        | io::ErrorKind::NetworkUnreachable => (
+            Problem::NoAnswer,
+            "Check the address, the route to it, and firewalls on the way",
+        ),
+        _ => (
+            Problem::Other,
+            "Check this machine's network, and its limit on open files",
+        ),
     };
     Failure::new(Stage::Tcp, problem, cause, remedy)
 }
@@ -37,7 +49,12 @@ pub(super) fn silence(stage: Stage, limit: Duration) -> Failure {
         _ => "The port is open, so check that it is Kafka's and that the broker is not stalled",
     };
     let remedy = format!("{check}. On a slow link, raise socket.connection.setup.timeout.ms");
-    Failure::new(stage, Problem::NoAnswer, format_args!("no answer in {} ms", limit.as_millis()), remedy)
+    Failure::new(
+        stage,
+        Problem::NoAnswer,
+        format_args!("no answer in {} ms", limit.as_millis()),
+        remedy,
+    )
 }
 
 pub(super) fn disconnected(stage: Stage, cause: &io::Error) -> Failure {
@@ -61,10 +78,17 @@ pub(super) fn foreign_reply(stage: Stage, first_bytes: [u8; 4]) -> Failure {
             "the listener speaks TLS, and the client does not".into(),
             "Set security.protocol to SSL, or to SASL_SSL",
         ),
-        b"HTTP" => (Problem::NotKafka, "the port speaks HTTP, and not Kafka's protocol".into(), CHECK_PORT),
+        b"HTTP" => (
+            Problem::NotKafka,
+            "the port speaks HTTP, and not Kafka's protocol".into(),
+            CHECK_PORT,
+        ),
         other => (
             Problem::NotKafka,
-            format!("the reply is not Kafka's: it starts with \"{}\"", other.escape_ascii()),
+            format!(
+                "the reply is not Kafka's: it starts with \"{}\"",
+                other.escape_ascii()
+            ),
             CHECK_PORT,
         ),
     };
@@ -81,39 +105,75 @@ pub(super) fn controller() -> Failure {
 }
 
 pub(super) fn tls_not_offered() -> Failure {
-    let remedy = "Use the port of a TLS listener, or set security.protocol to PLAINTEXT or SASL_PLAINTEXT";
-    Failure::new(Stage::Tls, Problem::TlsNotOffered, "the listener speaks Kafka without TLS", remedy)
+    let remedy =
+        "Use the port of a TLS listener, or set security.protocol to PLAINTEXT or SASL_PLAINTEXT";
+    Failure::new(
+        Stage::Tls,
+        Problem::TlsNotOffered,
+        "the listener speaks Kafka without TLS",
+        remedy,
+    )
 }
 
 pub(super) fn sasl_required(context: &Context, offered: &[String]) -> Failure {
-    let protocol = if context.tls.is_some() { "SASL_SSL" } else { "SASL_PLAINTEXT" };
-    let cause = format!("the listener demands SASL, and offers {}", offered.join(", "));
-    let remedy = format!("Set security.protocol to {protocol}, with sasl.mechanism and the credentials");
+    let protocol = if context.tls.is_some() {
+        "SASL_SSL"
+    } else {
+        "SASL_PLAINTEXT"
+    };
+    let cause = format!(
+        "the listener demands SASL, and offers {}",
+        offered.join(", ")
+    );
+    let remedy =
+        format!("Set security.protocol to {protocol}, with sasl.mechanism and the credentials");
     Failure::new(Stage::Sasl, Problem::SaslRequired, cause, remedy)
 }
 
 pub(super) fn sasl_not_offered(context: &Context) -> Failure {
-    let protocol = if context.tls.is_some() { "SSL" } else { "PLAINTEXT" };
+    let protocol = if context.tls.is_some() {
+        "SSL"
+    } else {
+        "PLAINTEXT"
+    };
     let remedy = format!("Use the port of a SASL listener, or set security.protocol to {protocol}");
-    Failure::new(Stage::Sasl, Problem::SaslNotOffered, "the listener does not use SASL", remedy)
+    Failure::new(
+        Stage::Sasl,
+        Problem::SaslNotOffered,
+        "the listener does not use SASL",
+        remedy,
+    )
 }
 
 pub(super) fn wrong_mechanism(ours: &str, offered: &[String]) -> Failure {
-    let cause = format_args!("the listener does not offer {ours}, but {}", offered.join(", "));
-    Failure::new(Stage::Sasl, Problem::WrongMechanism, cause, "Set sasl.mechanism to one of those")
-        .with_code(ErrorCode::UNSUPPORTED_SASL_MECHANISM)
+    let cause = format_args!(
+        "the listener does not offer {ours}, but {}",
+        offered.join(", ")
+    );
+    Failure::new(
+        Stage::Sasl,
+        Problem::WrongMechanism,
+        cause,
+        "Set sasl.mechanism to one of those",
+    )
+    .with_code(ErrorCode::UNSUPPORTED_SASL_MECHANISM)
 }
 
 pub(super) fn other_cluster(theirs: &str, ours: &str) -> Failure {
     let cause = format_args!("it belongs to the cluster {theirs:?}, and this client to {ours:?}");
-    let remedy =
-        "Check bootstrap.servers and advertised.listeners. If the cluster was made anew, so must the client be";
-    Failure::new(Stage::Metadata, Problem::WrongCluster, cause, remedy).with_code(ErrorCode::INCONSISTENT_CLUSTER_ID)
+    let remedy = "Check bootstrap.servers and advertised.listeners. If the cluster was made anew, so must the client be";
+    Failure::new(Stage::Metadata, Problem::WrongCluster, cause, remedy)
+        .with_code(ErrorCode::INCONSISTENT_CLUSTER_ID)
 }
 
 pub(super) fn other_broker(theirs: i32, expected: i32) -> Failure {
     let cause = format_args!("the address leads to broker {theirs}, and not to broker {expected}");
-    Failure::new(Stage::Metadata, Problem::WrongCluster, cause, format!("Check {ROUTES}"))
+    Failure::new(
+        Stage::Metadata,
+        Problem::WrongCluster,
+        cause,
+        format!("Check {ROUTES}"),
+    )
 }
 
 pub(super) fn lacks_api(cause: String) -> Failure {
@@ -124,8 +184,14 @@ pub(super) fn lacks_api(cause: String) -> Failure {
 pub(super) fn refusal(stage: Stage, code: ErrorCode) -> Failure {
     let failure = match code {
         ErrorCode::REBOOTSTRAP_REQUIRED => {
-            let cause = format_args!("the address now belongs to another broker or cluster ({code})");
-            Failure::new(stage, Problem::WrongCluster, cause, format!("If this lasts, check {ROUTES}"))
+            let cause =
+                format_args!("the address now belongs to another broker or cluster ({code})");
+            Failure::new(
+                stage,
+                Problem::WrongCluster,
+                cause,
+                format!("If this lasts, check {ROUTES}"),
+            )
         }
         _ => other(stage, format_args!("refused ({code})")),
     };
@@ -133,7 +199,12 @@ pub(super) fn refusal(stage: Stage, code: ErrorCode) -> Failure {
 }
 
 pub(super) fn undecodable(stage: Stage, fault: impl Display) -> Failure {
-    Failure::new(stage, Problem::NotKafka, format_args!("cannot decode the reply: {fault}"), CHECK_PORT)
+    Failure::new(
+        stage,
+        Problem::NotKafka,
+        format_args!("cannot decode the reply: {fault}"),
+        CHECK_PORT,
+    )
 }
 
 pub(super) fn other(stage: Stage, cause: impl Display) -> Failure {

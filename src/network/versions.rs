@@ -17,8 +17,16 @@ pub(crate) struct Versions {
 impl Versions {
     pub(super) fn new(reply: ApiVersionsResponse) -> Self {
         Self {
-            apis: reply.api_keys.iter().map(|api| (api.api_key, api.min_version..=api.max_version)).collect(),
-            features: reply.finalized_features.into_iter().map(|it| (it.name, it.max_version_level)).collect(),
+            apis: reply
+                .api_keys
+                .iter()
+                .map(|api| (api.api_key, api.min_version..=api.max_version))
+                .collect(),
+            features: reply
+                .finalized_features
+                .into_iter()
+                .map(|it| (it.name, it.max_version_level))
+                .collect(),
         }
     }
 
@@ -35,19 +43,31 @@ impl Versions {
     pub(crate) fn best_within<R: Request>(&self, wanted: &RangeInclusive<i16>) -> Option<i16> {
         let ranges = [self.apis.get(&R::API_KEY)?, &R::VERSIONS, wanted];
         let highest = ranges.iter().map(|range| *range.end()).min()?;
-        ranges.iter().all(|range| range.contains(&highest)).then_some(highest)
+        ranges
+            .iter()
+            .all(|range| range.contains(&highest))
+            .then_some(highest)
     }
 
     /// Why [`best_within`](Self::best_within) has no version.
     pub(super) fn explain_lack<R: Request>(&self, wanted: &RangeInclusive<i16>) -> String {
-        let (oldest, newest) = (*wanted.start().max(R::VERSIONS.start()), *wanted.end().min(R::VERSIONS.end()));
+        let (oldest, newest) = (
+            *wanted.start().max(R::VERSIONS.start()),
+            *wanted.end().min(R::VERSIONS.end()),
+        );
         let (name, release) = (R::NAME, first_release::<R>(oldest));
-        let lack = match self.apis.get(&R::API_KEY).map(|offered| (*offered.start(), *offered.end())) {
+        let lack = match self
+            .apis
+            .get(&R::API_KEY)
+            .map(|offered| (*offered.start(), *offered.end()))
+        {
             None => format!("the broker does not offer {name}"),
             Some((first, last)) => {
                 let lack = format!("the broker offers {name} in versions {first} to {last}");
                 if first > newest {
-                    return format!("{lack}, and this client can send this one only up to version {newest}");
+                    return format!(
+                        "{lack}, and this client can send this one only up to version {newest}"
+                    );
                 }
                 format!("{lack}, and not in version {oldest}")
             }
@@ -70,7 +90,9 @@ impl Versions {
 /// The first release of Apache Kafka that offers `R` from `version` on, for the cases that this crate may need.
 fn first_release<R: Request>(version: i16) -> &'static str {
     match (R::API_KEY, version) {
-        (ConsumerGroupHeartbeatRequest::API_KEY | ConsumerGroupDescribeRequest::API_KEY, _) => "4.0",
+        (ConsumerGroupHeartbeatRequest::API_KEY | ConsumerGroupDescribeRequest::API_KEY, _) => {
+            "4.0"
+        }
         (DescribeTransactionsRequest::API_KEY, _) => "3.0",
         (InitProducerIdRequest::API_KEY | TxnOffsetCommitRequest::API_KEY, 3..) => "2.5",
         (OffsetDeleteRequest::API_KEY, _) | (CreateTopicsRequest::API_KEY, 4..) => "2.4",

@@ -61,7 +61,9 @@ where
     F: Future<Output = Result<(), BoxError>>,
 {
     async fn recover(&self, records: &[OwnedRecord], failure: Failure) -> Result<()> {
-        let Err(error) = self.retry(records, failure).await else { return Ok(()) };
+        let Err(error) = self.retry(records, failure).await else {
+            return Ok(());
+        };
         if records.len() == 1 || self.policy.on_failure == OnFailure::Stop {
             return self.give_up(&records[0], error).await;
         }
@@ -95,10 +97,14 @@ where
 
     async fn attempt(&self, records: &[OwnedRecord]) -> Result<(), Failure> {
         let call = AssertUnwindSafe(async {
-            (self.handler)(records).await.map_err(|cause| ((self.policy.retry_if)(&cause), cause))
+            (self.handler)(records)
+                .await
+                .map_err(|cause| ((self.policy.retry_if)(&cause), cause))
         });
         let outcome = match self.policy.time_limit {
-            Some(limit) => runtime::timeout_at(runtime::deadline_after(limit), call.catch_unwind()).await.ok_or(limit),
+            Some(limit) => runtime::timeout_at(runtime::deadline_after(limit), call.catch_unwind())
+                .await
+                .ok_or(limit),
             None => Ok(call.catch_unwind().await),
         };
         let handler = HandlerOf(records);
@@ -106,12 +112,21 @@ where
             Ok(Ok(Ok(()))) => return Ok(()),
             Ok(Ok(Err((retriable, cause)))) => (retriable, Error::from_application(handler, cause)),
             Ok(Err(panic)) => (true, Error::from_panic(handler, &*panic)),
-            Err(limit) => {
-                (true, Error::new(ErrorKind::Timeout, format_args!("{handler} ran past its limit of {limit:?}")))
-            }
+            Err(limit) => (
+                true,
+                Error::new(
+                    ErrorKind::Timeout,
+                    format_args!("{handler} ran past its limit of {limit:?}"),
+                ),
+            ),
         };
-        let error = error.with_partition(records[0].topic_partition()).with_offset(records[0].offset());
-        Err(Failure { error: error.with_recovery(Recovery::GiveUp), retriable })
+        let error = error
+            .with_partition(records[0].topic_partition())
+            .with_offset(records[0].offset());
+        Err(Failure {
+            error: error.with_recovery(Recovery::GiveUp),
+            retriable,
+        })
     }
 
     async fn give_up(&self, record: &OwnedRecord, error: Error) -> Result<()> {
@@ -122,10 +137,16 @@ where
             }
             // A dead letter that fails in turn would go round for ever.
             (OnFailure::DeadLetter(topic), Some(producer)) if topic != record.topic() => {
-                self.write_dead_letter(producer, topic, record, &error).await.map_err(|refusal| {
-                    let context = format!("{error:#}, and its dead letter cannot be written to {topic}");
-                    refusal.context(context).with_partition(record.topic_partition()).with_offset(record.offset())
-                })?;
+                self.write_dead_letter(producer, topic, record, &error)
+                    .await
+                    .map_err(|refusal| {
+                        let context =
+                            format!("{error:#}, and its dead letter cannot be written to {topic}");
+                        refusal
+                            .context(context)
+                            .with_partition(record.topic_partition())
+                            .with_offset(record.offset())
+                    })?;
                 tracing::warn!(error = %format_args!("{error:#}"), topic, "the record went to the dead-letter topic");
                 lock(&self.vitals.counts).dead_letters += 1;
             }
@@ -144,14 +165,23 @@ where
         let origin = [
             ("ottla.dead-letter.version", "1".to_owned()),
             ("ottla.dead-letter.topic", record.topic().to_owned()),
-            ("ottla.dead-letter.partition", record.partition().to_string()),
+            (
+                "ottla.dead-letter.partition",
+                record.partition().to_string(),
+            ),
             ("ottla.dead-letter.offset", record.offset().to_string()),
-            ("ottla.dead-letter.timestamp", record.timestamp().to_string()),
+            (
+                "ottla.dead-letter.timestamp",
+                record.timestamp().to_string(),
+            ),
             ("ottla.dead-letter.group", self.group.clone()),
             ("ottla.dead-letter.error", error_header(error)),
         ];
-        let letter = Record::from_parts(record.key(), record.value()).headers(Vec::from_iter(record.headers()));
-        let letter = origin.iter().fold(letter, |letter, (name, text)| letter.header(name, text));
+        let letter = Record::from_parts(record.key(), record.value())
+            .headers(Vec::from_iter(record.headers()));
+        let letter = origin
+            .iter()
+            .fold(letter, |letter, (name, text)| letter.header(name, text));
         producer.send(topic, letter).await?.await.map(drop)
     }
 }
@@ -166,7 +196,11 @@ fn error_header(error: &Error) -> String {
     }
     let head = MAX_ERROR_HEADER_CHARS / 2;
     let tail = MAX_ERROR_HEADER_CHARS - head - GAP.len();
-    text.chars().take(head).chain(GAP.chars()).chain(text.chars().skip(length - tail)).collect()
+    text.chars()
+        .take(head)
+        .chain(GAP.chars())
+        .chain(text.chars().skip(length - tail))
+        .collect()
 }
 
 struct HandlerOf<'a>(&'a [OwnedRecord]);
@@ -176,7 +210,10 @@ impl fmt::Display for HandlerOf<'_> {
         let (partition, first) = (self.0[0].topic_partition(), self.0[0].offset());
         match self.0.len() {
             1 => write!(f, "the handler of offset {first} in {partition}"),
-            count => write!(f, "the handler of {count} records from offset {first} in {partition}"),
+            count => write!(
+                f,
+                "the handler of {count} records from offset {first} in {partition}"
+            ),
         }
     }
 }

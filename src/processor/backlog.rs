@@ -6,7 +6,10 @@ use std::{
     hash::{BuildHasherDefault, Hasher},
 };
 
-#[allow(clippy::disallowed_types, reason = "it is looked up twice for each record, and its order never shows")]
+#[allow(
+    clippy::disallowed_types,
+    reason = "it is looked up twice for each record, and its order never shows"
+)]
 type Lanes<T> = std::collections::HashMap<u64, Lane<T>, BuildHasherDefault<AlreadyHashed>>;
 
 #[derive(Default)]
@@ -60,7 +63,17 @@ struct Lane<T> {
 impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
     pub(super) fn new() -> Self {
         let (polls, lanes, reopened) = Default::default();
-        Self { polls, lanes, reopened, arrived: 0, admitted: 0, next_place: 0, started: 0, batches: 0, is_cut: false }
+        Self {
+            polls,
+            lanes,
+            reopened,
+            arrived: 0,
+            admitted: 0,
+            next_place: 0,
+            started: 0,
+            batches: 0,
+            is_cut: false,
+        }
     }
 
     /// Gives the poll back if the backlog has been cut.
@@ -83,15 +96,26 @@ impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
     }
 
     /// Starts up to `most` records, in order. One batch may hold several of a lane, since it runs as a whole.
-    pub(super) fn take(&mut self, most: usize, lane_of: impl Fn(&T) -> Option<u64>, batch: &mut Vec<Job<T>>) {
+    pub(super) fn take(
+        &mut self,
+        most: usize,
+        lane_of: impl Fn(&T) -> Option<u64>,
+        batch: &mut Vec<Job<T>>,
+    ) {
         self.batches += 1;
         while batch.len() < most
             && let Some(Reverse((_, id))) = self.reopened.pop()
             && let Some(lane) = self.lanes.get_mut(&id)
         {
             lane.batch = self.batches;
-            batch.extend(lane.parked.pop_front().map(|job| Job { lane: Some(id), ..job }));
-            batch.extend(lane.parked.drain(..lane.parked.len().min(most - batch.len())));
+            batch.extend(lane.parked.pop_front().map(|job| Job {
+                lane: Some(id),
+                ..job
+            }));
+            batch.extend(
+                lane.parked
+                    .drain(..lane.parked.len().min(most - batch.len())),
+            );
         }
         batch.sort_unstable_by_key(|job| job.place);
         while batch.len() < most
@@ -102,22 +126,36 @@ impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
                 Some(Entry::Occupied(own)) if own.get().batch == self.batches => batch.push(job),
                 Some(Entry::Occupied(busy)) => busy.into_mut().parked.push_back(job),
                 free => {
-                    free.map(|lane| lane.or_insert(Lane { batch: self.batches, parked: VecDeque::new() }));
+                    free.map(|lane| {
+                        lane.or_insert(Lane {
+                            batch: self.batches,
+                            parked: VecDeque::new(),
+                        })
+                    });
                     batch.push(Job { lane: id, ..job });
                 }
             }
         }
-        self.started = self.started.max(batch.last().map_or(0, |newest| newest.place + 1));
+        self.started = self
+            .started
+            .max(batch.last().map_or(0, |newest| newest.place + 1));
     }
 
     fn next_admitted(&mut self) -> Option<Job<T>> {
-        let oldest = self.polls.front_mut().filter(|_| self.next_place < self.admitted)?;
+        let oldest = self
+            .polls
+            .front_mut()
+            .filter(|_| self.next_place < self.admitted)?;
         let item = oldest.next()?;
         if oldest.len() == 0 {
             self.polls.pop_front();
         }
         self.next_place += 1;
-        Some(Job { place: self.next_place - 1, lane: None, item })
+        Some(Job {
+            place: self.next_place - 1,
+            lane: None,
+            item,
+        })
     }
 
     /// Lets the next record of the lane start.
@@ -140,7 +178,10 @@ impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
     pub(super) fn cut(&mut self, end: u64) -> Vec<T> {
         (self.is_cut, self.arrived, self.admitted) = (true, self.next_place, self.next_place);
         self.reopened.retain(|&Reverse((place, _))| place < end);
-        let late = |lane: &mut Lane<T>| lane.parked.split_off(lane.parked.partition_point(|job| job.place < end));
+        let late = |lane: &mut Lane<T>| {
+            lane.parked
+                .split_off(lane.parked.partition_point(|job| job.place < end))
+        };
         let parked = self.lanes.values_mut().flat_map(late).map(|job| job.item);
         parked.chain(self.polls.drain(..).flatten()).collect()
     }
@@ -156,7 +197,10 @@ impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
 
     /// In no order.
     pub(super) fn parked(&self) -> impl Iterator<Item = &T> {
-        self.lanes.values().flat_map(|lane| &lane.parked).map(|job| &job.item)
+        self.lanes
+            .values()
+            .flat_map(|lane| &lane.parked)
+            .map(|job| &job.item)
     }
 
     pub(super) fn polls(&self) -> impl Iterator<Item = &P> {
@@ -185,7 +229,16 @@ mod tests {
     fn take(backlog: &mut Backlog, most: usize) -> Vec<Job<usize>> {
         let mut batch = Vec::new();
         backlog.take(most, |&(_, lane)| lane, &mut batch);
-        batch.into_iter().map(|Job { place, lane, item: (item, _) }| Job { place, lane, item }).collect()
+        batch
+            .into_iter()
+            .map(
+                |Job {
+                     place,
+                     lane,
+                     item: (item, _),
+                 }| Job { place, lane, item },
+            )
+            .collect()
     }
 
     fn items(batch: &[Job<usize>]) -> Vec<usize> {

@@ -13,7 +13,10 @@ use crate::{
     types::{Backoff, GroupMetadata, OffsetAndMetadata, TopicPartition},
 };
 
-const BACKOFF: Backoff = Backoff { first: Duration::from_millis(50), ceiling: Duration::from_secs(2) };
+const BACKOFF: Backoff = Backoff {
+    first: Duration::from_millis(50),
+    ceiling: Duration::from_secs(2),
+};
 
 /// A poll does not return for markers and aborted records, so it ends this often to let the offsets pass them.
 const POLL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -77,9 +80,18 @@ impl Output {
 impl ExactlyOnce {
     /// A member of `group` that reads `topics`. `config` serves the consumer and the producer; the consumer reads only
     /// committed records and commits only through transactions, whatever it says.
-    pub fn new(config: &Config, group: impl Into<String>, topics: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn new(
+        config: &Config,
+        group: impl Into<String>,
+        topics: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
         let topics = topics.into_iter().map(Into::into).collect();
-        Self { config: config.clone(), group: group.into(), topics, retries: DEFAULT_RETRIES }
+        Self {
+            config: config.clone(),
+            group: group.into(),
+            topics,
+            retries: DEFAULT_RETRIES,
+        }
     }
 
     /// Sets `transactional.id`, which is required. Each instance needs its own. One that keeps its id through a restart
@@ -139,7 +151,12 @@ impl ExactlyOnce {
             .connect()
             .await?;
         consumer.subscribe(self.topics)?;
-        Ok(Clients { consumer, producer, retries: self.retries, runtime: Runtime::from_config(&self.config)? })
+        Ok(Clients {
+            consumer,
+            producer,
+            retries: self.retries,
+            runtime: Runtime::from_config(&self.config)?,
+        })
     }
 }
 
@@ -185,9 +202,10 @@ impl Clients {
                 continue;
             };
             if *aborts == retries {
-                return Err(
-                    cause.context(format_args!("giving up after {} aborted transactions", u64::from(*aborts) + 1))
-                );
+                return Err(cause.context(format_args!(
+                    "giving up after {} aborted transactions",
+                    u64::from(*aborts) + 1
+                )));
             }
             tracing::warn!(cause = %format_args!("{cause:#}"), "the transaction was aborted, and its input will be read again");
             self.rewind(&records)?;
@@ -204,8 +222,17 @@ impl Clients {
         handler: &mut impl AsyncFnMut(&Records, &Output) -> Result<(), BoxError>,
     ) -> Result<Result<()>> {
         let read_as = self.consumer.group_metadata();
-        let output = Output(self.until_known(|| self.producer.begin_transaction()).await?);
-        let handled = async { if records.is_empty() { Ok(()) } else { handler(records, &output).await } };
+        let output = Output(
+            self.until_known(|| self.producer.begin_transaction())
+                .await?,
+        );
+        let handled = async {
+            if records.is_empty() {
+                Ok(())
+            } else {
+                handler(records, &output).await
+            }
+        };
         let filled = match AssertUnwindSafe(handled).catch_unwind().await {
             Ok(Ok(())) => self.add_offsets(&output.0, offsets, read_as).await,
             Ok(Err(cause)) => Err(Error::from_application("the handler", cause)),
@@ -235,7 +262,8 @@ impl Clients {
     ) -> Result<()> {
         match (read_as, self.consumer.group_metadata()) {
             (Some(then), Some(now))
-                if then.member_id() == now.member_id() && (1..=now.generation()).contains(&then.generation()) =>
+                if then.member_id() == now.member_id()
+                    && (1..=now.generation()).contains(&then.generation()) =>
             {
                 // The producer would retry an offset of a deleted topic for `max.block.ms`, while the others wait.
                 tokio::select! {
@@ -244,7 +272,10 @@ impl Clients {
                     sent = transaction.send_offsets(offsets.clone(), &now) => sent,
                 }
             }
-            _ => Err(Error::new(ErrorKind::NotAssigned, "the member dropped out of its group during the transaction")),
+            _ => Err(Error::new(
+                ErrorKind::NotAssigned,
+                "the member dropped out of its group during the transaction",
+            )),
         }
     }
 
@@ -252,19 +283,27 @@ impl Clients {
     fn rewind(&mut self, records: &Records) -> Result<()> {
         let (mut firsts, read_under) = (BTreeMap::new(), records.next_offsets());
         for record in records {
-            firsts.entry(record.topic_partition()).or_insert(record.offset());
+            firsts
+                .entry(record.topic_partition())
+                .or_insert(record.offset());
         }
         for (partition, offset) in firsts {
-            self.consumer.seek_back(partition, offset, &read_under[partition])?;
+            self.consumer
+                .seek_back(partition, offset, &read_under[partition])?;
         }
         Ok(())
     }
 
     /// Repeats a step whose outcome is unknown. It must not be taken for a failure, since it may have succeeded.
-    async fn until_known<T, F: Future<Output = Result<T>>>(&self, step: impl Fn() -> F) -> Result<T> {
+    async fn until_known<T, F: Future<Output = Result<T>>>(
+        &self,
+        step: impl Fn() -> F,
+    ) -> Result<T> {
         for earlier in 0..self.retries {
             match step().await {
-                Err(error) if error.recovery() == Recovery::Retry => tracing::warn!(%error, "trying again"),
+                Err(error) if error.recovery() == Recovery::Retry => {
+                    tracing::warn!(%error, "trying again")
+                }
                 outcome => return outcome,
             }
             self.back_off(earlier).await;

@@ -72,7 +72,11 @@ impl HealthProbe {
     pub fn health(&self) -> Health {
         let (vitals, stopping) = (&self.0, self.0.stopping.load(Relaxed));
         let mut health = Health {
-            state: if stopping { MemberState::Closed } else { MemberState::NotJoined },
+            state: if stopping {
+                MemberState::Closed
+            } else {
+                MemberState::NotJoined
+            },
             in_service: vitals.in_group.load(Relaxed) && !stopping,
             running: 0,
             stalled: Vec::new(),
@@ -87,7 +91,9 @@ impl HealthProbe {
             health.stalled = vitals.pool().map(|pool| pool.running()).unwrap_or_default();
             health.running = health.stalled.len();
             health.stalled.retain(|record| record.time >= *stall_after);
-            health.stalled.sort_by_key(|record| std::cmp::Reverse(record.time));
+            health
+                .stalled
+                .sort_by_key(|record| std::cmp::Reverse(record.time));
         }
         health
     }
@@ -159,17 +165,35 @@ impl fmt::Display for Health {
         write!(
             f,
             "{}: {:?}, {} running",
-            if self.is_ready() { "ready" } else { "not ready" },
+            if self.is_ready() {
+                "ready"
+            } else {
+                "not ready"
+            },
             self.state,
             self.running
         )?;
         if let Some(stall) = self.consumer_stalls.first() {
             // A diagnosis of the network follows on further lines.
-            write!(f, ", {}", stall.to_string().lines().next().unwrap_or_default())?;
+            write!(
+                f,
+                ", {}",
+                stall.to_string().lines().next().unwrap_or_default()
+            )?;
         }
-        self.stalled.first().map_or(Ok(()), |StalledRecord { partition, offset, time }| {
-            write!(f, ", stalled on offset {offset} of {partition} for {time:.0?}")
-        })
+        self.stalled.first().map_or(
+            Ok(()),
+            |StalledRecord {
+                 partition,
+                 offset,
+                 time,
+             }| {
+                write!(
+                    f,
+                    ", stalled on offset {offset} of {partition} for {time:.0?}"
+                )
+            },
+        )
     }
 }
 

@@ -83,16 +83,28 @@ pub enum OnFailure {
 
 impl Processor {
     /// A member of `group` that reads `topics`, with the consumer settings in `config`.
-    pub fn new(config: &Config, group: impl Into<String>, topics: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn new(
+        config: &Config,
+        group: impl Into<String>,
+        topics: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
         Self {
             config: config.clone(),
             group: group.into(),
             topics: topics.into_iter().map(Into::into).collect(),
-            shape: Shape { concurrency: 64, order: Order::Partition, batch_records: 1, batch_wait: Duration::ZERO },
+            shape: Shape {
+                concurrency: 64,
+                order: Order::Partition,
+                batch_records: 1,
+                batch_wait: Duration::ZERO,
+            },
             policy: Policy {
                 retries: 3,
                 retry_if: Box::new(|_| true),
-                backoff: Backoff { first: Duration::from_millis(100), ceiling: Duration::from_secs(10) },
+                backoff: Backoff {
+                    first: Duration::from_millis(100),
+                    ceiling: Duration::from_secs(10),
+                },
                 time_limit: None,
                 on_failure: OnFailure::Stop,
             },
@@ -121,7 +133,10 @@ impl Processor {
     }
 
     /// Retries only the handler's errors for which `worth_it` holds. Panics and timeouts are always retried.
-    pub fn retry_if(mut self, worth_it: impl Fn(&BoxError) -> bool + Send + Sync + 'static) -> Self {
+    pub fn retry_if(
+        mut self,
+        worth_it: impl Fn(&BoxError) -> bool + Send + Sync + 'static,
+    ) -> Self {
         self.policy.retry_if = Box::new(worth_it);
         self
     }
@@ -147,20 +162,26 @@ impl Processor {
     /// `ack.max.unfinished.records`: the most records in hand, counted in each partition from the first unfinished
     /// one. It bounds what repeats after a crash. The default is 10,000, or more if that would not keep every call busy.
     pub fn max_unfinished_records(mut self, records: usize) -> Self {
-        self.config = self.config.set(keys::ACK_MAX_UNFINISHED_RECORDS.name(), records);
+        self.config = self
+            .config
+            .set(keys::ACK_MAX_UNFINISHED_RECORDS.name(), records);
         self
     }
 
     /// `ack.max.unfinished.bytes`: the same cap in bytes. The default is 64 MiB.
     pub fn max_unfinished_bytes(mut self, bytes: usize) -> Self {
-        self.config = self.config.set(keys::ACK_MAX_UNFINISHED_BYTES.name(), bytes);
+        self.config = self
+            .config
+            .set(keys::ACK_MAX_UNFINISHED_BYTES.name(), bytes);
         self
     }
 
     /// `ack.drain.timeout.ms`: how long a handover or a shutdown waits for started work before it cancels it. The
     /// default is 30 s.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
-        self.config = self.config.set(keys::ACK_DRAIN_TIMEOUT_MS.name(), timeout.as_millis());
+        self.config = self
+            .config
+            .set(keys::ACK_DRAIN_TIMEOUT_MS.name(), timeout.as_millis());
         self
     }
 
@@ -198,7 +219,11 @@ impl Processor {
         H: Fn(OwnedRecord) -> F + Send + Sync + 'static,
         F: Future<Output = Result<(), BoxError>> + Send,
     {
-        self.run_with(move |records: &[OwnedRecord]| handler(records[0].clone()), shutdown).await
+        self.run_with(
+            move |records: &[OwnedRecord]| handler(records[0].clone()),
+            shutdown,
+        )
+        .await
     }
 
     /// Like [`run`](Self::run), for bulk writes: `handler` gets up to `max_records` records of one partition, in order.
@@ -217,13 +242,20 @@ impl Processor {
         F: Future<Output = Result<(), BoxError>> + Send,
     {
         (self.shape.batch_records, self.shape.batch_wait) = (max_records, max_wait);
-        self.run_with(move |records: &[OwnedRecord]| handler(records.to_vec()), shutdown).await
+        self.run_with(
+            move |records: &[OwnedRecord]| handler(records.to_vec()),
+            shutdown,
+        )
+        .await
     }
 }
 
 impl fmt::Debug for Processor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Processor").field("group", &self.group).field("topics", &self.topics).finish_non_exhaustive()
+        f.debug_struct("Processor")
+            .field("group", &self.group)
+            .field("topics", &self.topics)
+            .finish_non_exhaustive()
     }
 }
 

@@ -14,7 +14,9 @@ pub(super) struct Pace {
 
 impl Default for Pace {
     fn default() -> Self {
-        Self { average_nanos: 2 * QUICK_NANOS }
+        Self {
+            average_nanos: 2 * QUICK_NANOS,
+        }
     }
 }
 

@@ -95,10 +95,19 @@ struct Worker {
 impl Pool {
     pub(super) fn new(shape: Shape, runtime: Runtime, work: impl Work) -> Arc<Self> {
         let work = Arc::new(work);
-        let spawn_worker = Box::new(move |pool: Arc<Self>, id| runtime.spawn(pool.work(id, work.clone())));
+        let spawn_worker =
+            Box::new(move |pool: Arc<Self>, id| runtime.spawn(pool.work(id, work.clone())));
         let (key_hasher, state) = Default::default();
         let [failed, sprint_began, sprint_ended] = Default::default();
-        Arc::new(Self { shape, key_hasher, spawn_worker, state, failed, sprint_began, sprint_ended })
+        Arc::new(Self {
+            shape,
+            key_hasher,
+            spawn_worker,
+            state,
+            failed,
+            sprint_began,
+            sprint_ended,
+        })
     }
 
     /// Takes in one poll's records, and gives the time at which to call again even if there are none.
@@ -106,12 +115,19 @@ impl Pool {
         let parts = records.into_partitions();
         let (now, state) = (runtime::now(), &mut *lock(&self.state));
         for (name, records) in parts {
-            let partition = state.partitions.entry(name.clone()).or_insert_with(Partition::new);
+            let partition = state
+                .partitions
+                .entry(name.clone())
+                .or_insert_with(Partition::new);
             partition.gather(records, &self.shape);
             partition.queue_up(&name, &mut state.turns);
         }
         let mut next_call = None;
-        for (name, partition) in state.partitions.iter_mut().filter(|_| self.shape.batch_records > 1) {
+        for (name, partition) in state
+            .partitions
+            .iter_mut()
+            .filter(|_| self.shape.batch_records > 1)
+        {
             if partition.gather_until.is_some_and(|until| until <= now) {
                 partition.admit(partition.backlog.gathered());
                 partition.queue_up(name, &mut state.turns);
@@ -138,7 +154,9 @@ impl Pool {
             }
             runtime::sleep(SPRINT_CHECK).await;
             let state = &mut *lock(&self.state);
-            let running = state.sprinter.and_then(|id| state.workers.get(&id)?.running.as_ref());
+            let running = state
+                .sprinter
+                .and_then(|id| state.workers.get(&id)?.running.as_ref());
             if running.is_some_and(|&(_, since)| since + SPRINT_CHECK <= runtime::now()) {
                 state.pace.add(SPRINT_CHECK);
                 self.end_sprint(state, |_| true);
@@ -151,27 +169,44 @@ impl Pool {
         let state = &mut *lock(&self.state);
         for partition in state.partitions.values_mut() {
             let backlog = &partition.backlog;
-            if backlog.polls().any(AckedRecords::is_draining) || backlog.parked().any(|(_, ack)| ack.is_draining()) {
+            if backlog.polls().any(AckedRecords::is_draining)
+                || backlog.parked().any(|(_, ack)| ack.is_draining())
+            {
                 partition.cut(Backlog::cut_unstarted);
             }
         }
         let partitions = &state.partitions;
-        state.turns.make_contiguous().sort_by_key(|name| partitions.get(name).is_some_and(|p| !p.backlog.is_cut()));
+        state
+            .turns
+            .make_contiguous()
+            .sort_by_key(|name| partitions.get(name).is_some_and(|p| !p.backlog.is_cut()));
     }
 
     /// Hands back all records of the partitions that are `gone`, and gives the aborted tasks that were running some.
-    pub(super) fn cancel(self: &Arc<Self>, gone: impl Fn(&TopicPartition) -> bool) -> Vec<JoinHandle<()>> {
+    pub(super) fn cancel(
+        self: &Arc<Self>,
+        gone: impl Fn(&TopicPartition) -> bool,
+    ) -> Vec<JoinHandle<()>> {
         let state = &mut *lock(&self.state);
-        state.partitions.iter_mut().filter(|(name, _)| gone(name)).for_each(|(_, p)| p.cut(|backlog| backlog.cut(0)));
+        state
+            .partitions
+            .iter_mut()
+            .filter(|(name, _)| gone(name))
+            .for_each(|(_, p)| p.cut(|backlog| backlog.cut(0)));
         state.partitions.retain(|name, _| !gone(name));
         state.turns.retain(|name| !gone(name));
-        let busy = state.workers.iter().filter(|(_, worker)| worker.running.as_ref().is_some_and(|run| gone(&run.0)));
+        let busy = state
+            .workers
+            .iter()
+            .filter(|(_, worker)| worker.running.as_ref().is_some_and(|run| gone(&run.0)));
         let ids = Vec::from_iter(busy.map(|(&id, _)| id));
-        let tasks = Vec::from_iter(ids.iter().filter_map(|id| state.workers.remove(id)).map(|worker| {
-            worker.task.abort();
-            worker.acks.into_iter().for_each(|job| job.item.release());
-            worker.task
-        }));
+        let tasks = Vec::from_iter(ids.iter().filter_map(|id| state.workers.remove(id)).map(
+            |worker| {
+                worker.task.abort();
+                worker.acks.into_iter().for_each(|job| job.item.release());
+                worker.task
+            },
+        ));
         self.end_sprint(state, |id| ids.contains(&id));
         self.hire(state);
         tasks
@@ -190,7 +225,11 @@ impl Pool {
         let (now, state) = (runtime::now(), lock(&self.state));
         let stalled = |worker: &Worker| {
             let (partition, since) = worker.running.clone()?;
-            Some(StalledRecord { partition, offset: worker.acks.first()?.item.offset()?, time: now - since })
+            Some(StalledRecord {
+                partition,
+                offset: worker.acks.first()?.item.offset()?,
+                time: now - since,
+            })
         };
         state.workers.values().filter_map(stalled).collect()
     }
@@ -215,7 +254,14 @@ impl Pool {
         if wanted && state.workers.len() < self.shape.concurrency {
             (state.hiring, state.hired) = (true, state.hired + 1);
             let task = (self.spawn_worker)(self.clone(), state.hired);
-            state.workers.insert(state.hired, Worker { task, running: None, acks: Vec::new() });
+            state.workers.insert(
+                state.hired,
+                Worker {
+                    task,
+                    running: None,
+                    acks: Vec::new(),
+                },
+            );
         }
     }
 
@@ -227,7 +273,8 @@ impl Pool {
     }
 
     async fn work(self: Arc<Self>, id: u64, work: Arc<impl Work>) {
-        let (mut records, mut now, mut outcome, mut calls) = (Vec::new(), runtime::now(), None, 0_u64);
+        let (mut records, mut now, mut outcome, mut calls) =
+            (Vec::new(), runtime::now(), None, 0_u64);
         while let Some(sprints) = self.exchange(id, outcome, now, &mut records) {
             calls += 1;
             let mut started = (!sprints || calls.is_multiple_of(SPRINT_STRIDE)).then(runtime::now);
@@ -283,13 +330,28 @@ impl Pool {
         let is_quick = state.pace.is_quick();
         let is_spare = is_quick && state.sprinter.is_some_and(|sprinter| sprinter != id);
         while !is_spare && let Some(name) = state.turns.pop_front() {
-            let Some(partition) = state.partitions.get_mut(&name) else { continue };
+            let Some(partition) = state.partitions.get_mut(&name) else {
+                continue;
+            };
             partition.has_turn = false;
-            partition.backlog.take(self.shape.batch_records, |(record, _)| self.lane_of(record), &mut state.taken);
+            partition.backlog.take(
+                self.shape.batch_records,
+                |(record, _)| self.lane_of(record),
+                &mut state.taken,
+            );
             partition.queue_up(&name, &mut state.turns);
-            for Job { place, lane, item: (record, ack) } in state.taken.drain(..) {
+            for Job {
+                place,
+                lane,
+                item: (record, ack),
+            } in state.taken.drain(..)
+            {
                 records.push(record);
-                worker.acks.push(Job { place, lane, item: ack });
+                worker.acks.push(Job {
+                    place,
+                    lane,
+                    item: ack,
+                });
             }
             if !records.is_empty() {
                 worker.running = Some((name, now));
@@ -310,18 +372,27 @@ impl Pool {
 
 impl Partition {
     fn new() -> Self {
-        Self { backlog: Backlog::new(), gather_until: None, has_turn: false }
+        Self {
+            backlog: Backlog::new(),
+            gather_until: None,
+            has_turn: false,
+        }
     }
 
     fn gather(&mut self, records: AckedRecords, shape: &Shape) {
-        self.backlog.push(records).into_iter().flatten().for_each(|(_, ack)| ack.release());
+        self.backlog
+            .push(records)
+            .into_iter()
+            .flatten()
+            .for_each(|(_, ack)| ack.release());
         // What is left over after whole batches came with this poll, so its wait starts now.
         let whole = self.backlog.gathered() / shape.batch_records * shape.batch_records;
         if whole > 0 {
             self.admit(whole);
         }
         if self.backlog.gathered() > 0 {
-            self.gather_until.get_or_insert_with(|| runtime::deadline_after(shape.batch_wait));
+            self.gather_until
+                .get_or_insert_with(|| runtime::deadline_after(shape.batch_wait));
         }
     }
 
@@ -334,7 +405,11 @@ impl Partition {
         if !self.has_turn && self.backlog.may_have_ready() {
             self.has_turn = true;
             // A drain has a deadline, and the group is waiting for it.
-            if self.backlog.is_cut() { turns.push_front(name.clone()) } else { turns.push_back(name.clone()) }
+            if self.backlog.is_cut() {
+                turns.push_front(name.clone())
+            } else {
+                turns.push_back(name.clone())
+            }
         }
     }
 
@@ -356,6 +431,8 @@ impl Partition {
 
     fn cut(&mut self, cut: impl FnOnce(&mut Backlog<AckedRecords>) -> Vec<Item>) {
         self.gather_until = None;
-        cut(&mut self.backlog).into_iter().for_each(|(_, ack)| ack.release());
+        cut(&mut self.backlog)
+            .into_iter()
+            .for_each(|(_, ack)| ack.release());
     }
 }

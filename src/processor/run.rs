@@ -12,7 +12,9 @@ use futures_util::future::join_all;
 use super::{OnFailure, Processor, attempts::Attempts, health::Vitals, pool::Pool};
 use crate::{
     config::{Config, Settings, keys},
-    consumer::{Consumer, ConsumerBuilder, ConsumerEvent, Events, OwnedRecord, Rebalance, RebalanceListener},
+    consumer::{
+        Consumer, ConsumerBuilder, ConsumerEvent, Events, OwnedRecord, Rebalance, RebalanceListener,
+    },
     error::{BoxError, Error, ErrorKind, Result},
     producer::Producer,
     runtime::{self, AbortOnDrop, Runtime},
@@ -47,48 +49,95 @@ impl Processor {
         F: Future<Output = Result<(), BoxError>> + Send,
     {
         let builder = self.consumer_builder()?;
-        let Self { config, group, policy, probe, .. } = self;
+        let Self {
+            config,
+            group,
+            policy,
+            probe,
+            ..
+        } = self;
         let producer = match &policy.on_failure {
             OnFailure::DeadLetter(topic) => Some(dead_letter_producer(&config, topic).await?),
             _ => None,
         };
         let (runtime, vitals) = (Runtime::from_config(&config)?, probe.0);
-        let attempts = Attempts { handler, policy, group, producer, vitals: vitals.clone(), runtime: runtime.clone() };
+        let attempts = Attempts {
+            handler,
+            policy,
+            group,
+            producer,
+            vitals: vitals.clone(),
+            runtime: runtime.clone(),
+        };
         let pool = Pool::new(self.shape, runtime.clone(), attempts);
         let _sprint_watch = AbortOnDrop(runtime.spawn(pool.clone().watch_sprints()));
-        let mut consumer = builder.listener(Listener(Arc::downgrade(&vitals))).connect().await?;
-        let observer = Observer { events: consumer.events(), pool: pool.clone(), on_event: self.on_event };
+        let mut consumer = builder
+            .listener(Listener(Arc::downgrade(&vitals)))
+            .connect()
+            .await?;
+        let observer = Observer {
+            events: consumer.events(),
+            pool: pool.clone(),
+            on_event: self.on_event,
+        };
         consumer.subscribe(self.topics)?;
-        vitals.started.get_or_init(|| (consumer.handle(), Arc::downgrade(&pool), self.stall_after));
-        Ok(Running { consumer, pool, observer, vitals, _sprint_watch })
+        vitals
+            .started
+            .get_or_init(|| (consumer.handle(), Arc::downgrade(&pool), self.stall_after));
+        Ok(Running {
+            consumer,
+            pool,
+            observer,
+            vitals,
+            _sprint_watch,
+        })
     }
 
     fn consumer_builder(&self) -> Result<ConsumerBuilder> {
-        let busy = self.shape.concurrency.saturating_mul(self.shape.batch_records);
+        let busy = self
+            .shape
+            .concurrency
+            .saturating_mul(self.shape.batch_records);
         if busy == 0 {
-            return Err(Error::new(ErrorKind::Config, "a processor's concurrency and batch size must be at least 1"));
+            return Err(Error::new(
+                ErrorKind::Config,
+                "a processor's concurrency and batch size must be at least 1",
+            ));
         }
         let settings = Settings::check(&self.config, Role::Consumer)?;
-        let drain = settings.get(keys::ACK_DRAIN_TIMEOUT_MS) + settings.get(keys::HEARTBEAT_INTERVAL_MS);
-        let rebalance_timeout = settings.get(keys::REBALANCE_TIMEOUT_MS).max(drain + REBALANCE_MARGIN);
+        let drain =
+            settings.get(keys::ACK_DRAIN_TIMEOUT_MS) + settings.get(keys::HEARTBEAT_INTERVAL_MS);
+        let rebalance_timeout = settings
+            .get(keys::REBALANCE_TIMEOUT_MS)
+            .max(drain + REBALANCE_MARGIN);
         let mut cap = settings.get(keys::ACK_MAX_UNFINISHED_RECORDS);
         if !settings.is_set(keys::ACK_MAX_UNFINISHED_RECORDS) {
             cap = cap.max(busy.saturating_mul(2)).min(i32::MAX as usize);
         }
-        let mut builder = Consumer::builder(&self.config).group(&self.group).manual_acks().commit_starts();
+        let mut builder = Consumer::builder(&self.config)
+            .group(&self.group)
+            .manual_acks()
+            .commit_starts();
         // The cap bounds the work in hand, and smaller polls would only wake the workers more often.
         if !settings.is_set(keys::MAX_POLL_RECORDS) {
             builder = builder.max_poll_records(cap);
         }
-        Ok(builder.max_unfinished_records(cap).rebalance_timeout(rebalance_timeout))
+        Ok(builder
+            .max_unfinished_records(cap)
+            .rebalance_timeout(rebalance_timeout))
     }
 }
 
 /// Looks the topic up now, so that a wrong name shows at the start and not at the first failure.
 async fn dead_letter_producer(config: &Config, topic: &str) -> Result<Producer> {
-    let builder = Producer::builder(config).set(keys::TRANSACTIONAL_ID.name(), "").set(keys::ACKS.name(), "all");
+    let builder = Producer::builder(config)
+        .set(keys::TRANSACTIONAL_ID.name(), "")
+        .set(keys::ACKS.name(), "all");
     let producer = builder.connect().await?;
-    producer.partitions_for(topic).await.map_err(|error| error.context("the dead-letter topic cannot be used"))?;
+    producer
+        .partitions_for(topic)
+        .await
+        .map_err(|error| error.context("the dead-letter topic cannot be used"))?;
     Ok(producer)
 }
 
@@ -125,7 +174,9 @@ impl Running {
             let poll = async {
                 // At the cap each ack frees one place, and a poll for each would cost more than a quick handler.
                 self.pool.sprint_end().await;
-                self.consumer.poll(batch_due.map_or(Duration::MAX, |due| due - runtime::now())).await
+                self.consumer
+                    .poll(batch_due.map_or(Duration::MAX, |due| due - runtime::now()))
+                    .await
             };
             tokio::select! {
                 biased;
@@ -159,16 +210,25 @@ struct Listener(Weak<Vitals>);
 
 impl Listener {
     fn set_in_group(&self, in_group: bool) {
-        self.0.upgrade().inspect(|vitals| vitals.in_group.store(in_group, Relaxed));
+        self.0
+            .upgrade()
+            .inspect(|vitals| vitals.in_group.store(in_group, Relaxed));
     }
 
     /// By now any drain is over, so whatever still runs has missed the deadline.
     async fn cancel(&self, partitions: &[TopicPartition]) -> Result<(), BoxError> {
         let gone = BTreeSet::from_iter(partitions);
         let pool = self.0.upgrade().and_then(|vitals| vitals.pool());
-        let tasks = pool.map(|pool| pool.cancel(|name| gone.contains(name))).unwrap_or_default();
-        if runtime::timeout_at(runtime::deadline_after(CANCEL_WAIT), join_all(tasks)).await.is_none() {
-            tracing::error!("a cancelled handler blocks its thread, and may overlap with its partition's next owner");
+        let tasks = pool
+            .map(|pool| pool.cancel(|name| gone.contains(name)))
+            .unwrap_or_default();
+        if runtime::timeout_at(runtime::deadline_after(CANCEL_WAIT), join_all(tasks))
+            .await
+            .is_none()
+        {
+            tracing::error!(
+                "a cancelled handler blocks its thread, and may overlap with its partition's next owner"
+            );
         }
         Ok(())
     }

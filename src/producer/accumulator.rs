@@ -59,7 +59,10 @@ pub(super) struct RecordAccumulator {
 }
 
 /// What the sender has yet to hear of, in order.
-#[allow(clippy::large_enum_variant, reason = "a box would cost an allocation for each batch")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a box would cost an allocation for each batch"
+)]
 pub(super) enum News {
     Opened(Opened),
     Sealed(Batch),
@@ -132,7 +135,10 @@ impl RecordAccumulator {
             woken_topics: Vec::new(),
             pool: BufferPool::new(IDLE_BUFFERS.min(options.buffer_memory)),
             budget: Budget::new(options.buffer_memory),
-            batch_limit: options.batch_size.min(options.max_request_size).min(affordable),
+            batch_limit: options
+                .batch_size
+                .min(options.max_request_size)
+                .min(affordable),
             linger: options.linger,
             adaptive: options.adaptive_partitioning,
             availability_timeout: options.availability_timeout,
@@ -149,11 +155,18 @@ impl RecordAccumulator {
 
     /// The path of nearly every record: its partition has an open batch with room.
     #[inline]
-    pub(super) fn append_to_open(&mut self, topic: &str, target: Target, record: &RecordParts<'_>) -> Option<Delivery> {
+    pub(super) fn append_to_open(
+        &mut self,
+        topic: &str,
+        target: Target,
+        record: &RecordParts<'_>,
+    ) -> Option<Delivery> {
         let topic = self.topics.get_mut(topic)?;
         let open = self.partitions[topic.slot(target)?].open.as_mut()?;
         let index = open.builder.try_append(record)?;
-        topic.turn = topic.turn.wrapping_add(usize::from(matches!(target, Target::RoundRobin)));
+        topic.turn = topic
+            .turn
+            .wrapping_add(usize::from(matches!(target, Target::RoundRobin)));
         Some(open.promise.delivery(index, record.timestamp))
     }
 
@@ -174,7 +187,11 @@ impl RecordAccumulator {
             }
             let partition = &mut self.partitions[slot];
             let is_stalled = partition.is_stalled(self.linger, now);
-            let applicant = Applicant { held: partition.held, is_stalled, is_first_in_line: first_in_line };
+            let applicant = Applicant {
+                held: partition.held,
+                is_stalled,
+                is_first_in_line: first_in_line,
+            };
             let Some(open) = &mut partition.open else {
                 self.open(slot, record.size_alone(), (now, origin), applicant)?;
                 continue;
@@ -185,7 +202,10 @@ impl RecordAccumulator {
                 continue;
             }
             let capacity = needed.next_power_of_two().min(self.batch_limit);
-            if !self.budget.take(capacity - open.builder.capacity(), applicant) {
+            if !self
+                .budget
+                .take(capacity - open.builder.capacity(), applicant)
+            {
                 return Err(lack_of_room(applicant));
             }
             open.builder.set_capacity(capacity);
@@ -193,24 +213,43 @@ impl RecordAccumulator {
     }
 
     fn choose(&mut self, name: &str, target: Target, now: Instant) -> Result<Slot, Lack> {
-        let topic = self.topics.get_mut(name).filter(|topic| !topic.layout.is_empty()).ok_or(Lack::Metadata)?;
+        let topic = self
+            .topics
+            .get_mut(name)
+            .filter(|topic| !topic.layout.is_empty())
+            .ok_or(Lack::Metadata)?;
         topic.used_lately = true;
         if mem::take(&mut topic.is_idle) {
             self.woken_topics.push(name.into());
         }
         let is_tight = self.budget.needs_reserve(self.batch_limit + BATCH_OVERHEAD);
-        let may_get_no_room = |slot: &Slot| is_tight && self.partitions[*slot].is_stalled(self.linger, now);
+        let may_get_no_room =
+            |slot: &Slot| is_tight && self.partitions[*slot].is_stalled(self.linger, now);
         topic.sticky.take_if(|slot| may_get_no_room(slot));
         if matches!(target, Target::Sticky) && topic.sticky.is_none() {
             // A partition's chance falls with its backlog, so that a slow broker gets less.
-            let backlog = |slot: &Slot| if self.adaptive { self.partitions[*slot].backlog } else { 0 };
+            let backlog = |slot: &Slot| {
+                if self.adaptive {
+                    self.partitions[*slot].backlog
+                } else {
+                    0
+                }
+            };
             let stalled = |slot: &Slot| {
-                let since_and_limit = self.partitions[*slot].stalled_since.zip(self.availability_timeout);
-                let is_unavailable = since_and_limit.is_some_and(|(since, limit)| now > since + limit + self.linger);
+                let since_and_limit = self.partitions[*slot]
+                    .stalled_since
+                    .zip(self.availability_timeout);
+                let is_unavailable =
+                    since_and_limit.is_some_and(|(since, limit)| now > since + limit + self.linger);
                 (self.adaptive && is_unavailable) || may_get_no_room(slot)
             };
             let first = self.rng.next_u64() as usize % topic.led.len();
-            let sample = || topic.led[first..].iter().chain(&topic.led[..first]).take(STICKY_SAMPLE);
+            let sample = || {
+                topic.led[first..]
+                    .iter()
+                    .chain(&topic.led[..first])
+                    .take(STICKY_SAMPLE)
+            };
             let all_stalled = sample().all(stalled);
             let candidates = || sample().filter(|slot| all_stalled || !stalled(slot));
             let longest = candidates().map(backlog).max().unwrap_or(0);
@@ -222,15 +261,31 @@ impl RecordAccumulator {
             });
             (topic.sticky, topic.sticky_bytes) = (drawn.copied(), 0);
         }
-        topic.slot(target).ok_or(Lack::Partition(topic.layout.len()))
+        topic
+            .slot(target)
+            .ok_or(Lack::Partition(topic.layout.len()))
     }
 
-    fn open(&mut self, slot: Slot, size: usize, when: (Instant, Origin), applicant: Applicant) -> Result<(), Lack> {
+    fn open(
+        &mut self,
+        slot: Slot,
+        size: usize,
+        when: (Instant, Origin),
+        applicant: Applicant,
+    ) -> Result<(), Lack> {
         let (partition, (now, origin)) = (&mut self.partitions[slot], when);
         // Few distinct capacities, so that buffers are recycled.
-        let ceiling = if size <= self.batch_limit { self.batch_limit } else { self.budget.limit - BATCH_OVERHEAD };
+        let ceiling = if size <= self.batch_limit {
+            self.batch_limit
+        } else {
+            self.budget.limit - BATCH_OVERHEAD
+        };
         let rounded = |size: usize| size.max(SMALLEST_BUFFER).next_power_of_two().min(ceiling);
-        let expected = if partition.has_timed_out { size } else { size.max(partition.usual_size) };
+        let expected = if partition.has_timed_out {
+            size
+        } else {
+            size.max(partition.usual_size)
+        };
         let capacity = [rounded(expected), rounded(size)]
             .into_iter()
             .find(|capacity| self.budget.take(capacity + BATCH_OVERHEAD, applicant))
@@ -241,16 +296,28 @@ impl RecordAccumulator {
         self.unsettled.insert(id, slot);
         partition.backlog += 1;
         partition.stalled_since.get_or_insert(now);
-        let about = Opened { slot, partition: partition.name.clone(), id, origin, linger_until };
+        let about = Opened {
+            slot,
+            partition: partition.name.clone(),
+            id,
+            origin,
+            linger_until,
+        };
         self.news.push(News::Opened(about.clone()));
         self.sender_needed |= self.sender_wakes_at.is_none_or(|at| at > linger_until);
         let builder = BatchBuilder::new(&self.pool, capacity);
-        partition.open = Some(OpenBatch { builder, promise: Promise::default(), about });
+        partition.open = Some(OpenBatch {
+            builder,
+            promise: Promise::default(),
+            about,
+        });
         Ok(())
     }
 
     fn after_append(&mut self, slot: Slot, origin: Origin, now: Instant) {
-        let Some(open) = &mut self.partitions[slot].open else { return };
+        let Some(open) = &mut self.partitions[slot].open else {
+            return;
+        };
         // A send that had to wait brings its earlier deadline along.
         self.sender_needed |= origin.started < now;
         if origin.started < open.about.origin.started {
@@ -264,7 +331,11 @@ impl RecordAccumulator {
 
     /// Seals the batch, if it is still open.
     pub(super) fn seal(&mut self, slot: Slot, id: BatchId) {
-        if self.partitions[slot].open.as_ref().is_some_and(|open| open.about.id == id) {
+        if self.partitions[slot]
+            .open
+            .as_ref()
+            .is_some_and(|open| open.about.id == id)
+        {
             let needed = self.sender_needed;
             self.seal_slot(slot, false);
             self.sender_needed = needed;
@@ -274,20 +345,37 @@ impl RecordAccumulator {
     /// Seals every open batch, and returns an id that all batches so far are below.
     pub(super) fn seal_all(&mut self) -> BatchId {
         let end = BatchId(self.next_batch, 0);
-        let newer = self.unsettled.range(mem::replace(&mut self.sealed_below, end)..);
-        Vec::from_iter(newer.map(|(_, &slot)| slot)).into_iter().for_each(|slot| self.seal_slot(slot, false));
+        let newer = self
+            .unsettled
+            .range(mem::replace(&mut self.sealed_below, end)..);
+        Vec::from_iter(newer.map(|(_, &slot)| slot))
+            .into_iter()
+            .for_each(|slot| self.seal_slot(slot, false));
         end
     }
 
     fn seal_slot(&mut self, slot: Slot, full: bool) {
         let partition = &mut self.partitions[slot];
-        let Some(OpenBatch { builder, promise, about }) = partition.open.take() else { return };
+        let Some(OpenBatch {
+            builder,
+            promise,
+            about,
+        }) = partition.open.take()
+        else {
+            return;
+        };
         let size = builder.size();
         partition.usual_size = size.max(partition.usual_size / 4 * 3).min(self.batch_limit);
-        if let Some(topic) = self.topics.get_mut(partition.name.topic()).filter(|topic| topic.sticky == Some(slot)) {
+        if let Some(topic) = self
+            .topics
+            .get_mut(partition.name.topic())
+            .filter(|topic| topic.sticky == Some(slot))
+        {
             // Counting bytes rather than batches keeps a slow broker, whose batches fill up, from getting more.
             topic.sticky_bytes += size;
-            topic.sticky.take_if(|_| full || topic.sticky_bytes >= self.batch_limit);
+            topic
+                .sticky
+                .take_if(|_| full || topic.sticky_bytes >= self.batch_limit);
         }
         let batch = Batch::new(about.id, slot, builder, promise, about.origin);
         partition.held += batch.memory;
@@ -297,7 +385,10 @@ impl RecordAccumulator {
     }
 
     pub(super) fn is_settled_below(&self, id: BatchId) -> bool {
-        self.unsettled.keys().next().is_none_or(|oldest| *oldest >= id)
+        self.unsettled
+            .keys()
+            .next()
+            .is_none_or(|oldest| *oldest >= id)
     }
 
     /// The partition of the oldest batch that has no outcome.
@@ -331,7 +422,9 @@ impl RecordAccumulator {
             News::Opened(opened) => Some(opened.linger_until),
             News::Sealed(_) => None,
         });
-        *self.sender_wakes_at.insert(lingers.fold(planned, Instant::min))
+        *self
+            .sender_wakes_at
+            .insert(lingers.fold(planned, Instant::min))
     }
 
     pub(super) fn record_outcomes(&mut self, ledger: &Ledger, now: Instant) {
@@ -349,7 +442,9 @@ impl RecordAccumulator {
             let partition = &mut self.partitions[batch.slot];
             partition.held = partition.held.saturating_sub(batch.memory);
             partition.backlog = partition.backlog.saturating_sub(1);
-            partition.has_timed_out = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Timeout);
+            partition.has_timed_out = outcome
+                .as_ref()
+                .is_err_and(|error| error.kind() == ErrorKind::Timeout);
             if partition.backlog == 0 {
                 partition.stalled_since = None;
             } else if outcome.is_ok() {
@@ -360,7 +455,10 @@ impl RecordAccumulator {
 
     /// The topic's partitions, if they are known.
     pub(super) fn layout(&self, topic: &str) -> Option<Arc<[PartitionInfo]>> {
-        self.topics.get(topic).map(|topic| topic.layout.clone()).filter(|layout| !layout.is_empty())
+        self.topics
+            .get(topic)
+            .map(|topic| topic.layout.clone())
+            .filter(|layout| !layout.is_empty())
     }
 
     /// Takes a topic into use, with its partitions as far as they are known.
@@ -373,8 +471,17 @@ impl RecordAccumulator {
 
     /// Brings the topics in use up to date.
     pub(super) fn update_layouts<'a>(&mut self, layout_of: impl Fn(&str) -> &'a [PartitionInfo]) {
-        for (name, topic) in self.topics.iter_mut().filter(|(_, topic)| !topic.layout.is_empty()) {
-            topic.set_layout(name, layout_of(name), &mut self.partitions, &mut self.free_slots);
+        for (name, topic) in self
+            .topics
+            .iter_mut()
+            .filter(|(_, topic)| !topic.layout.is_empty())
+        {
+            topic.set_layout(
+                name,
+                layout_of(name),
+                &mut self.partitions,
+                &mut self.free_slots,
+            );
         }
     }
 
@@ -382,7 +489,10 @@ impl RecordAccumulator {
     pub(super) fn find_idle_topics(&mut self) -> Vec<Arc<str>> {
         let mut idle = Vec::new();
         for (name, topic) in &mut self.topics {
-            let is_busy = topic.slots.iter().any(|slot| self.partitions[*slot].backlog > 0);
+            let is_busy = topic
+                .slots
+                .iter()
+                .any(|slot| self.partitions[*slot].backlog > 0);
             if !mem::take(&mut topic.used_lately) && !is_busy {
                 topic.is_idle = true;
                 idle.push(name.clone());
@@ -393,7 +503,10 @@ impl RecordAccumulator {
 
     /// The slots of a topic, if it is idle.
     pub(super) fn slots_if_idle(&self, name: &str) -> Option<&[Slot]> {
-        self.topics.get(name).filter(|topic| topic.is_idle).map(|topic| &topic.slots[..])
+        self.topics
+            .get(name)
+            .filter(|topic| topic.is_idle)
+            .map(|topic| &topic.slots[..])
     }
 
     /// Frees an idle topic's slots for other topics.
@@ -405,7 +518,11 @@ impl RecordAccumulator {
 }
 
 fn lack_of_room(applicant: Applicant) -> Lack {
-    if applicant.is_stalled { Lack::Progress } else { Lack::Room }
+    if applicant.is_stalled {
+        Lack::Progress
+    } else {
+        Lack::Room
+    }
 }
 
 impl Partition {
@@ -434,9 +551,14 @@ impl Topic {
         let slots = self.slots.get(..self.layout.len())?;
         match target {
             Target::Sticky => self.sticky,
-            Target::Hash(hash) => slots.get(hash.checked_rem(slots.len() as u32)? as usize).copied(),
+            Target::Hash(hash) => slots
+                .get(hash.checked_rem(slots.len() as u32)? as usize)
+                .copied(),
             Target::Partition(number) => slots.get(usize::try_from(number).ok()?).copied(),
-            Target::RoundRobin => self.led.get(self.turn.checked_rem(self.led.len())?).copied(),
+            Target::RoundRobin => self
+                .led
+                .get(self.turn.checked_rem(self.led.len())?)
+                .copied(),
         }
     }
 
@@ -465,7 +587,10 @@ impl Topic {
             partitions[slot].has_leader = info.leader.is_some();
         }
         let leaderless = layout.iter().all(|info| info.leader.is_none());
-        let led = layout.iter().zip(&self.slots).filter(|(info, _)| leaderless || info.leader.is_some());
+        let led = layout
+            .iter()
+            .zip(&self.slots)
+            .filter(|(info, _)| leaderless || info.leader.is_some());
         self.led = led.map(|(_, slot)| *slot).collect();
         self.sticky.take_if(|slot| !self.led.contains(slot));
     }

@@ -20,7 +20,8 @@ impl Agenda {
 
     /// Something has happened that any queue may be waiting for.
     pub(super) fn stir_all(&mut self) {
-        self.stirred.extend(self.alarms.iter().map(|&(_, slot)| slot));
+        self.stirred
+            .extend(self.alarms.iter().map(|&(_, slot)| slot));
     }
 
     /// The queues that have batches.
@@ -31,14 +32,19 @@ impl Agenda {
     /// The queues to look at now. Each must then have its alarm set.
     pub(super) fn take_due(&mut self, now: Instant) -> Vec<Slot> {
         let mut due = mem::take(&mut self.stirred);
-        due.extend(self.alarms.range(..=(now, Slot::MAX)).map(|&(_, slot)| slot));
+        due.extend(
+            self.alarms
+                .range(..=(now, Slot::MAX))
+                .map(|&(_, slot)| slot),
+        );
         due.sort_unstable();
         due.dedup();
         due
     }
 
     pub(super) fn set_alarm(&mut self, slot: Slot, alarm: Option<Instant>) {
-        self.alarm_by_slot.resize(self.alarm_by_slot.len().max(slot + 1), None);
+        self.alarm_by_slot
+            .resize(self.alarm_by_slot.len().max(slot + 1), None);
         let former = mem::replace(&mut self.alarm_by_slot[slot], alarm);
         if former != alarm {
             former.inspect(|&at| _ = self.alarms.remove(&(at, slot)));

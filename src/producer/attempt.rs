@@ -37,26 +37,48 @@ pub(super) struct Attempt<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    pub(super) fn new(shared: &'a Shared, to: Sending<'a>, record: &'a Record<'_>, now_ms: i64) -> Self {
+    pub(super) fn new(
+        shared: &'a Shared,
+        to: Sending<'a>,
+        record: &'a Record<'_>,
+        now_ms: i64,
+    ) -> Self {
         let (now, target) = (runtime::now(), shared.built_in_target(record));
-        Self { shared, to, parts: record.parts(now_ms), target, origin: Origin::at(now), now }
+        Self {
+            shared,
+            to,
+            parts: record.parts(now_ms),
+            target,
+            origin: Origin::at(now),
+            now,
+        }
     }
 
     pub(super) fn append(&mut self, first_in_line: bool) -> Result<Result<Delivery, Lack>> {
         let (shared, Sending { transaction, topic }) = (self.shared, self.to);
         if let (None, Some(partitioner)) = (self.target, &shared.partitioner) {
             let (key, layout) = (self.parts.key, shared.state().accumulator.layout(topic));
-            self.target = layout.map(|layout| match partitioner.partition(topic, key, self.parts.value, &layout) {
-                Some(partition) => Target::Partition(partition),
-                None => shared.options.partitioning.target(key),
+            self.target = layout.map(|layout| {
+                match partitioner.partition(topic, key, self.parts.value, &layout) {
+                    Some(partition) => Target::Partition(partition),
+                    None => shared.options.partitioning.target(key),
+                }
             });
         }
         let mut state = shared.state();
         state.check_admits(transaction)?;
         self.check_record()?;
-        let Some(target) = self.target else { return Ok(Err(Lack::Metadata)) };
+        let Some(target) = self.target else {
+            return Ok(Err(Lack::Metadata));
+        };
         state.count_record();
-        let outcome = state.accumulator.append(topic, target, &self.parts, (self.now, self.origin), first_in_line);
+        let outcome = state.accumulator.append(
+            topic,
+            target,
+            &self.parts,
+            (self.now, self.origin),
+            first_in_line,
+        );
         if state.accumulator.take_sender_needed() {
             drop(state);
             shared.wake_sender.notify_one();
@@ -67,17 +89,26 @@ impl<'a> Attempt<'a> {
     fn check_record(&self) -> Result<()> {
         let (options, size) = (&self.shared.options, self.parts.size_alone());
         let too_large = |setting: &str, limit: usize| {
-            let cause = format_args!("the record takes {size} bytes, which is too much for {setting} ({limit})");
+            let cause = format_args!(
+                "the record takes {size} bytes, which is too much for {setting} ({limit})"
+            );
             Err(Error::new(ErrorKind::TooLarge, cause))
         };
         let negative = |what: &str, value: i64| {
-            Err(Error::new(ErrorKind::InvalidUse, format_args!("a record's {what} cannot be negative, as {value} is")))
+            Err(Error::new(
+                ErrorKind::InvalidUse,
+                format_args!("a record's {what} cannot be negative, as {value} is"),
+            ))
         };
         match self.target {
             Some(Target::Partition(partition @ ..0)) => negative("partition", partition.into()),
             _ if self.parts.timestamp < 0 => negative("timestamp", self.parts.timestamp),
-            _ if size > options.max_request_size => too_large("max.request.size", options.max_request_size),
-            _ if size + BATCH_OVERHEAD > options.buffer_memory => too_large("buffer.memory", options.buffer_memory),
+            _ if size > options.max_request_size => {
+                too_large("max.request.size", options.max_request_size)
+            }
+            _ if size + BATCH_OVERHEAD > options.buffer_memory => {
+                too_large("buffer.memory", options.buffer_memory)
+            }
             _ => Ok(()),
         }
     }
@@ -90,15 +121,22 @@ impl<'a> Attempt<'a> {
                 Lack::Room | Lack::Progress => {
                     let since = (self.now, self.origin.room_wait);
                     let outcome = match lack {
-                        Lack::Room => runtime::timeout_at(deadline, self.append_in_turn(since)).await,
+                        Lack::Room => {
+                            runtime::timeout_at(deadline, self.append_in_turn(since)).await
+                        }
                         _ => runtime::timeout_at(deadline, self.append_out_of_line(since)).await,
                     };
-                    shared.network.meter().add_time(Metric::BufferWaitMicros, runtime::now() - since.0);
+                    shared
+                        .network
+                        .meter()
+                        .add_time(Metric::BufferWaitMicros, runtime::now() - since.0);
                     outcome.transpose()?
                 }
                 Lack::Metadata | Lack::Partition(_) => {
                     let (known, deadline) = match lack {
-                        Lack::Partition(known) => (known, deadline.min(self.now + NEW_PARTITION_WAIT)),
+                        Lack::Partition(known) => {
+                            (known, deadline.min(self.now + NEW_PARTITION_WAIT))
+                        }
                         _ => (0, deadline),
                     };
                     let found = shared.wait_for_layout(topic, known, deadline).await?;
@@ -115,7 +153,10 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    async fn append_in_turn(&mut self, (since, waited_before): (Instant, Duration)) -> Result<Result<Delivery, Lack>> {
+    async fn append_in_turn(
+        &mut self,
+        (since, waited_before): (Instant, Duration),
+    ) -> Result<Result<Delivery, Lack>> {
         struct InLine<'a>(&'a Shared);
         impl Drop for InLine<'_> {
             fn drop(&mut self) {
@@ -135,7 +176,9 @@ impl<'a> Attempt<'a> {
             self.origin.room_wait = waited_before + (self.now - since);
             match self.append(true)? {
                 // Time alone can show that the partition has stalled, and the line must then move on.
-                Err(Lack::Room) => _ = runtime::timeout_at(self.now + STALLED_AFTER / 10, changed).await,
+                Err(Lack::Room) => {
+                    _ = runtime::timeout_at(self.now + STALLED_AFTER / 10, changed).await
+                }
                 outcome => return Ok(outcome),
             }
         }
@@ -167,23 +210,38 @@ impl<'a> Attempt<'a> {
         match (lack, self.target) {
             (Lack::Partition(count), Some(Target::Partition(partition))) => {
                 let has = counted(count, "partition");
-                Error::new(ErrorKind::InvalidUse, format_args!("topic {topic:?} has {has}, so no number {partition}"))
+                Error::new(
+                    ErrorKind::InvalidUse,
+                    format_args!("topic {topic:?} has {has}, so no number {partition}"),
+                )
             }
             (Lack::Room | Lack::Progress, _) => {
                 let (now, limit) = (runtime::now(), shared.options.buffer_memory);
                 let waited = (now - self.origin.started).as_millis();
-                let mut full =
-                    format!("a record for {topic:?} found no room in buffer.memory ({limit}) in {waited} ms");
+                let mut full = format!(
+                    "a record for {topic:?} found no room in buffer.memory ({limit}) in {waited} ms"
+                );
                 if lack == Lack::Progress {
                     full += ", whose last quarter is kept for partitions that have not stalled";
                 }
                 let bottleneck = shared.state().bottleneck.clone();
-                match bottleneck.as_ref().and_then(|trail| Some((trail, trail.partition.as_ref()?))) {
+                match bottleneck
+                    .as_ref()
+                    .and_then(|trail| Some((trail, trail.partition.as_ref()?)))
+                {
                     Some((trail, partition)) => {
-                        let headline = format_args!("{full}; the oldest batch, for {partition}, is still there");
-                        trail.error(ErrorKind::BufferFull, headline, now, &shared.network.metadata())
+                        let headline = format_args!(
+                            "{full}; the oldest batch, for {partition}, is still there"
+                        );
+                        trail.error(
+                            ErrorKind::BufferFull,
+                            headline,
+                            now,
+                            &shared.network.metadata(),
+                        )
                     }
-                    None => Error::new(ErrorKind::BufferFull, full).advice("Nothing in it has been sent yet."),
+                    None => Error::new(ErrorKind::BufferFull, full)
+                        .advice("Nothing in it has been sent yet."),
                 }
             }
             _ => shared.metadata_timeout(topic, self.origin, 1),

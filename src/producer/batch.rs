@@ -11,8 +11,8 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Result},
     record::{
-        self, BatchBuilder, BufferPool, Compressor, Decompressor, RecordParts, SealedBatch, Stamp, sequence_after,
-        split_record,
+        self, BatchBuilder, BufferPool, Compressor, Decompressor, RecordParts, SealedBatch, Stamp,
+        sequence_after, split_record,
     },
 };
 
@@ -36,7 +36,11 @@ pub(super) struct Origin {
 
 impl Origin {
     pub(super) fn at(started: Instant) -> Self {
-        Self { started, metadata_wait: Duration::ZERO, room_wait: Duration::ZERO }
+        Self {
+            started,
+            metadata_wait: Duration::ZERO,
+            room_wait: Duration::ZERO,
+        }
     }
 }
 
@@ -75,7 +79,13 @@ pub(super) struct History {
 }
 
 impl Batch {
-    pub(super) fn new(id: BatchId, slot: Slot, builder: BatchBuilder, promise: Promise, origin: Origin) -> Self {
+    pub(super) fn new(
+        id: BatchId,
+        slot: Slot,
+        builder: BatchBuilder,
+        promise: Promise,
+        origin: Origin,
+    ) -> Self {
         Self {
             id,
             slot,
@@ -143,7 +153,10 @@ impl Batch {
     /// Two batches that take over this one's records, sequences and deliveries. It must have been sent.
     pub(super) fn split(&self, compressor: &mut Compressor) -> Result<[Self; 2]> {
         let Some(Payload::Stamped(whole)) = &self.payload else {
-            return Err(Error::new(ErrorKind::Protocol, "a broker refused a batch that was never sent"));
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                "a broker refused a batch that was never sent",
+            ));
         };
         let (at, pool) = (self.count / 2, BufferPool::new(0));
         let mut builders = [(); 2].map(|()| BatchBuilder::new(&pool, 0));
@@ -163,9 +176,10 @@ impl Batch {
             let id = BatchId(self.id.0, self.id.1 + skipped);
             let mut half = Self::new(id, self.slot, builder, Promise::default(), self.origin);
             half.history = self.history.clone();
-            half.stamp = self
-                .stamp
-                .map(|stamp| Stamp { base_sequence: sequence_after(stamp.base_sequence, skipped as i32), ..stamp });
+            half.stamp = self.stamp.map(|stamp| Stamp {
+                base_sequence: sequence_after(stamp.base_sequence, skipped as i32),
+                ..stamp
+            });
             if let Some(mut sealed) = half.take_for_compression() {
                 sealed.compress(compressor)?;
                 half.put_compressed(sealed);

@@ -21,7 +21,9 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
-    network::{Address, Connection, ConnectionState, Lane, Metadata, NetworkClient, Reply, SendOptions},
+    network::{
+        Address, Connection, ConnectionState, Lane, Metadata, NetworkClient, Reply, SendOptions,
+    },
     protocol::{
         Uuid,
         messages::{
@@ -121,9 +123,14 @@ impl Broker {
 
     /// Takes a fresh look at the connection. Returns whether that has changed what the queues wait for.
     pub(super) fn check_connection(&mut self) -> bool {
-        let lost = self.connection.take_if(|connection| !matches!(connection.state(), ConnectionState::Ready(_)));
+        let lost = self
+            .connection
+            .take_if(|connection| !matches!(connection.state(), ConnectionState::Ready(_)));
         let was_throttled = self.is_throttled();
-        self.throttled_until = self.connection.as_ref().and_then(Connection::throttled_until);
+        self.throttled_until = self
+            .connection
+            .as_ref()
+            .and_then(Connection::throttled_until);
         mem::take(&mut self.has_dialled) || lost.is_some() || was_throttled != self.is_throttled()
     }
 
@@ -134,7 +141,10 @@ impl Broker {
     /// Whether it is connected. If not, it starts to connect.
     pub(super) fn connect(&mut self, network: &NetworkClient, now: Instant) -> bool {
         if self.connection.is_none() && self.connecting.is_none() {
-            let (connection, pause) = (network.connection(self.node, Lane::Data), network.retry_wait(0));
+            let (connection, pause) = (
+                network.connection(self.node, Lane::Data),
+                network.retry_wait(0),
+            );
             self.silent_since = Some(now);
             self.connecting = Some(Box::pin(async move {
                 let outcome = connection.ready().await;
@@ -178,18 +188,29 @@ impl Broker {
         (options, pressure): (&Options, Pressure),
         now: Instant,
     ) -> Option<Instant> {
-        let Some(&(until, oldest, _)) = self.lingering.first() else { return self.throttled_until };
+        let Some(&(until, oldest, _)) = self.lingering.first() else {
+            return self.throttled_until;
+        };
         // A batch stays open until it can go, so that a busy broker gets fuller ones. Over many partitions, small
         // batches in flight would take the very room that the next ones need to grow, so these then wait their turn.
-        let in_flight = self.requests.iter().filter_map(|request| Some(request.batches.first()?.id));
+        let in_flight = self
+            .requests
+            .iter()
+            .filter_map(|request| Some(request.batches.first()?.id));
         let mut ahead = in_flight.chain(self.ready.first().map(|&(id, _)| id));
-        if self.requests.len() >= options.max_in_flight || (pressure >= Pressure::High && ahead.any(|id| id < oldest)) {
+        if self.requests.len() >= options.max_in_flight
+            || (pressure >= Pressure::High && ahead.any(|id| id < oldest))
+        {
             return None;
         }
         if until > now && pressure < Pressure::Full {
             return Some(until);
         }
-        to_seal.extend(mem::take(&mut self.lingering).into_iter().map(|(_, id, slot)| (slot, id)));
+        to_seal.extend(
+            mem::take(&mut self.lingering)
+                .into_iter()
+                .map(|(_, id, slot)| (slot, id)),
+        );
         None
     }
 
@@ -202,44 +223,74 @@ impl Broker {
         now: Instant,
     ) -> bool {
         let can_send = !self.ready.is_empty() && self.requests.len() < options.max_in_flight;
-        let Some(connection) = self.connection.as_ref().filter(|_| can_send) else { return false };
+        let Some(connection) = self.connection.as_ref().filter(|_| can_send) else {
+            return false;
+        };
         let (mut topics, mut batches, mut bytes) = (BTreeMap::new(), Vec::new(), 0);
         let time = (now, network.runtime().wall_clock_ms());
         for &(_, slot) in &self.ready {
-            let Some(queue) = &mut queues[slot] else { continue };
+            let Some(queue) = &mut queues[slot] else {
+                continue;
+            };
             let size = queue.next().and_then(|batch| batch.size()).unwrap_or(0);
             if bytes > 0 && bytes + size > options.max_request_size {
                 break;
             }
             agenda.stir(slot);
             // Time may have closed the window since the offer.
-            let sent = queue.has_window(self.node, now).then(|| queue.send(self.node, identity, time));
-            let Some((id, records)) = sent.flatten() else { continue };
+            let sent = queue
+                .has_window(self.node, now)
+                .then(|| queue.send(self.node, identity, time));
+            let Some((id, records)) = sent.flatten() else {
+                continue;
+            };
             bytes += size;
             let partition = queue.partition.clone();
-            let topic = topics.entry(partition.topic.clone()).or_insert_with(|| TopicProduceData {
-                name: partition.topic().into(),
-                topic_id: metadata.topic_id(partition.topic()),
-                partition_data: Vec::new(),
+            let topic = topics
+                .entry(partition.topic.clone())
+                .or_insert_with(|| TopicProduceData {
+                    name: partition.topic().into(),
+                    topic_id: metadata.topic_id(partition.topic()),
+                    partition_data: Vec::new(),
+                });
+            topic.partition_data.push(PartitionProduceData {
+                index: partition.partition,
+                records: Some(records),
             });
-            topic.partition_data.push(PartitionProduceData { index: partition.partition, records: Some(records) });
-            batches.push(Sent { slot, id, partition, topic_id: topic.topic_id });
+            batches.push(Sent {
+                slot,
+                id,
+                partition,
+                topic_id: topic.topic_id,
+            });
         }
         if batches.is_empty() {
             return true;
         }
 
         let lacks_id = batches.iter().any(|sent| sent.topic_id.is_zero());
-        let newest = if lacks_id { LAST_VERSION_WITH_NAMES.min(*versions.end()) } else { *versions.end() };
+        let newest = if lacks_id {
+            LAST_VERSION_WITH_NAMES.min(*versions.end())
+        } else {
+            *versions.end()
+        };
         let request = ProduceRequest {
             transactional_id: options.transactional_id.clone(),
             acks: options.acks,
             // The broker gives up on its followers a little before we give up on it, and so can say why.
-            timeout_ms: (options.request_timeout.as_millis() * 9 / 10).try_into().unwrap_or(i32::MAX),
+            timeout_ms: (options.request_timeout.as_millis() * 9 / 10)
+                .try_into()
+                .unwrap_or(i32::MAX),
             topic_data: topics.into_values().collect(),
         };
-        let how = SendOptions { expects_reply: options.acks != 0, ..SendOptions::versions(*versions.start()..=newest) };
-        self.requests.push_back(Request { reply: connection.send(&request, how), batches });
+        let how = SendOptions {
+            expects_reply: options.acks != 0,
+            ..SendOptions::versions(*versions.start()..=newest)
+        };
+        self.requests.push_back(Request {
+            reply: connection.send(&request, how),
+            batches,
+        });
         self.silent_since.get_or_insert(now);
         true
     }
@@ -252,20 +303,43 @@ impl Broker {
         mut answered: impl FnMut(Slot, (BatchId, Result<Written, Refusal>)),
     ) -> bool {
         let mut progress = false;
-        while let Some(Poll::Ready(reply)) = self.requests.front_mut().map(|request| request.reply.poll_unpin(cx)) {
-            let Some(request) = self.requests.pop_front() else { break };
+        while let Some(Poll::Ready(reply)) = self
+            .requests
+            .front_mut()
+            .map(|request| request.reply.poll_unpin(cx))
+        {
+            let Some(request) = self.requests.pop_front() else {
+                break;
+            };
             self.silent_since = (!self.requests.is_empty()).then(runtime::now);
             progress = true;
             match reply {
-                Ok(reply) if options.acks != 0 => self.read(&reply, &request, network, &mut answered),
+                Ok(reply) if options.acks != 0 => {
+                    self.read(&reply, &request, network, &mut answered)
+                }
                 _ => request.batches.iter().for_each(|sent| {
                     let answer = reply.as_ref().map(|_| sent.written(None, None));
-                    answered(sent.slot, (sent.id, answer.map_err(|error| Refusal { error: error.clone(), blamed: 0 })));
+                    answered(
+                        sent.slot,
+                        (
+                            sent.id,
+                            answer.map_err(|error| Refusal {
+                                error: error.clone(),
+                                blamed: 0,
+                            }),
+                        ),
+                    );
                 }),
             }
         }
-        if let Some(Poll::Ready(outcome)) = self.connecting.as_mut().map(|dial| dial.poll_unpin(cx)) {
-            (self.connecting, self.silent_since, self.has_dialled, progress) = (None, None, true, true);
+        if let Some(Poll::Ready(outcome)) = self.connecting.as_mut().map(|dial| dial.poll_unpin(cx))
+        {
+            (
+                self.connecting,
+                self.silent_since,
+                self.has_dialled,
+                progress,
+            ) = (None, None, true, true);
             (self.connection, self.failure) = (outcome.as_ref().ok().cloned(), outcome.err());
         }
         progress
@@ -283,20 +357,30 @@ impl Broker {
             for row in &topic.partition_responses {
                 // Two answers about one batch are as good as none.
                 let key = (row.index, topic.topic_id, topic.name.as_str());
-                rows.entry(key).and_modify(|known| *known = None).or_insert(Some(row));
+                rows.entry(key)
+                    .and_modify(|known| *known = None)
+                    .or_insert(Some(row));
             }
         }
         let mut hints = Vec::new();
         self.is_timing_out = false;
         for sent in &request.batches {
             let key = match request.reply.version() {
-                ..=LAST_VERSION_WITH_NAMES => (sent.partition.partition, Uuid::default(), sent.partition.topic()),
+                ..=LAST_VERSION_WITH_NAMES => (
+                    sent.partition.partition,
+                    Uuid::default(),
+                    sent.partition.topic(),
+                ),
                 _ => (sent.partition.partition, sent.topic_id, ""),
             };
             let row = rows.get(&key).copied().flatten();
             if let Some(row) = row.filter(|row| row.error_code.is_retriable()) {
                 if row.error_code.means_stale_metadata() {
-                    hints.push((sent.partition.clone(), row.current_leader.leader_id, row.current_leader.leader_epoch));
+                    hints.push((
+                        sent.partition.clone(),
+                        row.current_leader.leader_id,
+                        row.current_leader.leader_epoch,
+                    ));
                 } else {
                     // A leader that is cut off from the cluster answers so, and does not know that it was replaced.
                     network.distrust(self.node);
@@ -306,31 +390,57 @@ impl Broker {
             }
             answered(sent.slot, (sent.id, self.judge(sent, row)));
         }
-        let endpoints = reply.node_endpoints.iter().map(|it| (it.node_id, Address::new(it.host.clone(), it.port)));
+        let endpoints = reply
+            .node_endpoints
+            .iter()
+            .map(|it| (it.node_id, Address::new(it.host.clone(), it.port)));
         network.apply_leader_hints(endpoints, hints);
     }
 
-    fn judge(&self, sent: &Sent, row: Option<&PartitionProduceResponse>) -> Result<Written, Refusal> {
+    fn judge(
+        &self,
+        sent: &Sent,
+        row: Option<&PartitionProduceResponse>,
+    ) -> Result<Written, Refusal> {
         let (node, partition) = (self.node, &sent.partition);
         let Some(row) = row else {
             let cause = format_args!("broker {node} did not answer exactly once about {partition}");
-            let error = Error::new(ErrorKind::Protocol, cause).with_broker(node).maybe_written(true);
+            let error = Error::new(ErrorKind::Protocol, cause)
+                .with_broker(node)
+                .maybe_written(true);
             return Err(Refusal { error, blamed: 0 });
         };
         let known = |value: i64| (value >= 0).then_some(value);
         let code = match row.error_code {
-            ErrorCode::NONE => return Ok(sent.written(known(row.base_offset), known(row.log_append_time_ms))),
+            ErrorCode::NONE => {
+                return Ok(sent.written(known(row.base_offset), known(row.log_append_time_ms)));
+            }
             ErrorCode::DUPLICATE_SEQUENCE_NUMBER => return Ok(sent.written(None, None)),
             code => code,
         };
-        let error = Error::from_code(code, format_args!("broker {node} refused records for {partition}"));
-        let detail = row.record_errors.iter().find_map(|record| record.batch_index_error_message.as_deref());
+        let error = Error::from_code(
+            code,
+            format_args!("broker {node} refused records for {partition}"),
+        );
+        let detail = row
+            .record_errors
+            .iter()
+            .find_map(|record| record.batch_index_error_message.as_deref());
         let advice = match code {
-            ErrorCode::MESSAGE_TOO_LARGE => Some("Send smaller records, or raise the topic's max.message.bytes."),
-            ErrorCode::TOPIC_AUTHORIZATION_FAILED => Some("The client needs the Write permission on the topic."),
-            _ => detail.or(row.error_message.as_deref()).filter(|text| !text.is_empty()),
+            ErrorCode::MESSAGE_TOO_LARGE => {
+                Some("Send smaller records, or raise the topic's max.message.bytes.")
+            }
+            ErrorCode::TOPIC_AUTHORIZATION_FAILED => {
+                Some("The client needs the Write permission on the topic.")
+            }
+            _ => detail
+                .or(row.error_message.as_deref())
+                .filter(|text| !text.is_empty()),
         };
-        let error = advice.into_iter().fold(error, Error::advice).with_broker(node);
+        let error = advice
+            .into_iter()
+            .fold(error, Error::advice)
+            .with_broker(node);
         Err(Refusal {
             error: error.maybe_written(!REFUSED_BEFORE_APPEND.contains(&code)),
             blamed: row.record_errors.len(),
@@ -340,6 +450,10 @@ impl Broker {
 
 impl Sent {
     fn written(&self, base_offset: Option<i64>, log_append_time: Option<i64>) -> Written {
-        Written { partition: self.partition.partition, base_offset, log_append_time }
+        Written {
+            partition: self.partition.partition,
+            base_offset,
+            log_append_time,
+        }
     }
 }

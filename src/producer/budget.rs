@@ -33,7 +33,12 @@ pub(super) struct Applicant {
 
 impl Budget {
     pub(super) fn new(limit: usize) -> Self {
-        Self { used: 0, limit, waiting: 0, is_line_passable: false }
+        Self {
+            used: 0,
+            limit,
+            waiting: 0,
+            is_line_passable: false,
+        }
     }
 
     pub(super) fn pressure(&self) -> Pressure {

@@ -37,7 +37,11 @@ pub struct ProducerBuilder {
 
 impl ProducerBuilder {
     pub(super) fn new(config: &Config) -> Self {
-        Self { config: config.clone(), compression_level: None, partitioner: None }
+        Self {
+            config: config.clone(),
+            compression_level: None,
+            partitioner: None,
+        }
     }
 
     /// Makes the producer and waits for the cluster's first metadata, so that a wrong address fails early.
@@ -117,7 +121,10 @@ impl ProducerBuilder {
 
     /// The level for the codec in use. [`Compression`] gives the range of each.
     pub fn compression_level(self, level: i32) -> Self {
-        Self { compression_level: Some(level), ..self }
+        Self {
+            compression_level: Some(level),
+            ..self
+        }
     }
 
     /// `partitioner.class`: one of the built-in ways to choose a partition.
@@ -128,12 +135,16 @@ impl ProducerBuilder {
             Partitioning::RoundRobin => "round_robin",
             Partitioning::Sticky => "uniform_sticky",
         };
-        self.set(keys::PARTITIONER_CLASS.name(), class).set(keys::PARTITIONER_IGNORE_KEYS.name(), false)
+        self.set(keys::PARTITIONER_CLASS.name(), class)
+            .set(keys::PARTITIONER_IGNORE_KEYS.name(), false)
     }
 
     /// The application's own partitioner, which is asked before the built-in one.
     pub fn partitioner(self, partitioner: impl Partitioner) -> Self {
-        Self { partitioner: Some(Arc::new(partitioner)), ..self }
+        Self {
+            partitioner: Some(Arc::new(partitioner)),
+            ..self
+        }
     }
 
     /// `transactional.id`: the name under which the producer runs transactions. It then sends only through them.
@@ -150,6 +161,8 @@ impl ProducerBuilder {
 
 impl fmt::Debug for ProducerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ProducerBuilder").field("config", &self.config).finish_non_exhaustive()
+        f.debug_struct("ProducerBuilder")
+            .field("config", &self.config)
+            .finish_non_exhaustive()
     }
 }

@@ -51,7 +51,10 @@ impl Producer {
     }
 
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { handle: Arc::new(Handle(shared)), first_send: FirstSend::default() }
+        Self {
+            handle: Arc::new(Handle(shared)),
+            first_send: FirstSend::default(),
+        }
     }
 
     #[inline]
@@ -62,7 +65,10 @@ impl Producer {
     #[inline]
     fn sending<'a>(&self, topic: &'a str) -> Sending<'a> {
         self.first_send.note(self.shared());
-        Sending { transaction: None, topic }
+        Sending {
+            transaction: None,
+            topic,
+        }
     }
 
     /// Queues a record, and returns the future of its outcome. Its place in its partition's order is fixed here.
@@ -114,7 +120,8 @@ impl Producer {
         value: &V,
     ) -> Result<Delivery> {
         let (key, value) = (encode_part("key", key)?, encode_part("value", value)?);
-        self.send(topic, Record::from_parts(key.as_deref(), value.as_deref())).await
+        self.send(topic, Record::from_parts(key.as_deref(), value.as_deref()))
+            .await
     }
 
     /// Queues a record without waiting. It can be called from any thread, async or not.
@@ -125,7 +132,9 @@ impl Producer {
     #[inline]
     pub fn try_send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
         let to = self.sending(topic);
-        self.shared().send_at_once(to, &record).map_or_else(|| self.shared().try_send(to, &record), Ok)
+        self.shared()
+            .send_at_once(to, &record)
+            .map_or_else(|| self.shared().try_send(to, &record), Ok)
     }
 
     /// Queues `records` in order, and appends a delivery for each to `deliveries`. It takes the lock and reads the
@@ -151,8 +160,15 @@ impl Producer {
     ///
     /// # Cancel safety
     /// However it ends, exactly the records whose deliveries it appended are queued.
-    pub async fn send_all(&self, topic: &str, records: &[Record<'_>], deliveries: &mut Vec<Delivery>) -> Result<()> {
-        self.shared().send_all(self.sending(topic), records, deliveries).await
+    pub async fn send_all(
+        &self,
+        topic: &str,
+        records: &[Record<'_>],
+        deliveries: &mut Vec<Delivery>,
+    ) -> Result<()> {
+        self.shared()
+            .send_all(self.sending(topic), records, deliveries)
+            .await
     }
 
     /// The topic's partitions in order of number, as the producer knows them. A broker may create the topic for this.
@@ -164,9 +180,18 @@ impl Producer {
     /// Dropping the future loses nothing.
     pub async fn partitions_for(&self, topic: &str) -> Result<Vec<PartitionInfo>> {
         let (shared, started) = (self.shared(), runtime::now());
-        let layout = shared.wait_for_layout(topic, 0, started + shared.block_limit().0).await?;
+        let layout = shared
+            .wait_for_layout(topic, 0, started + shared.block_limit().0)
+            .await?;
         layout.map(|layout| layout.to_vec()).ok_or_else(|| {
-            shared.metadata_timeout(topic, Origin { metadata_wait: runtime::now() - started, ..Origin::at(started) }, 0)
+            shared.metadata_timeout(
+                topic,
+                Origin {
+                    metadata_wait: runtime::now() - started,
+                    ..Origin::at(started)
+                },
+                0,
+            )
         })
     }
 
@@ -201,7 +226,8 @@ impl Producer {
     /// # Cancel safety
     /// Once polled, the closing goes on without the future. Call it again for the outcome.
     pub async fn close(&self) -> Result<()> {
-        self.close_within(self.shared().options.delivery_timeout).await
+        self.close_within(self.shared().options.delivery_timeout)
+            .await
     }
 
     /// As [`close`](Self::close), but records that have no outcome after `timeout` fail with `Closed`. Each says
@@ -214,7 +240,9 @@ impl Producer {
         }
         let mut flush = Flush::begin(self.shared(), &self.first_send);
         self.handle.begin_close(timeout);
-        self.shared().wait_for(|state| state.ended.is_some().then(|| flush.outcome(state))).await
+        self.shared()
+            .wait_for(|state| state.ended.is_some().then(|| flush.outcome(state)))
+            .await
     }
 
     /// The producer's figures at this moment.
@@ -230,12 +258,20 @@ impl Producer {
 
 fn transactional_end(state: &mut State) -> Option<Result<()>> {
     let ended = state.ended.clone()?;
-    Some(ended.and_then(|()| state.transactions.as_mut().map_or(Ok(()), |it| it.take_failure())))
+    Some(ended.and_then(|()| {
+        state
+            .transactions
+            .as_mut()
+            .map_or(Ok(()), |it| it.take_failure())
+    }))
 }
 
 impl Clone for Producer {
     fn clone(&self) -> Self {
-        Self { handle: self.handle.clone(), first_send: FirstSend::default() }
+        Self {
+            handle: self.handle.clone(),
+            first_send: FirstSend::default(),
+        }
     }
 }
 
@@ -243,7 +279,11 @@ impl Handle {
     fn begin_close(&self, timeout: Duration) {
         let deadline = runtime::deadline_after(timeout);
         self.0.update(|state| {
-            state.close_by = Some(state.close_by.map_or(deadline, |earlier| earlier.min(deadline)));
+            state.close_by = Some(
+                state
+                    .close_by
+                    .map_or(deadline, |earlier| earlier.min(deadline)),
+            );
             state.accumulator.seal_all();
             if let Some(transactions) = &mut state.transactions {
                 transactions.close();
@@ -260,6 +300,8 @@ impl Drop for Handle {
 
 impl fmt::Debug for Producer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Producer").field("transactional_id", &self.transactional_id()).finish_non_exhaustive()
+        f.debug_struct("Producer")
+            .field("transactional_id", &self.transactional_id())
+            .finish_non_exhaustive()
     }
 }

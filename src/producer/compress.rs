@@ -35,7 +35,11 @@ pub(super) struct CompressionJobs {
 
 impl CompressionJobs {
     pub(super) fn add(&mut self, batch: &mut Batch) {
-        self.waiting.extend(batch.take_for_compression().map(|sealed| (batch.slot, batch.id, sealed)));
+        self.waiting.extend(
+            batch
+                .take_for_compression()
+                .map(|sealed| (batch.slot, batch.id, sealed)),
+        );
     }
 
     pub(super) fn start(&mut self, options: &Options, runtime: &Runtime) -> Result<()> {
@@ -56,7 +60,11 @@ impl CompressionJobs {
                 (compressor, done)
             };
             // A change of thread costs more than a fast codec holds an async one.
-            self.running.push(if quick { runtime.spawn(async { job() }) } else { runtime.spawn_blocking(job) });
+            self.running.push(if quick {
+                runtime.spawn(async { job() })
+            } else {
+                runtime.spawn_blocking(job)
+            });
         }
         Ok(())
     }
@@ -69,11 +77,15 @@ impl CompressionJobs {
     ) -> bool {
         let before = self.running.len();
         self.running.retain_mut(|job| {
-            let Poll::Ready(outcome) = job.poll_unpin(cx) else { return true };
+            let Poll::Ready(outcome) = job.poll_unpin(cx) else {
+                return true;
+            };
             match outcome.map_err(|failure| failure.try_into_panic()) {
                 Ok((compressor, batches)) => {
                     self.idle.push(compressor);
-                    batches.into_iter().for_each(|(slot, id, outcome)| done(slot, id, outcome));
+                    batches
+                        .into_iter()
+                        .for_each(|(slot, id, outcome)| done(slot, id, outcome));
                 }
                 Err(Ok(payload)) => panic::resume_unwind(payload),
                 // The runtime is shutting down, and takes the sender with it.

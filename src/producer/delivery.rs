@@ -102,7 +102,9 @@ impl Delivery {
     fn metadata(&self, written: &Written) -> RecordMetadata {
         RecordMetadata {
             partition: written.partition,
-            offset: written.base_offset.map(|base| base.saturating_add(self.index.into())),
+            offset: written
+                .base_offset
+                .map(|base| base.saturating_add(self.index.into())),
             timestamp: written.log_append_time.unwrap_or(self.timestamp),
         }
     }
@@ -139,12 +141,18 @@ impl Delivery {
 }
 
 fn half(halves: &[Arc<Outcome>; 2], at: u32, index: u32) -> (&Arc<Outcome>, u32) {
-    if index < at { (&halves[0], index) } else { (&halves[1], index - at) }
+    if index < at {
+        (&halves[0], index)
+    } else {
+        (&halves[1], index - at)
+    }
 }
 
 impl fmt::Debug for Delivery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Delivery").field("finished", &self.is_finished()).finish()
+        f.debug_struct("Delivery")
+            .field("finished", &self.is_finished())
+            .finish()
     }
 }
 
@@ -155,7 +163,12 @@ pub(super) struct Promise(Arc<Outcome>);
 impl Promise {
     #[inline]
     pub(super) fn delivery(&self, index: u32, timestamp: i64) -> Delivery {
-        Delivery { outcome: self.0.clone(), timestamp, index, waker: NO_WAKER }
+        Delivery {
+            outcome: self.0.clone(),
+            timestamp,
+            index,
+            waker: NO_WAKER,
+        }
     }
 
     pub(super) fn keep(&self, written: Written) {
@@ -163,13 +176,19 @@ impl Promise {
     }
 
     pub(super) fn fail(&self, error: Error, records: usize) {
-        _ = self.0.fate.set(Fate::Failed { error, unseen: records.into() });
+        _ = self.0.fate.set(Fate::Failed {
+            error,
+            unseen: records.into(),
+        });
     }
 
     /// Hands the first `at` records to one new promise, and the rest to another.
     pub(super) fn split(&self, at: u32) -> [Self; 2] {
         let halves = [Arc::default(), Arc::default()];
-        _ = self.0.fate.set(Fate::Split { at, halves: halves.clone() });
+        _ = self.0.fate.set(Fate::Split {
+            at,
+            halves: halves.clone(),
+        });
         halves.map(Self)
     }
 }
@@ -178,7 +197,10 @@ impl Drop for Promise {
     fn drop(&mut self) {
         // Only a panic can lose a batch, and even then nobody may be left waiting.
         if self.0.fate.get().is_none() {
-            self.fail(Error::new(ErrorKind::Closed, "the producer's task failed").maybe_written(true), 0);
+            self.fail(
+                Error::new(ErrorKind::Closed, "the producer's task failed").maybe_written(true),
+                0,
+            );
         }
         let wakers = mem::take(&mut *lock(&self.0.wakers));
         wakers.into_iter().for_each(Waker::wake);
@@ -208,8 +230,12 @@ impl UnseenFailures {
     pub(super) fn take(&mut self) -> Result<()> {
         self.tally(|_| true);
         let records = mem::take(&mut self.records);
-        let context = format_args!("{records} of the records whose delivery was not awaited failed; the first");
-        self.first.take().map_or(Ok(()), |first| Err(first.context(context)))
+        let context = format_args!(
+            "{records} of the records whose delivery was not awaited failed; the first"
+        );
+        self.first
+            .take()
+            .map_or(Ok(()), |first| Err(first.context(context)))
     }
 
     fn tally(&mut self, is_final: impl Fn(&Arc<Outcome>) -> bool) {

@@ -82,7 +82,9 @@ impl TimeoutCause {
     pub fn remedy(self) -> &'static str {
         match self {
             Self::UnknownTopic => "The topic does not exist: check its name, or create it.",
-            Self::NoLeader => "The partition has no leader: bring back a broker that holds an in-sync replica of it.",
+            Self::NoLeader => {
+                "The partition has no leader: bring back a broker that holds an in-sync replica of it."
+            }
             Self::Unreachable => {
                 "The broker cannot be reached: check that it runs, and that its address is right from this host."
             }
@@ -92,7 +94,9 @@ impl TimeoutCause {
             Self::TooFewReplicas => {
                 "Too few replicas are in sync: restore the followers, or review the topic's min.insync.replicas."
             }
-            Self::Quota => "The application outruns its quota: send less, compress, or raise producer_byte_rate.",
+            Self::Quota => {
+                "The application outruns its quota: send less, compress, or raise producer_byte_rate."
+            }
             Self::Coordinator => {
                 "The coordinator is not serving: check the controller, and the replicas of __transaction_state."
             }
@@ -167,8 +171,14 @@ impl Error {
         let error = Self::new(self.kind(), &self).with_recovery(self.recovery());
         let error = self.code().into_iter().fold(error, Self::with_code);
         let error = self.broker().into_iter().fold(error, Self::with_broker);
-        let error = self.partition().into_iter().fold(error, Self::with_partition);
-        self.timeout_report().cloned().into_iter().fold(error, Self::with_detail)
+        let error = self
+            .partition()
+            .into_iter()
+            .fold(error, Self::with_partition);
+        self.timeout_report()
+            .cloned()
+            .into_iter()
+            .fold(error, Self::with_detail)
     }
 }
 
@@ -185,7 +195,10 @@ pub(super) struct Stopwatch {
 impl Stopwatch {
     pub(super) fn switch(&mut self, wait: Wait, now: Instant) {
         if self.running.is_none_or(|(running, _)| running != wait) {
-            *self = Self { totals: self.read(now), running: Some((wait, now)) };
+            *self = Self {
+                totals: self.read(now),
+                running: Some((wait, now)),
+            };
         }
     }
 
@@ -223,25 +236,45 @@ pub(super) struct Trail {
 
 impl Trail {
     /// An error that reads "`headline` N records for P waited ...", with the remedy and the report.
-    pub(super) fn error(&self, kind: ErrorKind, headline: impl fmt::Display, now: Instant, at: &Metadata) -> Error {
+    pub(super) fn error(
+        &self,
+        kind: ErrorKind,
+        headline: impl fmt::Display,
+        now: Instant,
+        at: &Metadata,
+    ) -> Error {
         let report = self.report(now);
-        let spent = WAITS.iter().filter(|(wait, _)| report.time(*wait) >= Duration::from_millis(1));
-        let spent: Vec<_> =
-            spent.map(|(wait, words)| format!("{} ms {words}", report.time(*wait).as_millis())).collect();
+        let spent = WAITS
+            .iter()
+            .filter(|(wait, _)| report.time(*wait) >= Duration::from_millis(1));
+        let spent: Vec<_> = spent
+            .map(|(wait, words)| format!("{} ms {words}", report.time(*wait).as_millis()))
+            .collect();
         let mut message = format!("{headline} after {} ms", report.elapsed().as_millis());
         if !spent.is_empty() {
             message += &format!(" ({})", spent.join(", "));
         }
         if let Some(broker) = self.conditions.broker {
-            let address = at.brokers.get(&broker).map(|known| format!(" at {}", known.address)).unwrap_or_default();
-            message += &format!("; {} to broker {broker}{address}", counted(report.attempts, "attempt"));
+            let address = at
+                .brokers
+                .get(&broker)
+                .map(|known| format!(" at {}", known.address))
+                .unwrap_or_default();
+            message += &format!(
+                "; {} to broker {broker}{address}",
+                counted(report.attempts, "attempt")
+            );
         }
         if let Some(last) = &report.last_error {
             message += &format!("; last error: {last}");
         }
 
         let mut error = Error::new(kind, message).advice(report.cause.remedy());
-        if let Some(code) = self.conditions.unled.or(report.last_error.as_ref().and_then(Error::code)) {
+        if let Some(code) = self
+            .conditions
+            .unled
+            .or(report.last_error.as_ref().and_then(Error::code))
+        {
             error = error.with_code(code);
         }
         if let Some(broker) = self.conditions.broker {
@@ -258,7 +291,9 @@ impl Trail {
 
     /// Whether the records have failed or waited enough for their cause to mean anything.
     pub(super) fn is_telling(&self, now: Instant) -> bool {
-        let Conditions { unled, last_error, .. } = &self.conditions;
+        let Conditions {
+            unled, last_error, ..
+        } = &self.conditions;
         unled.is_some() || last_error.is_some() || now - self.origin.started >= FAIR_WAIT
     }
 
@@ -269,7 +304,9 @@ impl Trail {
     /// What the partition has waited for since the first of the records was sent.
     fn partition_times(&self, now: Instant) -> Times {
         let reading = self.conditions.stopwatch.read(now);
-        let mut times = Times(std::array::from_fn(|wait| reading.0[wait].saturating_sub(self.history.mark.0[wait])));
+        let mut times = Times(std::array::from_fn(|wait| {
+            reading.0[wait].saturating_sub(self.history.mark.0[wait])
+        }));
         times.0[Wait::Metadata as usize] += self.origin.metadata_wait;
         times
     }
@@ -279,39 +316,71 @@ impl Trail {
         let cause = self.cause(&times, now);
 
         // The partition's time in flight and in backoff is this batch's only as far as it was the one being sent.
-        let own_flight = history.in_flight_before + history.in_flight_since.map_or(Duration::ZERO, |since| now - since);
+        let own_flight = history.in_flight_before
+            + history
+                .in_flight_since
+                .map_or(Duration::ZERO, |since| now - since);
         times.0[Wait::InFlight as usize] = times.0[Wait::InFlight as usize].min(own_flight);
         times.0[Wait::Backoff as usize] *= u32::from(history.attempts > 0);
         times.0[Wait::Room as usize] = self.origin.room_wait;
         times.0[Wait::Queued as usize] = Duration::ZERO;
-        times.0[Wait::Queued as usize] = (now - self.origin.started).saturating_sub(times.0.iter().sum());
+        times.0[Wait::Queued as usize] =
+            (now - self.origin.started).saturating_sub(times.0.iter().sum());
 
-        let unled = || self.conditions.unled.map(|code| Error::from_code(code, "the metadata names no leader"));
+        let unled = || {
+            self.conditions
+                .unled
+                .map(|code| Error::from_code(code, "the metadata names no leader"))
+        };
         let last_error = self.conditions.last_error.clone().or_else(unled);
-        TimeoutReport { records: self.records, times, attempts: history.attempts, last_error, cause }
+        TimeoutReport {
+            records: self.records,
+            times,
+            attempts: history.attempts,
+            last_error,
+            cause,
+        }
     }
 
     /// `times` are the partition's.
     fn cause(&self, times: &Times, now: Instant) -> TimeoutCause {
-        let Conditions { unled, silent_since, last_error, .. } = &self.conditions;
+        let Conditions {
+            unled,
+            silent_since,
+            last_error,
+            ..
+        } = &self.conditions;
         let total: Duration = times.0.iter().sum();
-        let longest = WAITS.iter().map(|(wait, _)| *wait).max_by_key(|wait| times.0[*wait as usize]);
+        let longest = WAITS
+            .iter()
+            .map(|(wait, _)| *wait)
+            .max_by_key(|wait| times.0[*wait as usize]);
         let code = last_error.as_ref().and_then(Error::code);
         let silent = match last_error {
             Some(last) => last.kind() == ErrorKind::Timeout,
             None => silent_since.is_some_and(|since| now - since >= (total / 2).max(FAIR_WAIT)),
         };
-        let replicas =
-            [ErrorCode::NOT_ENOUGH_REPLICAS, ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND, ErrorCode::REQUEST_TIMED_OUT];
-        let is_misdirected = matches!(code, Some(ErrorCode::REBOOTSTRAP_REQUIRED | ErrorCode::INCONSISTENT_CLUSTER_ID));
+        let replicas = [
+            ErrorCode::NOT_ENOUGH_REPLICAS,
+            ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND,
+            ErrorCode::REQUEST_TIMED_OUT,
+        ];
+        let is_misdirected = matches!(
+            code,
+            Some(ErrorCode::REBOOTSTRAP_REQUIRED | ErrorCode::INCONSISTENT_CLUSTER_ID)
+        );
         // A code can also come from setting up a connection, or from a coordinator. Only a leader's names its broker.
-        let refusal = last_error.as_ref().filter(|last| code.is_some() && last.diagnosis().is_none());
+        let refusal = last_error
+            .as_ref()
+            .filter(|last| code.is_some() && last.diagnosis().is_none());
         let is_early = !self.is_telling(now);
         match (longest.filter(|_| !total.is_zero()), *unled) {
             _ if times.0[Wait::Throttled as usize] > total / 4 => TimeoutCause::Quota,
             (_, Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)) => TimeoutCause::UnknownTopic,
             _ if is_early && self.partition.is_none() => TimeoutCause::LimitTooShort,
-            (Some(Wait::Metadata | Wait::Connecting | Wait::Coordinator), _) if is_early => TimeoutCause::LimitTooShort,
+            (Some(Wait::Metadata | Wait::Connecting | Wait::Coordinator), _) if is_early => {
+                TimeoutCause::LimitTooShort
+            }
             _ if is_misdirected => TimeoutCause::WrongBroker,
             (Some(Wait::Coordinator), _) => TimeoutCause::Coordinator,
             _ if code.is_some_and(|code| replicas.contains(&code)) => TimeoutCause::TooFewReplicas,

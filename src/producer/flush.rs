@@ -39,7 +39,11 @@ struct Awaited {
 
 impl Failures {
     pub(super) fn tell_flushes(&mut self, batch: &Batch, error: &Error) {
-        for flush in self.flushes.values_mut().filter(|flush| batch.id < flush.below) {
+        for flush in self
+            .flushes
+            .values_mut()
+            .filter(|flush| batch.id < flush.below)
+        {
             flush.failed_records += batch.count as usize;
             let first = flush.first_failure.take().unwrap_or_else(|| error.clone());
             flush.first_failure = Some(first.maybe_written(error.may_have_been_written()));
@@ -47,8 +51,14 @@ impl Failures {
     }
 
     fn reported_since(&self, reports: u64) -> Option<Error> {
-        let last = self.last_report.clone().filter(|_| self.reports > reports)?;
-        Some(last.context("as another flush has reported").maybe_written(self.last_doubtful_report > reports))
+        let last = self
+            .last_report
+            .clone()
+            .filter(|_| self.reports > reports)?;
+        Some(
+            last.context("as another flush has reported")
+                .maybe_written(self.last_doubtful_report > reports),
+        )
     }
 
     fn report_unseen(&mut self) -> Option<Error> {
@@ -95,25 +105,47 @@ impl<'a> Flush<'a> {
             let (below, failures) = (state.accumulator.seal_all(), &mut state.failures);
             let serial = failures.next_flush;
             failures.next_flush += 1;
-            failures.flushes.insert(serial, Awaited { below, failed_records: 0, first_failure: None });
-            Self { shared, serial, below, first_send, reports_at_first_send: first_send.0.swap(NOTHING_SENT, Relaxed) }
+            failures.flushes.insert(
+                serial,
+                Awaited {
+                    below,
+                    failed_records: 0,
+                    first_failure: None,
+                },
+            );
+            Self {
+                shared,
+                serial,
+                below,
+                first_send,
+                reports_at_first_send: first_send.0.swap(NOTHING_SENT, Relaxed),
+            }
         })
     }
 
     pub(super) fn outcome(&mut self, state: &mut State) -> Result<()> {
         state.ended.clone().unwrap_or(Ok(()))?;
         let failures = &mut state.failures;
-        let reported = failures.reported_since(std::mem::replace(&mut self.reports_at_first_send, NOTHING_SENT));
+        let reported = failures.reported_since(std::mem::replace(
+            &mut self.reports_at_first_send,
+            NOTHING_SENT,
+        ));
         let awaited = failures.flushes.remove(&self.serial).and_then(|flush| {
             let records = counted(flush.failed_records, "record");
-            Some(flush.first_failure?.context(format_args!("{records} failed during this call; the first")))
+            Some(
+                flush
+                    .first_failure?
+                    .context(format_args!("{records} failed during this call; the first")),
+            )
         });
         let unreported = match &mut state.transactions {
             Some(transactions) => transactions.take_failure().err(),
             None => failures.report_unseen(),
         };
         let errors = [unreported, awaited, reported].into_iter().flatten();
-        errors.reduce(|first, other| first.maybe_written(other.may_have_been_written())).map_or(Ok(()), Err)
+        errors
+            .reduce(|first, other| first.maybe_written(other.may_have_been_written()))
+            .map_or(Ok(()), Err)
     }
 }
 
@@ -121,6 +153,8 @@ impl Drop for Flush<'_> {
     /// A call that is cancelled leaves its news for the next.
     fn drop(&mut self) {
         self.shared.state().failures.flushes.remove(&self.serial);
-        self.first_send.0.fetch_min(self.reports_at_first_send, Relaxed);
+        self.first_send
+            .0
+            .fetch_min(self.reports_at_first_send, Relaxed);
     }
 }

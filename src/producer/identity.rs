@@ -29,7 +29,12 @@ impl Identity {
     /// Makes sure that the current identity is not `spent`. When the epochs run out, there is none.
     pub(super) fn retire(&mut self, spent: ProducerId) {
         if *self == Self::Idempotent(Some(spent)) {
-            *self = Self::Idempotent(spent.epoch.checked_add(1).map(|epoch| ProducerId { epoch, ..spent }));
+            *self = Self::Idempotent(
+                spent
+                    .epoch
+                    .checked_add(1)
+                    .map(|epoch| ProducerId { epoch, ..spent }),
+            );
         }
     }
 }

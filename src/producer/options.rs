@@ -64,7 +64,9 @@ impl Options {
             adaptive_partitioning: settings.get(keys::PARTITIONER_ADAPTIVE_PARTITIONING_ENABLE),
             availability_timeout: Some(settings.get(keys::PARTITIONER_AVAILABILITY_TIMEOUT_MS))
                 .filter(|timeout| !timeout.is_zero()),
-            metadata_max_idle: settings.get(keys::METADATA_MAX_IDLE_MS).max(Duration::from_secs(1)),
+            metadata_max_idle: settings
+                .get(keys::METADATA_MAX_IDLE_MS)
+                .max(Duration::from_secs(1)),
             transactional_id: settings.get(keys::TRANSACTIONAL_ID),
             transaction_timeout: settings.get(keys::TRANSACTION_TIMEOUT_MS),
         };
@@ -97,12 +99,18 @@ fn idempotence(settings: &Settings) -> Result<bool> {
             return Ok(false);
         }
     };
-    Err(Error::new(ErrorKind::Config, format_args!("{demand} cannot be combined with {conflict}")))
+    Err(Error::new(
+        ErrorKind::Config,
+        format_args!("{demand} cannot be combined with {conflict}"),
+    ))
 }
 
 fn delivery_timeout(settings: &Settings) -> Result<Duration> {
     let given = settings.get(keys::DELIVERY_TIMEOUT_MS);
-    let (linger, request) = (settings.get(keys::LINGER_MS), settings.get(keys::REQUEST_TIMEOUT_MS));
+    let (linger, request) = (
+        settings.get(keys::LINGER_MS),
+        settings.get(keys::REQUEST_TIMEOUT_MS),
+    );
     // Java caps the sum in the same way, so that every one of these times may be the longest.
     if given >= (linger + request).min(Duration::from_millis(i32::MAX as u64)) {
         return Ok(given);
@@ -112,7 +120,9 @@ fn delivery_timeout(settings: &Settings) -> Result<Duration> {
         "delivery.timeout.ms ({given_ms}) is less than linger.ms ({linger_ms}) + request.timeout.ms ({request_ms})"
     );
     if settings.is_set(keys::DELIVERY_TIMEOUT_MS) {
-        return Err(Error::new(ErrorKind::Config, problem).advice("Raise it, or lower request.timeout.ms."));
+        return Err(
+            Error::new(ErrorKind::Config, problem).advice("Raise it, or lower request.timeout.ms.")
+        );
     }
     tracing::warn!("{problem}, so it is raised to their sum");
     Ok(linger + request)

@@ -81,7 +81,11 @@ fn murmur2(key: &[u8]) -> u32 {
         hash = hash.wrapping_mul(M) ^ (mixed ^ mixed >> 24).wrapping_mul(M);
     }
     if !tail.is_empty() {
-        hash = (hash ^ tail.iter().rfold(0, |word, byte| word << 8 | u32::from(*byte))).wrapping_mul(M);
+        hash = (hash
+            ^ tail
+                .iter()
+                .rfold(0, |word, byte| word << 8 | u32::from(*byte)))
+        .wrapping_mul(M);
     }
     hash = (hash ^ hash >> 13).wrapping_mul(M);
     hash ^ hash >> 15
@@ -90,10 +94,14 @@ fn murmur2(key: &[u8]) -> u32 {
 /// The CRC of zlib, not the Castagnoli one that batches use.
 fn crc32(key: &[u8]) -> u32 {
     static TABLE: std::sync::LazyLock<[u32; 256]> = std::sync::LazyLock::new(|| {
-        std::array::from_fn(|byte| (0..8).fold(byte as u32, |crc, _| (crc >> 1) ^ ((crc & 1) * 0xedb8_8320)))
+        std::array::from_fn(|byte| {
+            (0..8).fold(byte as u32, |crc, _| (crc >> 1) ^ ((crc & 1) * 0xedb8_8320))
+        })
     });
     let table = &*TABLE;
-    !key.iter().fold(!0, |crc: u32, byte| table[usize::from(crc as u8 ^ byte)] ^ crc >> 8)
+    !key.iter().fold(!0, |crc: u32, byte| {
+        table[usize::from(crc as u8 ^ byte)] ^ crc >> 8
+    })
 }
 
 #[cfg(test)]
@@ -107,8 +115,14 @@ mod tests {
 
     #[test]
     fn java_hashes_an_empty_key_and_librdkafka_does_not() {
-        assert!(matches!(Partitioning::Murmur2.target(Some(b"")), Target::Hash(_)));
+        assert!(matches!(
+            Partitioning::Murmur2.target(Some(b"")),
+            Target::Hash(_)
+        ));
         assert!(matches!(Partitioning::Murmur2.target(None), Target::Sticky));
-        assert!(matches!(Partitioning::Crc32.target(Some(b"")), Target::Sticky));
+        assert!(matches!(
+            Partitioning::Crc32.target(Some(b"")),
+            Target::Sticky
+        ));
     }
 }

@@ -86,7 +86,10 @@ impl Queue {
 
     pub(super) fn opened(&mut self, opened: Opened, now: Instant) {
         let known = self.open.take().filter(|(known, _)| known.id == opened.id);
-        self.open = Some((opened, known.map_or_else(|| self.conditions.stopwatch.read(now), |(_, mark)| mark)));
+        self.open = Some((
+            opened,
+            known.map_or_else(|| self.conditions.stopwatch.read(now), |(_, mark)| mark),
+        ));
     }
 
     pub(super) fn push(&mut self, mut batch: Batch) {
@@ -96,14 +99,23 @@ impl Queue {
         self.batches.push_back(batch);
     }
 
-    pub(super) fn compressed(&mut self, id: BatchId, outcome: Result<SealedBatch>, ledger: &mut Ledger) {
-        let Some(index) = self.position(id) else { return };
+    pub(super) fn compressed(
+        &mut self,
+        id: BatchId,
+        outcome: Result<SealedBatch>,
+        ledger: &mut Ledger,
+    ) {
+        let Some(index) = self.position(id) else {
+            return;
+        };
         match outcome {
             Ok(sealed) => {
                 let batch = &mut self.batches[index];
                 let before = batch.memory;
                 batch.put_compressed(sealed);
-                ledger.growth.push((batch.slot, batch.memory as isize - before as isize));
+                ledger
+                    .growth
+                    .push((batch.slot, batch.memory as isize - before as isize));
             }
             Err(error) => self.fail(index, error, ledger),
         }
@@ -119,7 +131,8 @@ impl Queue {
 
     /// The broker that owes it answers, if that is not its leader any more.
     pub(super) fn awaited_former_leader(&self) -> Option<i32> {
-        let has_moved = self.conditions.unled.is_none() && self.conditions.broker != Some(self.in_flight_to);
+        let has_moved =
+            self.conditions.unled.is_none() && self.conditions.broker != Some(self.in_flight_to);
         (self.awaits_answer() && has_moved).then_some(self.in_flight_to)
     }
 
@@ -141,17 +154,26 @@ impl Queue {
                 && self.in_flight < BATCHES_REMEMBERED
                 && self.in_flight_to == leader
                 && self.acked_at.is_some_and(|at| now < at + STATE_TRUSTED_FOR)
-                && !self.batches.iter().take(BATCHES_REMEMBERED).any(|batch| batch.has_failed_before() || batch.is_old))
+                && !self
+                    .batches
+                    .iter()
+                    .take(BATCHES_REMEMBERED)
+                    .any(|batch| batch.has_failed_before() || batch.is_old))
     }
 
     /// Moves to a new epoch if one is due. Returns whether the next batch can be given a sequence.
     pub(super) fn align(&mut self, identity: &mut Identity) -> bool {
         match (*identity, self.sequence) {
             (Identity::Anonymous, _) => return true,
-            (Identity::Transactional(current), Some((own, _))) if current == Some(own) => return !self.broken,
+            (Identity::Transactional(current), Some((own, _))) if current == Some(own) => {
+                return !self.broken;
+            }
             (Identity::Idempotent(_), Some((own, _))) => {
                 // If the first batch is surely not in the log, those behind it cannot be.
-                let in_doubt = self.batches.front().is_some_and(|it| it.stamp.is_some() && it.history.in_doubt);
+                let in_doubt = self
+                    .batches
+                    .front()
+                    .is_some_and(|it| it.stamp.is_some() && it.history.in_doubt);
                 if !self.broken || self.in_flight > 0 || in_doubt {
                     return true;
                 }
@@ -161,7 +183,10 @@ impl Queue {
         }
         self.sequence = identity.current().map(|producer| (producer, 0));
         (self.broken, self.acked_at) = (false, None);
-        self.batches.iter_mut().take_while(|batch| batch.stamp.is_some()).for_each(|batch| batch.stamp = None);
+        self.batches
+            .iter_mut()
+            .take_while(|batch| batch.stamp.is_some())
+            .for_each(|batch| batch.stamp = None);
         self.sequence.is_some()
     }
 
@@ -172,7 +197,11 @@ impl Queue {
         identity: Identity,
         (now, now_ms): (Instant, i64),
     ) -> Option<(BatchId, Bytes)> {
-        let batch = self.batches.iter_mut().find(|batch| !batch.is_in_flight()).filter(|it| it.size().is_some())?;
+        let batch = self
+            .batches
+            .iter_mut()
+            .find(|batch| !batch.is_in_flight())
+            .filter(|it| it.size().is_some())?;
         if let (None, Some((producer, next))) = (batch.stamp, &mut self.sequence) {
             batch.stamp = Some(Stamp {
                 producer_id: producer.id,
@@ -188,7 +217,9 @@ impl Queue {
         let bytes = batch.bytes()?;
         // A broker keeps a producer for as long as its transaction is open.
         batch.is_old = matches!(identity, Identity::Idempotent(_))
-            && batch.max_timestamp().is_some_and(|newest| newest < now_ms - OLD_RECORDS_MS);
+            && batch
+                .max_timestamp()
+                .is_some_and(|newest| newest < now_ms - OLD_RECORDS_MS);
         Some((batch.id, bytes))
     }
 
@@ -201,24 +232,39 @@ impl Queue {
         ledger: &mut Ledger,
     ) {
         self.in_flight -= 1;
-        let Some(index) = self.position(id) else { return };
-        let Batch { history, is_old, .. } = &mut self.batches[index];
+        let Some(index) = self.position(id) else {
+            return;
+        };
+        let Batch {
+            history, is_old, ..
+        } = &mut self.batches[index];
         history.in_flight_before += now - history.in_flight_since.take().unwrap_or(now);
         let Refusal { error, blamed } = match answer {
             Ok(written) => {
-                self.acked_at = if *is_old && written.log_append_time.is_none() { None } else { Some(now) };
+                self.acked_at = if *is_old && written.log_append_time.is_none() {
+                    None
+                } else {
+                    Some(now)
+                };
                 self.written_at = Some(now);
                 self.conditions.last_error = None;
-                return ledger.settled.extend(self.batches.remove(index).map(|batch| (batch, Ok(written))));
+                return ledger
+                    .settled
+                    .extend(self.batches.remove(index).map(|batch| (batch, Ok(written))));
             }
             Err(refusal) => refusal,
         };
         history.in_doubt |= error.may_have_been_written();
         let (attempts, in_doubt) = (history.attempts, history.in_doubt);
-        let (count, stamp) = (self.batches[index].count as usize, self.batches[index].stamp);
+        let (count, stamp) = (
+            self.batches[index].count as usize,
+            self.batches[index].stamp,
+        );
         let transactional = stamp.is_some_and(|stamp| stamp.transactional);
         let out_of_sequence = match error.code() {
-            Some(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER | ErrorCode::UNKNOWN_PRODUCER_ID) => stamp.is_some(),
+            Some(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER | ErrorCode::UNKNOWN_PRODUCER_ID) => {
+                stamp.is_some()
+            }
             Some(ErrorCode::INVALID_PRODUCER_EPOCH) => stamp.is_some() && !transactional,
             _ => false,
         };
@@ -250,10 +296,16 @@ impl Queue {
     fn split(&mut self, index: usize, refusal: Error, options: &Options, ledger: &mut Ledger) {
         tracing::warn!(partition = %self.partition, %refusal, "a batch is split in two and sent again");
         let whole = &self.batches[index];
-        let Ok([first, second]) = options.compressor().and_then(|mut compressor| whole.split(&mut compressor)) else {
+        let Ok([first, second]) = options
+            .compressor()
+            .and_then(|mut compressor| whole.split(&mut compressor))
+        else {
             return self.fail(index, refusal, ledger);
         };
-        ledger.growth.push((whole.slot, (first.memory + second.memory) as isize - whole.memory as isize));
+        ledger.growth.push((
+            whole.slot,
+            (first.memory + second.memory) as isize - whole.memory as isize,
+        ));
         ledger.new_halves.push((second.slot, second.id));
         ledger.retries += 1;
         self.batches[index] = first;
@@ -263,12 +315,26 @@ impl Queue {
     /// When a batch may next expire, if there is any.
     pub(super) fn deadline(&self, timeout: Duration) -> Option<Instant> {
         let open = self.open.as_ref().map(|(open, _)| open.origin.started);
-        self.oldest_start.filter(|_| !self.batches.is_empty()).into_iter().chain(open).min().map(|at| at + timeout)
+        self.oldest_start
+            .filter(|_| !self.batches.is_empty())
+            .into_iter()
+            .chain(open)
+            .min()
+            .map(|at| at + timeout)
     }
 
     /// Fails the batches that started by `cutoff`, in flight or not; without one, all of them.
-    pub(super) fn expire(&mut self, cutoff: Option<Instant>, explain: impl Fn(Trail) -> Error, ledger: &mut Ledger) {
-        while let Some(index) = self.batches.iter().position(|it| cutoff.is_none_or(|at| it.origin.started <= at)) {
+    pub(super) fn expire(
+        &mut self,
+        cutoff: Option<Instant>,
+        explain: impl Fn(Trail) -> Error,
+        ledger: &mut Ledger,
+    ) {
+        while let Some(index) = self
+            .batches
+            .iter()
+            .position(|it| cutoff.is_none_or(|at| it.origin.started <= at))
+        {
             let error = explain(self.trail(&self.batches[index]));
             self.fail(index, error, ledger);
         }
@@ -283,7 +349,9 @@ impl Queue {
     }
 
     fn fail(&mut self, index: usize, error: Error, ledger: &mut Ledger) {
-        let Some(batch) = self.batches.remove(index) else { return };
+        let Some(batch) = self.batches.remove(index) else {
+            return;
+        };
         self.broken |= batch.stamp.is_some();
         ledger.fail(batch, error.with_partition(&self.partition));
     }
@@ -292,10 +360,25 @@ impl Queue {
     pub(super) fn first_trail(&self) -> Option<Trail> {
         let open = || {
             let (opened, mark) = self.open.as_ref()?;
-            let (partition, history) = (Some(self.partition.clone()), History { mark: *mark, ..History::default() });
-            Some(Trail { partition, records: 0, origin: opened.origin, history, conditions: self.conditions.clone() })
+            let (partition, history) = (
+                Some(self.partition.clone()),
+                History {
+                    mark: *mark,
+                    ..History::default()
+                },
+            );
+            Some(Trail {
+                partition,
+                records: 0,
+                origin: opened.origin,
+                history,
+                conditions: self.conditions.clone(),
+            })
         };
-        self.batches.front().map(|batch| self.trail(batch)).or_else(open)
+        self.batches
+            .front()
+            .map(|batch| self.trail(batch))
+            .or_else(open)
     }
 
     fn trail(&self, batch: &Batch) -> Trail {
@@ -309,7 +392,9 @@ impl Queue {
     }
 
     fn position(&self, id: BatchId) -> Option<usize> {
-        self.batches.binary_search_by_key(&id, |batch| batch.id).ok()
+        self.batches
+            .binary_search_by_key(&id, |batch| batch.id)
+            .ok()
     }
 }
 
@@ -330,12 +415,29 @@ mod tests {
         let sequences = [2, 4, 1].into_iter().zip(0..).map(|(count, id)| {
             let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
             (0..count).for_each(|_| builder.append(&RecordParts::default()));
-            queue.push(Batch::new(BatchId(id, 0), 0, builder, Promise::default(), Origin::at(now)));
-            let (_, mut bytes) = queue.send(1, Identity::Idempotent(Some(producer)), (now, 0)).unwrap();
-            record::Batch::split_from(&mut bytes).unwrap().unwrap().stamp().base_sequence
+            queue.push(Batch::new(
+                BatchId(id, 0),
+                0,
+                builder,
+                Promise::default(),
+                Origin::at(now),
+            ));
+            let (_, mut bytes) = queue
+                .send(1, Identity::Idempotent(Some(producer)), (now, 0))
+                .unwrap();
+            record::Batch::split_from(&mut bytes)
+                .unwrap()
+                .unwrap()
+                .stamp()
+                .base_sequence
         });
         assert_eq!(sequences.collect::<Vec<_>>(), [i32::MAX - 2, i32::MAX, 3]);
-        let halves = queue.batches[1].split(&mut Compressor::new(Compression::None, None).unwrap()).unwrap();
-        assert_eq!(halves.map(|half| half.stamp.unwrap().base_sequence), [i32::MAX, 1]);
+        let halves = queue.batches[1]
+            .split(&mut Compressor::new(Compression::None, None).unwrap())
+            .unwrap();
+        assert_eq!(
+            halves.map(|half| half.stamp.unwrap().base_sequence),
+            [i32::MAX, 1]
+        );
     }
 }

@@ -39,7 +39,13 @@ impl<'a> Record<'a> {
     /// A record whose key and value may each be null, as those of a record that was read may be.
     #[inline]
     pub fn from_parts(key: Option<&'a [u8]>, value: Option<&'a [u8]>) -> Self {
-        Self { key, value, headers: Cow::Borrowed(&[]), partition: None, timestamp: None }
+        Self {
+            key,
+            value,
+            headers: Cow::Borrowed(&[]),
+            partition: None,
+            timestamp: None,
+        }
     }
 
     /// Sets the key. Records with equal keys go to the same partition, and so keep their order.
@@ -79,6 +85,11 @@ impl<'a> Record<'a> {
     #[inline]
     pub(super) fn parts(&self, now_ms: i64) -> RecordParts<'_> {
         let timestamp = self.timestamp.unwrap_or(now_ms);
-        RecordParts { timestamp, key: self.key, value: self.value, headers: &self.headers }
+        RecordParts {
+            timestamp,
+            key: self.key,
+            value: self.value,
+            headers: &self.headers,
+        }
     }
 }

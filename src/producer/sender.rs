@@ -101,15 +101,22 @@ impl Sender {
             dead_topics: Vec::new(),
             next_stall_check: now,
             wake_at: now,
-            end: Err(Error::new(ErrorKind::Closed, "the producer's tokio runtime has shut down")),
+            end: Err(Error::new(
+                ErrorKind::Closed,
+                "the producer's tokio runtime has shut down",
+            )),
             shared,
         }
     }
 
     async fn serve_to_the_end(&mut self) {
-        self.end = AssertUnwindSafe(self.serve()).catch_unwind().await.unwrap_or_else(|payload| {
-            Err(Error::from_panic("the producer's task", &*payload).with_kind(ErrorKind::Closed))
-        });
+        self.end = AssertUnwindSafe(self.serve())
+            .catch_unwind()
+            .await
+            .unwrap_or_else(|payload| {
+                Err(Error::from_panic("the producer's task", &*payload)
+                    .with_kind(ErrorKind::Closed))
+            });
     }
 
     async fn serve(&mut self) -> Result<()> {
@@ -130,7 +137,13 @@ impl Sender {
     }
 
     fn poll_answers(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Self { shared, queues, agenda, ledger, .. } = self;
+        let Self {
+            shared,
+            queues,
+            agenda,
+            ledger,
+            ..
+        } = self;
         let (options, network, now) = (&shared.options, &shared.network, runtime::now());
         let mut progress = self.compression.poll(cx, |slot, id, outcome| {
             if let Some(queue) = &mut queues[slot] {
@@ -141,12 +154,19 @@ impl Sender {
         for broker in self.brokers.values_mut() {
             progress |= broker.poll(cx, (options, network), |slot, answer| {
                 if let Some(queue) = &mut queues[slot] {
-                    queue.answered(answer, now, (options, |failures| network.retry_wait(failures)), ledger);
+                    queue.answered(
+                        answer,
+                        now,
+                        (options, |failures| network.retry_wait(failures)),
+                        ledger,
+                    );
                     agenda.stir(slot);
                 }
             });
         }
-        if let Some(Poll::Ready(answer)) = self.control.as_mut().map(|request| request.poll_unpin(cx)) {
+        if let Some(Poll::Ready(answer)) =
+            self.control.as_mut().map(|request| request.poll_unpin(cx))
+        {
             (self.control, progress) = (None, true);
             agenda.stir_all();
             match answer {
@@ -154,7 +174,10 @@ impl Sender {
                     (self.identity, self.id_failure) = (Identity::Idempotent(Some(id)), None)
                 }
                 Control::ProducerId(Err(error)) => {
-                    self.id_failure = Some((self.id_failure.take().map_or(0, |(earlier, _)| earlier + 1), error));
+                    self.id_failure = Some((
+                        self.id_failure.take().map_or(0, |(earlier, _)| earlier + 1),
+                        error,
+                    ));
                 }
                 Control::Transaction(answer) => {
                     if let Some(transactions) = &mut self.shared.state().transactions {
@@ -163,7 +186,11 @@ impl Sender {
                 }
             }
         }
-        if progress { Poll::Ready(()) } else { Poll::Pending }
+        if progress {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
     }
 
     /// Does all that can be done now. Returns when to look again, or `None` once the producer is closed.
@@ -171,27 +198,50 @@ impl Sender {
         loop {
             self.exchange(now);
             self.survey(now);
-            if self.to_seal.is_empty() && self.ledger.settled.is_empty() && !self.send_requests(now) {
+            if self.to_seal.is_empty() && self.ledger.settled.is_empty() && !self.send_requests(now)
+            {
                 break;
             }
         }
-        self.compression.start(&self.shared.options, self.shared.network.runtime())?;
+        self.compression
+            .start(&self.shared.options, self.shared.network.runtime())?;
         self.warn_of_stalls(now);
         // Every batch that was there has heard of these refusals. Later ones get a new try.
         self.id_failure.take_if(|(_, error)| !error.is_retriable());
-        self.brokers.values_mut().for_each(|broker| _ = broker.failure.take_if(|error| !error.is_retriable()));
+        self.brokers
+            .values_mut()
+            .for_each(|broker| _ = broker.failure.take_if(|error| !error.is_retriable()));
 
         let mut state = self.shared.state();
-        let oldest = state.accumulator.oldest_slot().and_then(|slot| self.queues.get(slot)?.as_ref());
-        state.bottleneck = oldest.and_then(Queue::first_trail).map(|trail| with_silence(trail, &self.brokers));
+        let oldest = state
+            .accumulator
+            .oldest_slot()
+            .and_then(|slot| self.queues.get(slot)?.as_ref());
+        state.bottleneck = oldest
+            .and_then(Queue::first_trail)
+            .map(|trail| with_silence(trail, &self.brokers));
         let transactions = state.transactions.as_ref();
-        let finished = state.accumulator.is_empty() && transactions.is_none_or(|it| it.is_at_rest());
-        if state.close_by.is_some_and(|deadline| finished || now >= deadline) {
+        let finished =
+            state.accumulator.is_empty() && transactions.is_none_or(|it| it.is_at_rest());
+        if state
+            .close_by
+            .is_some_and(|deadline| finished || now >= deadline)
+        {
             return Ok(None);
         }
         let stall_check = (!state.accumulator.is_empty()).then_some(self.next_stall_check);
-        let others = [state.close_by, transactions.and_then(|it| it.deadline()), stall_check].into_iter().flatten();
-        Ok(Some(state.accumulator.sender_sleeps(others.fold(self.wake_at, Instant::min))))
+        let others = [
+            state.close_by,
+            transactions.and_then(|it| it.deadline()),
+            stall_check,
+        ]
+        .into_iter()
+        .flatten();
+        Ok(Some(
+            state
+                .accumulator
+                .sender_sleeps(others.fold(self.wake_at, Instant::min)),
+        ))
     }
 
     /// Under the lock: reports outcomes, seals what is due, and takes the news.
@@ -201,7 +251,9 @@ impl Sender {
         let metadata = network.metadata();
         let mut changed = metadata.version != self.metadata.version;
         if changed {
-            state.accumulator.update_layouts(|topic| layout_of(&metadata, topic));
+            state
+                .accumulator
+                .update_layouts(|topic| layout_of(&metadata, topic));
             self.metadata = metadata;
             self.agenda.stir_all();
         }
@@ -211,9 +263,12 @@ impl Sender {
         if now >= self.next_sweep {
             self.sweep(&mut state, now);
         }
-        changed |= !self.ledger.settled.is_empty() || self.ledger.growth.iter().any(|&(_, growth)| growth < 0);
+        changed |= !self.ledger.settled.is_empty()
+            || self.ledger.growth.iter().any(|&(_, growth)| growth < 0);
         self.record_outcomes(&mut state, now);
-        self.to_seal.drain(..).for_each(|(slot, id)| state.accumulator.seal(slot, id));
+        self.to_seal
+            .drain(..)
+            .for_each(|(slot, id)| state.accumulator.seal(slot, id));
         state.accumulator.take_news(&mut self.news, now);
         self.pressure = state.accumulator.budget.pressure();
         changed |= self.advance_transaction(&mut state, now);
@@ -249,7 +304,9 @@ impl Sender {
                     tracing::debug!(records, %error, "records failed");
                     meter.add(Metric::RecordsFailed, records);
                     let error = match &mut state.transactions {
-                        Some(transactions) => transactions.batch_failed(error.clone(), batch.stamp.is_some()),
+                        Some(transactions) => {
+                            transactions.batch_failed(error.clone(), batch.stamp.is_some())
+                        }
                         None => {
                             state.failures.unseen.add(&batch.promise);
                             error.clone()
@@ -264,7 +321,9 @@ impl Sender {
 
     /// Returns whether the transaction may have changed.
     fn advance_transaction(&mut self, state: &mut State, now: Instant) -> bool {
-        let Some(transactions) = &mut state.transactions else { return false };
+        let Some(transactions) = &mut state.transactions else {
+            return false;
+        };
         for news in &self.news {
             if let News::Opened(opened) = news {
                 transactions.include(opened.slot, &opened.partition, now);
@@ -272,10 +331,14 @@ impl Sender {
         }
         if let Some(request) = transactions.next_request(now, state.accumulator.is_empty()) {
             let coordinators = self.shared.coordinators.clone();
-            self.control = Some(Box::pin(async move { Control::Transaction(coordinators.perform(request).await) }));
+            self.control = Some(Box::pin(async move {
+                Control::Transaction(coordinators.perform(request).await)
+            }));
         }
         let former = mem::replace(&mut self.permit, transactions.permit());
-        if (former.producer, former.refusal.is_some()) != (self.permit.producer, self.permit.refusal.is_some()) {
+        if (former.producer, former.refusal.is_some())
+            != (self.permit.producer, self.permit.refusal.is_some())
+        {
             self.agenda.stir_all();
         }
         self.identity = Identity::Transactional(self.permit.producer);
@@ -286,9 +349,11 @@ impl Sender {
         for news in self.news.drain(..) {
             match news {
                 News::Opened(opened) => {
-                    self.queues.resize_with(self.queues.len().max(opened.slot + 1), || None);
+                    self.queues
+                        .resize_with(self.queues.len().max(opened.slot + 1), || None);
                     self.agenda.stir(opened.slot);
-                    let queue = self.queues[opened.slot].get_or_insert_with(|| Queue::new(opened.partition.clone()));
+                    let queue = self.queues[opened.slot]
+                        .get_or_insert_with(|| Queue::new(opened.partition.clone()));
                     queue.opened(opened, now);
                 }
                 News::Sealed(mut batch) => {
@@ -306,18 +371,29 @@ impl Sender {
 
     /// Looks at the queues on the agenda, and at which open batches the brokers could take.
     fn survey(&mut self, now: Instant) {
-        if self.brokers.values_mut().fold(false, |changed, broker| broker.check_connection() | changed) {
+        if self
+            .brokers
+            .values_mut()
+            .fold(false, |changed, broker| broker.check_connection() | changed)
+        {
             self.agenda.stir_all();
         }
         let mut queues = mem::take(&mut self.queues);
         for slot in self.agenda.take_due(now) {
-            let alarm = queues[slot].as_mut().and_then(|queue| self.review(slot, queue, now));
+            let alarm = queues[slot]
+                .as_mut()
+                .and_then(|queue| self.review(slot, queue, now));
             self.agenda.set_alarm(slot, alarm);
         }
         self.queues = queues;
         let setting = (&self.shared.options, self.pressure);
-        let pauses = self.brokers.values_mut().filter_map(|it| it.end_lingering(&mut self.to_seal, setting, now));
-        self.wake_at = pauses.chain(self.agenda.next_alarm()).fold(self.next_sweep, Instant::min);
+        let pauses = self
+            .brokers
+            .values_mut()
+            .filter_map(|it| it.end_lingering(&mut self.to_seal, setting, now));
+        self.wake_at = pauses
+            .chain(self.agenda.next_alarm())
+            .fold(self.next_sweep, Instant::min);
     }
 
     /// Finds what has expired, what the queue waits for, and what it could send. Returns when time alone changes that.
@@ -328,15 +404,26 @@ impl Sender {
             broker.withdraw(slot, offer);
         }
         self.route(queue);
-        if let Some(broker) = queue.awaited_former_leader().and_then(|node| self.brokers.get_mut(&node)) {
+        if let Some(broker) = queue
+            .awaited_former_leader()
+            .and_then(|node| self.brokers.get_mut(&node))
+        {
             broker.stop_waiting_if_timing_out();
         }
         self.expire(queue, now);
         queue.retry_at.take_if(|at| *at <= now);
-        let wait = if queue.is_idle() { Ok(Wait::Queued) } else { self.examine(slot, queue, now) };
-        queue.conditions.stopwatch.switch(*wait.as_ref().unwrap_or(&Wait::Queued), now);
+        let wait = if queue.is_idle() {
+            Ok(Wait::Queued)
+        } else {
+            self.examine(slot, queue, now)
+        };
+        queue
+            .conditions
+            .stopwatch
+            .switch(*wait.as_ref().unwrap_or(&Wait::Queued), now);
         if let Err(refusal) = wait {
-            self.to_seal.extend(queue.open.as_ref().map(|(open, _)| (slot, open.id)));
+            self.to_seal
+                .extend(queue.open.as_ref().map(|(open, _)| (slot, open.id)));
             queue.fail_waiting(&refusal, &mut self.ledger);
         }
         let deadline = queue.deadline(self.shared.options.delivery_timeout)?;
@@ -355,12 +442,25 @@ impl Sender {
 
     fn expire(&mut self, queue: &mut Queue, now: Instant) {
         let timeout = self.shared.options.delivery_timeout;
-        if queue.deadline(timeout).is_some_and(|deadline| deadline <= now) {
-            let late = queue.open.as_ref().filter(|(open, _)| open.origin.started + timeout <= now);
-            self.to_seal.extend(late.map(|(open, _)| (open.slot, open.id)));
+        if queue
+            .deadline(timeout)
+            .is_some_and(|deadline| deadline <= now)
+        {
+            let late = queue
+                .open
+                .as_ref()
+                .filter(|(open, _)| open.origin.started + timeout <= now);
+            self.to_seal
+                .extend(late.map(|(open, _)| (open.slot, open.id)));
             let explain = |trail| {
                 let trail = with_silence(trail, &self.brokers);
-                failure(&trail, ErrorKind::Timeout, "delivery.timeout.ms passed", now, &self.metadata)
+                failure(
+                    &trail,
+                    ErrorKind::Timeout,
+                    "delivery.timeout.ms passed",
+                    now,
+                    &self.metadata,
+                )
             };
             queue.expire(Some(now - timeout), explain, &mut self.ledger);
         }
@@ -372,9 +472,17 @@ impl Sender {
         if let Some(refusal) = &self.permit.refusal {
             return Err(refusal.clone());
         }
-        let Some(leader) = queue.conditions.broker.filter(|_| queue.conditions.unled.is_none()) else {
+        let Some(leader) = queue
+            .conditions
+            .broker
+            .filter(|_| queue.conditions.unled.is_none())
+        else {
             self.shared.network.refresh_topic(queue.partition.topic());
-            queue.conditions.last_error = queue.conditions.last_error.take().or(self.metadata.failure.clone());
+            queue.conditions.last_error = queue
+                .conditions
+                .last_error
+                .take()
+                .or(self.metadata.failure.clone());
             return self
                 .shared
                 .lasting_failure(queue.partition.topic(), &self.metadata)
@@ -382,16 +490,30 @@ impl Sender {
         };
         let admitted = self.admit(slot, queue)?;
 
-        let broker = self.brokers.entry(leader).or_insert_with(|| Broker::new(leader));
-        if let Some(failure) = broker.failure.as_ref().filter(|failure| !failure.is_retriable()) {
+        let broker = self
+            .brokers
+            .entry(leader)
+            .or_insert_with(|| Broker::new(leader));
+        if let Some(failure) = broker
+            .failure
+            .as_ref()
+            .filter(|failure| !failure.is_retriable())
+        {
             return Err(failure.clone());
         }
         if !broker.connect(&self.shared.network, now) {
-            queue.conditions.last_error = broker.failure.clone().or(queue.conditions.last_error.take());
+            queue.conditions.last_error = broker
+                .failure
+                .clone()
+                .or(queue.conditions.last_error.take());
             return Ok(Wait::Connecting);
         }
         if broker.is_throttled() || queue.retry_at.is_some() {
-            return Ok(if broker.is_throttled() { Wait::Throttled } else { Wait::Backoff });
+            return Ok(if broker.is_throttled() {
+                Wait::Throttled
+            } else {
+                Wait::Backoff
+            });
         }
         if !admitted {
             return Ok(Wait::Coordinator);
@@ -399,13 +521,19 @@ impl Sender {
 
         let offer = match (queue.next(), &queue.open) {
             (Some(batch), _) => batch.size().map(|_| Offer::Sealed(batch.id)),
-            (None, open) => open.as_ref().map(|(open, _)| Offer::Open(open.linger_until, open.id)),
+            (None, open) => open
+                .as_ref()
+                .map(|(open, _)| Offer::Open(open.linger_until, open.id)),
         };
         if let Some(offer) = offer.filter(|_| queue.has_window(leader, now)) {
             broker.offer(slot, offer);
             queue.offer = Some((leader, offer));
         }
-        Ok(if queue.awaits_answer() { Wait::InFlight } else { Wait::Queued })
+        Ok(if queue.awaits_answer() {
+            Wait::InFlight
+        } else {
+            Wait::Queued
+        })
     }
 
     /// Whether the queue has what it needs from a coordinator.
@@ -413,7 +541,11 @@ impl Sender {
         if self.permit.covers(slot) && queue.align(&mut self.identity) {
             return Ok(true);
         }
-        let failure = self.id_failure.as_ref().map(|(_, error)| error).or(self.permit.last_failure.as_ref());
+        let failure = self
+            .id_failure
+            .as_ref()
+            .map(|(_, error)| error)
+            .or(self.permit.last_failure.as_ref());
         if let Some(failure) = failure.cloned() {
             if self.id_failure.is_some() && !failure.is_retriable() {
                 return Err(failure);
@@ -426,8 +558,13 @@ impl Sender {
 
     fn fetch_producer_id(&mut self) {
         if self.identity == Identity::Idempotent(None) && self.control.is_none() {
-            let (coordinators, failures) = (self.shared.coordinators.clone(), self.id_failure.as_ref().map(|it| it.0));
-            self.control = Some(Box::pin(async move { Control::ProducerId(coordinators.new_id(failures).await) }));
+            let (coordinators, failures) = (
+                self.shared.coordinators.clone(),
+                self.id_failure.as_ref().map(|it| it.0),
+            );
+            self.control = Some(Box::pin(async move {
+                Control::ProducerId(coordinators.new_id(failures).await)
+            }));
         }
     }
 
@@ -445,7 +582,10 @@ impl Drop for Sender {
     /// However the task ends, every record and every waiting call gets its outcome.
     fn drop(&mut self) {
         let (shared, now) = (self.shared.clone(), runtime::now());
-        let end = self.end.clone().map_err(|cause| cause.with_recovery(Recovery::Fatal));
+        let end = self
+            .end
+            .clone()
+            .map_err(|cause| cause.with_recovery(Recovery::Fatal));
         let mut state = shared.state();
         state.close_by.get_or_insert(now);
         state.accumulator.seal_all();
@@ -455,11 +595,20 @@ impl Drop for Sender {
         let explain = |trail| match &end {
             Ok(()) => {
                 let trail = with_silence(trail, &self.brokers);
-                failure(&trail, ErrorKind::Closed, "the producer was closed", now, &self.metadata)
+                failure(
+                    &trail,
+                    ErrorKind::Closed,
+                    "the producer was closed",
+                    now,
+                    &self.metadata,
+                )
             }
             Err(cause) => cause.clone(),
         };
-        self.queues.iter_mut().flatten().for_each(|queue| queue.expire(None, explain, &mut self.ledger));
+        self.queues
+            .iter_mut()
+            .flatten()
+            .for_each(|queue| queue.expire(None, explain, &mut self.ledger));
         if let Some(transactions) = &mut state.transactions {
             transactions.shut_down(end.clone().err().unwrap_or_else(closed));
         }
@@ -473,15 +622,35 @@ impl Drop for Sender {
 
 /// Adds how long the partition's leader has been silent.
 fn with_silence(mut trail: Trail, brokers: &BTreeMap<i32, Broker>) -> Trail {
-    let leader = trail.conditions.broker.filter(|_| trail.conditions.unled.is_none());
+    let leader = trail
+        .conditions
+        .broker
+        .filter(|_| trail.conditions.unled.is_none());
     trail.conditions.silent_since = leader.and_then(|leader| brokers.get(&leader)?.silent_since);
     trail
 }
 
-fn failure(trail: &Trail, kind: ErrorKind, reason: &str, now: Instant, metadata: &Metadata) -> Error {
+fn failure(
+    trail: &Trail,
+    kind: ErrorKind,
+    reason: &str,
+    now: Instant,
+    metadata: &Metadata,
+) -> Error {
     let in_doubt = trail.history.in_doubt || trail.history.in_flight_since.is_some();
-    let fate = if in_doubt { "may or may not have been written" } else { "not written" };
-    let partition = trail.partition.as_ref().map(ToString::to_string).unwrap_or_default();
-    let headline = format_args!("{} for {partition} {fate}: {reason}", counted(trail.records, "record"));
+    let fate = if in_doubt {
+        "may or may not have been written"
+    } else {
+        "not written"
+    };
+    let partition = trail
+        .partition
+        .as_ref()
+        .map(ToString::to_string)
+        .unwrap_or_default();
+    let headline = format_args!(
+        "{} for {partition} {fate}: {reason}",
+        counted(trail.records, "record")
+    );
     trail.error(kind, headline, now, metadata)
 }

@@ -76,12 +76,18 @@ pub(super) struct Sending<'a> {
 impl State {
     #[inline]
     fn admits(&self, transaction: Option<Serial>) -> bool {
-        self.close_by.is_none() && self.transactions.as_ref().is_none_or(|it| it.admits(transaction))
+        self.close_by.is_none()
+            && self
+                .transactions
+                .as_ref()
+                .is_none_or(|it| it.admits(transaction))
     }
 
     pub(super) fn check_admits(&self, transaction: Option<Serial>) -> Result<()> {
         self.check_open()?;
-        self.transactions.as_ref().map_or(Ok(()), |transactions| transactions.check_admits(transaction))
+        self.transactions.as_ref().map_or(Ok(()), |transactions| {
+            transactions.check_admits(transaction)
+        })
     }
 
     pub(super) fn check_open(&self) -> Result<()> {
@@ -95,13 +101,23 @@ impl State {
     /// Once a millisecond, or once a request's worth has piled up; but never for a trickle.
     #[inline]
     fn should_yield(&self, now_ms: i64) -> bool {
-        (self.pace.records >= 16 && self.pace.yielded_at_ms != now_ms) || self.accumulator.fresh_bytes >= 1 << 20
+        (self.pace.records >= 16 && self.pace.yielded_at_ms != now_ms)
+            || self.accumulator.fresh_bytes >= 1 << 20
     }
 
     #[inline]
-    fn append_to_open(&mut self, to: Sending<'_>, target: Target, record: &RecordParts<'_>) -> Option<Delivery> {
+    fn append_to_open(
+        &mut self,
+        to: Sending<'_>,
+        target: Target,
+        record: &RecordParts<'_>,
+    ) -> Option<Delivery> {
         self.count_record();
-        if record.timestamp < 0 { None } else { self.accumulator.append_to_open(to.topic, target, record) }
+        if record.timestamp < 0 {
+            None
+        } else {
+            self.accumulator.append_to_open(to.topic, target, record)
+        }
     }
 
     #[inline]
@@ -111,13 +127,16 @@ impl State {
 }
 
 impl Shared {
-    pub(super) fn new(options: Options, network: NetworkClient, partitioner: Option<Arc<dyn Partitioner>>) -> Self {
+    pub(super) fn new(
+        options: Options,
+        network: NetworkClient,
+        partitioner: Option<Arc<dyn Partitioner>>,
+    ) -> Self {
         let state = State {
             accumulator: RecordAccumulator::new(&options, network.runtime().random()),
-            transactions: options
-                .transactional_id
-                .clone()
-                .map(|id| Transactions::new(id, options.transaction_timeout, network.meter().clone())),
+            transactions: options.transactional_id.clone().map(|id| {
+                Transactions::new(id, options.transaction_timeout, network.meter().clone())
+            }),
             failures: Failures::default(),
             stalls: Stalls::default(),
             bottleneck: None,
@@ -178,7 +197,10 @@ impl Shared {
     pub(super) fn built_in_target(&self, record: &Record<'_>) -> Option<Target> {
         match record.partition {
             Some(partition) => Some(Target::Partition(partition)),
-            None => self.partitioner.is_none().then(|| self.options.partitioning.target(record.key)),
+            None => self
+                .partitioner
+                .is_none()
+                .then(|| self.options.partitioning.target(record.key)),
         }
     }
 
@@ -194,7 +216,9 @@ impl Shared {
             let (now_ms, before) = (self.network.runtime().wall_clock_ms(), out.len());
             let mut state = self.state();
             if state.admits(to.transaction) {
-                let append = |it: &Record<'_>| state.append_to_open(to, self.built_in_target(it)?, &it.parts(now_ms));
+                let append = |it: &Record<'_>| {
+                    state.append_to_open(to, self.built_in_target(it)?, &it.parts(now_ms))
+                };
                 out.extend(rest.iter().take(BULK_RUN).map_while(append));
             }
             rest = &rest[out.len() - before..];
@@ -229,11 +253,16 @@ impl Shared {
             self.note_missing_topic(to.topic, runtime::now());
         }
         outcome.map_err(|lack| match lack {
-            Lack::Metadata => self.lasting_failure(to.topic, &self.network.metadata()).unwrap_or_else(|| {
-                let cause = format_args!("the partitions of topic {:?} are not known yet", to.topic);
-                let advice = "They have been asked for. Await partitions_for before the first try_send.";
-                self.network.explain(Error::new(ErrorKind::Timeout, cause).advice(advice))
-            }),
+            Lack::Metadata => self
+                .lasting_failure(to.topic, &self.network.metadata())
+                .unwrap_or_else(|| {
+                    let cause =
+                        format_args!("the partitions of topic {:?} are not known yet", to.topic);
+                    let advice =
+                        "They have been asked for. Await partitions_for before the first try_send.";
+                    self.network
+                        .explain(Error::new(ErrorKind::Timeout, cause).advice(advice))
+                }),
             lack => attempt.gave_up(lack),
         })
     }
@@ -242,13 +271,21 @@ impl Shared {
         let mut state = self.state();
         let yields = state.should_yield(now_ms);
         if yields {
-            (state.pace, state.accumulator.fresh_bytes) = (Pace { yielded_at_ms: now_ms, records: 0 }, 0);
+            (state.pace, state.accumulator.fresh_bytes) = (
+                Pace {
+                    yielded_at_ms: now_ms,
+                    records: 0,
+                },
+                0,
+            );
         }
         yields
     }
 
     pub(super) fn fail_transaction(&self, transaction: Option<Serial>, error: Error) -> Error {
-        let Some(serial) = transaction else { return error };
+        let Some(serial) = transaction else {
+            return error;
+        };
         self.update(|state| match &mut state.transactions {
             Some(transactions) if transactions.admits(Some(serial)) => transactions.fail(error),
             _ => error,
@@ -291,57 +328,104 @@ impl Shared {
     fn note_missing_topic(&self, topic: &str, started: Instant) {
         let now = runtime::now();
         if self.state().stalls.note(topic, now) {
-            let origin = Origin { metadata_wait: now - started, ..Origin::at(started) };
-            stalls::warn(topic, &self.explain_missing_topic(topic, "no partitions of the topic are known", origin, 0));
+            let origin = Origin {
+                metadata_wait: now - started,
+                ..Origin::at(started)
+            };
+            stalls::warn(
+                topic,
+                &self.explain_missing_topic(
+                    topic,
+                    "no partitions of the topic are known",
+                    origin,
+                    0,
+                ),
+            );
         }
     }
 
     /// Keeps the topic's metadata fresh from now on, and returns what is known of it.
     fn use_topic(&self, topic: &str) -> Result<Option<Arc<[PartitionInfo]>>> {
         if !(1..=LONGEST_TOPIC_NAME).contains(&topic.len()) {
-            let cause = format_args!("a topic's name has 1 to {LONGEST_TOPIC_NAME} characters, not {}", topic.len());
+            let cause = format_args!(
+                "a topic's name has 1 to {LONGEST_TOPIC_NAME} characters, not {}",
+                topic.len()
+            );
             return Err(Error::new(ErrorKind::InvalidUse, cause));
         }
         let (name, mut state) = (topic.into(), self.state());
         state.check_open()?;
         // Under the lock, so that the sender can neither drop the topic nor install newer metadata in between.
         self.network.track(&name);
-        state.accumulator.use_topic(&name, layout_of(&self.network.metadata(), topic));
+        state
+            .accumulator
+            .use_topic(&name, layout_of(&self.network.metadata(), topic));
         Ok(state.accumulator.layout(topic))
     }
 
     /// Why waiting for the topic's metadata is of no use, if so.
     pub(super) fn lasting_failure(&self, topic: &str, metadata: &Metadata) -> Option<Error> {
-        let code = metadata.topic(topic).map(|known| known.error).filter(|code| *code != ErrorCode::NONE);
-        let refusal = code.map(|code| Error::from_code(code, format_args!("cannot write to topic {topic:?}")));
-        metadata.failure.clone().into_iter().chain(refusal).find(|error| !error.is_retriable())
+        let code = metadata
+            .topic(topic)
+            .map(|known| known.error)
+            .filter(|code| *code != ErrorCode::NONE);
+        let refusal = code
+            .map(|code| Error::from_code(code, format_args!("cannot write to topic {topic:?}")));
+        metadata
+            .failure
+            .clone()
+            .into_iter()
+            .chain(refusal)
+            .find(|error| !error.is_retriable())
     }
 
     pub(super) fn metadata_timeout(&self, topic: &str, origin: Origin, records: usize) -> Error {
-        let headline = format!("no partitions of topic {topic:?} were found: {} passed", self.block_limit().1);
+        let headline = format!(
+            "no partitions of topic {topic:?} were found: {} passed",
+            self.block_limit().1
+        );
         self.explain_missing_topic(topic, &headline, origin, records)
     }
 
-    fn explain_missing_topic(&self, topic: &str, headline: &str, origin: Origin, records: usize) -> Error {
+    fn explain_missing_topic(
+        &self,
+        topic: &str,
+        headline: &str,
+        origin: Origin,
+        records: usize,
+    ) -> Error {
         let metadata = self.network.metadata();
         let conditions = Conditions {
-            unled: metadata.topic(topic).map(|known| known.error).filter(|code| *code != ErrorCode::NONE),
+            unled: metadata
+                .topic(topic)
+                .map(|known| known.error)
+                .filter(|code| *code != ErrorCode::NONE),
             last_error: metadata.failure.clone(),
             ..Conditions::default()
         };
-        let trail = Trail { partition: None, records, origin, history: Default::default(), conditions };
-        self.network.explain(trail.error(ErrorKind::Timeout, headline, runtime::now(), &metadata))
+        let trail = Trail {
+            partition: None,
+            records,
+            origin,
+            history: Default::default(),
+            conditions,
+        };
+        self.network
+            .explain(trail.error(ErrorKind::Timeout, headline, runtime::now(), &metadata))
     }
 
     /// How long a send may wait, and the setting that says so.
     pub(super) fn block_limit(&self) -> (Duration, &'static str) {
-        (self.options.max_block, "max.block.ms").min((self.options.delivery_timeout, "delivery.timeout.ms"))
+        (self.options.max_block, "max.block.ms")
+            .min((self.options.delivery_timeout, "delivery.timeout.ms"))
     }
 }
 
 /// The partitions to send to. A passing error leaves those that were known, so that records keep their places.
 pub(super) fn layout_of<'a>(metadata: &'a Metadata, topic: &str) -> &'a [PartitionInfo] {
-    let usable = metadata.topic(topic).filter(|topic| topic.error == ErrorCode::NONE || topic.error.is_retriable());
+    let usable = metadata
+        .topic(topic)
+        .filter(|topic| topic.error == ErrorCode::NONE || topic.error.is_retriable());
     usable.map_or(&[], |topic| &topic.partitions)
 }
 

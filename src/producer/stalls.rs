@@ -29,8 +29,18 @@ struct Stall {
 impl Stalls {
     /// Notes that records for the topic are stuck now. Returns whether to warn of it.
     pub(super) fn note(&mut self, topic: &str, now: Instant) -> bool {
-        let Some(stall) = self.0.get_mut(topic).filter(|stall| now < stall.seen_at + OVER_AFTER) else {
-            self.0.insert(topic.into(), Stall { seen_at: now, warn_at: now + WARN_AFTER });
+        let Some(stall) = self
+            .0
+            .get_mut(topic)
+            .filter(|stall| now < stall.seen_at + OVER_AFTER)
+        else {
+            self.0.insert(
+                topic.into(),
+                Stall {
+                    seen_at: now,
+                    warn_at: now + WARN_AFTER,
+                },
+            );
             return false;
         };
         stall.seen_at = now;

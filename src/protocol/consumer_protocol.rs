@@ -20,7 +20,10 @@ pub(crate) fn decode_subscription(input: Bytes) -> Result<ConsumerProtocolSubscr
 
 /// kafka-go says version 1 and writes the fields of version 0. Bytes that end inside a field match no layout.
 fn decode_older_layout(mut input: Bytes) -> Option<ConsumerProtocolSubscription> {
-    let claimed = input.try_get_i16().ok()?.min(*ConsumerProtocolSubscription::VERSIONS.end());
+    let claimed = input
+        .try_get_i16()
+        .ok()?
+        .min(*ConsumerProtocolSubscription::VERSIONS.end());
     (0..claimed).find_map(|version| {
         let subscription = decode(input.clone(), version).ok()?;
         (encode(&subscription, version).ok()?.len() == input.len()).then_some(subscription)
@@ -41,7 +44,9 @@ pub(crate) fn decode_assignment(input: Bytes) -> Result<ConsumerProtocolAssignme
 
 fn encode_versioned<M: Message>(message: &M) -> Result<Bytes> {
     let version = *M::VERSIONS.end();
-    Ok([&version.to_be_bytes()[..], &encode(message, version)?].concat().into())
+    Ok([&version.to_be_bytes()[..], &encode(message, version)?]
+        .concat()
+        .into())
 }
 
 /// Versions only ever add fields at the end, so a newer one is read with the newest layout known.
@@ -55,8 +60,11 @@ fn decode_versioned<M: Message>(mut input: Bytes) -> Result<M, Malformed> {
 
 /// The same member would send the same bytes again, so there is no point in a retry.
 fn unreadable(what: &str, cause: Malformed) -> Error {
-    Error::new(ErrorKind::Protocol, format_args!("a group member's {what} cannot be read: {cause}"))
-        .with_recovery(Recovery::GiveUp)
+    Error::new(
+        ErrorKind::Protocol,
+        format_args!("a group member's {what} cannot be read: {cause}"),
+    )
+    .with_recovery(Recovery::GiveUp)
 }
 
 #[cfg(test)]
@@ -69,7 +77,10 @@ mod tests {
     const ASSIGNMENT: &[u8] = b"\0\x03\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\x02\xff\xff\xff\xff";
 
     fn subscription() -> ConsumerProtocolSubscription {
-        let owned = consumer_protocol_subscription::TopicPartition { topic: "t".into(), partitions: vec![2] };
+        let owned = consumer_protocol_subscription::TopicPartition {
+            topic: "t".into(),
+            partitions: vec![2],
+        };
         ConsumerProtocolSubscription {
             topics: vec!["t".into()],
             user_data: None,
@@ -82,8 +93,14 @@ mod tests {
     #[test]
     fn both_are_written_with_their_version_in_front() {
         assert_eq!(encode_subscription(&subscription()).unwrap(), SUBSCRIPTION);
-        let assigned = consumer_protocol_assignment::TopicPartition { topic: "t".into(), partitions: vec![2] };
-        let assignment = ConsumerProtocolAssignment { assigned_partitions: vec![assigned], user_data: None };
+        let assigned = consumer_protocol_assignment::TopicPartition {
+            topic: "t".into(),
+            partitions: vec![2],
+        };
+        let assignment = ConsumerProtocolAssignment {
+            assigned_partitions: vec![assigned],
+            user_data: None,
+        };
         assert_eq!(encode_assignment(&assignment).unwrap(), ASSIGNMENT);
         assert_eq!(decode_assignment(ASSIGNMENT.into()).unwrap(), assignment);
     }
@@ -96,8 +113,12 @@ mod tests {
 
     #[test]
     fn the_oldest_subscription_owns_nothing() {
-        let oldest = decode_subscription(Bytes::from_static(b"\0\0\0\0\0\x01\0\x01t\0\0\0\0")).unwrap();
-        assert_eq!((oldest.topics, oldest.owned_partitions, oldest.generation_id), (vec!["t".into()], vec![], -1));
+        let oldest =
+            decode_subscription(Bytes::from_static(b"\0\0\0\0\0\x01\0\x01t\0\0\0\0")).unwrap();
+        assert_eq!(
+            (oldest.topics, oldest.owned_partitions, oldest.generation_id),
+            (vec!["t".into()], vec![], -1)
+        );
     }
 
     #[test]
@@ -106,14 +127,25 @@ mod tests {
             let read = decode_subscription(SUBSCRIPTION[..length].into()).ok()?;
             Some((length, read.owned_partitions.len(), read.generation_id))
         });
-        assert_eq!(Vec::from_iter(whole), [(13, 0, -1), (28, 1, -1), (32, 1, 7), (35, 1, 7)]);
+        assert_eq!(
+            Vec::from_iter(whole),
+            [(13, 0, -1), (28, 1, -1), (32, 1, 7), (35, 1, 7)]
+        );
     }
 
     #[test]
     fn a_cut_off_assignment_is_an_error_and_an_absent_one_is_empty() {
         for length in 1..ASSIGNMENT.len() {
-            assert_eq!(decode_assignment(ASSIGNMENT[..length].into()).unwrap_err().kind(), ErrorKind::Protocol);
+            assert_eq!(
+                decode_assignment(ASSIGNMENT[..length].into())
+                    .unwrap_err()
+                    .kind(),
+                ErrorKind::Protocol
+            );
         }
-        assert_eq!(decode_assignment(Bytes::new()).unwrap().assigned_partitions, []);
+        assert_eq!(
+            decode_assignment(Bytes::new()).unwrap().assigned_partitions,
+            []
+        );
     }
 }

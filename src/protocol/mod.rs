@@ -44,7 +44,11 @@ pub(crate) fn encode<M: Message>(message: &M, version: i16) -> Result<Bytes> {
 
 /// Bytes after the message are ignored, since that is where newer versions of stored messages grow.
 pub(crate) fn decode<M: Message>(input: Bytes, version: i16) -> Result<M, Malformed> {
-    M::read(&mut Reader::new(input, version, version >= M::FLEXIBLE_FROM))
+    M::read(&mut Reader::new(
+        input,
+        version,
+        version >= M::FLEXIBLE_FROM,
+    ))
 }
 
 #[cfg(test)]

@@ -47,7 +47,9 @@ pub(crate) trait Wire {
     where
         Self: Sized,
     {
-        (i8::read(reader)? >= 0).then(|| Self::read(reader)).transpose()
+        (i8::read(reader)? >= 0)
+            .then(|| Self::read(reader))
+            .transpose()
     }
 }
 
@@ -61,12 +63,21 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub(crate) fn new(version: i16, flexible: bool) -> Self {
-        Self { version, flexible, segments: Vec::new(), tail: BytesMut::with_capacity(256), overlong_string: None }
+        Self {
+            version,
+            flexible,
+            segments: Vec::new(),
+            tail: BytesMut::with_capacity(256),
+            overlong_string: None,
+        }
     }
 
     pub(crate) fn finish(mut self) -> Result<Vec<Bytes>> {
         if let Some(length) = self.overlong_string {
-            let message = format!("a name or text of {length} bytes is past the protocol's limit of {}", i16::MAX);
+            let message = format!(
+                "a name or text of {length} bytes is past the protocol's limit of {}",
+                i16::MAX
+            );
             return Err(Error::new(ErrorKind::InvalidUse, message));
         }
         self.segments.push(self.tail.freeze());
@@ -92,7 +103,9 @@ impl Writer {
     fn put_length(&mut self, length: Option<usize>, width: usize) {
         match self.flexible {
             true => self.put_varint(length.map_or(0, |length| length + 1)),
-            false => self.tail.put_int(length.map_or(-1, |length| length as i64), width),
+            false => self
+                .tail
+                .put_int(length.map_or(-1, |length| length as i64), width),
         }
     }
 
@@ -114,7 +127,12 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub(crate) fn new(input: Bytes, version: i16, flexible: bool) -> Self {
-        Self { input, version, flexible, allowance: MAX_DECODED_BYTES }
+        Self {
+            input,
+            version,
+            flexible,
+            allowance: MAX_DECODED_BYTES,
+        }
     }
 
     pub(crate) fn into_rest(self) -> Bytes {
@@ -128,7 +146,10 @@ impl Reader {
         let count = if self.flexible { self.get_varint()? } else { 0 };
         for _ in 0..count {
             let (tag, length) = (self.get_varint()?, self.get_varint()?);
-            let mut content = Reader { input: self.take(length)?, ..*self };
+            let mut content = Reader {
+                input: self.take(length)?,
+                ..*self
+            };
             visit(tag, &mut content)?;
             self.allowance = content.allowance;
         }
@@ -163,7 +184,9 @@ impl Reader {
     }
 
     fn take(&mut self, length: usize) -> Result<Bytes, Malformed> {
-        (length <= self.input.len()).then(|| self.input.split_to(length)).ok_or(CUT_OFF)
+        (length <= self.input.len())
+            .then(|| self.input.split_to(length))
+            .ok_or(CUT_OFF)
     }
 }
 
@@ -209,13 +232,19 @@ impl Wire for String {
 
     fn write_nullable(value: Option<&Self>, writer: &mut Writer) {
         let length = value.map(String::len);
-        writer.overlong_string = writer.overlong_string.or(length.filter(|&length| length > i16::MAX as usize));
+        writer.overlong_string = writer
+            .overlong_string
+            .or(length.filter(|&length| length > i16::MAX as usize));
         writer.put_length(length, 2);
-        writer.tail.put_slice(value.map_or(&[], |text| text.as_bytes()));
+        writer
+            .tail
+            .put_slice(value.map_or(&[], |text| text.as_bytes()));
     }
 
     fn read_nullable(reader: &mut Reader) -> Result<Option<Self>, Malformed> {
-        let Some(length) = reader.get_length(2)? else { return Ok(None) };
+        let Some(length) = reader.get_length(2)? else {
+            return Ok(None);
+        };
         let text = String::from_utf8_lossy(&reader.input[..length]).into_owned();
         reader.input.advance(length);
         Ok(Some(text))
@@ -229,7 +258,9 @@ impl Wire for Bytes {
         writer.put_length(value.map(Bytes::len), 4);
         match value {
             Some(large) if large.len() >= CHAIN_FROM_BYTES => {
-                writer.segments.extend([writer.tail.split().freeze(), large.clone()]);
+                writer
+                    .segments
+                    .extend([writer.tail.split().freeze(), large.clone()]);
             }
             Some(small) => writer.tail.put_slice(small),
             None => {}
@@ -237,7 +268,10 @@ impl Wire for Bytes {
     }
 
     fn read_nullable(reader: &mut Reader) -> Result<Option<Self>, Malformed> {
-        reader.get_length(4)?.map(|length| reader.take(length)).transpose()
+        reader
+            .get_length(4)?
+            .map(|length| reader.take(length))
+            .transpose()
     }
 }
 
@@ -246,13 +280,21 @@ impl<T: Wire> Wire for Vec<T> {
 
     fn write_nullable(value: Option<&Self>, writer: &mut Writer) {
         writer.put_length(value.map(Vec::len), 4);
-        value.into_iter().flatten().for_each(|element| element.write(writer));
+        value
+            .into_iter()
+            .flatten()
+            .for_each(|element| element.write(writer));
     }
 
     fn read_nullable(reader: &mut Reader) -> Result<Option<Self>, Malformed> {
-        let Some(count) = reader.get_length(4)? else { return Ok(None) };
-        let allowance = reader.allowance.checked_sub(count.saturating_mul(size_of::<T>()));
-        reader.allowance = allowance.ok_or(Malformed("its arrays would take over 256 MiB of memory"))?;
+        let Some(count) = reader.get_length(4)? else {
+            return Ok(None);
+        };
+        let allowance = reader
+            .allowance
+            .checked_sub(count.saturating_mul(size_of::<T>()));
+        reader.allowance =
+            allowance.ok_or(Malformed("its arrays would take over 256 MiB of memory"))?;
         let mut elements = Vec::with_capacity(count);
         for _ in 0..count {
             elements.push(T::read(reader)?);

@@ -50,18 +50,29 @@ impl Batch {
     ///
     /// A fetched log may have older formats too, and is for [`LogEntry`](super::LogEntry).
     pub(crate) fn split_from(log: &mut Bytes) -> Result<Option<Self>> {
-        let Some(start) = log.first_chunk::<{ at::MAGIC + 1 }>() else { return Ok(None) };
+        let Some(start) = log.first_chunk::<{ at::MAGIC + 1 }>() else {
+            return Ok(None);
+        };
         let offset = i64::from_be_bytes(field(start, at::BASE_OFFSET));
         let length = i32::from_be_bytes(field(start, at::LENGTH));
         let refuse = |kind, why: String| Err(Error::new(kind, why).with_offset(offset));
         let size = usize::try_from(length).map_or(0, |length| at::LEADER_EPOCH + length);
         match start[at::MAGIC] {
-            MAGIC if size >= BATCH_HEADER_LEN => Ok((size <= log.len()).then(|| Self(log.split_to(size)))),
-            old @ (0 | 1) if size >= start.len() => {
-                refuse(ErrorKind::Unsupported, format!("the batch has message format {old}, where it must have 2"))
+            MAGIC if size >= BATCH_HEADER_LEN => {
+                Ok((size <= log.len()).then(|| Self(log.split_to(size))))
             }
-            0..=MAGIC => refuse(ErrorKind::Corrupt, format!("the batch claims a length of {length} bytes")),
-            other => refuse(ErrorKind::Corrupt, format!("the batch has the unknown magic byte {other}")),
+            old @ (0 | 1) if size >= start.len() => refuse(
+                ErrorKind::Unsupported,
+                format!("the batch has message format {old}, where it must have 2"),
+            ),
+            0..=MAGIC => refuse(
+                ErrorKind::Corrupt,
+                format!("the batch claims a length of {length} bytes"),
+            ),
+            other => refuse(
+                ErrorKind::Corrupt,
+                format!("the batch has the unknown magic byte {other}"),
+            ),
         }
     }
 
@@ -70,7 +81,9 @@ impl Batch {
         if stored == computed {
             return Ok(());
         }
-        Err(self.corrupt(format_args!("the batch has the checksum {stored:08x}, but its bytes give {computed:08x}")))
+        Err(self.corrupt(format_args!(
+            "the batch has the checksum {stored:08x}, but its bytes give {computed:08x}"
+        )))
     }
 
     /// The batch as it is on the wire.
@@ -84,7 +97,8 @@ impl Batch {
 
     /// The offset of the last record as written, even if compaction has since removed it.
     pub(crate) fn last_offset(&self) -> i64 {
-        self.base_offset().saturating_add(self.last_offset_delta().into())
+        self.base_offset()
+            .saturating_add(self.last_offset_delta().into())
     }
 
     pub(crate) fn last_offset_delta(&self) -> i32 {
@@ -129,7 +143,8 @@ impl Batch {
 
     pub(crate) fn compression(&self) -> Result<Compression> {
         let id = self.0[at::FLAGS] & CODEC_MASK;
-        Compression::from_id(id).ok_or_else(|| self.corrupt(format_args!("the batch has the unknown codec {id}")))
+        Compression::from_id(id)
+            .ok_or_else(|| self.corrupt(format_args!("the batch has the unknown codec {id}")))
     }
 
     /// The type of a control batch's record; `None` if compaction has emptied the batch.
@@ -170,14 +185,20 @@ pub(crate) struct Stamp {
 
 impl Stamp {
     /// That of a producer without idempotence.
-    pub(crate) const NONE: Self = Self { producer_id: -1, producer_epoch: -1, base_sequence: -1, transactional: false };
+    pub(crate) const NONE: Self = Self {
+        producer_id: -1,
+        producer_epoch: -1,
+        base_sequence: -1,
+        transactional: false,
+    };
 
     /// Writes the stamp into an otherwise finished batch, and then the checksum.
     pub(super) fn apply(self, batch: &mut [u8]) {
         set(batch, at::PRODUCER_ID, self.producer_id.to_be_bytes());
         set(batch, at::PRODUCER_EPOCH, self.producer_epoch.to_be_bytes());
         set(batch, at::BASE_SEQUENCE, self.base_sequence.to_be_bytes());
-        batch[at::FLAGS] = batch[at::FLAGS] & !TRANSACTIONAL | if self.transactional { TRANSACTIONAL } else { 0 };
+        batch[at::FLAGS] =
+            batch[at::FLAGS] & !TRANSACTIONAL | if self.transactional { TRANSACTIONAL } else { 0 };
         set(batch, at::CRC, crc(batch).to_be_bytes());
     }
 }

@@ -29,16 +29,29 @@ struct Idle {
 
 impl BufferPool {
     pub(crate) fn new(max_idle_bytes: usize) -> Self {
-        Self(Arc::new(Mutex::new(Idle { buffers: VecDeque::new(), bytes: 0, max_bytes: max_idle_bytes })))
+        Self(Arc::new(Mutex::new(Idle {
+            buffers: VecDeque::new(),
+            bytes: 0,
+            max_bytes: max_idle_bytes,
+        })))
     }
 
     /// An empty buffer of exactly this capacity. Callers keep to a few sizes, so that buffers are found again.
     pub(super) fn take(&self, capacity: usize) -> Buffer {
         let mut idle = self.idle();
-        let found = idle.buffers.iter().rposition(|bytes| bytes.len() == capacity);
-        let recycled = found.and_then(|index| idle.buffers.remove(index)).inspect(|_| idle.bytes -= capacity);
+        let found = idle
+            .buffers
+            .iter()
+            .rposition(|bytes| bytes.len() == capacity);
+        let recycled = found
+            .and_then(|index| idle.buffers.remove(index))
+            .inspect(|_| idle.bytes -= capacity);
         drop(idle);
-        Buffer { bytes: recycled.unwrap_or_else(|| vec![0; capacity].into()), len: 0, pool: self.clone() }
+        Buffer {
+            bytes: recycled.unwrap_or_else(|| vec![0; capacity].into()),
+            len: 0,
+            pool: self.clone(),
+        }
     }
 
     fn put(&self, bytes: Box<[u8]>) {
@@ -107,8 +120,14 @@ impl Buffer {
     #[inline]
     pub(super) fn warm_ahead(&mut self, written: usize) {
         if self.len % STRETCH < written && written < STRETCH {
-            let next = self.bytes.chunks_mut(STRETCH).nth(self.len / STRETCH + 1).unwrap_or_default();
-            next.iter_mut().step_by(CACHE_LINE).for_each(|byte| *byte = 0);
+            let next = self
+                .bytes
+                .chunks_mut(STRETCH)
+                .nth(self.len / STRETCH + 1)
+                .unwrap_or_default();
+            next.iter_mut()
+                .step_by(CACHE_LINE)
+                .for_each(|byte| *byte = 0);
         }
     }
 

@@ -25,7 +25,8 @@ impl RecordParts<'_> {
 
     #[inline]
     fn body_len(&self, timestamp_delta: i64, offset_delta: i32) -> usize {
-        let header_len = |header: &Header| varint::field_len(Some(header.key)) + varint::field_len(header.value);
+        let header_len =
+            |header: &Header| varint::field_len(Some(header.key)) + varint::field_len(header.value);
         1 + varint::len(timestamp_delta)
             + varint::len(offset_delta.into())
             + varint::field_len(self.key)
@@ -53,7 +54,12 @@ impl BatchBuilder {
     pub(crate) fn new(pool: &BufferPool, capacity: usize) -> Self {
         let mut buffer = pool.take(capacity);
         buffer.extend(&[0; BATCH_HEADER_LEN]);
-        Self { buffer, count: 0, base_timestamp: -1, max_timestamp: -1 }
+        Self {
+            buffer,
+            count: 0,
+            base_timestamp: -1,
+            max_timestamp: -1,
+        }
     }
 
     /// Appends, and grows as needed.
@@ -66,7 +72,11 @@ impl BatchBuilder {
     /// Appends a record that already has its offset, and grows as needed. The caller sets the header's last offset.
     pub(super) fn append_at(&mut self, offset_delta: i32, record: &RecordParts<'_>) {
         while self.try_append_at(offset_delta, record).is_none() {
-            self.set_capacity(self.size_with(record).max(self.capacity() + 1).next_power_of_two());
+            self.set_capacity(
+                self.size_with(record)
+                    .max(self.capacity() + 1)
+                    .next_power_of_two(),
+            );
         }
     }
 
@@ -108,7 +118,11 @@ impl BatchBuilder {
 
     /// The size that appending `record` would bring the batch to.
     pub(crate) fn size_with(&self, record: &RecordParts<'_>) -> usize {
-        let timestamp_delta = if self.count == 0 { 0 } else { record.timestamp.wrapping_sub(self.base_timestamp) };
+        let timestamp_delta = if self.count == 0 {
+            0
+        } else {
+            record.timestamp.wrapping_sub(self.base_timestamp)
+        };
         self.size() + with_prefix(record.body_len(timestamp_delta, self.count))
     }
 
@@ -134,8 +148,16 @@ impl BatchBuilder {
         let header = self.buffer.as_mut();
         set(header, at::LEADER_EPOCH, (-1i32).to_be_bytes());
         set(header, at::MAGIC, [MAGIC]);
-        set(header, at::LAST_OFFSET_DELTA, (self.count - 1).to_be_bytes());
-        set(header, at::BASE_TIMESTAMP, self.base_timestamp.to_be_bytes());
+        set(
+            header,
+            at::LAST_OFFSET_DELTA,
+            (self.count - 1).to_be_bytes(),
+        );
+        set(
+            header,
+            at::BASE_TIMESTAMP,
+            self.base_timestamp.to_be_bytes(),
+        );
         set(header, at::MAX_TIMESTAMP, self.max_timestamp.to_be_bytes());
         set(header, at::COUNT, self.count.to_be_bytes());
         SealedBatch(self.buffer)
@@ -149,9 +171,13 @@ impl SealedBatch {
     /// Compresses the records, once. If that would not make them smaller they stay plain, so a batch never grows.
     pub(crate) fn compress(&mut self, compressor: &mut Compressor) -> Result<()> {
         let (header, records) = self.0.as_ref().split_at(BATCH_HEADER_LEN);
-        let Some(packed) = compressor.compress(records)? else { return Ok(()) };
+        let Some(packed) = compressor.compress(records)? else {
+            return Ok(());
+        };
         if packed.len() < records.len() {
-            let capacity = (BATCH_HEADER_LEN + packed.len()).next_power_of_two().min(self.0.capacity());
+            let capacity = (BATCH_HEADER_LEN + packed.len())
+                .next_power_of_two()
+                .min(self.0.capacity());
             let mut smaller = self.0.pool().take(capacity);
             smaller.extend(header);
             smaller.extend(packed.as_ref());

@@ -14,12 +14,18 @@ pub struct Header<'a> {
 impl<'a> Header<'a> {
     /// A header with a value, which may be empty.
     pub fn new(key: &'a str, value: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
-        Self { key: key.as_bytes(), value: Some(value.as_ref()) }
+        Self {
+            key: key.as_bytes(),
+            value: Some(value.as_ref()),
+        }
     }
 
     /// A header whose value is null.
     pub fn null(key: &'a str) -> Self {
-        Self { key: key.as_bytes(), value: None }
+        Self {
+            key: key.as_bytes(),
+            value: None,
+        }
     }
 
     /// The key as text. Bytes that are not UTF-8 become U+FFFD, as they do in Java.
@@ -38,7 +44,10 @@ impl<'a> Header<'a> {
     }
 
     fn take(input: &mut &'a [u8]) -> Option<Self> {
-        Some(Self { key: varint::take_field(input)??, value: varint::take_field(input)? })
+        Some(Self {
+            key: varint::take_field(input)??,
+            value: varint::take_field(input)?,
+        })
     }
 }
 
@@ -61,13 +70,20 @@ pub struct Headers<'a> {
 impl<'a> Headers<'a> {
     /// The value of the last header with this key; `None` if there is none, or its value is null.
     pub fn get(&self, key: &str) -> Option<&'a [u8]> {
-        self.clone().filter(|header| header.key == key.as_bytes()).last()?.value
+        self.clone()
+            .filter(|header| header.key == key.as_bytes())
+            .last()?
+            .value
     }
 
     /// `None` unless `encoded` is exactly `count` headers.
     #[inline(always)]
     pub(super) fn validate(count: usize, encoded: &'a [u8]) -> Option<Self> {
-        let valid = if count == 0 { encoded.is_empty() } else { holds_exactly(count, encoded) };
+        let valid = if count == 0 {
+            encoded.is_empty()
+        } else {
+            holds_exactly(count, encoded)
+        };
         valid.then_some(Self { count, encoded })
     }
 }

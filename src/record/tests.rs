@@ -15,12 +15,17 @@ fn build(records: &[RecordParts<'_>], compression: Compression) -> Batch {
     let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
     records.iter().for_each(|record| builder.append(record));
     let mut sealed = builder.seal();
-    sealed.compress(&mut Compressor::new(compression, None).unwrap()).unwrap();
+    sealed
+        .compress(&mut Compressor::new(compression, None).unwrap())
+        .unwrap();
     sealed.finish(Stamp::NONE)
 }
 
 fn valued(value: &[u8]) -> RecordParts<'_> {
-    RecordParts { value: Some(value), ..RecordParts::default() }
+    RecordParts {
+        value: Some(value),
+        ..RecordParts::default()
+    }
 }
 
 /// A batch whose payload is `packed`, as another client's codec might have made it.
@@ -32,37 +37,78 @@ fn foreign(compression: Compression, packed: &[u8]) -> Batch {
 }
 
 fn decode(compression: Compression, packed: &[u8]) -> Bytes {
-    Decompressor::default().records(&foreign(compression, packed), LIMIT).unwrap()
+    Decompressor::default()
+        .records(&foreign(compression, packed), LIMIT)
+        .unwrap()
 }
 
 fn built_codecs() -> impl Iterator<Item = Compression> {
-    Compression::ALL.into_iter().filter(|codec| Compressor::new(*codec, None).is_ok())
+    Compression::ALL
+        .into_iter()
+        .filter(|codec| Compressor::new(*codec, None).is_ok())
 }
 
 /// Text that spans several blocks of every codec.
 fn long_text() -> Vec<u8> {
-    (0..30_000).flat_map(|n| format!("line {n} ").into_bytes()).collect()
+    (0..30_000)
+        .flat_map(|n| format!("line {n} ").into_bytes())
+        .collect()
 }
 
 #[test]
 fn nulls_empties_repeated_headers_and_distant_times_survive_every_codec() {
-    let headers = [Header::new("a", "1"), Header::null("a"), Header::new("", ""), Header::new("a", "2")];
+    let headers = [
+        Header::new("a", "1"),
+        Header::null("a"),
+        Header::new("", ""),
+        Header::new("a", "2"),
+    ];
     let (text, day) = (long_text(), 86_400_000);
     let records = [
-        RecordParts { timestamp: 30 * day, key: None, value: Some(b""), headers: &headers },
-        RecordParts { timestamp: 90 * day, key: Some(b""), value: None, headers: &[] },
-        RecordParts { timestamp: 0, key: Some(b"k"), value: Some(&text), headers: &[] },
+        RecordParts {
+            timestamp: 30 * day,
+            key: None,
+            value: Some(b""),
+            headers: &headers,
+        },
+        RecordParts {
+            timestamp: 90 * day,
+            key: Some(b""),
+            value: None,
+            headers: &[],
+        },
+        RecordParts {
+            timestamp: 0,
+            key: Some(b"k"),
+            value: Some(&text),
+            headers: &[],
+        },
     ];
     for codec in built_codecs() {
-        let batch = Batch::split_from(&mut build(&records, codec).0).unwrap().unwrap();
+        let batch = Batch::split_from(&mut build(&records, codec).0)
+            .unwrap()
+            .unwrap();
         batch.check_crc().unwrap();
-        assert_eq!((batch.compression().unwrap(), batch.count(), batch.max_timestamp()), (codec, 3, 90 * day));
+        assert_eq!(
+            (
+                batch.compression().unwrap(),
+                batch.count(),
+                batch.max_timestamp()
+            ),
+            (codec, 3, 90 * day)
+        );
         let plain = Decompressor::default().records(&batch, LIMIT).unwrap();
         let mut rest = &plain[..];
         for (index, sent) in records.iter().enumerate() {
             let read = split_record(&mut rest).unwrap();
-            assert_eq!((read.offset_delta, read.key, read.value), (index as i32, sent.key, sent.value));
-            assert_eq!(batch.base_timestamp() + read.timestamp_delta, sent.timestamp);
+            assert_eq!(
+                (read.offset_delta, read.key, read.value),
+                (index as i32, sent.key, sent.value)
+            );
+            assert_eq!(
+                batch.base_timestamp() + read.timestamp_delta,
+                sent.timestamp
+            );
             assert_eq!(read.headers.get("a"), (index == 0).then_some(&b"2"[..]));
             assert_eq!(read.headers.collect::<Vec<_>>(), sent.headers);
         }
@@ -75,7 +121,10 @@ fn a_batch_cut_at_any_byte_is_no_batch_and_no_error() {
     let whole = build(&[valued(b"value")], Compression::None).0;
     for len in 0..whole.len() {
         let mut log = whole.slice(..len);
-        assert_eq!((Batch::split_from(&mut log).unwrap(), log.len()), (None, len));
+        assert_eq!(
+            (Batch::split_from(&mut log).unwrap(), log.len()),
+            (None, len)
+        );
     }
 }
 
@@ -85,25 +134,54 @@ fn a_bad_length_an_old_magic_byte_and_a_flipped_bit_are_errors_at_their_offset()
     let failure = |change: fn(&mut [u8])| {
         let mut bytes = good.bytes().to_vec();
         change(&mut bytes);
-        let error = Batch::split_from(&mut bytes.into()).and_then(|batch| batch.unwrap().check_crc()).unwrap_err();
+        let error = Batch::split_from(&mut bytes.into())
+            .and_then(|batch| batch.unwrap().check_crc())
+            .unwrap_err();
         assert_eq!(error.offset(), Some(42));
         error.kind()
     };
-    assert_eq!(failure(|bytes| set(bytes, at::LENGTH, (-1i32).to_be_bytes())), ErrorKind::Corrupt);
-    assert_eq!(failure(|bytes| set(bytes, at::LENGTH, 48i32.to_be_bytes())), ErrorKind::Corrupt);
-    assert_eq!(failure(|bytes| bytes[at::MAGIC] = 1), ErrorKind::Unsupported);
-    assert_eq!(failure(|bytes| bytes[BATCH_HEADER_LEN + 7] ^= 1), ErrorKind::Corrupt);
+    assert_eq!(
+        failure(|bytes| set(bytes, at::LENGTH, (-1i32).to_be_bytes())),
+        ErrorKind::Corrupt
+    );
+    assert_eq!(
+        failure(|bytes| set(bytes, at::LENGTH, 48i32.to_be_bytes())),
+        ErrorKind::Corrupt
+    );
+    assert_eq!(
+        failure(|bytes| bytes[at::MAGIC] = 1),
+        ErrorKind::Unsupported
+    );
+    assert_eq!(
+        failure(|bytes| bytes[BATCH_HEADER_LEN + 7] ^= 1),
+        ErrorKind::Corrupt
+    );
 }
 
 #[test]
 fn markers_and_new_stamps_read_back() {
-    assert_eq!(Batch::marker(7, 1, true, 0).control_type().unwrap(), Some(ControlType::Commit));
+    assert_eq!(
+        Batch::marker(7, 1, true, 0).control_type().unwrap(),
+        Some(ControlType::Commit)
+    );
     let abort = Batch::marker(7, 1, false, 0).placed(5, 3, Some(99));
     assert_eq!(abort.control_type().unwrap(), Some(ControlType::Abort));
     assert!(abort.is_control() && abort.has_log_append_time() && abort.check_crc().is_ok());
-    assert_eq!((abort.last_offset(), abort.leader_epoch(), abort.max_timestamp()), (5, Some(3), 99));
+    assert_eq!(
+        (
+            abort.last_offset(),
+            abort.leader_epoch(),
+            abort.max_timestamp()
+        ),
+        (5, Some(3), 99)
+    );
 
-    let stamp = Stamp { producer_id: 9, producer_epoch: 2, base_sequence: i32::MAX, transactional: true };
+    let stamp = Stamp {
+        producer_id: 9,
+        producer_epoch: 2,
+        base_sequence: i32::MAX,
+        transactional: true,
+    };
     let batch = build(&[valued(b"value")], Compression::None).restamped(stamp);
     assert!(batch.stamp() == stamp && batch.check_crc().is_ok());
 }
@@ -112,7 +190,9 @@ fn markers_and_new_stamps_read_back() {
 fn a_decompression_bomb_is_refused() {
     let zeros = vec![0; 2 << 20];
     for codec in built_codecs().skip(1) {
-        let error = Decompressor::default().records(&build(&[valued(&zeros)], codec), 100_000).unwrap_err();
+        let error = Decompressor::default()
+            .records(&build(&[valued(&zeros)], codec), 100_000)
+            .unwrap_err();
         assert_eq!(error.kind(), ErrorKind::TooLarge, "{codec}");
     }
 }
@@ -152,16 +232,29 @@ fn lz4_frames_agree_with_the_reference_library_both_ways() {
     use lz4::{BlockMode, BlockSize, ContentChecksum, liblz4::BlockChecksum};
     // The noise makes blocks that are stored as they are.
     let mut text = long_text();
-    text.extend((0..40_000u32).flat_map(|n| crc32c::crc32c(&n.to_le_bytes()).wrapping_mul(n).to_le_bytes()));
+    text.extend((0..40_000u32).flat_map(|n| {
+        crc32c::crc32c(&n.to_le_bytes())
+            .wrapping_mul(n)
+            .to_le_bytes()
+    }));
     for size in [BlockSize::Max64KB, BlockSize::Max4MB] {
         let mut frame = lz4::EncoderBuilder::new();
-        frame.block_mode(BlockMode::Independent).block_size(size).content_size(text.len() as u64);
-        frame.checksum(ContentChecksum::ChecksumEnabled).block_checksum(BlockChecksum::BlockChecksumEnabled);
+        frame
+            .block_mode(BlockMode::Independent)
+            .block_size(size)
+            .content_size(text.len() as u64);
+        frame
+            .checksum(ContentChecksum::ChecksumEnabled)
+            .block_checksum(BlockChecksum::BlockChecksumEnabled);
         let mut encoder = frame.build(Vec::new()).unwrap();
         encoder.write_all(&text).unwrap();
         assert_eq!(decode(Compression::Lz4, &encoder.finish().0), text);
     }
-    let ours = Compressor::new(Compression::Lz4, None).unwrap().compress(&text).unwrap().unwrap();
+    let ours = Compressor::new(Compression::Lz4, None)
+        .unwrap()
+        .compress(&text)
+        .unwrap()
+        .unwrap();
     let mut read = Vec::new();
     std::io::copy(&mut lz4::Decoder::new(ours.as_ref()).unwrap(), &mut read).unwrap();
     assert_eq!(read, text);
@@ -174,7 +267,9 @@ fn zstd_is_read_without_a_content_size() {
     encoder.write_all(&long_text()).unwrap();
     let packed = encoder.finish().unwrap();
     assert_eq!(decode(Compression::Zstd, &packed), long_text());
-    let error = Decompressor::default().records(&foreign(Compression::Zstd, &packed), 100_000).unwrap_err();
+    let error = Decompressor::default()
+        .records(&foreign(Compression::Zstd, &packed), 100_000)
+        .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::TooLarge);
 }
 
@@ -182,10 +277,24 @@ fn zstd_is_read_without_a_content_size() {
 #[test]
 fn levels_take_effect_and_are_checked() {
     let text = long_text();
-    for (codec, fast, small) in [(Compression::Gzip, 1, 9), (Compression::Lz4, 9, 12), (Compression::Zstd, -5, 3)] {
-        let size = |level| Compressor::new(codec, Some(level)).unwrap().compress(&text).unwrap().unwrap().len();
+    for (codec, fast, small) in [
+        (Compression::Gzip, 1, 9),
+        (Compression::Lz4, 9, 12),
+        (Compression::Zstd, -5, 3),
+    ] {
+        let size = |level| {
+            Compressor::new(codec, Some(level))
+                .unwrap()
+                .compress(&text)
+                .unwrap()
+                .unwrap()
+                .len()
+        };
         assert!(size(small) < size(fast), "{codec}");
-        assert_eq!(Compressor::new(codec, Some(23)).err().unwrap().kind(), ErrorKind::Config);
+        assert_eq!(
+            Compressor::new(codec, Some(23)).err().unwrap().kind(),
+            ErrorKind::Config
+        );
     }
 }
 

@@ -28,7 +28,9 @@ pub(super) fn put(out: &mut [u8], mut at: usize, value: i64) -> usize {
 /// Writes a length, -1 for null, and then the bytes.
 #[inline(always)]
 pub(super) fn put_field(out: &mut [u8], at: usize, field: Option<&[u8]>) -> usize {
-    let Some(bytes) = field else { return put(out, at, -1) };
+    let Some(bytes) = field else {
+        return put(out, at, -1);
+    };
     let at = put(out, at, bytes.len() as i64);
     out[at..at + bytes.len()].copy_from_slice(bytes);
     at + bytes.len()
@@ -63,7 +65,11 @@ pub(super) fn take_field<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
 
 #[inline(always)]
 fn as_len(raw: u64) -> Option<usize> {
-    if raw & 1 == 0 { usize::try_from(raw >> 1).ok() } else { None }
+    if raw & 1 == 0 {
+        usize::try_from(raw >> 1).ok()
+    } else {
+        None
+    }
 }
 
 #[inline(always)]

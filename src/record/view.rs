@@ -24,5 +24,11 @@ pub(crate) fn split_record<'a>(input: &mut &'a [u8]) -> Option<RecordView<'a>> {
     let value = varint::take_field(&mut body)?;
     let headers = Headers::validate(varint::take_len(&mut body)?, body)?;
     *input = rest;
-    Some(RecordView { offset_delta, timestamp_delta, key, value, headers })
+    Some(RecordView {
+        offset_delta,
+        timestamp_delta,
+        key,
+        value,
+        headers,
+    })
 }

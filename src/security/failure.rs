@@ -86,19 +86,48 @@ pub struct Failure {
 }
 
 impl Failure {
-    pub(crate) fn new(stage: Stage, problem: Problem, cause: impl fmt::Display, remedy: impl Into<String>) -> Self {
-        let printable = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
-        let cause = cause.to_string().trim_end_matches('.').chars().take(LONGEST_CAUSE).map(printable).collect();
-        Self { stage, problem, cause, remedy: remedy.into(), code: None }
+    pub(crate) fn new(
+        stage: Stage,
+        problem: Problem,
+        cause: impl fmt::Display,
+        remedy: impl Into<String>,
+    ) -> Self {
+        let printable = |c: char| {
+            if c.is_control() {
+                c.escape_default().to_string()
+            } else {
+                c.to_string()
+            }
+        };
+        let cause = cause
+            .to_string()
+            .trim_end_matches('.')
+            .chars()
+            .take(LONGEST_CAUSE)
+            .map(printable)
+            .collect();
+        Self {
+            stage,
+            problem,
+            cause,
+            remedy: remedy.into(),
+            code: None,
+        }
     }
 
     pub(crate) fn with_code(self, code: ErrorCode) -> Self {
-        Self { code: Some(code), ..self }
+        Self {
+            code: Some(code),
+            ..self
+        }
     }
 
     /// Whether waiting cannot help.
     pub(crate) fn is_final(&self) -> bool {
-        matches!(self.problem, Problem::WrongMechanism | Problem::WrongCredentials)
+        matches!(
+            self.problem,
+            Problem::WrongMechanism | Problem::WrongCredentials
+        )
     }
 
     /// The step that failed.

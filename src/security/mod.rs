@@ -16,9 +16,14 @@ pub(crate) use self::{
 use crate::{config::unsupported, error::Error};
 
 /// `what` was asked for, and this build was made without it.
-#[cfg_attr(all(feature = "oidc", feature = "pkcs12", feature = "scram"), expect(dead_code))]
+#[cfg_attr(
+    all(feature = "oidc", feature = "pkcs12", feature = "scram"),
+    expect(dead_code)
+)]
 fn missing_feature(what: &str, feature: &str) -> Error {
-    unsupported(format_args!("{what} needs the feature `{feature}` of the crate ottla, which this build lacks"))
+    unsupported(format_args!(
+        "{what} needs the feature `{feature}` of the crate ottla, which this build lacks"
+    ))
 }
 
 /// Without the feature there is no value of this type, so the callers need no conditions of their own.

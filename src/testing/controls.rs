@@ -48,7 +48,10 @@ impl Cluster {
 
     pub(crate) fn act_as(&self, release: Release) {
         let newest = |&(key, _, newest, old): &(i16, i16, i16, [i16; 3])| {
-            (key, newest.min(*old.get(release as usize).unwrap_or(&newest)))
+            (
+                key,
+                newest.min(*old.get(release as usize).unwrap_or(&newest)),
+            )
         };
         self.configure(|settings| {
             settings.versions = apis::VERSIONS.iter().map(newest).collect();
@@ -81,7 +84,9 @@ impl Cluster {
     /// Gives a node of an in-memory cluster a new IP address and a new name. Its bootstrap name follows it.
     pub(crate) fn change_address(&self, id: i32) {
         let address = self.change_ip(id);
-        self.with(|state| state.nodes.get_mut(&id).unwrap().host = format!("broker-{}.invalid", address.ip()));
+        self.with(|state| {
+            state.nodes.get_mut(&id).unwrap().host = format!("broker-{}.invalid", address.ip())
+        });
     }
 
     /// Gives a node of an in-memory cluster a new IP address under its old name.
@@ -89,7 +94,9 @@ impl Cluster {
         self.disconnect(id);
         self.with(|state| {
             let address = &mut state.nodes.get_mut(&id).unwrap().address;
-            let SocketAddr::V4(v4) = address else { unreachable!() };
+            let SocketAddr::V4(v4) = address else {
+                unreachable!()
+            };
             v4.set_ip((v4.ip().to_bits() + 256).into());
             *address
         })
@@ -101,11 +108,19 @@ impl Cluster {
     }
 
     pub(crate) fn disconnect(&self, id: i32) {
-        lock(&self.0.server.doors).get_mut(&id).unwrap().connections.clear();
+        lock(&self.0.server.doors)
+            .get_mut(&id)
+            .unwrap()
+            .connections
+            .clear();
     }
 
     pub(crate) fn open_connections(&self, id: i32) -> usize {
-        lock(&self.0.server.doors)[&id].connections.iter().filter(|task| !task.0.is_finished()).count()
+        lock(&self.0.server.doors)[&id]
+            .connections
+            .iter()
+            .filter(|task| !task.0.is_finished())
+            .count()
     }
 
     /// From now on the node hears nothing from the controller. Clients still reach it.
@@ -129,7 +144,14 @@ impl Cluster {
     }
 
     pub(crate) fn set_topic_config(&self, name: &str, key: &str, value: impl ToString) {
-        self.with(|state| state.topics.named_mut(name).unwrap().configs.insert(key.into(), value.to_string()));
+        self.with(|state| {
+            state
+                .topics
+                .named_mut(name)
+                .unwrap()
+                .configs
+                .insert(key.into(), value.to_string())
+        });
     }
 
     /// Starts a new leader epoch, perhaps with no leader.
@@ -151,21 +173,30 @@ impl Cluster {
         let timestamp = self.0.server.runtime.wall_clock_ms();
         let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
         for value in values {
-            builder.append(&RecordParts { timestamp, key: None, value: Some(value.as_ref()), headers: &[] });
+            builder.append(&RecordParts {
+                timestamp,
+                key: None,
+                value: Some(value.as_ref()),
+                headers: &[],
+            });
         }
         self.append_batch(partition, &builder.seal().finish(Stamp::NONE))
     }
 
     /// Appends a batch or a marker unchecked, and gives its first offset. Transactions in it count as such.
     pub(crate) fn append_batch(&self, partition: &TopicPartition, batch: &Batch) -> i64 {
-        self.with_partition(partition, |partition| partition.log.append(batch, None).base_offset())
+        self.with_partition(partition, |partition| {
+            partition.log.append(batch, None).base_offset()
+        })
     }
 
     /// Appends whole batches unchecked. One whose base offset is past the end keeps it, which leaves a gap.
     pub(crate) fn append_raw(&self, partition: &TopicPartition, batches: impl Into<Bytes>) {
         let mut batches = batches.into();
         while let Some(batch) = Batch::split_from(&mut batches).unwrap() {
-            self.with_partition(partition, |partition| partition.log.end = partition.log.end.max(batch.base_offset()));
+            self.with_partition(partition, |partition| {
+                partition.log.end = partition.log.end.max(batch.base_offset())
+            });
             self.append_batch(partition, &batch);
         }
         assert!(batches.is_empty(), "the last batch is cut off");
@@ -208,14 +239,25 @@ impl Cluster {
         let mut records = Vec::new();
         self.with_partition(partition, |Partition { log, .. }| {
             let is_aborted = |batch: &Batch| {
-                let mut own = log.aborted.iter().filter(|txn| txn.producer_id == batch.stamp().producer_id);
+                let mut own = log
+                    .aborted
+                    .iter()
+                    .filter(|txn| txn.producer_id == batch.stamp().producer_id);
                 isolation_level == 1
-                    && own.any(|txn| (txn.first_offset..txn.marker_offset).contains(&batch.base_offset()))
+                    && own.any(|txn| {
+                        (txn.first_offset..txn.marker_offset).contains(&batch.base_offset())
+                    })
             };
-            for batch in log.batches.iter().filter(|batch| !batch.is_control() && !is_aborted(batch)) {
+            for batch in log
+                .batches
+                .iter()
+                .filter(|batch| !batch.is_control() && !is_aborted(batch))
+            {
                 let visited = visit_records(batch, |offset, timestamp, record| {
-                    let headers =
-                        record.headers.map(|header| (header.key().into_owned(), copy(header.value()))).collect();
+                    let headers = record
+                        .headers
+                        .map(|header| (header.key().into_owned(), copy(header.value())))
+                        .collect();
                     records.push(LogRecord {
                         offset,
                         timestamp,
@@ -226,12 +268,18 @@ impl Cluster {
                 });
                 visited.unwrap();
             }
-            records.retain(|record| (log.start..log.readable_end(isolation_level)).contains(&record.offset));
+            records.retain(|record| {
+                (log.start..log.readable_end(isolation_level)).contains(&record.offset)
+            });
         });
         records
     }
 
-    fn with_partition<T>(&self, partition: &TopicPartition, change: impl FnOnce(&mut Partition) -> T) -> T {
+    fn with_partition<T>(
+        &self,
+        partition: &TopicPartition,
+        change: impl FnOnce(&mut Partition) -> T,
+    ) -> T {
         self.with(|state| state.topics.get_mut(partition).map(change))
             .unwrap_or_else(|_| panic!("there is no {partition}"))
     }
@@ -241,7 +289,8 @@ impl Cluster {
 impl Cluster {
     /// The node that serves a group or a transactional id.
     pub(crate) fn coordinator(&self, key: &str) -> i32 {
-        self.with(|state| state.coordinator(key)).expect("every broker is down")
+        self.with(|state| state.coordinator(key))
+            .expect("every broker is down")
     }
 
     pub(crate) fn move_coordinator(&self, key: &str, to: i32) {
@@ -254,38 +303,71 @@ impl Cluster {
 
     /// The ids of a group's members, in the order that they joined.
     pub(crate) fn members(&self, group: &str) -> Vec<String> {
-        self.with(|state| match state.groups.get(group).map(|group| &group.members) {
-            Some(Members::Classic(group)) => group.members.iter().map(|member| member.id.clone()).collect(),
-            Some(Members::Modern(group)) => group.members.iter().map(|member| member.id.clone()).collect(),
-            None => Vec::new(),
-        })
+        self.with(
+            |state| match state.groups.get(group).map(|group| &group.members) {
+                Some(Members::Classic(group)) => group
+                    .members
+                    .iter()
+                    .map(|member| member.id.clone())
+                    .collect(),
+                Some(Members::Modern(group)) => group
+                    .members
+                    .iter()
+                    .map(|member| member.id.clone())
+                    .collect(),
+                None => Vec::new(),
+            },
+        )
     }
 
     /// The `client.id` of a member.
     pub(crate) fn client_of(&self, group: &str, member_id: &str) -> String {
         let client_id = self.with(|state| match &state.groups[group].members {
-            Members::Classic(group) => {
-                group.members.iter().find(|it| it.id == member_id).map(|it| it.client_id.clone())
-            }
-            Members::Modern(group) => group.members.iter().find(|it| it.id == member_id).map(|it| it.client_id.clone()),
+            Members::Classic(group) => group
+                .members
+                .iter()
+                .find(|it| it.id == member_id)
+                .map(|it| it.client_id.clone()),
+            Members::Modern(group) => group
+                .members
+                .iter()
+                .find(|it| it.id == member_id)
+                .map(|it| it.client_id.clone()),
         });
         client_id.expect("there is no such member")
     }
 
     /// As if the member's session had ended.
     pub(crate) fn evict_member(&self, group: &str, member_id: &str) {
-        self.with(|state| match &mut state.groups.get_mut(group).unwrap().members {
-            Members::Classic(group) => group.leave(runtime::now(), member_id, None).unwrap(),
-            Members::Modern(group) => group.remove(|member| member.id == member_id),
-        });
+        self.with(
+            |state| match &mut state.groups.get_mut(group).unwrap().members {
+                Members::Classic(group) => group.leave(runtime::now(), member_id, None).unwrap(),
+                Members::Modern(group) => group.remove(|member| member.id == member_id),
+            },
+        );
     }
 
-    pub(crate) fn committed(&self, group: &str, partition: &TopicPartition) -> Option<OffsetAndMetadata> {
-        self.with(|state| Some(state.groups.get(group)?.offsets.get(partition)?.offset.clone()))
+    pub(crate) fn committed(
+        &self,
+        group: &str,
+        partition: &TopicPartition,
+    ) -> Option<OffsetAndMetadata> {
+        self.with(|state| {
+            Some(
+                state
+                    .groups
+                    .get(group)?
+                    .offsets
+                    .get(partition)?
+                    .offset
+                    .clone(),
+            )
+        })
     }
 
     /// As if a transactional id had been idle for too long.
     pub(crate) fn expire_transactional_id(&self, id: &str) {
-        self.with(|state| state.transactions.remove(id)).expect("there is no such transactional id");
+        self.with(|state| state.transactions.remove(id))
+            .expect("there is no such transactional id");
     }
 }

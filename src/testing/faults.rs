@@ -70,10 +70,15 @@ impl Cluster {
     /// If there is no such partition or broker, or the broker is stopped.
     pub fn move_leader(&self, partition: &TopicPartition, to: i32) -> Result<()> {
         let is_up = self.is_up(to)?;
-        self.attempt(format_args!("cannot move {partition} to broker {to}"), |state| {
-            let partition = state.topics.get_mut(partition)?;
-            is_up.then(|| partition.elect(Some(to))).ok_or(ErrorCode::BROKER_NOT_AVAILABLE)
-        })
+        self.attempt(
+            format_args!("cannot move {partition} to broker {to}"),
+            |state| {
+                let partition = state.topics.get_mut(partition)?;
+                is_up
+                    .then(|| partition.elect(Some(to)))
+                    .ok_or(ErrorCode::BROKER_NOT_AVAILABLE)
+            },
+        )
     }
 
     /// Makes a broker wait before each reply from now on. Requests still take effect. Zero ends it.
@@ -81,7 +86,13 @@ impl Cluster {
     /// # Errors
     /// If there is no such broker.
     pub fn delay_replies(&self, id: i32, delay: Duration) -> Result<()> {
-        self.with(|state| state.nodes.get_mut(&id).map(|node| node.reply_delay = delay)).ok_or_else(|| no_broker(id))
+        self.with(|state| {
+            state
+                .nodes
+                .get_mut(&id)
+                .map(|node| node.reply_delay = delay)
+        })
+        .ok_or_else(|| no_broker(id))
     }
 
     /// Refuses the next request of a kind, at whichever broker, with `code` for each partition or group in it.
@@ -93,7 +104,8 @@ impl Cluster {
     }
 
     fn is_up(&self, id: i32) -> Result<bool> {
-        self.with(|state| state.nodes.get(&id).map(|node| node.is_up)).ok_or_else(|| no_broker(id))
+        self.with(|state| state.nodes.get(&id).map(|node| node.is_up))
+            .ok_or_else(|| no_broker(id))
     }
 }
 
@@ -106,8 +118,14 @@ impl RequestKind {
             Self::ListOffsets => &[ListOffsetsRequest::API_KEY],
             Self::FindCoordinator => &[FindCoordinatorRequest::API_KEY],
             Self::JoinGroup => &[JoinGroupRequest::API_KEY],
-            Self::Heartbeat => &[HeartbeatRequest::API_KEY, ConsumerGroupHeartbeatRequest::API_KEY],
-            Self::OffsetCommit => &[OffsetCommitRequest::API_KEY, TxnOffsetCommitRequest::API_KEY],
+            Self::Heartbeat => &[
+                HeartbeatRequest::API_KEY,
+                ConsumerGroupHeartbeatRequest::API_KEY,
+            ],
+            Self::OffsetCommit => &[
+                OffsetCommitRequest::API_KEY,
+                TxnOffsetCommitRequest::API_KEY,
+            ],
             Self::OffsetFetch => &[OffsetFetchRequest::API_KEY],
             Self::InitProducerId => &[InitProducerIdRequest::API_KEY],
             Self::EndTransaction => &[EndTxnRequest::API_KEY],
@@ -116,5 +134,8 @@ impl RequestKind {
 }
 
 fn no_broker(id: i32) -> Error {
-    Error::new(ErrorKind::InvalidUse, format_args!("the cluster has no broker {id}; ids start at 1"))
+    Error::new(
+        ErrorKind::InvalidUse,
+        format_args!("the cluster has no broker {id}; ids start at 1"),
+    )
 }

@@ -81,29 +81,50 @@ impl<R: Request> Action<R> {
 impl Cluster {
     /// Decides for one request of this type. Calls queue up, and come before any [`intercept`](Self::intercept).
     pub(crate) fn on_next<R: Api>(&self, action: Action<R>) {
-        self.0.server.script.with(|lines: &mut Lines<R>| lines.next.push_back(action));
+        self.0
+            .server
+            .script
+            .with(|lines: &mut Lines<R>| lines.next.push_back(action));
     }
 
     /// Decides for each request of this type when its turn comes. Rules are asked, newest first, until one does not pass.
-    pub(crate) fn intercept<R: Api>(&self, decide: impl FnMut(&Seen<R>) -> Action<R> + Send + 'static) -> Rule {
+    pub(crate) fn intercept<R: Api>(
+        &self,
+        decide: impl FnMut(&Seen<R>) -> Action<R> + Send + 'static,
+    ) -> Rule {
         let removed = Arc::new(AtomicBool::new(false));
         let rule = Rule(Arc::downgrade(&removed));
         let decide: Decide<R> = Box::new(decide);
-        self.0.server.script.with(|lines: &mut Lines<R>| lines.rules.push((removed, Arc::new(Mutex::new(decide)))));
+        self.0
+            .server
+            .script
+            .with(|lines: &mut Lines<R>| lines.rules.push((removed, Arc::new(Mutex::new(decide)))));
         rule
     }
 
     /// Every request of this type that has arrived, even those still waiting for their turn.
     pub(crate) fn seen<R: Api>(&self) -> Vec<Seen<R>> {
-        self.0.server.script.with(|lines: &mut Lines<R>| lines.seen.clone())
+        self.0
+            .server
+            .script
+            .with(|lines: &mut Lines<R>| lines.seen.clone())
     }
 
     /// Waits until `count` requests of this type have arrived since the start, and gives all that have.
     pub(crate) async fn wait_for<R: Api>(&self, count: usize) -> Vec<Seen<R>> {
         let script = &self.0.server.script;
-        let arrived = until(&script.arrival, || script.with(|lines: &mut Lines<R>| lines.seen.len() >= count));
-        let in_time = runtime::timeout_at(runtime::now() + PATIENCE, arrived).await.is_some();
-        assert!(in_time, "{} of {count} of {} arrived", self.seen::<R>().len(), R::NAME);
+        let arrived = until(&script.arrival, || {
+            script.with(|lines: &mut Lines<R>| lines.seen.len() >= count)
+        });
+        let in_time = runtime::timeout_at(runtime::now() + PATIENCE, arrived)
+            .await
+            .is_some();
+        assert!(
+            in_time,
+            "{} of {count} of {} arrived",
+            self.seen::<R>().len(),
+            R::NAME
+        );
         self.seen()
     }
 }
@@ -113,7 +134,9 @@ pub(crate) struct Rule(Weak<AtomicBool>);
 
 impl Rule {
     pub fn remove(&self) {
-        self.0.upgrade().inspect(|removed| removed.store(true, Ordering::Relaxed));
+        self.0
+            .upgrade()
+            .inspect(|removed| removed.store(true, Ordering::Relaxed));
     }
 }
 
@@ -136,7 +159,9 @@ impl Gate {
     /// Waits until something is held here.
     pub async fn reached(&self) {
         let reached = until(&self.0.changed, || self.0.reached.load(Ordering::SeqCst));
-        runtime::timeout_at(runtime::now() + PATIENCE, reached).await.expect("no request reached the gate");
+        runtime::timeout_at(runtime::now() + PATIENCE, reached)
+            .await
+            .expect("no request reached the gate");
     }
 
     pub fn release(&self) {
@@ -187,18 +212,33 @@ impl Script {
     }
 
     fn with<R: Api, T>(&self, change: impl FnOnce(&mut Lines<R>) -> T) -> T {
-        let blank = || Box::new(Lines::<R> { seen: Vec::new(), next: VecDeque::new(), rules: Vec::new() }) as _;
-        change(lock(&self.lines).entry(R::API_KEY).or_insert_with(blank).downcast_mut().expect("one type per key"))
+        let blank = || {
+            Box::new(Lines::<R> {
+                seen: Vec::new(),
+                next: VecDeque::new(),
+                rules: Vec::new(),
+            }) as _
+        };
+        change(
+            lock(&self.lines)
+                .entry(R::API_KEY)
+                .or_insert_with(blank)
+                .downcast_mut()
+                .expect("one type per key"),
+        )
     }
 
     /// Rules run with no lock held, so they may use the cluster.
     fn decide<R: Api>(&self, seen: &Seen<R>) -> Action<R> {
         let (next, rules) = self.with(|lines: &mut Lines<R>| {
-            lines.rules.retain(|(removed, _)| !removed.load(Ordering::Relaxed));
+            lines
+                .rules
+                .retain(|(removed, _)| !removed.load(Ordering::Relaxed));
             (lines.next.pop_front(), lines.rules.clone())
         });
         let mut actions = rules.iter().rev().map(|(_, decide)| lock(decide)(seen));
-        next.or_else(|| actions.find(|action| !matches!(action, Action::Pass))).unwrap_or(Action::Pass)
+        next.or_else(|| actions.find(|action| !matches!(action, Action::Pass)))
+            .unwrap_or(Action::Pass)
     }
 }
 
@@ -213,13 +253,23 @@ impl Arrival {
             at: runtime::now(),
             request,
         };
-        self.server.script.with(|lines: &mut Lines<R>| lines.seen.push(seen.clone()));
+        self.server
+            .script
+            .with(|lines: &mut Lines<R>| lines.seen.push(seen.clone()));
         self.server.script.arrival.notify_waiters();
-        async move { self.act(self.server.script.decide(&seen), &seen.request).await }
+        async move {
+            self.act(self.server.script.decide(&seen), &seen.request)
+                .await
+        }
     }
 
     async fn act<R: Api>(&self, action: Action<R>, request: &R) -> Outcome {
-        tracing::trace!(self.node, self.connection, client = self.header.client_id, ?request);
+        tracing::trace!(
+            self.node,
+            self.connection,
+            client = self.header.client_id,
+            ?request
+        );
         let mut refusal = None;
         let action = match action {
             Action::Answer(response) => return self.answer(Some(response), request).await,
@@ -229,7 +279,12 @@ impl Arrival {
             Action::Raw(body) => {
                 let size = body.len() as i32 + 4;
                 return Outcome::Reply(
-                    [&size.to_be_bytes(), &self.header.correlation_id.to_be_bytes(), &body[..]].concat(),
+                    [
+                        &size.to_be_bytes(),
+                        &self.header.correlation_id.to_be_bytes(),
+                        &body[..],
+                    ]
+                    .concat(),
                 );
             }
             Action::Fail(code) => {
@@ -256,7 +311,12 @@ impl Arrival {
             Action::HoldReply(gate) => gate.pass().await,
             _ => {}
         }
-        tracing::trace!(self.node, self.connection, client = self.header.client_id, ?response);
+        tracing::trace!(
+            self.node,
+            self.connection,
+            client = self.header.client_id,
+            ?response
+        );
         self.answer(response, request).await
     }
 }

@@ -42,25 +42,59 @@ enum Port {
 
 pub(super) fn on_loopback(nodes: usize) -> Result<(Arc<Server>, Config)> {
     let runtime = Runtime::system()?;
-    let bind_any = |_| bind((Ipv4Addr::LOCALHOST, 0).into()).and_then(|socket| Ok((socket.local_addr()?, socket)));
-    let (addresses, sockets): (Vec<_>, Vec<_>) =
-        (0..nodes).map(bind_any).collect::<io::Result<_>>().map_err(no_port)?;
-    let server = Server::start(runtime, addresses.iter().map(|address| (address.ip().to_string(), *address)));
+    let bind_any = |_| {
+        bind((Ipv4Addr::LOCALHOST, 0).into()).and_then(|socket| Ok((socket.local_addr()?, socket)))
+    };
+    let (addresses, sockets): (Vec<_>, Vec<_>) = (0..nodes)
+        .map(bind_any)
+        .collect::<io::Result<_>>()
+        .map_err(no_port)?;
+    let server = Server::start(
+        runtime,
+        addresses
+            .iter()
+            .map(|address| (address.ip().to_string(), *address)),
+    );
     for (id, socket) in (1..).zip(sockets) {
-        lock(&server.doors).insert(id, Door { port: Port::Closed(Some(socket)), connections: Vec::new() });
+        lock(&server.doors).insert(
+            id,
+            Door {
+                port: Port::Closed(Some(socket)),
+                connections: Vec::new(),
+            },
+        );
         server.open_door(id).inspect_err(|_| server.shut_down())?;
     }
-    Ok((server, Config::new(addresses.iter().map(SocketAddr::to_string).collect::<Vec<_>>().join(","))))
+    Ok((
+        server,
+        Config::new(
+            addresses
+                .iter()
+                .map(SocketAddr::to_string)
+                .collect::<Vec<_>>()
+                .join(","),
+        ),
+    ))
 }
 
 pub(super) fn in_memory(nodes: usize, seed: u64) -> Result<(Arc<Server>, Config)> {
     let ids = 1..=nodes as u8;
-    let addresses = ids.clone().map(|id| (format!("broker-{id}.invalid"), SocketAddr::from(([127, 0, 0, id], 9092))));
+    let addresses = ids.clone().map(|id| {
+        (
+            format!("broker-{id}.invalid"),
+            SocketAddr::from(([127, 0, 0, id], 9092)),
+        )
+    });
     // The brokers have random numbers of their own, and dial nobody.
-    let server = Server::start(Runtime::replayable(Arc::new(Pipes(Weak::new())), !seed)?, addresses);
+    let server = Server::start(
+        Runtime::replayable(Arc::new(Pipes(Weak::new())), !seed)?,
+        addresses,
+    );
     lock(&server.doors).extend(ids.clone().map(|id| (id.into(), Door::default())));
     let clients = Runtime::replayable(Arc::new(Pipes(Arc::downgrade(&server))), seed)?;
-    let bootstrap: Vec<_> = ids.map(|id| format!("{}:9092", bootstrap_name(id.into()))).collect();
+    let bootstrap: Vec<_> = ids
+        .map(|id| format!("{}:9092", bootstrap_name(id.into())))
+        .collect();
     Ok((server, Config::new(bootstrap.join(",")).attach(clients)))
 }
 
@@ -68,18 +102,28 @@ impl Server {
     pub(super) fn open_door(self: &Arc<Self>, id: i32) -> Result<()> {
         let address = self.with(|state| state.nodes[&id].address);
         let mut doors = lock(&self.doors);
-        let Some(Door { port, .. }) = doors.get_mut(&id) else { return Ok(()) };
+        let Some(Door { port, .. }) = doors.get_mut(&id) else {
+            return Ok(());
+        };
         if let Port::Closed(socket) = port {
-            let listener = socket.take().map_or_else(|| bind(address), Ok).and_then(|socket| socket.listen(1024));
+            let listener = socket
+                .take()
+                .map_or_else(|| bind(address), Ok)
+                .and_then(|socket| socket.listen(1024));
             let listener = listener.map_err(no_port)?;
-            *port = Port::Open { listener, _acceptor: AbortOnDrop(self.runtime.spawn(self.clone().accept(id))) };
+            *port = Port::Open {
+                listener,
+                _acceptor: AbortOnDrop(self.runtime.spawn(self.clone().accept(id))),
+            };
         }
         Ok(())
     }
 
     pub(super) fn close_door(&self, id: i32) {
         let mut doors = lock(&self.doors);
-        let Some(door) = doors.get_mut(&id) else { return };
+        let Some(door) = doors.get_mut(&id) else {
+            return;
+        };
         door.connections.clear();
         if let Port::Open { listener, .. } = &door.port {
             let address = listener.local_addr();
@@ -93,10 +137,16 @@ impl Server {
     async fn accept(self: Arc<Self>, id: i32) {
         loop {
             let accepted = poll_fn(|context| match lock(&self.doors).get(&id) {
-                Some(Door { port: Port::Open { listener, .. }, .. }) => listener.poll_accept(context),
+                Some(Door {
+                    port: Port::Open { listener, .. },
+                    ..
+                }) => listener.poll_accept(context),
                 _ => Poll::Pending,
             });
-            match accepted.await.and_then(|(socket, _)| socket.set_nodelay(true).map(|()| socket)) {
+            match accepted
+                .await
+                .and_then(|(socket, _)| socket.set_nodelay(true).map(|()| socket))
+            {
                 Ok(socket) => self.admit(id, Box::new(socket)),
                 Err(_) => runtime::sleep(Duration::from_millis(10)).await,
             }
@@ -112,7 +162,11 @@ fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
 }
 
 fn no_port(cause: io::Error) -> Error {
-    Error::new(ErrorKind::Network, format_args!("cannot listen on a loopback port: {cause}")).with_source(cause)
+    Error::new(
+        ErrorKind::Network,
+        format_args!("cannot listen on a loopback port: {cause}"),
+    )
+    .with_source(cause)
 }
 
 /// Leads to its node wherever that is, unlike the name that the node advertises.
@@ -124,7 +178,11 @@ fn bootstrap_name(id: i32) -> String {
 pub(super) struct Pipes(pub(super) Weak<Server>);
 
 impl Transport for Pipes {
-    fn resolve<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
+    fn resolve<'a>(
+        &'a self,
+        host: &'a str,
+        port: u16,
+    ) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
         let named = self.0.upgrade().and_then(|server| {
             server.with(|state| {
                 let mut nodes = state.nodes.iter();
@@ -133,9 +191,16 @@ impl Transport for Pipes {
                     .map(|(_, node)| node.address.ip())
             })
         });
-        let found = named.or(host.parse().ok()).map(|ip| vec![SocketAddr::new(ip, port)]);
-        ready(found.ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, "no such name in the embedded cluster")))
-            .boxed()
+        let found = named
+            .or(host.parse().ok())
+            .map(|ip| vec![SocketAddr::new(ip, port)]);
+        ready(found.ok_or_else(|| {
+            io::Error::new(
+                io::ErrorKind::NotFound,
+                "no such name in the embedded cluster",
+            )
+        }))
+        .boxed()
     }
 
     fn connect(&self, address: SocketAddr, _: SocketBuffers) -> BoxFuture<'_, io::Result<Socket>> {

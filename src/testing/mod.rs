@@ -115,7 +115,9 @@ impl Cluster {
     /// If the topic exists, the name is not legal, or `partitions` is not between 1 and 100,000.
     pub fn create_topic(&self, name: &str, partitions: i32) -> Result<()> {
         self.attempt(format_args!("cannot create topic {name}"), |state| {
-            state.create_topic(name, partitions, state.nodes.len()).map(drop)
+            state
+                .create_topic(name, partitions, state.nodes.len())
+                .map(drop)
         })
     }
 
@@ -124,9 +126,10 @@ impl Cluster {
     /// # Errors
     /// If there is no such topic, it has that many already, or `total` is above 100,000.
     pub fn add_partitions(&self, name: &str, total: i32) -> Result<()> {
-        self.attempt(format_args!("cannot grow topic {name} to {total} partitions"), |state| {
-            state.grow_topic(name, total)
-        })
+        self.attempt(
+            format_args!("cannot grow topic {name} to {total} partitions"),
+            |state| state.grow_topic(name, total),
+        )
     }
 
     /// The broker that leads a partition, if the partition exists and one does.
@@ -134,8 +137,13 @@ impl Cluster {
         self.with(|state| state.topics.get(partition).ok()?.leader)
     }
 
-    fn attempt<T>(&self, action: impl fmt::Display, change: impl FnOnce(&mut State) -> Checked<T>) -> Result<T> {
-        self.with(change).map_err(|code| Error::from_code(code, action))
+    fn attempt<T>(
+        &self,
+        action: impl fmt::Display,
+        change: impl FnOnce(&mut State) -> Checked<T>,
+    ) -> Result<T> {
+        self.with(change)
+            .map_err(|code| Error::from_code(code, action))
     }
 
     fn with<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
@@ -145,7 +153,9 @@ impl Cluster {
 
 impl fmt::Debug for Cluster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Cluster").field(&self.bootstrap_servers()).finish()
+        f.debug_tuple("Cluster")
+            .field(&self.bootstrap_servers())
+            .finish()
     }
 }
 
@@ -158,8 +168,9 @@ impl Drop for Running {
 fn check_size(nodes: usize) -> Result<()> {
     match nodes {
         1..=MAX_NODES => Ok(()),
-        _ => {
-            Err(Error::new(ErrorKind::InvalidUse, format_args!("a cluster has 1 to {MAX_NODES} brokers, not {nodes}")))
-        }
+        _ => Err(Error::new(
+            ErrorKind::InvalidUse,
+            format_args!("a cluster has 1 to {MAX_NODES} brokers, not {nodes}"),
+        )),
     }
 }

@@ -74,7 +74,10 @@ pub(super) struct Arrival {
 }
 
 impl Server {
-    pub(super) fn start(runtime: Runtime, nodes: impl Iterator<Item = (String, SocketAddr)>) -> Arc<Self> {
+    pub(super) fn start(
+        runtime: Runtime,
+        nodes: impl Iterator<Item = (String, SocketAddr)>,
+    ) -> Arc<Self> {
         let server = Arc::new(Self {
             state: Mutex::new((State::new(runtime.clone(), nodes), None)),
             runtime,
@@ -85,7 +88,9 @@ impl Server {
             #[cfg(test)]
             script: Default::default(),
         });
-        *lock(&server.timer) = Some(AbortOnDrop(server.runtime.spawn(server.clone().keep_time())));
+        *lock(&server.timer) = Some(AbortOnDrop(
+            server.runtime.spawn(server.clone().keep_time()),
+        ));
         server
     }
 
@@ -102,7 +107,8 @@ impl Server {
         let now = runtime::now();
         state.advance(now);
         let deadline = state.deadline();
-        if alarm.is_none_or(|alarm| alarm <= now || deadline.is_some_and(|deadline| deadline < alarm))
+        if alarm
+            .is_none_or(|alarm| alarm <= now || deadline.is_some_and(|deadline| deadline < alarm))
             && *alarm != deadline
         {
             *alarm = deadline;
@@ -126,7 +132,10 @@ impl Server {
         if let Some(door) = lock(&self.doors).get_mut(&node) {
             let connection = self.connections.fetch_add(1, Ordering::Relaxed);
             door.connections.retain(|task| !task.0.is_finished());
-            door.connections.push(AbortOnDrop(self.runtime.spawn(self.clone().serve(node, connection, socket))));
+            door.connections.push(AbortOnDrop(
+                self.runtime
+                    .spawn(self.clone().serve(node, connection, socket)),
+            ));
         }
     }
 
@@ -135,8 +144,16 @@ impl Server {
         let (queue, mut jobs) = mpsc::channel(READ_AHEAD);
         let read = async {
             while let Some((header, body)) = read_frame(&mut input).await
-                && let Some(job) =
-                    apis::visit(header.api_key, Arrival { server: self.clone(), node, connection, header, body })
+                && let Some(job) = apis::visit(
+                    header.api_key,
+                    Arrival {
+                        server: self.clone(),
+                        node,
+                        connection,
+                        header,
+                        body,
+                    },
+                )
                 && queue.send(job).await.is_ok()
             {}
             // Requests that arrived before the client left are still served.
@@ -169,7 +186,11 @@ impl Server {
 }
 
 async fn read_frame(input: &mut (impl AsyncRead + Unpin)) -> Option<(RequestHeader, Bytes)> {
-    let size = input.read_u32().await.ok().filter(|&size| size <= MAX_REQUEST_BYTES)?;
+    let size = input
+        .read_u32()
+        .await
+        .ok()
+        .filter(|&size| size <= MAX_REQUEST_BYTES)?;
     let mut frame = vec![0; size as usize];
     input.read_exact(&mut frame).await.ok()?;
     let mut reader = Reader::new(frame.into(), 0, false);
@@ -183,33 +204,54 @@ impl Visitor for Arrival {
         let version = self.header.version;
         let request = match frame::read_request::<R>(self.body.clone(), version) {
             Ok(request) if R::VERSIONS.contains(&version) => request,
-            _ if R::API_KEY == ApiVersionsRequest::API_KEY && version > *R::VERSIONS.end() => R::default(),
+            _ if R::API_KEY == ApiVersionsRequest::API_KEY && version > *R::VERSIONS.end() => {
+                R::default()
+            }
             _ => return async { Outcome::Close }.boxed(),
         };
-        tracing::trace!(self.node, self.connection, version, request = R::NAME, "the embedded cluster got a request");
+        tracing::trace!(
+            self.node,
+            self.connection,
+            version,
+            request = R::NAME,
+            "the embedded cluster got a request"
+        );
         #[cfg(test)]
         return self.intercepted(request).boxed();
         #[cfg(not(test))]
-        async move { self.answer(self.apply(&request, None).await, &request).await }.boxed()
+        async move {
+            self.answer(self.apply(&request, None).await, &request)
+                .await
+        }
+        .boxed()
     }
 }
 
 impl Arrival {
     /// Lets a request take effect, and waits for its reply. `None` if the broker hangs up instead.
-    pub(super) async fn apply<R: Api>(&self, request: &R, refusal: Option<ErrorCode>) -> Option<R::Response> {
+    pub(super) async fn apply<R: Api>(
+        &self,
+        request: &R,
+        refusal: Option<ErrorCode>,
+    ) -> Option<R::Response> {
         let (sender, receiver) = oneshot::channel();
         self.server.with(|state| {
             #[cfg(test)]
             let (state, refusal) = state.as_seen_by(self.node, R::API_KEY, refusal);
-            let is_served = state.serves(R::API_KEY, self.header.version) || R::API_KEY == ApiVersionsRequest::API_KEY;
+            let is_served = state.serves(R::API_KEY, self.header.version)
+                || R::API_KEY == ApiVersionsRequest::API_KEY;
             if is_served && state.nodes[&self.node].is_up {
-                let ordered = state.refusals.iter().position(|(keys, _)| keys.contains(&R::API_KEY));
+                let ordered = state
+                    .refusals
+                    .iter()
+                    .position(|(keys, _)| keys.contains(&R::API_KEY));
                 let call = Call {
                     node: self.node,
                     version: self.header.version,
                     client_id: self.header.client_id.clone().unwrap_or_default(),
                     now: runtime::now(),
-                    refusal: refusal.or_else(|| ordered.map(|index| state.refusals.remove(index).1)),
+                    refusal: refusal
+                        .or_else(|| ordered.map(|index| state.refusals.remove(index).1)),
                 };
                 request.clone().serve(state, &call, Responder(sender));
             }
@@ -217,19 +259,35 @@ impl Arrival {
         receiver.await.ok()
     }
 
-    pub(super) async fn answer<R: Api>(&self, response: Option<R::Response>, request: &R) -> Outcome {
-        let Some(response) = response else { return Outcome::Close };
-        if (request as &dyn Any).downcast_ref::<ProduceRequest>().is_some_and(|produce| produce.acks == 0) {
+    pub(super) async fn answer<R: Api>(
+        &self,
+        response: Option<R::Response>,
+        request: &R,
+    ) -> Outcome {
+        let Some(response) = response else {
+            return Outcome::Close;
+        };
+        if (request as &dyn Any)
+            .downcast_ref::<ProduceRequest>()
+            .is_some_and(|produce| produce.acks == 0)
+        {
             return Outcome::NoReply;
         }
-        let (delay, is_served) = self
-            .server
-            .with(|state| (state.nodes[&self.node].reply_delay, state.serves(R::API_KEY, self.header.version)));
+        let (delay, is_served) = self.server.with(|state| {
+            (
+                state.nodes[&self.node].reply_delay,
+                state.serves(R::API_KEY, self.header.version),
+            )
+        });
         if !delay.is_zero() {
             runtime::sleep(delay).await;
         }
         // An ApiVersions request that is too new is answered in the version that every client reads.
-        let version = if is_served || R::API_KEY != ApiVersionsRequest::API_KEY { self.header.version } else { 0 };
+        let version = if is_served || R::API_KEY != ApiVersionsRequest::API_KEY {
+            self.header.version
+        } else {
+            0
+        };
         let frame = frame::response::<R>(&response, version, self.header.correlation_id);
         frame.map_or(Outcome::Close, |segments| Outcome::Reply(segments.concat()))
     }

@@ -17,26 +17,57 @@ support::behaviour!(an_address_that_leads_to_another_broker_is_reported);
 async fn an_address_that_leads_to_another_broker_is_reported(bed: Bed) -> Result {
     let healthy = diagnose(&bed.config()).await?;
     assert!(healthy.is_healthy(), "{healthy}");
-    let [.., first, second] = healthy.attempts() else { panic!("{healthy}") };
-    let Origin::Advertised { broker: misrouted, .. } = *second.origin() else { panic!("{healthy}") };
+    let [.., first, second] = healthy.attempts() else {
+        panic!("{healthy}")
+    };
+    let Origin::Advertised {
+        broker: misrouted, ..
+    } = *second.origin()
+    else {
+        panic!("{healthy}")
+    };
 
     let door = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let config = Config::new(door.local_addr()?);
-    tokio::spawn(forward(door, first.address().parse()?, second.address().parse()?));
+    tokio::spawn(forward(
+        door,
+        first.address().parse()?,
+        second.address().parse()?,
+    ));
     let diagnosis = diagnose(&config).await?;
-    let failed = Vec::from_iter(diagnosis.attempts().iter().filter(|attempt| attempt.failure().is_some()));
-    let [attempt] = failed[..] else { panic!("{diagnosis}") };
-    assert!(matches!(*attempt.origin(), Origin::Advertised { broker, .. } if broker == misrouted), "{diagnosis}");
+    let failed = Vec::from_iter(
+        diagnosis
+            .attempts()
+            .iter()
+            .filter(|attempt| attempt.failure().is_some()),
+    );
+    let [attempt] = failed[..] else {
+        panic!("{diagnosis}")
+    };
+    assert!(
+        matches!(*attempt.origin(), Origin::Advertised { broker, .. } if broker == misrouted),
+        "{diagnosis}"
+    );
     assert_eq!(attempt.failure().unwrap().problem(), Problem::WrongCluster);
     assert!(attempt.to_string().contains("port forwarding"), "{attempt}");
 
-    assert!(diagnose(&config.set("metadata.cluster.check.enable", false)).await?.is_healthy());
+    assert!(
+        diagnose(&config.set("metadata.cluster.check.enable", false))
+            .await?
+            .is_healthy()
+    );
     Ok(())
 }
 
 /// Forwards to the broker at `target`, and edits its replies to advertise this relay for the broker at `replaced`.
 async fn forward(door: TcpListener, target: SocketAddr, replaced: SocketAddr) -> Result {
-    let on_the_wire = |at: SocketAddr| [at.ip().to_string().as_bytes(), &i32::from(at.port()).to_be_bytes()].concat();
+    let on_the_wire = |at: SocketAddr| {
+        [
+            at.ip().to_string().as_bytes(),
+            &i32::from(at.port()).to_be_bytes(),
+        ]
+        .concat()
+    };
     let (old, new) = (on_the_wire(replaced), on_the_wire(door.local_addr()?));
     loop {
         let (mut requests, mut to_client) = door.accept().await?.0.into_split();
@@ -50,7 +81,9 @@ async fn forward(door: TcpListener, target: SocketAddr, replaced: SocketAddr) ->
                 if let Some(at) = reply.windows(old.len()).position(|bytes| bytes == old) {
                     reply[at..at + new.len()].copy_from_slice(&new);
                 }
-                to_client.write_all(&[&size.to_be_bytes()[..], &reply].concat()).await?;
+                to_client
+                    .write_all(&[&size.to_be_bytes()[..], &reply].concat())
+                    .await?;
             }
             std::io::Result::Ok(())
         });

@@ -24,13 +24,27 @@ fn now() -> i64 {
 }
 
 /// Gives each partition ten records. That at offset N has the value "PARTITION-N", and is 10 - N hours old.
-async fn fill(bed: &Bed, topic: &str, partitions: i32, compression: Compression) -> Result<Vec<TopicPartition>> {
-    let producer = Producer::builder(&bed.config()).compression(compression).connect().await?;
-    for (partition, offset) in (0..partitions).flat_map(|partition| (0..10).map(move |offset| (partition, offset))) {
+async fn fill(
+    bed: &Bed,
+    topic: &str,
+    partitions: i32,
+    compression: Compression,
+) -> Result<Vec<TopicPartition>> {
+    let producer = Producer::builder(&bed.config())
+        .compression(compression)
+        .connect()
+        .await?;
+    for (partition, offset) in
+        (0..partitions).flat_map(|partition| (0..10).map(move |offset| (partition, offset)))
+    {
         let value = format!("{partition}-{offset}");
-        let record = Record::new(&value).partition(partition).timestamp(now() - (10 - offset) * HOUR);
+        let record = Record::new(&value)
+            .partition(partition)
+            .timestamp(now() - (10 - offset) * HOUR);
         drop(producer.send(topic, record).await?);
     }
     producer.close().await?;
-    Ok((0..partitions).map(|partition| TopicPartition::new(topic, partition)).collect())
+    Ok((0..partitions)
+        .map(|partition| TopicPartition::new(topic, partition))
+        .collect())
 }

@@ -16,13 +16,21 @@ struct Series(Mutex<BTreeMap<String, Arc<AtomicU64>>>);
 
 impl Series {
     fn cell(&self, key: &Key) -> Arc<AtomicU64> {
-        let name = key.labels().fold(key.name().to_owned(), |name, it| format!("{name} {}={}", it.key(), it.value()));
+        let name = key.labels().fold(key.name().to_owned(), |name, it| {
+            format!("{name} {}={}", it.key(), it.value())
+        });
         self.0.lock().unwrap().entry(name).or_default().clone()
     }
 
     fn read(&self, metric: Metric) -> u64 {
-        let bits = self.0.lock().unwrap()[&format!("{} role=producer client_id=shop", metric.name())].load(Relaxed);
-        if metric.is_counter() { bits } else { f64::from_bits(bits) as u64 }
+        let bits = self.0.lock().unwrap()
+            [&format!("{} role=producer client_id=shop", metric.name())]
+            .load(Relaxed);
+        if metric.is_counter() {
+            bits
+        } else {
+            f64::from_bits(bits) as u64
+        }
     }
 }
 
@@ -48,13 +56,21 @@ impl Recorder for Series {
 async fn clients_with_one_id_add_up_in_the_export_and_leave_its_gauges_when_they_end() -> Result {
     let (bed, series) = (Bed::start_embedded().await, Series::default());
     let topic = bed.topic("metered", 1).await;
-    let config = bed.config().set("client.id", "shop").set("linger.ms", 20_000);
+    let config = bed
+        .config()
+        .set("client.id", "shop")
+        .set("linger.ms", 20_000);
     let build = || metrics::with_local_recorder(&series, || Producer::builder(&config).build());
     let producers = [build()?, build()?];
     for producer in &producers {
         drop(producer.send(&topic, Record::new(b"paid")).await?);
     }
-    let sum = |metric| producers.iter().map(|producer| producer.metrics().get(metric)).sum::<u64>();
+    let sum = |metric| {
+        producers
+            .iter()
+            .map(|producer| producer.metrics().get(metric))
+            .sum::<u64>()
+    };
     wait_until("the buffers to show", async || {
         sum(Metric::BufferBytes) > 0 && series.read(Metric::BufferBytes) == sum(Metric::BufferBytes)
     })
@@ -64,11 +80,21 @@ async fn clients_with_one_id_add_up_in_the_export_and_leave_its_gauges_when_they
         producer.close().await?;
     }
     assert_eq!(series.read(Metric::RecordsWritten), 2);
-    assert_eq!(series.0.lock().unwrap().len(), producers[0].metrics().iter().count());
-    for (metric, _) in producers[0].metrics().iter().filter(|(metric, _)| metric.is_counter()) {
+    assert_eq!(
+        series.0.lock().unwrap().len(),
+        producers[0].metrics().iter().count()
+    );
+    for (metric, _) in producers[0]
+        .metrics()
+        .iter()
+        .filter(|(metric, _)| metric.is_counter())
+    {
         assert_eq!(series.read(metric), sum(metric), "{metric:?}");
     }
     drop(producers);
-    wait_until("the gauge to fall", async || series.read(Metric::BufferBytes) == 0).await;
+    wait_until("the gauge to fall", async || {
+        series.read(Metric::BufferBytes) == 0
+    })
+    .await;
     Ok(())
 }

@@ -4,18 +4,27 @@ use ottla::{
 };
 use support::{Bed, Result};
 
-support::behaviour!(a_topic_is_created_described_grown_and_deleted, one_bad_topic_does_not_hide_the_others);
+support::behaviour!(
+    a_topic_is_created_described_grown_and_deleted,
+    one_bad_topic_does_not_hide_the_others
+);
 
 async fn a_topic_is_created_described_grown_and_deleted(bed: Bed) -> Result {
     let (admin, name) = (bed.admin().await, bed.unique("life"));
-    let topic = NewTopic::new(&name).partitions(2).replication_factor(3).config("retention.ms", 1_234_567);
+    let topic = NewTopic::new(&name)
+        .partitions(2)
+        .replication_factor(3)
+        .config("retention.ms", 1_234_567);
     admin.create_topics([topic]).await.all()?;
 
     let cluster = admin.describe_cluster().await?;
     let brokers: Vec<_> = cluster.brokers().iter().map(|broker| broker.id()).collect();
     assert_eq!(brokers, [1, 2, 3]);
     for broker in cluster.brokers() {
-        assert!(bed.bootstrap_servers().contains(&format!("{}:{}", broker.host(), broker.port())));
+        assert!(
+            bed.bootstrap_servers()
+                .contains(&format!("{}:{}", broker.host(), broker.port()))
+        );
     }
     let described = admin.describe_topics([&name]).await.only()?;
     assert_eq!(described.partitions().len(), 2);
@@ -24,37 +33,85 @@ async fn a_topic_is_created_described_grown_and_deleted(bed: Bed) -> Result {
         assert_eq!(partition.replicas().len(), 3);
     }
     let configs = admin.describe_topic_configs([&name]).await.only()?;
-    let overrides: Vec<_> = configs.iter().filter(|it| it.is_override()).map(|it| (it.name(), it.value())).collect();
+    let overrides: Vec<_> = configs
+        .iter()
+        .filter(|it| it.is_override())
+        .map(|it| (it.name(), it.value()))
+        .collect();
     assert_eq!(overrides, [("retention.ms", Some("1234567"))]);
 
     admin.add_partitions([(&name, 5)]).await.all()?;
-    let listed = admin.list_topics().await?.into_iter().find(|topic| topic.name() == name).unwrap();
-    assert_eq!((listed.partitions().len(), listed.is_internal()), (5, false));
+    let listed = admin
+        .list_topics()
+        .await?
+        .into_iter()
+        .find(|topic| topic.name() == name)
+        .unwrap();
+    assert_eq!(
+        (listed.partitions().len(), listed.is_internal()),
+        (5, false)
+    );
 
     admin.delete_topics([&name]).await.all()?;
-    assert!(admin.list_topics().await?.iter().all(|topic| topic.name() != name));
+    assert!(
+        admin
+            .list_topics()
+            .await?
+            .iter()
+            .all(|topic| topic.name() != name)
+    );
     Ok(())
 }
 
 async fn one_bad_topic_does_not_hide_the_others(bed: Bed) -> Result {
     let admin = bed.admin().await;
-    let (taken, fresh, wide, missing) =
-        (bed.topic("taken", 2).await, bed.unique("fresh"), bed.unique("wide"), bed.unique("missing"));
-    let topic = |name: &str, replicas| NewTopic::new(name).partitions(1).replication_factor(replicas);
+    let (taken, fresh, wide, missing) = (
+        bed.topic("taken", 2).await,
+        bed.unique("fresh"),
+        bed.unique("wide"),
+        bed.unique("missing"),
+    );
+    let topic = |name: &str, replicas| {
+        NewTopic::new(name)
+            .partitions(1)
+            .replication_factor(replicas)
+    };
 
-    let created = admin.create_topics([topic(&taken, 1), topic(&fresh, 1), topic(&wide, 9), topic("a b", 1)]).await;
+    let created = admin
+        .create_topics([
+            topic(&taken, 1),
+            topic(&fresh, 1),
+            topic(&wide, 9),
+            topic("a b", 1),
+        ])
+        .await;
     assert_eq!(code(&created, &fresh), None);
-    assert_eq!(code(&created, &taken), Some(ErrorCode::TOPIC_ALREADY_EXISTS));
-    assert_eq!(code(&created, &wide), Some(ErrorCode::INVALID_REPLICATION_FACTOR));
-    assert_eq!(code(&created, "a b"), Some(ErrorCode::INVALID_TOPIC_EXCEPTION));
+    assert_eq!(
+        code(&created, &taken),
+        Some(ErrorCode::TOPIC_ALREADY_EXISTS)
+    );
+    assert_eq!(
+        code(&created, &wide),
+        Some(ErrorCode::INVALID_REPLICATION_FACTOR)
+    );
+    assert_eq!(
+        code(&created, "a b"),
+        Some(ErrorCode::INVALID_TOPIC_EXCEPTION)
+    );
     assert_eq!(created.only().unwrap_err().kind(), ErrorKind::InvalidUse);
 
     let grown = admin.add_partitions([(&taken, 1), (&fresh, 2)]).await;
-    assert_eq!((code(&grown, &taken), code(&grown, &fresh)), (Some(ErrorCode::INVALID_PARTITIONS), None));
+    assert_eq!(
+        (code(&grown, &taken), code(&grown, &fresh)),
+        (Some(ErrorCode::INVALID_PARTITIONS), None)
+    );
 
     let expected = (None, Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
     let described = admin.describe_topics([&fresh, &missing]).await;
-    assert_eq!((code(&described, &fresh), code(&described, &missing)), expected);
+    assert_eq!(
+        (code(&described, &fresh), code(&described, &missing)),
+        expected
+    );
     let configs = admin.describe_topic_configs([&fresh, &missing]).await;
     assert_eq!((code(&configs, &fresh), code(&configs, &missing)), expected);
     let deleted = admin.delete_topics([&fresh, &missing]).await;

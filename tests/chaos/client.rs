@@ -11,8 +11,9 @@ use std::{
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use ottla::{
-    BoxError, Config, Consumer, ConsumerEvent, Delivery, Error, ErrorKind, ExactlyOnce, Order, Output, OwnedRecord,
-    Processor, Producer, Rebalance, RebalanceListener, Record, Records, Recovery, Result, TopicPartition,
+    BoxError, Config, Consumer, ConsumerEvent, Delivery, Error, ErrorKind, ExactlyOnce, Order,
+    Output, OwnedRecord, Processor, Producer, Rebalance, RebalanceListener, Record, Records,
+    Recovery, Result, TopicPartition,
 };
 use serde::{Deserialize, Serialize};
 use support::history::{Event, Partition};
@@ -82,7 +83,12 @@ fn note(event: Event) {
 fn note_event(consumer: u64, event: ConsumerEvent) {
     match event {
         ConsumerEvent::PartitionsLost { partitions, .. } => {
-            partitions.iter().for_each(|partition| note(Event::Forfeited { consumer, partition: plain(partition) }));
+            partitions.iter().for_each(|partition| {
+                note(Event::Forfeited {
+                    consumer,
+                    partition: plain(partition),
+                })
+            });
         }
         ConsumerEvent::CommitFailed { .. } => note(Event::CommitFailed { consumer }),
         _ => {}
@@ -96,7 +102,9 @@ fn next_id() -> u64 {
 /// In a child, plays the clients and never returns.
 pub async fn run_if_asked() {
     let Ok(script) = env::var(SCRIPT) else { return };
-    let [servers, slot, life] = script.split(' ').collect::<Vec<_>>()[..] else { panic!("{script}") };
+    let [servers, slot, life] = script.split(' ').collect::<Vec<_>>()[..] else {
+        panic!("{script}")
+    };
     LAST_ID.store(life.parse::<u64>().unwrap() << 32, Relaxed);
     let config = Config::new(servers)
         .set("request.timeout.ms", 2000)
@@ -109,12 +117,18 @@ pub async fn run_if_asked() {
     // A broker that is cut off answers fetches without an error, so only a routine refresh leads away from it.
     let reader = config.clone().set("metadata.max.age.ms", 3000);
     let classic = |assignor| {
-        let config = reader.clone().set("partition.assignment.strategy", assignor);
-        config.set("session.timeout.ms", 6000).set("heartbeat.interval.ms", 500)
+        let config = reader
+            .clone()
+            .set("partition.assignment.strategy", assignor);
+        config
+            .set("session.timeout.ms", 6000)
+            .set("heartbeat.interval.ms", 500)
     };
     let writers = async {
-        let (plain, transactional) =
-            (async |id| write(&config, id).await, async |id| transact(&config, id, slot).await);
+        let (plain, transactional) = (
+            async |id| write(&config, id).await,
+            async |id| transact(&config, id, slot).await,
+        );
         tokio::join!(supervise(plain), supervise(transactional));
         say(Line::WritersEnded);
     };
@@ -144,11 +158,27 @@ async fn take_orders() {
 async fn report_usage() -> Option<()> {
     loop {
         let status = fs::read_to_string("/proc/self/status").ok()?;
-        let memory_kib = status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse().ok()?;
-        let files = fs::read_dir("/proc/self/fd").ok()?.filter_map(|file| fs::read_link(file.ok()?.path()).ok());
-        let sockets = files.filter(|target| target.to_string_lossy().starts_with("socket:")).count();
-        let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
-        say(Line::Usage(Usage { memory_kib, tasks, sockets }));
+        let memory_kib = status
+            .split_once("RssAnon:")?
+            .1
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()?;
+        let files = fs::read_dir("/proc/self/fd")
+            .ok()?
+            .filter_map(|file| fs::read_link(file.ok()?.path()).ok());
+        let sockets = files
+            .filter(|target| target.to_string_lossy().starts_with("socket:"))
+            .count();
+        let tasks = tokio::runtime::Handle::current()
+            .metrics()
+            .num_alive_tasks();
+        say(Line::Usage(Usage {
+            memory_kib,
+            tasks,
+            sockets,
+        }));
         sleep(Duration::from_secs(1)).await;
     }
 }
@@ -174,9 +204,14 @@ async fn supervise(life: impl AsyncFn(u64) -> Result<()>) {
         let Err(error) = outcome else { return };
         note(Event::Died { consumer: id });
         // A frozen process outlives its session and its transaction's timeout.
-        let may_follow_hindrance =
-            matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Fenced | ErrorKind::NotAssigned);
-        say(Line::Failure { error: format!("{error:?}"), may_follow_hindrance });
+        let may_follow_hindrance = matches!(
+            error.kind(),
+            ErrorKind::Timeout | ErrorKind::Fenced | ErrorKind::NotAssigned
+        );
+        say(Line::Failure {
+            error: format!("{error:?}"),
+            may_follow_hindrance,
+        });
         sleep(PACE * 10).await;
     }
 }
@@ -190,13 +225,27 @@ pub fn plain(partition: &TopicPartition) -> Partition {
 }
 
 /// Notes what became of a send, and gives the future that notes its outcome.
-fn follow(sent: Result<Delivery>, producer: u64, value: u64, transaction: Option<u64>) -> impl Future {
+fn follow(
+    sent: Result<Delivery>,
+    producer: u64,
+    value: u64,
+    transaction: Option<u64>,
+) -> impl Future {
     if sent.is_ok() {
-        note(Event::Sent { producer, value, idempotent: true, transaction });
+        note(Event::Sent {
+            producer,
+            value,
+            idempotent: true,
+            transaction,
+        });
     }
     async move {
         match async { sent?.await }.await {
-            Ok(at) => note(Event::Written { value, partition: (INPUT.into(), at.partition()), offset: at.offset() }),
+            Ok(at) => note(Event::Written {
+                value,
+                partition: (INPUT.into(), at.partition()),
+                offset: at.offset(),
+            }),
             Err(error) if error.may_have_been_written() => {}
             Err(_) => note(Event::NotWritten { value }),
         }
@@ -219,13 +268,21 @@ async fn write(config: &Config, id: u64) -> Result<()> {
     }
     outcomes.count().await;
     match producer.close().await {
-        Err(error) if error.partition().is_some_and(|partition| partition.topic() == DOOMED) => Ok(()),
+        Err(error)
+            if error
+                .partition()
+                .is_some_and(|partition| partition.topic() == DOOMED) =>
+        {
+            Ok(())
+        }
         closed => closed,
     }
 }
 
 async fn transact(config: &Config, id: u64, slot: &str) -> Result<()> {
-    let producer = Producer::builder(config).transactional_id(format!("writer-{slot}")).build()?;
+    let producer = Producer::builder(config)
+        .transactional_id(format!("writer-{slot}"))
+        .build()?;
     producer.init_transactions().await?;
     for round in (0_u64..).take_while(|_| !IS_QUIET.load(Relaxed)) {
         let (transaction, number) = (producer.begin_transaction().await?, next_id());
@@ -233,7 +290,9 @@ async fn transact(config: &Config, id: u64, slot: &str) -> Result<()> {
         for value in [(); 8].map(|()| next_id()) {
             let bytes = value.to_be_bytes();
             outcomes.push(follow(
-                transaction.send(INPUT, Record::new(&bytes).key(&bytes)).await,
+                transaction
+                    .send(INPUT, Record::new(&bytes).key(&bytes))
+                    .await,
                 id,
                 value,
                 Some(number),
@@ -241,11 +300,17 @@ async fn transact(config: &Config, id: u64, slot: &str) -> Result<()> {
             sleep(PACE).await;
         }
         if round % 5 != 4 {
-            note(Event::Committing { transaction: number });
+            note(Event::Committing {
+                transaction: number,
+            });
         }
         let is_committed = round % 5 != 4
             && loop {
-                match transaction.commit().await.map_err(|error: Error| (error.recovery(), error)) {
+                match transaction
+                    .commit()
+                    .await
+                    .map_err(|error: Error| (error.recovery(), error))
+                {
                     Ok(()) => break true,
                     Err((Recovery::Retry, _)) => {}
                     Err((Recovery::AbortTransaction, _)) => break false,
@@ -253,9 +318,13 @@ async fn transact(config: &Config, id: u64, slot: &str) -> Result<()> {
                 }
             };
         note(if is_committed {
-            Event::Committed { transaction: number }
+            Event::Committed {
+                transaction: number,
+            }
         } else {
-            Event::Aborted { transaction: number }
+            Event::Aborted {
+                transaction: number,
+            }
         });
         drop(transaction);
         outcomes.count().await;
@@ -264,16 +333,47 @@ async fn transact(config: &Config, id: u64, slot: &str) -> Result<()> {
 }
 
 async fn poll(config: &Config, id: u64) -> Result<()> {
-    let mut consumer = Consumer::builder(config).group(POLLERS).listener(Witness(id)).connect().await?;
-    tokio::spawn(consumer.events().for_each(move |event| async move { note_event(id, event) }));
+    let mut consumer = Consumer::builder(config)
+        .group(POLLERS)
+        .listener(Witness(id))
+        .connect()
+        .await?;
+    tokio::spawn(
+        consumer
+            .events()
+            .for_each(move |event| async move { note_event(id, event) }),
+    );
     consumer.subscribe([INPUT, DOOMED])?;
     while !STOPPED.initialized() {
-        for record in consumer.poll(PACE * 4).await?.iter().filter(|record| record.topic() == INPUT) {
-            let (partition, offset, value) =
-                (plain(record.topic_partition()), record.offset(), value_of(record.value()));
-            note(Event::Polled { consumer: id, partition: partition.clone(), offset, value });
-            note(Event::Started { group: POLLERS.into(), consumer: id, partition: partition.clone(), offset });
-            note(Event::Finished { group: POLLERS.into(), partition, offset, value });
+        for record in consumer
+            .poll(PACE * 4)
+            .await?
+            .iter()
+            .filter(|record| record.topic() == INPUT)
+        {
+            let (partition, offset, value) = (
+                plain(record.topic_partition()),
+                record.offset(),
+                value_of(record.value()),
+            );
+            note(Event::Polled {
+                consumer: id,
+                partition: partition.clone(),
+                offset,
+                value,
+            });
+            note(Event::Started {
+                group: POLLERS.into(),
+                consumer: id,
+                partition: partition.clone(),
+                offset,
+            });
+            note(Event::Finished {
+                group: POLLERS.into(),
+                partition,
+                offset,
+                value,
+            });
         }
     }
     // Auto-commit leaves the last poll's records out.
@@ -286,7 +386,11 @@ struct Witness(u64);
 impl RebalanceListener for Witness {
     async fn on_partitions_assigned(&mut self, rebalance: &Rebalance) -> Result<(), BoxError> {
         for partition in rebalance.partitions().iter().map(plain) {
-            note(Event::Assigned { group: POLLERS.into(), consumer: self.0, partition });
+            note(Event::Assigned {
+                group: POLLERS.into(),
+                consumer: self.0,
+                partition,
+            });
         }
         Ok(())
     }
@@ -297,7 +401,11 @@ impl RebalanceListener for Witness {
 
     async fn on_partitions_lost(&mut self, partitions: &[TopicPartition]) -> Result<(), BoxError> {
         for partition in partitions.iter().map(plain) {
-            note(Event::Released { group: POLLERS.into(), consumer: self.0, partition });
+            note(Event::Released {
+                group: POLLERS.into(),
+                consumer: self.0,
+                partition,
+            });
         }
         Ok(())
     }
@@ -306,26 +414,47 @@ impl RebalanceListener for Witness {
 async fn work(config: &Config, id: u64) -> Result<()> {
     let handler = move |record: OwnedRecord| async move {
         if record.topic() == INPUT {
-            let (partition, offset, value) =
-                (plain(record.topic_partition()), record.offset(), value_of(record.value()));
-            note(Event::Started { group: WORKERS.into(), consumer: id, partition: partition.clone(), offset });
+            let (partition, offset, value) = (
+                plain(record.topic_partition()),
+                record.offset(),
+                value_of(record.value()),
+            );
+            note(Event::Started {
+                group: WORKERS.into(),
+                consumer: id,
+                partition: partition.clone(),
+                offset,
+            });
             sleep(Duration::from_millis(value % 10)).await;
-            note(Event::Finished { group: WORKERS.into(), partition, offset, value });
+            note(Event::Finished {
+                group: WORKERS.into(),
+                partition,
+                offset,
+                value,
+            });
         }
         Ok(())
     };
-    let processor = Processor::new(config, WORKERS, [INPUT, DOOMED]).concurrency(8).order(Order::Key);
-    processor.on_event(move |event| note_event(id, event)).run(handler, STOPPED.wait()).await
+    let processor = Processor::new(config, WORKERS, [INPUT, DOOMED])
+        .concurrency(8)
+        .order(Order::Key);
+    processor
+        .on_event(move |event| note_event(id, event))
+        .run(handler, STOPPED.wait())
+        .await
 }
 
 async fn copy(config: &Config, slot: &str) -> Result<()> {
     let handler = async |records: &Records, output: &Output| {
         for record in records.iter().filter(|record| record.topic() == INPUT) {
-            output.send(OUTPUT, Record::from_parts(record.key(), record.value())).await?;
+            output
+                .send(OUTPUT, Record::from_parts(record.key(), record.value()))
+                .await?;
         }
         sleep(PACE * 4).await;
         Ok(())
     };
-    let copier = ExactlyOnce::new(config, COPIERS, [INPUT, DOOMED]).transactional_id(format!("copier-{slot}"));
+    let copier = ExactlyOnce::new(config, COPIERS, [INPUT, DOOMED])
+        .transactional_id(format!("copier-{slot}"));
     copier.retries(100).run(handler, STOPPED.wait()).await
 }

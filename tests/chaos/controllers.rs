@@ -41,7 +41,12 @@ impl Controllers {
     }
 }
 
-async fn serve(door: TcpListener, to: i32, ports: watch::Receiver<Vec<u16>>, cut_off: watch::Receiver<Option<i32>>) {
+async fn serve(
+    door: TcpListener,
+    to: i32,
+    ports: watch::Receiver<Vec<u16>>,
+    cut_off: watch::Receiver<Option<i32>>,
+) {
     while let Ok((mut caller, _)) = door.accept().await {
         let (port, mut cut_off) = (ports.borrow()[to as usize - 1], cut_off.clone());
         tokio::spawn(async move {
@@ -53,7 +58,9 @@ async fn serve(door: TcpListener, to: i32, ports: watch::Receiver<Vec<u16>>, cut
                 caller.set_nodelay(true).and(controller.set_nodelay(true))?;
                 controller.write_u32(request.len() as u32).await?;
                 controller.write_all(&request).await?;
-                copy_bidirectional(&mut caller, &mut controller).await.map(drop)
+                copy_bidirectional(&mut caller, &mut controller)
+                    .await
+                    .map(drop)
             };
             tokio::select! {
                 biased;
@@ -68,5 +75,9 @@ async fn serve(door: TcpListener, to: i32, ports: watch::Receiver<Vec<u16>>, cut
 fn sender_of(request: &[u8]) -> i32 {
     let length = u16::from_be_bytes([request[8], request[9]]) as usize;
     let client_id = String::from_utf8_lossy(&request[10..10 + length]);
-    client_id.rsplit('-').next().and_then(|id| id.parse().ok()).unwrap_or_else(|| panic!("who is {client_id}?"))
+    client_id
+        .rsplit('-')
+        .next()
+        .and_then(|id| id.parse().ok())
+        .unwrap_or_else(|| panic!("who is {client_id}?"))
 }

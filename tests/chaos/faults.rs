@@ -110,23 +110,54 @@ impl Brokers {
     /// had left the cluster.
     async fn wait_for_progress(&self, fenced: Option<i32>) {
         let bed = &self.cluster.bed;
-        let healthy = format!("127.0.0.1:{}", bed.kafka().port(fenced.unwrap_or(1) % 3 + 1, "PLAINTEXT"));
-        let connect = async || Admin::builder(&ottla::Config::new(&healthy)).timeout(PATIENCE).connect().await.unwrap();
+        let healthy = format!(
+            "127.0.0.1:{}",
+            bed.kafka().port(fenced.unwrap_or(1) % 3 + 1, "PLAINTEXT")
+        );
+        let connect = async || {
+            Admin::builder(&ottla::Config::new(&healthy))
+                .timeout(PATIENCE)
+                .connect()
+                .await
+                .unwrap()
+        };
         wait_until("the broker to be fenced", async || {
             let cluster = connect().await.describe_cluster().await;
-            cluster.is_ok_and(|cluster| cluster.brokers().iter().all(|broker| Some(broker.id()) != fenced))
+            cluster.is_ok_and(|cluster| {
+                cluster
+                    .brokers()
+                    .iter()
+                    .all(|broker| Some(broker.id()) != fenced)
+            })
         })
         .await;
         let admin = connect().await;
-        let partitions = Vec::from_iter((0..PARTITIONS).map(|number| TopicPartition::new(INPUT, number)));
-        let ends =
-            wait_for("the end offsets", async || admin.end_offsets(&partitions, ReadUncommitted).await.all().ok())
-                .await;
+        let partitions =
+            Vec::from_iter((0..PARTITIONS).map(|number| TopicPartition::new(INPUT, number)));
+        let ends = wait_for("the end offsets", async || {
+            admin
+                .end_offsets(&partitions, ReadUncommitted)
+                .await
+                .all()
+                .ok()
+        })
+        .await;
         for group in [POLLERS, WORKERS, COPIERS] {
-            wait_until(&format!("{group} to go on beside what is broken"), async || {
-                let offsets = admin.list_group_offsets(group).await.and_then(|it| it.all()).unwrap_or_default();
-                ends.iter().all(|(partition, &end)| offsets.get(partition).is_some_and(|next| next.offset() > end))
-            })
+            wait_until(
+                &format!("{group} to go on beside what is broken"),
+                async || {
+                    let offsets = admin
+                        .list_group_offsets(group)
+                        .await
+                        .and_then(|it| it.all())
+                        .unwrap_or_default();
+                    ends.iter().all(|(partition, &end)| {
+                        offsets
+                            .get(partition)
+                            .is_some_and(|next| next.offset() > end)
+                    })
+                },
+            )
             .await;
         }
     }
@@ -139,14 +170,29 @@ async fn heal(cluster: &Proxied) {
 }
 
 async fn reassign(cluster: &Proxied, first: i32, replicas: i32) {
-    let brokers = |partition| Vec::from_iter((0..replicas).map(|replica| (first + partition + replica) % 3 + 1));
-    let moves = (0..PARTITIONS).map(|number| json!({"topic": INPUT, "partition": number, "replicas": brokers(number)}));
+    let brokers = |partition| {
+        Vec::from_iter((0..replicas).map(|replica| (first + partition + replica) % 3 + 1))
+    };
+    let moves = (0..PARTITIONS)
+        .map(|number| json!({"topic": INPUT, "partition": number, "replicas": brokers(number)}));
     let plan = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&plan, json!({"version": 1, "partitions": Vec::from_iter(moves)}).to_string()).unwrap();
+    fs::write(
+        &plan,
+        json!({"version": 1, "partitions": Vec::from_iter(moves)}).to_string(),
+    )
+    .unwrap();
     let mut command = tool("reassign.ReassignPartitionsCommand");
-    command.args(["--execute", "--additional", "--bootstrap-server", cluster.bed.bootstrap_servers()]);
+    command.args([
+        "--execute",
+        "--additional",
+        "--bootstrap-server",
+        cluster.bed.bootstrap_servers(),
+    ]);
     output(command.arg("--reassignment-json-file").arg(plan.path())).await;
-    cluster.bed.wait_for_replicas(INPUT, replicas as usize).await;
+    cluster
+        .bed
+        .wait_for_replicas(INPUT, replicas as usize)
+        .await;
 }
 
 /// The client processes. The first is never replaced, so that a leak would show in it.
@@ -158,7 +204,11 @@ pub struct Clients {
 
 impl Clients {
     pub fn start(cluster: &Proxied) -> Self {
-        let mut clients = Self { servers: cluster.bootstrap_servers.clone(), running: Vec::new(), ended: Vec::new() };
+        let mut clients = Self {
+            servers: cluster.bootstrap_servers.clone(),
+            running: Vec::new(),
+            ended: Vec::new(),
+        };
         for slot in 0..3 {
             clients.running.push(clients.spawn(slot));
         }
@@ -167,7 +217,9 @@ impl Clients {
 
     fn spawn(&self, slot: usize) -> Process {
         let life = self.running.len() + self.ended.len();
-        Process::spawn(this_test(crate::HOST).env(SCRIPT, format!("{} {slot} {life}", self.servers)))
+        Process::spawn(
+            this_test(crate::HOST).env(SCRIPT, format!("{} {slot} {life}", self.servers)),
+        )
     }
 
     /// Kills, freezes and stops them in turn, for as long as `goes_on`. Gives the number of faults.
@@ -188,9 +240,15 @@ impl Clients {
                 }
                 _ => client.write_line(STOP),
             }
-            assert_eq!(client.wait().await.success(), count % 3 == 0, "{}", client.stderr());
+            assert_eq!(
+                client.wait().await.success(),
+                count % 3 == 0,
+                "{}",
+                client.stderr()
+            );
             let successor = self.spawn(slot);
-            self.ended.push(std::mem::replace(&mut self.running[slot], successor));
+            self.ended
+                .push(std::mem::replace(&mut self.running[slot], successor));
         }
         count
     }

@@ -1,6 +1,9 @@
 use std::{collections::BTreeSet, time::Duration};
 
-use ottla::{BoxError, Consumer, ConsumerBuilder, ErrorKind, GroupProtocol, Metric, Rebalance, RebalanceListener};
+use ottla::{
+    BoxError, Consumer, ConsumerBuilder, ErrorKind, GroupProtocol, Metric, Rebalance,
+    RebalanceListener,
+};
 use support::{Bed, PATIENCE, Result, wait_until};
 
 use crate::{GLANCE, fill, has_release, next_offset, reader};
@@ -15,7 +18,10 @@ support::behaviour!(
 
 /// A way to make members for each protocol that the broker has, with the group's id.
 fn kinds(bed: &Bed) -> impl Iterator<Item = (String, impl Fn() -> ConsumerBuilder)> {
-    let kinds = ["range", "cooperative-sticky"].map(Some).into_iter().chain(has_release(bed, 4, 0).then_some(None));
+    let kinds = ["range", "cooperative-sticky"]
+        .map(Some)
+        .into_iter()
+        .chain(has_release(bed, 4, 0).then_some(None));
     kinds.map(move |strategy| {
         let group = bed.unique(strategy.unwrap_or("server-side"));
         (group.clone(), move || match strategy {
@@ -23,7 +29,9 @@ fn kinds(bed: &Bed) -> impl Iterator<Item = (String, impl Fn() -> ConsumerBuilde
                 .group(&group)
                 .set("partition.assignment.strategy", strategy)
                 .set("heartbeat.interval.ms", 200),
-            None => reader(bed).group(&group).group_protocol(GroupProtocol::Consumer),
+            None => reader(bed)
+                .group(&group)
+                .group_protocol(GroupProtocol::Consumer),
         })
     })
 }
@@ -38,9 +46,18 @@ fn join(builder: ConsumerBuilder, topic: &str) -> Consumer {
 async fn settle(members: &mut [Consumer], share: usize, seen: &mut Vec<(i32, i64)>) {
     wait_until("the group to settle", async || {
         for member in members.iter_mut() {
-            seen.extend(member.poll(GLANCE).await.unwrap().iter().map(|record| (record.partition(), record.offset())));
+            seen.extend(
+                member
+                    .poll(GLANCE)
+                    .await
+                    .unwrap()
+                    .iter()
+                    .map(|record| (record.partition(), record.offset())),
+            );
         }
-        members.iter().all(|member| member.assignment().len() == share)
+        members
+            .iter()
+            .all(|member| member.assignment().len() == share)
     })
     .await;
 }
@@ -48,7 +65,10 @@ async fn settle(members: &mut [Consumer], share: usize, seen: &mut Vec<(i32, i64
 struct CommitOnRevoke;
 
 impl RebalanceListener for CommitOnRevoke {
-    async fn on_partitions_revoked(&mut self, rebalance: &Rebalance) -> std::result::Result<(), BoxError> {
+    async fn on_partitions_revoked(
+        &mut self,
+        rebalance: &Rebalance,
+    ) -> std::result::Result<(), BoxError> {
         Ok(rebalance.commit_sync().await?)
     }
 }
@@ -59,7 +79,11 @@ async fn members_come_and_go_with_nothing_lost_or_repeated(bed: Bed) -> Result {
     for (group, builder) in kinds(&bed) {
         let (mut members, mut seen) = (Vec::new(), Vec::new());
         for size in 1..=3 {
-            let builder = if size == 2 { builder() } else { builder().auto_commit(false).listener(CommitOnRevoke) };
+            let builder = if size == 2 {
+                builder()
+            } else {
+                builder().auto_commit(false).listener(CommitOnRevoke)
+            };
             members.push(join(builder.max_poll_records(7), &topic));
             settle(&mut members, 6 / size, &mut seen).await;
         }
@@ -67,7 +91,11 @@ async fn members_come_and_go_with_nothing_lost_or_repeated(bed: Bed) -> Result {
         while seen.len() < 1200 {
             settle(&mut members, 3, &mut seen).await;
         }
-        assert_eq!((seen.len(), BTreeSet::from_iter(seen).len()), (1200, 1200), "{group}");
+        assert_eq!(
+            (seen.len(), BTreeSet::from_iter(seen).len()),
+            (1200, 1200),
+            "{group}"
+        );
         for mut member in members {
             member.commit_sync().await?;
             member.close().await?;
@@ -81,13 +109,29 @@ async fn a_member_that_stays_away_loses_its_partitions_and_comes_back(bed: Bed) 
     let topic = bed.topic("away", 1).await;
     fill(&bed, &topic, 1, 3).await?;
     for (group, builder) in kinds(&bed) {
-        let mut member = join(builder().auto_commit(false).max_poll_interval(Duration::from_secs(2)), &topic);
+        let mut member = join(
+            builder()
+                .auto_commit(false)
+                .max_poll_interval(Duration::from_secs(2)),
+            &topic,
+        );
         assert_eq!(next_offset(&mut member).await?, 0);
         let admin = bed.admin().await;
-        wait_until("it to leave", async || admin.describe_groups([&group]).await.only().unwrap().members().is_empty())
-            .await;
+        wait_until("it to leave", async || {
+            admin
+                .describe_groups([&group])
+                .await
+                .only()
+                .unwrap()
+                .members()
+                .is_empty()
+        })
+        .await;
         let refusal = member.commit_sync().await.unwrap_err().to_string();
-        assert!(refusal.contains("max.poll.interval.ms is 2000"), "{refusal}");
+        assert!(
+            refusal.contains("max.poll.interval.ms is 2000"),
+            "{refusal}"
+        );
         assert_eq!(next_offset(&mut member).await?, 0, "{group}");
         member.close().await?;
     }
@@ -100,15 +144,24 @@ async fn a_pattern_takes_in_new_topics_and_gives_way_to_a_list(bed: Bed) -> Resu
     let mut members = Vec::new();
     for (_, builder) in kinds(&bed) {
         members.push(builder().set("metadata.max.age.ms", 500).build()?);
-        members.last_mut().unwrap().subscribe_pattern(&format!("{prefix}-[a-z]|__.*"))?;
+        members
+            .last_mut()
+            .unwrap()
+            .subscribe_pattern(&format!("{prefix}-[a-z]|__.*"))?;
     }
     settle(&mut members, 2, &mut Vec::new()).await;
     bed.create_topic(&format!("{prefix}-ab"), 1, &[]).await;
     bed.create_topic(&format!("{prefix}-b"), 3, &[]).await;
     settle(&mut members, 5, &mut Vec::new()).await;
-    members.iter_mut().try_for_each(|member| member.subscribe([&listed]))?;
+    members
+        .iter_mut()
+        .try_for_each(|member| member.subscribe([&listed]))?;
     settle(&mut members, 1, &mut Vec::new()).await;
-    assert!(members.iter().all(|member| member.assignment()[0].topic() == listed));
+    assert!(
+        members
+            .iter()
+            .all(|member| member.assignment()[0].topic() == listed)
+    );
     Ok(())
 }
 
@@ -117,19 +170,32 @@ async fn a_static_member_keeps_its_place_and_a_twin_is_fenced(bed: Bed) -> Resul
     for (group, builder) in kinds(&bed) {
         let start = |id| join(builder().group_instance_id(id), &topic);
         if !has_release(&bed, 2, 3) {
-            assert!(start("a").poll(PATIENCE).await.unwrap_err().to_string().contains("Kafka 2.3"));
+            assert!(
+                start("a")
+                    .poll(PATIENCE)
+                    .await
+                    .unwrap_err()
+                    .to_string()
+                    .contains("Kafka 2.3")
+            );
             continue;
         }
         let mut members = vec![start("a")];
         settle(&mut members, 2, &mut Vec::new()).await;
         members.push(start("b"));
         settle(&mut members, 1, &mut Vec::new()).await;
-        let (held, rebalances) = (members[0].assignment(), members[1].metrics().get(Metric::Rebalances));
+        let (held, rebalances) = (
+            members[0].assignment(),
+            members[1].metrics().get(Metric::Rebalances),
+        );
         members.remove(0).close().await?;
         members.push(start("a"));
         settle(&mut members, 1, &mut Vec::new()).await;
         assert_eq!(
-            (members[1].assignment(), members[0].metrics().get(Metric::Rebalances)),
+            (
+                members[1].assignment(),
+                members[0].metrics().get(Metric::Rebalances)
+            ),
             (held, rebalances),
             "{group}"
         );
@@ -147,9 +213,20 @@ async fn a_static_member_keeps_its_place_and_a_twin_is_fenced(bed: Bed) -> Resul
 async fn a_feature_that_the_broker_lacks_names_its_release(bed: Bed) -> Result {
     let topic = bed.topic("modern", 1).await;
     fill(&bed, &topic, 1, 1).await?;
-    match join(reader(&bed).group(&topic).group_protocol(GroupProtocol::Consumer), &topic).poll(PATIENCE).await {
+    match join(
+        reader(&bed)
+            .group(&topic)
+            .group_protocol(GroupProtocol::Consumer),
+        &topic,
+    )
+    .poll(PATIENCE)
+    .await
+    {
         Ok(records) => assert!(records.len() == 1 && has_release(&bed, 4, 0)),
-        Err(error) => assert!(error.to_string().contains("needs Kafka 4.0") && !has_release(&bed, 4, 0), "{error}"),
+        Err(error) => assert!(
+            error.to_string().contains("needs Kafka 4.0") && !has_release(&bed, 4, 0),
+            "{error}"
+        ),
     }
     Ok(())
 }

@@ -43,7 +43,14 @@ async fn share_a_group(bed: &Bed, assignor: Option<&str>, leader: Side) {
 /// The first member of a classic group leads it until it is killed at the end, and the other side then takes over.
 async fn joins_exits_and_kills(bed: &Bed, assignor: Option<&str>, leader: Side) {
     let mut group = Group::new(bed, assignor).await;
-    let producer_flags = ["--topic", &group.topic, "--throughput", "200", "--repeating-keys", "60"];
+    let producer_flags = [
+        "--topic",
+        &group.topic,
+        "--throughput",
+        "200",
+        "--repeating-keys",
+        "60",
+    ];
     let mut producer = Process::spawn(Side::Ottla.producer(bed).args(producer_flags));
 
     let first = group.join(leader).await;
@@ -58,9 +65,15 @@ async fn joins_exits_and_kills(bed: &Bed, assignor: Option<&str>, leader: Side) 
 
     producer.signal(Signal::Term);
     assert!(producer.wait().await.success());
-    let written = BTreeSet::from_iter(named(&events(&producer), "producer_send_success").map(record));
+    let written =
+        BTreeSet::from_iter(named(&events(&producer), "producer_send_success").map(record));
     wait_until("every record to be read", async || {
-        group.readings().keys().cloned().collect::<BTreeSet<_>>().is_superset(&written)
+        group
+            .readings()
+            .keys()
+            .cloned()
+            .collect::<BTreeSet<_>>()
+            .is_superset(&written)
     })
     .await;
     group.stop(last, Signal::Term).await;
@@ -86,11 +99,17 @@ struct Member {
 type Record = (i64, i64, String);
 
 fn record(event: &Value) -> Record {
-    (number(event, "partition"), number(event, "offset"), event["value"].to_string())
+    (
+        number(event, "partition"),
+        number(event, "offset"),
+        event["value"].to_string(),
+    )
 }
 
 fn number(event: &Value, field: &str) -> i64 {
-    event[field].as_i64().unwrap_or_else(|| panic!("{event} has no {field}"))
+    event[field]
+        .as_i64()
+        .unwrap_or_else(|| panic!("{event} has no {field}"))
 }
 
 impl<'a> Group<'a> {
@@ -104,12 +123,22 @@ impl<'a> Group<'a> {
             None => "--group-protocol consumer".to_owned(),
         };
         let flags = format!("--topic {topic} --group-id {topic} --verbose {protocol}");
-        Self { bed, topic, flags: flags.split(' ').map(String::from).collect(), members: Vec::new() }
+        Self {
+            bed,
+            topic,
+            flags: flags.split(' ').map(String::from).collect(),
+            members: Vec::new(),
+        }
     }
 
     async fn join(&mut self, side: Side) -> usize {
         let process = Process::spawn(side.consumer(self.bed).args(&self.flags));
-        self.members.push(Member { side, process, killed_at: None, running: true });
+        self.members.push(Member {
+            side,
+            process,
+            killed_at: None,
+            running: true,
+        });
         self.settle().await;
         self.members.len() - 1
     }
@@ -122,8 +151,15 @@ impl<'a> Group<'a> {
         member.running = false;
         let status = member.process.wait().await;
         if !killed {
-            assert_eq!(events(&member.process).last().unwrap()["name"], "shutdown_complete");
-            assert!(status.success() || member.side == Side::Java, "{}", member.process.stderr());
+            assert_eq!(
+                events(&member.process).last().unwrap()["name"],
+                "shutdown_complete"
+            );
+            assert!(
+                status.success() || member.side == Side::Java,
+                "{}",
+                member.process.stderr()
+            );
         }
         self.settle().await;
     }
@@ -132,13 +168,28 @@ impl<'a> Group<'a> {
     async fn settle(&mut self) {
         let running = self.members.iter().filter(|member| member.running).count();
         wait_until("the group to settle", async || {
-            self.members.iter_mut().filter(|member| member.running).all(|member| {
-                assert!(member.process.is_running(), "a member ended: {}", member.process.stderr());
-                let owned = member.tenures().iter().filter(|tenure| tenure.until == i64::MAX).count();
-                let events = events(&member.process);
-                let mut since = events.iter().rev().take_while(|event| event["name"] != "partitions_assigned");
-                owned * running == PARTITIONS as usize && since.any(|event| event["name"] == "record_data")
-            })
+            self.members
+                .iter_mut()
+                .filter(|member| member.running)
+                .all(|member| {
+                    assert!(
+                        member.process.is_running(),
+                        "a member ended: {}",
+                        member.process.stderr()
+                    );
+                    let owned = member
+                        .tenures()
+                        .iter()
+                        .filter(|tenure| tenure.until == i64::MAX)
+                        .count();
+                    let events = events(&member.process);
+                    let mut since = events
+                        .iter()
+                        .rev()
+                        .take_while(|event| event["name"] != "partitions_assigned");
+                    owned * running == PARTITIONS as usize
+                        && since.any(|event| event["name"] == "record_data")
+                })
         })
         .await;
     }
@@ -148,7 +199,10 @@ impl<'a> Group<'a> {
         let mut readings = BTreeMap::<_, BTreeSet<_>>::new();
         for (index, member) in self.members.iter().enumerate() {
             for event in named(&events(&member.process), "record_data") {
-                let first_time = readings.entry(record(event)).or_default().insert((number(event, "timestamp"), index));
+                let first_time = readings
+                    .entry(record(event))
+                    .or_default()
+                    .insert((number(event, "timestamp"), index));
                 assert!(first_time, "{event} was printed twice");
             }
         }
@@ -158,8 +212,14 @@ impl<'a> Group<'a> {
     fn assert_no_partition_had_two_owners(&self) {
         let mut tenures = Vec::from_iter(self.members.iter().flat_map(Member::tenures));
         tenures.sort();
-        for pair in tenures.windows(2).filter(|pair| pair[0].partition == pair[1].partition) {
-            assert!(pair[0].until <= pair[1].from, "two owners at once: {pair:?}");
+        for pair in tenures
+            .windows(2)
+            .filter(|pair| pair[0].partition == pair[1].partition)
+        {
+            assert!(
+                pair[0].until <= pair[1].from,
+                "two owners at once: {pair:?}"
+            );
         }
     }
 
@@ -170,8 +230,11 @@ impl<'a> Group<'a> {
                 let member = &self.members[index];
                 let events = events(&member.process);
                 let commit = named(&events, "offsets_committed").find(|commit| {
-                    let covers = |next: &Value| next["partition"] == partition && number(next, "offset") > offset;
-                    number(commit, "timestamp") >= read_at && commit["offsets"].as_array().unwrap().iter().any(covers)
+                    let covers = |next: &Value| {
+                        next["partition"] == partition && number(next, "offset") > offset
+                    };
+                    number(commit, "timestamp") >= read_at
+                        && commit["offsets"].as_array().unwrap().iter().any(covers)
                 });
                 let excused = match commit {
                     Some(commit) => commit["success"] == false && member.side == Side::Java,
@@ -199,19 +262,33 @@ impl Member {
         let (mut tenures, mut owned) = (Vec::new(), BTreeMap::new());
         for event in events(&self.process) {
             let at = number(&event, "timestamp");
-            let partitions = event["partitions"].as_array().into_iter().flatten().map(|p| number(p, "partition"));
+            let partitions = event["partitions"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(|p| number(p, "partition"));
             match event["name"].as_str().unwrap() {
                 "partitions_assigned" => owned.extend(partitions.map(|partition| (partition, at))),
-                "partitions_revoked" => tenures
-                    .extend(partitions.filter_map(|partition| {
-                        Some(Tenure { partition, from: owned.remove(&partition)?, until: at })
-                    })),
-                "record_data" => assert!(owned.contains_key(&number(&event, "partition")), "not owned: {event}"),
+                "partitions_revoked" => tenures.extend(partitions.filter_map(|partition| {
+                    Some(Tenure {
+                        partition,
+                        from: owned.remove(&partition)?,
+                        until: at,
+                    })
+                })),
+                "record_data" => assert!(
+                    owned.contains_key(&number(&event, "partition")),
+                    "not owned: {event}"
+                ),
                 _ => {}
             }
         }
         let until = self.killed_at.unwrap_or(i64::MAX);
-        tenures.extend(owned.into_iter().map(|(partition, from)| Tenure { partition, from, until }));
+        tenures.extend(owned.into_iter().map(|(partition, from)| Tenure {
+            partition,
+            from,
+            until,
+        }));
         tenures
     }
 }

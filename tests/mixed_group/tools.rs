@@ -13,7 +13,11 @@ pub enum Side {
 
 impl Side {
     pub fn other(self) -> Self {
-        if self == Self::Java { Self::Ottla } else { Self::Java }
+        if self == Self::Java {
+            Self::Ottla
+        } else {
+            Self::Java
+        }
     }
 
     pub fn producer(self, bed: &Bed) -> Command {
@@ -25,7 +29,11 @@ impl Side {
     }
 
     fn command(self, bed: &Bed, ours: &str, apaches: &str) -> Command {
-        let mut command = if self == Self::Java { tool(apaches) } else { example(ours) };
+        let mut command = if self == Self::Java {
+            tool(apaches)
+        } else {
+            example(ours)
+        };
         command.args(["--bootstrap-server", bed.bootstrap_servers()]);
         command
     }
@@ -33,7 +41,11 @@ impl Side {
 
 /// A killed process may leave half a line.
 pub fn events(process: &Process) -> Vec<Value> {
-    process.lines().iter().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    process
+        .lines()
+        .iter()
+        .filter_map(|line| serde_json::from_str(line).ok())
+        .collect()
 }
 
 pub fn named<'a>(events: &'a [Value], name: &'a str) -> impl Iterator<Item = &'a Value> {
@@ -56,9 +68,19 @@ support::apache!(our_tools_print_what_apaches_print);
 async fn transcript(bed: &Bed, side: Side) -> Vec<Value> {
     let topic = bed.topic("tools", 1).await;
     let flags = "--max-messages 3 --throughput -1 --acks -1 --value-prefix 7 --repeating-keys 2";
-    let mut producer = Process::spawn(side.producer(bed).args(["--topic", &topic]).args(flags.split(' ')));
+    let mut producer = Process::spawn(
+        side.producer(bed)
+            .args(["--topic", &topic])
+            .args(flags.split(' ')),
+    );
     assert!(producer.wait().await.success(), "{}", producer.stderr());
-    let mut consumer = Process::spawn(side.consumer(bed).args(["--topic", &topic, "--group-id", &topic, "--verbose"]));
+    let mut consumer = Process::spawn(side.consumer(bed).args([
+        "--topic",
+        &topic,
+        "--group-id",
+        &topic,
+        "--verbose",
+    ]));
     consumer.wait_for_line(r#""offset":3"#).await;
     consumer.signal(Signal::Term);
     consumer.wait().await;

@@ -24,9 +24,15 @@ impl Protocol {
     /// All three in the full run, and otherwise `usual`.
     fn to_test(usual: Self) -> Vec<Self> {
         let usable = |protocol: &Self| *protocol != Self::Consumer || kafka_at_least(4, 0);
-        let all = [usual, Self::Eager, Self::Cooperative, Self::Consumer].into_iter().enumerate();
-        let all = all.filter(|&(place, protocol)| place == 0 || protocol != usual).map(|(_, protocol)| protocol);
-        all.filter(usable).take(if full() { 3 } else { 1 }).collect()
+        let all = [usual, Self::Eager, Self::Cooperative, Self::Consumer]
+            .into_iter()
+            .enumerate();
+        let all = all
+            .filter(|&(place, protocol)| place == 0 || protocol != usual)
+            .map(|(_, protocol)| protocol);
+        all.filter(usable)
+            .take(if full() { 3 } else { 1 })
+            .collect()
     }
 
     /// Under the consumer protocol this is the test brokers' setting.
@@ -35,10 +41,15 @@ impl Protocol {
     }
 
     fn properties(self, bed: &Bed) -> String {
-        let classic = format!("session.timeout.ms={}\nheartbeat.interval.ms=300", self.session_ms());
+        let classic = format!(
+            "session.timeout.ms={}\nheartbeat.interval.ms=300",
+            self.session_ms()
+        );
         let membership = match self {
             Self::Eager => format!("{classic}\npartition.assignment.strategy=range"),
-            Self::Cooperative => format!("{classic}\npartition.assignment.strategy=cooperative-sticky"),
+            Self::Cooperative => {
+                format!("{classic}\npartition.assignment.strategy=cooperative-sticky")
+            }
             Self::Consumer => "group.protocol=consumer".to_owned(),
         };
         let (servers, commit_ms) = (bed.bootstrap_servers(), COMMIT_INTERVAL.as_millis());
@@ -83,10 +94,16 @@ async fn past_the_drain_deadline_only_the_reported_records_repeat() -> Result {
         let mut run = Run::start(bed, protocol, 2, Duration::from_secs(5)).await?;
         run.add_members(1).await;
         run.members[0].hold_up("stick-two").await;
-        wait_until("both partitions to stick", async || run.members[0].said("held").len() == 2).await;
+        wait_until("both partitions to stick", async || {
+            run.members[0].said("held").len() == 2
+        })
+        .await;
         run.spawn();
         run.members[1].works(1).await;
-        assert!(!run.members[0].said("may repeat").is_empty(), "{protocol:?}: the handover did not wait");
+        assert!(
+            !run.members[0].said("may repeat").is_empty(),
+            "{protocol:?}: the handover did not wait"
+        );
         run.members[0].0.write_line("free");
         run.all_work().await;
 
@@ -96,14 +113,27 @@ async fn past_the_drain_deadline_only_the_reported_records_repeat() -> Result {
         assert_eq!(run.members[1].said("may repeat").len(), 1, "{protocol:?}");
 
         let outcome = run.finish().await?;
-        assert!(!outcome.repeats.is_empty(), "{protocol:?}: nothing overtook the stuck records");
+        assert!(
+            !outcome.repeats.is_empty(),
+            "{protocol:?}: nothing overtook the stuck records"
+        );
         for (partition, offset) in outcome.repeats {
-            let reported =
-                outcome.reported.iter().any(|span| span[0] == partition && (span[1]..=span[2]).contains(&offset));
-            assert!(reported, "{protocol:?}: {partition}@{offset} repeated outside {:?}", outcome.reported);
+            let reported = outcome
+                .reported
+                .iter()
+                .any(|span| span[0] == partition && (span[1]..=span[2]).contains(&offset));
+            assert!(
+                reported,
+                "{protocol:?}: {partition}@{offset} repeated outside {:?}",
+                outcome.reported
+            );
         }
         // Alone, the handover in two rounds, and alone again.
-        assert!(outcome.most_rebalances <= 4, "{protocol:?}: {} rebalances", outcome.most_rebalances);
+        assert!(
+            outcome.most_rebalances <= 4,
+            "{protocol:?}: {} rebalances",
+            outcome.most_rebalances
+        );
         Ok(())
     })
     .await
@@ -123,7 +153,10 @@ async fn after_a_kill_repeats_stay_within_the_cap_and_one_commit_interval() -> R
         run.members[1].works(bound * 3 / 2).await;
         run.members[0].kill().await;
         let repeats = run.finish().await?.repeats.len();
-        assert!((1..=bound).contains(&repeats), "{protocol:?}: {repeats} repeats");
+        assert!(
+            (1..=bound).contains(&repeats),
+            "{protocol:?}: {repeats} repeats"
+        );
         Ok(())
     })
     .await
@@ -137,7 +170,10 @@ async fn exactly_once_holds_through_kills_and_a_broker_restart() -> Result {
         let (input, output) = (bed.topic("input", 4).await, bed.topic("output", 2).await);
         let load = Load::start(&bed, &input).await?;
         let spawn = |slot: usize| {
-            let properties = format!("{}\ntransactional.id={input}-{slot}", protocol.properties(&bed));
+            let properties = format!(
+                "{}\ntransactional.id={input}-{slot}",
+                protocol.properties(&bed)
+            );
             Member::spawn(&format!("exactly-once {input} {output}"), &properties)
         };
         let mut members = [spawn(0), spawn(1)];
@@ -161,12 +197,22 @@ async fn exactly_once_holds_through_kills_and_a_broker_restart() -> Result {
             members[slot] = spawn(slot);
         }
         let inputs = load.stop().await?.len();
-        wait_until("all input to be committed", async || bed.committed(&input).await == inputs as i64).await;
+        wait_until("all input to be committed", async || {
+            bed.committed(&input).await == inputs as i64
+        })
+        .await;
         for member in &mut members {
             member.kill().await;
         }
-        assert_eq!(values(&bed, &output, "read_committed").await?, Vec::from_iter(0..inputs as i64), "{protocol:?}");
-        assert!(values(&bed, &output, "read_uncommitted").await?.len() > inputs, "{protocol:?}: nothing was aborted");
+        assert_eq!(
+            values(&bed, &output, "read_committed").await?,
+            Vec::from_iter(0..inputs as i64),
+            "{protocol:?}"
+        );
+        assert!(
+            values(&bed, &output, "read_uncommitted").await?.len() > inputs,
+            "{protocol:?}: nothing was aborted"
+        );
     }
     Ok(())
 }
@@ -174,10 +220,16 @@ async fn exactly_once_holds_through_kills_and_a_broker_restart() -> Result {
 async fn db_sink_inserts_each_record_once_through_a_restart(bed: Bed) -> Result {
     let (topic, folder) = (bed.topic("rows", 4).await, tempfile::tempdir()?);
     let file = folder.path().join("sink.db");
-    let flags = format!("--topic {topic} --group {topic} --concurrency 8 --delay-ms 20 -X heartbeat.interval.ms=300");
+    let flags = format!(
+        "--topic {topic} --group {topic} --concurrency 8 --delay-ms 20 -X heartbeat.interval.ms=300"
+    );
     let spawn = || {
         let mut command = example("db_sink");
-        command.args(["--bootstrap-server", bed.bootstrap_servers()]).args(flags.split(' ')).arg("--db").arg(&file);
+        command
+            .args(["--bootstrap-server", bed.bootstrap_servers()])
+            .args(flags.split(' '))
+            .arg("--db")
+            .arg(&file);
         Process::spawn(&mut command)
     };
     let rows = || -> rusqlite::Result<Vec<(i64, i64)>> {
@@ -187,14 +239,23 @@ async fn db_sink_inserts_each_record_once_through_a_restart(bed: Bed) -> Result 
     };
     let load = Load::start(&bed, &topic).await?;
     let mut first = spawn();
-    wait_until("some rows", async || rows().is_ok_and(|rows| rows.len() > 100)).await;
+    wait_until("some rows", async || {
+        rows().is_ok_and(|rows| rows.len() > 100)
+    })
+    .await;
     let mut second = spawn();
     first.signal(Signal::Term);
     assert!(first.wait().await.success(), "{}", first.stderr());
     let so_far = rows()?.len();
-    wait_until("more rows", async || rows().is_ok_and(|rows| rows.len() > so_far)).await;
+    wait_until("more rows", async || {
+        rows().is_ok_and(|rows| rows.len() > so_far)
+    })
+    .await;
     let written = Vec::from_iter(load.stop().await?);
-    wait_until("all rows", async || bed.committed(&topic).await == written.len() as i64).await;
+    wait_until("all rows", async || {
+        bed.committed(&topic).await == written.len() as i64
+    })
+    .await;
     second.signal(Signal::Term);
     assert!(second.wait().await.success(), "{}", second.stderr());
     assert_eq!(rows()?, written);
@@ -204,9 +265,18 @@ async fn db_sink_inserts_each_record_once_through_a_restart(bed: Bed) -> Result 
 support::behaviour!(db_sink_inserts_each_record_once_through_a_restart);
 
 /// The protocols run side by side, since the scenarios mostly wait.
-async fn under_protocols(usual: Protocol, scenario: impl AsyncFn(&Bed, Protocol) -> Result) -> Result {
+async fn under_protocols(
+    usual: Protocol,
+    scenario: impl AsyncFn(&Bed, Protocol) -> Result,
+) -> Result {
     let bed = Bed::apache().await;
-    try_join_all(Protocol::to_test(usual).into_iter().map(|protocol| scenario(&bed, protocol))).await.map(drop)
+    try_join_all(
+        Protocol::to_test(usual)
+            .into_iter()
+            .map(|protocol| scenario(&bed, protocol)),
+    )
+    .await
+    .map(drop)
 }
 
 /// A group of processors under load.
@@ -228,14 +298,32 @@ struct Outcome {
 }
 
 impl Run {
-    async fn start(bed: &Bed, protocol: Protocol, partitions: i32, drain: Duration) -> Result<Self> {
+    async fn start(
+        bed: &Bed,
+        protocol: Protocol,
+        partitions: i32,
+        drain: Duration,
+    ) -> Result<Self> {
         let topic = bed.topic("work", partitions).await;
-        let (role, load) = (format!("processor {topic} {}", drain.as_millis()), Load::start(bed, &topic).await?);
-        Ok(Self { bed: bed.clone(), topic, role, protocol, load: Some(load), members: Vec::new() })
+        let (role, load) = (
+            format!("processor {topic} {}", drain.as_millis()),
+            Load::start(bed, &topic).await?,
+        );
+        Ok(Self {
+            bed: bed.clone(),
+            topic,
+            role,
+            protocol,
+            load: Some(load),
+            members: Vec::new(),
+        })
     }
 
     fn spawn(&mut self) {
-        self.members.push(Member::spawn(&self.role, &self.protocol.properties(&self.bed)));
+        self.members.push(Member::spawn(
+            &self.role,
+            &self.protocol.properties(&self.bed),
+        ));
     }
 
     async fn add_members(&mut self, count: usize) {
@@ -244,7 +332,10 @@ impl Run {
     }
 
     fn running(&mut self) -> Vec<&mut Member> {
-        self.members.iter_mut().filter_map(|member| member.0.is_running().then_some(member)).collect()
+        self.members
+            .iter_mut()
+            .filter_map(|member| member.0.is_running().then_some(member))
+            .collect()
     }
 
     /// More than the calls that a stall can have held up, so that the member has also polled again.
@@ -257,15 +348,19 @@ impl Run {
     /// Lets the group catch up and stops it. Nothing may be lost, nobody evicted, and no commit may have failed.
     async fn finish(mut self) -> Result<Outcome> {
         let written = self.load.take().unwrap().stop().await?;
-        wait_until("the group to catch up", async || self.bed.committed(&self.topic).await == written.len() as i64)
-            .await;
+        wait_until("the group to catch up", async || {
+            self.bed.committed(&self.topic).await == written.len() as i64
+        })
+        .await;
         let mut most_rebalances = 0;
         for member in &mut self.members {
             if member.0.is_running() {
                 member.terminate().await;
             }
             for figures in member.said("figures") {
-                let [lost, failed, commits, rebalances] = figures[..] else { panic!("{figures:?}") };
+                let [lost, failed, commits, rebalances] = figures[..] else {
+                    panic!("{figures:?}")
+                };
                 assert!(
                     lost == 0 && failed == 0 && commits > 0,
                     "{:?}: {figures:?}\n{}",
@@ -276,11 +371,28 @@ impl Run {
             }
         }
         let mut finished = BTreeSet::new();
-        let done = self.members.iter().flat_map(|member| member.said("done")).map(|line| (line[0], line[1]));
+        let done = self
+            .members
+            .iter()
+            .flat_map(|member| member.said("done"))
+            .map(|line| (line[0], line[1]));
         let repeats = done.filter(|&record| !finished.insert(record)).collect();
-        assert!(finished == written, "{:?}: lost {:?}", self.protocol, written.difference(&finished));
-        let reported = self.members.iter().flat_map(|member| member.said("may repeat")).collect();
-        Ok(Outcome { repeats, reported, most_rebalances })
+        assert!(
+            finished == written,
+            "{:?}: lost {:?}",
+            self.protocol,
+            written.difference(&finished)
+        );
+        let reported = self
+            .members
+            .iter()
+            .flat_map(|member| member.said("may repeat"))
+            .collect();
+        Ok(Outcome {
+            repeats,
+            reported,
+            most_rebalances,
+        })
     }
 }
 
@@ -292,19 +404,28 @@ struct Load {
 
 impl Load {
     async fn start(bed: &Bed, topic: &str) -> Result<Self> {
-        let (producer, topic) = (Producer::builder(&bed.config()).connect().await?, topic.to_owned());
+        let (producer, topic) = (
+            Producer::builder(&bed.config()).connect().await?,
+            topic.to_owned(),
+        );
         let (stop, mut stopped) = oneshot::channel();
         let task = tokio::spawn(async move {
             let mut deliveries = Vec::new();
             while stopped.try_recv() == Err(oneshot::error::TryRecvError::Empty) {
                 for _ in 0..25 {
-                    let (value, key) = (deliveries.len().to_string(), (deliveries.len() % 500).to_string());
+                    let (value, key) = (
+                        deliveries.len().to_string(),
+                        (deliveries.len() % 500).to_string(),
+                    );
                     deliveries.push(producer.send(&topic, Record::new(&value).key(&key)).await?);
                 }
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             let written = try_join_all(deliveries).await?;
-            Ok(written.iter().map(|at| (at.partition().into(), at.offset().unwrap())).collect())
+            Ok(written
+                .iter()
+                .map(|at| (at.partition().into(), at.offset().unwrap()))
+                .collect())
         });
         Ok(Self { stop, task })
     }

@@ -14,7 +14,10 @@ use std::{
     time::Duration,
 };
 
-use ottla::{Config, ConsumerEvent, ExactlyOnce, Metric, Order, Output, OwnedRecord, Processor, Record, Records};
+use ottla::{
+    Config, ConsumerEvent, ExactlyOnce, Metric, Order, Output, OwnedRecord, Processor, Record,
+    Records,
+};
 use support::{Process, Result, Signal, this_test};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -36,14 +39,23 @@ pub struct Member(pub Process);
 impl Member {
     /// `role` is `processor TOPIC DRAIN_MS` or `exactly-once TOPIC OUTPUT`. The topic also names the group.
     pub fn spawn(role: &str, properties: &str) -> Self {
-        Self(Process::spawn(this_test(HOST).env(ROLE, format!("{role}\n{properties}"))))
+        Self(Process::spawn(
+            this_test(HOST).env(ROLE, format!("{role}\n{properties}")),
+        ))
     }
 
     /// The numbers on each line that starts with `word`.
     pub fn said(&self, word: &str) -> Vec<Vec<i64>> {
         let lines = self.0.lines();
         let numbers = lines.iter().filter_map(|line| line.strip_prefix(word));
-        numbers.map(|numbers| numbers.split_whitespace().map(|number| number.parse().unwrap()).collect()).collect()
+        numbers
+            .map(|numbers| {
+                numbers
+                    .split_whitespace()
+                    .map(|number| number.parse().unwrap())
+                    .collect()
+            })
+            .collect()
     }
 
     /// Waits until it has finished `count` more records.
@@ -51,7 +63,11 @@ impl Member {
         let goal = self.said("done").len() + count;
         let deadline = Instant::now() + support::PATIENCE;
         while self.said("done").len() < goal {
-            assert!(self.0.is_running() && Instant::now() < deadline, "a member does no work: {}", self.0.stderr());
+            assert!(
+                self.0.is_running() && Instant::now() < deadline,
+                "a member does no work: {}",
+                self.0.stderr()
+            );
             sleep(HANDLER_TIME * 5).await;
         }
     }
@@ -60,7 +76,10 @@ impl Member {
     pub async fn hold_up(&mut self, order: &str) {
         let before = self.said("held").len();
         self.0.write_line(order);
-        support::wait_until("a handler to be held up", async || self.said("held").len() > before).await;
+        support::wait_until("a handler to be held up", async || {
+            self.said("held").len() > before
+        })
+        .await;
     }
 
     pub async fn terminate(&mut self) {
@@ -86,20 +105,33 @@ static ORDERS: LazyLock<Mutex<Orders>> = LazyLock::new(Mutex::default);
 
 /// In a child, plays the member and never returns.
 pub async fn run_if_asked() -> Result {
-    let Ok(script) = env::var(ROLE) else { return Ok(()) };
+    let Ok(script) = env::var(ROLE) else {
+        return Ok(());
+    };
     let mut terminate = signal(SignalKind::terminate())?;
-    let level = env::var("OTTLA_TEST_LOG").map_or(Ok(tracing::Level::WARN), |level| level.parse())?;
-    tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
+    let level =
+        env::var("OTTLA_TEST_LOG").map_or(Ok(tracing::Level::WARN), |level| level.parse())?;
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(std::io::stderr)
+        .init();
     tokio::spawn(take_orders());
     let (role, properties) = script.split_once('\n').unwrap();
     let config = Config::from_properties(properties)?;
     let outcome = match role.split(' ').collect::<Vec<_>>()[..] {
-        ["processor", topic, drain_ms] => process(&config, topic, drain_ms.parse()?, terminate.recv()).await,
+        ["processor", topic, drain_ms] => {
+            process(&config, topic, drain_ms.parse()?, terminate.recv()).await
+        }
         ["exactly-once", topic, output] => copy(&config, topic, output, terminate.recv()).await,
         _ => panic!("no such role: {role}"),
     };
     // The runtime would wait for the read of standard input.
-    std::process::exit(outcome.inspect_err(|error| eprintln!("{error}")).is_err().into())
+    std::process::exit(
+        outcome
+            .inspect_err(|error| eprintln!("{error}"))
+            .is_err()
+            .into(),
+    )
 }
 
 async fn take_orders() {
@@ -107,7 +139,10 @@ async fn take_orders() {
     while let Ok(Some(line)) = lines.next_line().await {
         let mut orders = ORDERS.lock().unwrap();
         match line.split_once(' ') {
-            Some((_, ms)) => orders.stall_until = Some(Instant::now() + Duration::from_millis(ms.parse().unwrap())),
+            Some((_, ms)) => {
+                orders.stall_until =
+                    Some(Instant::now() + Duration::from_millis(ms.parse().unwrap()))
+            }
             None => {
                 orders.stuck = line.starts_with("stick").then(BTreeSet::new);
                 orders.needs_two = line == "stick-two";
@@ -117,11 +152,26 @@ async fn take_orders() {
 }
 
 async fn obey(partition: i32, offset: i64) {
-    let stall_until = ORDERS.lock().unwrap().stall_until.filter(|&until| until > Instant::now());
-    let sticks = ORDERS.lock().unwrap().stuck.as_mut().is_some_and(|stuck| stuck.insert(partition));
+    let stall_until = ORDERS
+        .lock()
+        .unwrap()
+        .stall_until
+        .filter(|&until| until > Instant::now());
+    let sticks = ORDERS
+        .lock()
+        .unwrap()
+        .stuck
+        .as_mut()
+        .is_some_and(|stuck| stuck.insert(partition));
     if sticks && ORDERS.lock().unwrap().needs_two {
         sleep(10 * HANDLER_TIME).await;
-        if let Some(stuck) = ORDERS.lock().unwrap().stuck.as_mut().filter(|stuck| stuck.len() < 2) {
+        if let Some(stuck) = ORDERS
+            .lock()
+            .unwrap()
+            .stuck
+            .as_mut()
+            .filter(|stuck| stuck.len() < 2)
+        {
             stuck.remove(&partition);
             return;
         }
@@ -144,8 +194,16 @@ async fn process(config: &Config, topic: &str, drain_ms: u64, shutdown: impl Fut
         .max_unfinished_records(CAP)
         .drain_timeout(Duration::from_millis(drain_ms))
         .on_event(|event| {
-            if let ConsumerEvent::DrainTimedOut { partition, offsets, .. } = event {
-                println!("may repeat {} {} {}", partition.partition(), offsets.start, offsets.end - 1);
+            if let ConsumerEvent::DrainTimedOut {
+                partition, offsets, ..
+            } = event
+            {
+                println!(
+                    "may repeat {} {} {}",
+                    partition.partition(),
+                    offsets.start,
+                    offsets.end - 1
+                );
             }
         });
     let probe = processor.health_probe();
@@ -156,9 +214,19 @@ async fn process(config: &Config, topic: &str, drain_ms: u64, shutdown: impl Fut
         Ok(())
     };
     processor.run(handler, shutdown).await?;
-    let figure = |metric| probe.health().metrics().map_or(0, |metrics| metrics.get(metric));
-    let [lost, failed, commits, rebalances] =
-        [Metric::PartitionsLost, Metric::CommitFailures, Metric::Commits, Metric::Rebalances].map(figure);
+    let figure = |metric| {
+        probe
+            .health()
+            .metrics()
+            .map_or(0, |metrics| metrics.get(metric))
+    };
+    let [lost, failed, commits, rebalances] = [
+        Metric::PartitionsLost,
+        Metric::CommitFailures,
+        Metric::Commits,
+        Metric::Rebalances,
+    ]
+    .map(figure);
     println!("figures {lost} {failed} {commits} {rebalances}");
     Ok(())
 }
@@ -166,7 +234,9 @@ async fn process(config: &Config, topic: &str, drain_ms: u64, shutdown: impl Fut
 async fn copy(config: &Config, topic: &str, to: &str, shutdown: impl Future) -> Result {
     let handler = async |records: &Records, output: &Output| {
         for record in records {
-            output.send(to, Record::from_parts(record.key(), record.value())).await?;
+            output
+                .send(to, Record::from_parts(record.key(), record.value()))
+                .await?;
         }
         // Long enough for the output to reach the log, so that a kill leaves some to abort.
         sleep(HANDLER_TIME * 5).await;
@@ -176,5 +246,8 @@ async fn copy(config: &Config, topic: &str, to: &str, shutdown: impl Future) -> 
         }
         Ok(())
     };
-    Ok(ExactlyOnce::new(config, topic, [topic]).retries(30).run(handler, shutdown).await?)
+    Ok(ExactlyOnce::new(config, topic, [topic])
+        .retries(30)
+        .run(handler, shutdown)
+        .await?)
 }

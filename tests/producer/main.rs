@@ -5,7 +5,9 @@ mod full_with_a_strict_broker;
 
 use std::time::Duration;
 
-use ottla::{Acks, ErrorKind, Metric, Partitioning, Producer, Record, TransactionOutcome, admin::NewTopic};
+use ottla::{
+    Acks, ErrorKind, Metric, Partitioning, Producer, Record, TransactionOutcome, admin::NewTopic,
+};
 use support::{Bed, Kafka, Process, Result, Signal, example, kafka_at_least, output, wait_until};
 
 support::behaviour!(
@@ -21,34 +23,74 @@ support::behaviour!(
 support::apache!(transactions_under_the_clusters_protocol);
 
 async fn values(bed: &Bed, topic: &str) -> Vec<String> {
-    bed.read_all(topic, "read_committed").await.iter().map(|record| record.value_as().unwrap()).collect()
+    bed.read_all(topic, "read_committed")
+        .await
+        .iter()
+        .map(|record| record.value_as().unwrap())
+        .collect()
 }
 
 async fn every_acks_setting_writes_in_order(bed: Bed) -> Result {
     let expected = Vec::from_iter((0..2000).map(|number| number.to_string()));
     for acks in [Acks::None, Acks::Leader, Acks::All] {
         let topic = bed.topic("acks", 1).await;
-        let producer = Producer::builder(&bed.config()).acks(acks).batch_size(500).connect().await?;
+        let producer = Producer::builder(&bed.config())
+            .acks(acks)
+            .batch_size(500)
+            .connect()
+            .await?;
         let mut deliveries = Vec::new();
-        producer.send_all(&topic, &Vec::from_iter(expected.iter().map(Record::new)), &mut deliveries).await?;
+        producer
+            .send_all(
+                &topic,
+                &Vec::from_iter(expected.iter().map(Record::new)),
+                &mut deliveries,
+            )
+            .await?;
         producer.flush().await?;
-        assert_eq!(deliveries.pop().unwrap().await?.offset(), (acks != Acks::None).then_some(1999));
-        wait_until("the records", async || values(&bed, &topic).await == expected).await;
+        assert_eq!(
+            deliveries.pop().unwrap().await?.offset(),
+            (acks != Acks::None).then_some(1999)
+        );
+        wait_until("the records", async || {
+            values(&bed, &topic).await == expected
+        })
+        .await;
     }
     Ok(())
 }
 
 async fn a_batch_past_the_topics_limit_is_split(bed: Bed) -> Result {
     let topic = bed.unique("small");
-    bed.create_topic(&topic, 1, &[("max.message.bytes", "1000")]).await;
-    let producer = Producer::builder(&bed.config()).linger(Duration::from_secs(10)).connect().await?;
+    bed.create_topic(&topic, 1, &[("max.message.bytes", "1000")])
+        .await;
+    let producer = Producer::builder(&bed.config())
+        .linger(Duration::from_secs(10))
+        .connect()
+        .await?;
     let mut expected = Vec::from_iter((0..40).map(|number| format!("{number:100}")));
     expected[17] = "x".repeat(2000);
     let mut deliveries = Vec::new();
-    producer.send_all(&topic, &Vec::from_iter(expected.iter().map(Record::new)), &mut deliveries).await?;
-    assert!(producer.flush().await.unwrap_err().to_string().contains("1 of the records"));
+    producer
+        .send_all(
+            &topic,
+            &Vec::from_iter(expected.iter().map(Record::new)),
+            &mut deliveries,
+        )
+        .await?;
+    assert!(
+        producer
+            .flush()
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("1 of the records")
+    );
     let refusal = deliveries.remove(17).await.unwrap_err();
-    assert_eq!((refusal.kind(), refusal.may_have_been_written()), (ErrorKind::TooLarge, false));
+    assert_eq!(
+        (refusal.kind(), refusal.may_have_been_written()),
+        (ErrorKind::TooLarge, false)
+    );
     expected.remove(17);
     assert_eq!(values(&bed, &topic).await, expected);
     Ok(())
@@ -57,24 +99,43 @@ async fn a_batch_past_the_topics_limit_is_split(bed: Bed) -> Result {
 async fn partitions_are_chosen_as_asked(bed: Bed) -> Result {
     let topic = bed.topic("spread", 4).await;
     let chosen = async |partitioning, record: Record<'_>| -> Result<Vec<i32>> {
-        let producer = Producer::builder(&bed.config()).partitioning(partitioning).connect().await?;
+        let producer = Producer::builder(&bed.config())
+            .partitioning(partitioning)
+            .connect()
+            .await?;
         let mut partitions = Vec::new();
         for _ in 0..4 {
-            partitions.push(producer.send(&topic, record.clone()).await?.await?.partition());
+            partitions.push(
+                producer
+                    .send(&topic, record.clone())
+                    .await?
+                    .await?
+                    .partition(),
+            );
         }
         Ok(partitions)
     };
     // The CRC32 of this key is 0xcbf43926.
     let keyed = Record::new("x").key("123456789");
     assert_eq!(chosen(Partitioning::Crc32, keyed.clone()).await?, [2; 4]);
-    assert_eq!(chosen(Partitioning::RoundRobin, keyed.clone()).await?, [0, 1, 2, 3]);
-    assert_eq!(chosen(Partitioning::Murmur2, keyed.partition(3)).await?, [3; 4]);
+    assert_eq!(
+        chosen(Partitioning::RoundRobin, keyed.clone()).await?,
+        [0, 1, 2, 3]
+    );
+    assert_eq!(
+        chosen(Partitioning::Murmur2, keyed.partition(3)).await?,
+        [3; 4]
+    );
     Ok(())
 }
 
 async fn a_newer_producer_fences_the_older(bed: Bed) -> Result {
     let topic = bed.topic("fenced", 1).await;
-    let start = || Producer::builder(&bed.config()).transactional_id(&topic).connect();
+    let start = || {
+        Producer::builder(&bed.config())
+            .transactional_id(&topic)
+            .connect()
+    };
     let older = start().await?.begin_transaction().await?;
     older.send(&topic, Record::new("old")).await?.await?;
     let newer = start().await?.begin_transaction().await?;
@@ -87,12 +148,16 @@ async fn a_newer_producer_fences_the_older(bed: Bed) -> Result {
 
 async fn each_of_two_flushes_reports_the_refusal(bed: Bed) -> Result {
     let (small, roomy) = (bed.unique("small"), bed.topic("roomy", 1).await);
-    bed.create_topic(&small, 1, &[("max.message.bytes", "1000")]).await;
+    bed.create_topic(&small, 1, &[("max.message.bytes", "1000")])
+        .await;
     let producer = Producer::builder(&bed.config()).connect().await?;
     let send_and_flush = |topic: &String| {
         let (producer, topic) = (producer.clone(), topic.clone());
         tokio::spawn(async move {
-            producer.send(&topic, Record::new(&[0; 2000])).await.unwrap();
+            producer
+                .send(&topic, Record::new(&[0; 2000]))
+                .await
+                .unwrap();
             producer.flush().await
         })
     };
@@ -104,8 +169,18 @@ async fn each_of_two_flushes_reports_the_refusal(bed: Bed) -> Result {
 }
 
 async fn first_sends_to_more_topics_cost_no_more_metadata_each(bed: Bed) -> Result {
-    let (admin, topics) = (bed.admin().await, Vec::from_iter((0..40).map(|_| bed.unique("many"))));
-    admin.create_topics(topics.iter().map(|it| NewTopic::new(it).partitions(1).replication_factor(1))).await.all()?;
+    let (admin, topics) = (
+        bed.admin().await,
+        Vec::from_iter((0..40).map(|_| bed.unique("many"))),
+    );
+    admin
+        .create_topics(
+            topics
+                .iter()
+                .map(|it| NewTopic::new(it).partitions(1).replication_factor(1)),
+        )
+        .await
+        .all()?;
     let producer = Producer::builder(&bed.config()).connect().await?;
     let mut costs = Vec::new();
     for topic in &topics {
@@ -115,7 +190,10 @@ async fn first_sends_to_more_topics_cost_no_more_metadata_each(bed: Bed) -> Resu
     }
     // Any one send may have needed a retry or a connection, so the cheapest of each half are compared.
     let (earlier, later) = costs.split_at(20);
-    assert!(*later.iter().min().unwrap() < 2 * earlier.iter().min().unwrap(), "{costs:?}");
+    assert!(
+        *later.iter().min().unwrap() < 2 * earlier.iter().min().unwrap(),
+        "{costs:?}"
+    );
     admin.delete_topics(&topics).await.all()?;
     Ok(())
 }
@@ -124,7 +202,10 @@ async fn a_send_that_may_not_wait_does_not_blame_the_broker(bed: Bed) -> Result 
     let topic = bed.topic("hurried", 1).await;
     // The answer may beat the timer's first tick.
     let error = support::wait_for("a send that finds no metadata", async || {
-        let producer = Producer::builder(&bed.config()).max_block(Duration::ZERO).build().unwrap();
+        let producer = Producer::builder(&bed.config())
+            .max_block(Duration::ZERO)
+            .build()
+            .unwrap();
         producer.send(&topic, Record::new("x")).await.err()
     })
     .await;
@@ -137,8 +218,16 @@ async fn the_examples_run(bed: Bed) {
     let routed = output(example("partitioner").args([bed.bootstrap_servers(), &topic])).await;
     assert!(routed.contains("urgent went to partition 0"), "{routed}");
     output(example("transaction").args([bed.bootstrap_servers(), &topic])).await;
-    assert_eq!(values(&bed, &topic).await.iter().filter(|value| value.ends_with("100")).count(), 2);
-    let quickstart = output(example("quickstart").env("BOOTSTRAP_SERVERS", bed.bootstrap_servers())).await;
+    assert_eq!(
+        values(&bed, &topic)
+            .await
+            .iter()
+            .filter(|value| value.ends_with("100"))
+            .count(),
+        2
+    );
+    let quickstart =
+        output(example("quickstart").env("BOOTSTRAP_SERVERS", bed.bootstrap_servers())).await;
     assert!(quickstart.contains("read order-1 paid"), "{quickstart}");
 }
 
@@ -152,7 +241,9 @@ async fn transactions_under_the_clusters_protocol(bed: Bed) -> Result {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Apache Kafka: cargo xtask test"]
 async fn transactions_under_protocol_1() -> Result {
-    let kafka = Kafka::builder().format_args(["--feature", "transaction.version=1"]).steady();
+    let kafka = Kafka::builder()
+        .format_args(["--feature", "transaction.version=1"])
+        .steady();
     transactions_under_the_clusters_protocol(Bed::start(kafka).await).await
 }
 
@@ -160,7 +251,10 @@ async fn a_sink_that_is_killed_after_prepare_is_completed_from_its_token(bed: &B
     let (topic, folder) = (bed.topic("sink", 1).await, tempfile::tempdir()?);
     let sink = |checkpoint_ms: &str| {
         let mut command = example("two_phase_sink");
-        command.args([bed.bootstrap_servers(), &topic]).arg(folder.path().join("checkpoint")).arg(checkpoint_ms);
+        command
+            .args([bed.bootstrap_servers(), &topic])
+            .arg(folder.path().join("checkpoint"))
+            .arg(checkpoint_ms);
         command
     };
     let mut first = Process::spawn(&mut sink("600000"));
@@ -174,31 +268,51 @@ async fn a_sink_that_is_killed_after_prepare_is_completed_from_its_token(bed: &B
         if next.wait().await.success() {
             break;
         }
-        assert!(!kafka_at_least(2, 5) && next.stderr().contains("from Kafka 2.5 on"), "{}", next.stderr());
+        assert!(
+            !kafka_at_least(2, 5) && next.stderr().contains("from Kafka 2.5 on"),
+            "{}",
+            next.stderr()
+        );
     }
-    assert_eq!(values(bed, &topic).await, Vec::from_iter((0..1000).map(|number| number.to_string())));
+    assert_eq!(
+        values(bed, &topic).await,
+        Vec::from_iter((0..1000).map(|number| number.to_string()))
+    );
     Ok(())
 }
 
 async fn a_replaced_producer_that_begins_spares_its_successors_transaction(bed: &Bed) -> Result {
     let topic = bed.topic("replaced", 1).await;
     let prepare = async |value| -> Result<_> {
-        let producer = Producer::builder(&bed.config()).transactional_id(&topic).connect().await?;
+        let producer = Producer::builder(&bed.config())
+            .transactional_id(&topic)
+            .connect()
+            .await?;
         let transaction = producer.begin_transaction().await?;
         transaction.send(&topic, Record::new(value)).await?;
         Ok((producer, transaction.prepare().await?))
     };
     let (replaced, token) = prepare("old").await?;
-    assert_eq!(replaced.commit_prepared(&token).await?, TransactionOutcome::Committed);
+    assert_eq!(
+        replaced.commit_prepared(&token).await?,
+        TransactionOutcome::Committed
+    );
     let (successor, token) = prepare("new").await?;
     let zombie = async {
         let transaction = replaced.begin_transaction().await?;
         transaction.send(&topic, Record::new("zombie")).await?;
         transaction.commit().await
     };
-    let expected = if kafka_at_least(2, 5) { ErrorKind::Fenced } else { ErrorKind::Unsupported };
+    let expected = if kafka_at_least(2, 5) {
+        ErrorKind::Fenced
+    } else {
+        ErrorKind::Unsupported
+    };
     assert_eq!(zombie.await.unwrap_err().kind(), expected);
-    assert_eq!(successor.commit_prepared(&token).await?, TransactionOutcome::Committed);
+    assert_eq!(
+        successor.commit_prepared(&token).await?,
+        TransactionOutcome::Committed
+    );
     assert_eq!(values(bed, &topic).await, ["old", "new"]);
     Ok(())
 }
@@ -206,12 +320,26 @@ async fn a_replaced_producer_that_begins_spares_its_successors_transaction(bed: 
 async fn a_token_says_when_its_records_are_lost(bed: &Bed) -> Result {
     let topic = bed.topic("lost", 1).await;
     let builder = Producer::builder(&bed.config()).transactional_id(&topic);
-    let transaction = builder.transaction_timeout(Duration::from_secs(8)).build()?.begin_transaction().await?;
+    let transaction = builder
+        .transaction_timeout(Duration::from_secs(8))
+        .build()?
+        .begin_transaction()
+        .await?;
     transaction.send(&topic, Record::new("x")).await?;
     let token = transaction.prepare().await?;
     // This waits for the broker to abort it.
     assert_eq!(values(bed, &topic).await, [""; 0]);
-    let outcome = Producer::builder(&bed.config()).build()?.commit_prepared(&token).await?;
-    assert_eq!(outcome, if kafka_at_least(3, 0) { TransactionOutcome::Aborted } else { TransactionOutcome::Unknown });
+    let outcome = Producer::builder(&bed.config())
+        .build()?
+        .commit_prepared(&token)
+        .await?;
+    assert_eq!(
+        outcome,
+        if kafka_at_least(3, 0) {
+            TransactionOutcome::Aborted
+        } else {
+            TransactionOutcome::Unknown
+        }
+    );
     Ok(())
 }

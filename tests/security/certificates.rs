@@ -41,17 +41,23 @@ impl Certificates {
     fn make_stores(&self) {
         let (store, key) = (STORE_PASSWORD, KEY_PASSWORD);
         let import = format!("keytool -importcert -noprompt -file root.crt -storepass {store}");
-        let convert = format!("-importkeystore -srckeystore client.p12 -srcstorepass {store} -deststorepass {store}");
+        let convert = format!(
+            "-importkeystore -srckeystore client.p12 -srcstorepass {store} -deststorepass {store}"
+        );
         let encrypt = format!("openssl pkcs8 -topk8 -in client.key -passout pass:{key}");
         for command in [
             format!(
                 "openssl pkcs12 -export -name client -in client.chain -inkey client.key -passout pass:{store} -out client.p12"
             ),
-            format!("openssl pkcs12 -export -nokeys -in root.crt -passout pass:{store} -out openssl-trust.p12"),
+            format!(
+                "openssl pkcs12 -export -nokeys -in root.crt -passout pass:{store} -out openssl-trust.p12"
+            ),
             "openssl x509 -in root.crt -outform DER -out root.der".into(),
             "openssl rsa -in client.key -traditional -out pkcs1.key".into(),
             "openssl ec -in versionone.key -out sec1.key".into(),
-            format!("openssl rsa -in client.key -traditional -aes128 -passout pass:{key} -out old-style.key"),
+            format!(
+                "openssl rsa -in client.key -traditional -aes128 -passout pass:{key} -out old-style.key"
+            ),
             format!("{encrypt} -v2 aes256 -out aes.key"),
             format!("{encrypt} -v2 des3 -out des3.key"),
             format!("{encrypt} -v1 PBE-SHA1-3DES -out pbe.key"),
@@ -60,7 +66,9 @@ impl Certificates {
             format!(
                 "keytool {convert} -srcalias client -destkeypass {key} -deststoretype JKS -destkeystore client.jks"
             ),
-            format!("keytool -J-Dkeystore.pkcs12.legacy {convert} -deststoretype PKCS12 -destkeystore really-p12.jks"),
+            format!(
+                "keytool -J-Dkeystore.pkcs12.legacy {convert} -deststoretype PKCS12 -destkeystore really-p12.jks"
+            ),
         ] {
             self.run(&command);
         }
@@ -70,28 +78,51 @@ impl Certificates {
         self.run(&format!(
             "openssl req -x509 -newkey {EC} -nodes -subj /CN={name} -addext {extension} -keyout {name}.key -out {name}.crt"
         ));
-        self.join(&format!("{name}.pem"), &[&format!("{name}.key"), &format!("{name}.crt")]);
+        self.join(
+            &format!("{name}.pem"),
+            &[&format!("{name}.key"), &format!("{name}.crt")],
+        );
     }
 
     /// Leaves `NAME.key`, `NAME.crt`, `NAME.chain`, and the key and the chain together in `NAME.pem`.
     fn issue(&self, name: &str, issuer: &str, key: &str, days: u32, extension: &str) {
-        self.run(&format!("openssl req -newkey {key} -nodes -subj /CN={name} -keyout {name}.key -out request"));
+        self.run(&format!(
+            "openssl req -newkey {key} -nodes -subj /CN={name} -keyout {name}.key -out request"
+        ));
         fs::write(self.path("extension"), extension).unwrap();
-        let extensions = if extension.is_empty() { "" } else { "-extfile extension" };
+        let extensions = if extension.is_empty() {
+            ""
+        } else {
+            "-extfile extension"
+        };
         self.run(&format!(
             "openssl x509 -req -in request -CA {issuer}.crt -CAkey {issuer}.key -days {days} {extensions} -out {name}.crt"
         ));
-        self.join(&format!("{name}.chain"), &[&format!("{name}.crt"), &format!("{issuer}.crt")]);
-        self.join(&format!("{name}.pem"), &[&format!("{name}.key"), &format!("{name}.chain")]);
+        self.join(
+            &format!("{name}.chain"),
+            &[&format!("{name}.crt"), &format!("{issuer}.crt")],
+        );
+        self.join(
+            &format!("{name}.pem"),
+            &[&format!("{name}.key"), &format!("{name}.chain")],
+        );
     }
 
     fn join(&self, name: &str, parts: &[&str]) {
-        fs::write(self.path(name), parts.iter().map(|part| self.text(part)).collect::<String>()).unwrap();
+        fs::write(
+            self.path(name),
+            parts.iter().map(|part| self.text(part)).collect::<String>(),
+        )
+        .unwrap();
     }
 
     pub fn run(&self, command: &str) -> String {
         let mut words = command.split_whitespace();
-        let output = Command::new(words.next().unwrap()).args(words).current_dir(&self.0).output().expect(command);
+        let output = Command::new(words.next().unwrap())
+            .args(words)
+            .current_dir(&self.0)
+            .output()
+            .expect(command);
         assert!(output.status.success(), "{command}: {output:?}");
         String::from_utf8(output.stdout).unwrap()
     }

@@ -29,14 +29,30 @@ crate::on_secured_kafka!(
 #[tokio::test]
 async fn a_closed_port_refuses() {
     let port = ClosedPort::new();
-    assert_fails(&Config::new(port.address()), Stage::Tcp, Problem::Refused, &[&port.address(), "broker is running"])
-        .await;
+    assert_fails(
+        &Config::new(port.address()),
+        Stage::Tcp,
+        Problem::Refused,
+        &[&port.address(), "broker is running"],
+    )
+    .await;
 }
 
 async fn a_working_listener_passes_every_stage(kafka: &Secured) -> Result {
-    let diagnosis = ottla::diagnosis::diagnose(&kafka.login("SASLTLS", "PLAIN", "alice", "alice-hunter2")).await?;
-    let [bootstrap, advertised] = diagnosis.attempts() else { panic!("{diagnosis}") };
-    let stages = [Stage::Dns, Stage::Tcp, Stage::Tls, Stage::ApiVersions, Stage::Sasl, Stage::Metadata];
+    let diagnosis =
+        ottla::diagnosis::diagnose(&kafka.login("SASLTLS", "PLAIN", "alice", "alice-hunter2"))
+            .await?;
+    let [bootstrap, advertised] = diagnosis.attempts() else {
+        panic!("{diagnosis}")
+    };
+    let stages = [
+        Stage::Dns,
+        Stage::Tcp,
+        Stage::Tls,
+        Stage::ApiVersions,
+        Stage::Sasl,
+        Stage::Metadata,
+    ];
     assert_eq!([bootstrap.passed(), advertised.passed()], [stages; 2]);
     assert!(diagnosis.is_healthy());
     Ok(())
@@ -54,9 +70,20 @@ async fn a_controllers_port_is_not_for_clients(kafka: &Secured) -> Result {
 }
 
 async fn plaintext_to_a_tls_listener(kafka: &Secured) -> Result {
-    let sasl = kafka.login("SASLTLS", "PLAIN", "alice", "alice-hunter2").set("security.protocol", "SASL_PLAINTEXT");
-    for config in [kafka.config("TLS").set("security.protocol", "PLAINTEXT"), sasl] {
-        assert_fails(&config, Stage::ApiVersions, Problem::TlsRequired, &["Set security.protocol to SSL"]).await;
+    let sasl = kafka
+        .login("SASLTLS", "PLAIN", "alice", "alice-hunter2")
+        .set("security.protocol", "SASL_PLAINTEXT");
+    for config in [
+        kafka.config("TLS").set("security.protocol", "PLAINTEXT"),
+        sasl,
+    ] {
+        assert_fails(
+            &config,
+            Stage::ApiVersions,
+            Problem::TlsRequired,
+            &["Set security.protocol to SSL"],
+        )
+        .await;
     }
     Ok(())
 }
@@ -64,7 +91,13 @@ async fn plaintext_to_a_tls_listener(kafka: &Secured) -> Result {
 async fn tls_to_a_plaintext_listener(kafka: &Secured) -> Result {
     for listener in ["PLAINTEXT", "SASL"] {
         let config = kafka.config(listener).set("security.protocol", "SSL");
-        assert_fails(&config, Stage::Tls, Problem::TlsNotOffered, &["security.protocol to PLAINTEXT"]).await;
+        assert_fails(
+            &config,
+            Stage::Tls,
+            Problem::TlsNotOffered,
+            &["security.protocol to PLAINTEXT"],
+        )
+        .await;
     }
     Ok(())
 }
@@ -72,8 +105,16 @@ async fn tls_to_a_plaintext_listener(kafka: &Secured) -> Result {
 async fn an_untrusted_expired_or_misnamed_certificate(kafka: &Secured) -> Result {
     let system_roots = kafka.config("TLS").set("ssl.truststore.location", "");
     for (config, problem, words) in [
-        (system_roots, Problem::UntrustedCertificate, ["trusted authority", "ssl.truststore.location"]),
-        (kafka.config("EXPIRED"), Problem::ExpiredCertificate, ["expired", "Renew"]),
+        (
+            system_roots,
+            Problem::UntrustedCertificate,
+            ["trusted authority", "ssl.truststore.location"],
+        ),
+        (
+            kafka.config("EXPIRED"),
+            Problem::ExpiredCertificate,
+            ["expired", "Renew"],
+        ),
         (
             kafka.config("MISNAMED"),
             Problem::MisnamedCertificate,
@@ -86,69 +127,156 @@ async fn an_untrusted_expired_or_misnamed_certificate(kafka: &Secured) -> Result
 }
 
 async fn a_certificate_that_only_java_would_accept(kafka: &Secured) -> Result {
-    assert_fails(&kafka.config("NAMELESS"), Stage::Tls, Problem::MisnamedCertificate, &["(CN)", "subjectAltName"])
-        .await;
+    assert_fails(
+        &kafka.config("NAMELESS"),
+        Stage::Tls,
+        Problem::MisnamedCertificate,
+        &["(CN)", "subjectAltName"],
+    )
+    .await;
     // From 3.2 on, OpenSSL issues version 3 even without extensions.
-    let is_version_one = kafka.files.run("openssl x509 -in versionone.crt -noout -text").contains("Version: 1");
-    let problem = if is_version_one { Problem::UnusableCertificate } else { Problem::MisnamedCertificate };
-    assert_fails(&kafka.config("VERSIONONE"), Stage::Tls, problem, &["Issue it again", "subjectAltName"]).await;
+    let is_version_one = kafka
+        .files
+        .run("openssl x509 -in versionone.crt -noout -text")
+        .contains("Version: 1");
+    let problem = if is_version_one {
+        Problem::UnusableCertificate
+    } else {
+        Problem::MisnamedCertificate
+    };
+    assert_fails(
+        &kafka.config("VERSIONONE"),
+        Stage::Tls,
+        problem,
+        &["Issue it again", "subjectAltName"],
+    )
+    .await;
     Ok(())
 }
 
 async fn a_client_certificate_is_missing_or_rejected(kafka: &Secured) -> Result {
     for version in ["TLSv1.3", "TLSv1.2"] {
         let config = kafka.config("MUTUAL").set("ssl.protocol", version);
-        assert_fails(&config, Stage::Tls, Problem::ClientCertificateRequired, &["Set ssl.keystore.location"]).await;
+        assert_fails(
+            &config,
+            Stage::Tls,
+            Problem::ClientCertificateRequired,
+            &["Set ssl.keystore.location"],
+        )
+        .await;
         for stranger in ["selfsigned.pem", "expired.pem"] {
-            let config = config.clone().set("ssl.keystore.location", kafka.files.path(stranger));
-            assert_fails(&config, Stage::Tls, Problem::ClientCertificateRejected, &["that the broker trusts"]).await;
+            let config = config
+                .clone()
+                .set("ssl.keystore.location", kafka.files.path(stranger));
+            assert_fails(
+                &config,
+                Stage::Tls,
+                Problem::ClientCertificateRejected,
+                &["that the broker trusts"],
+            )
+            .await;
         }
     }
     Ok(())
 }
 
 async fn sasl_is_demanded_but_not_set_or_the_reverse(kafka: &Secured) -> Result {
-    for (listener, protocol, remedy) in
-        [("ONLYSCRAM", "PLAINTEXT", "to SASL_PLAINTEXT"), ("SASLTLS", "SSL", "to SASL_SSL")]
-    {
+    for (listener, protocol, remedy) in [
+        ("ONLYSCRAM", "PLAINTEXT", "to SASL_PLAINTEXT"),
+        ("SASLTLS", "SSL", "to SASL_SSL"),
+    ] {
         let config = kafka.config(listener).set("security.protocol", protocol);
-        assert_fails(&config, Stage::Sasl, Problem::SaslRequired, &["SCRAM-SHA-512", remedy]).await;
+        assert_fails(
+            &config,
+            Stage::Sasl,
+            Problem::SaslRequired,
+            &["SCRAM-SHA-512", remedy],
+        )
+        .await;
     }
-    let config = kafka.login("TLS", "PLAIN", "alice", "alice-hunter2").set("security.protocol", "SASL_SSL");
-    assert_fails(&config, Stage::Sasl, Problem::SaslNotOffered, &["security.protocol to SSL"]).await;
+    let config = kafka
+        .login("TLS", "PLAIN", "alice", "alice-hunter2")
+        .set("security.protocol", "SASL_SSL");
+    assert_fails(
+        &config,
+        Stage::Sasl,
+        Problem::SaslNotOffered,
+        &["security.protocol to SSL"],
+    )
+    .await;
     Ok(())
 }
 
 async fn the_wrong_mechanism_fails_at_once_with_those_on_offer(kafka: &Secured) -> Result {
     let config = kafka.login("ONLYSCRAM", "PLAIN", "alice", "alice-hunter2");
-    assert_fails(&config, Stage::Sasl, Problem::WrongMechanism, &["but SCRAM-SHA-512", "Set sasl.mechanism"]).await;
+    assert_fails(
+        &config,
+        Stage::Sasl,
+        Problem::WrongMechanism,
+        &["but SCRAM-SHA-512", "Set sasl.mechanism"],
+    )
+    .await;
     Ok(())
 }
 
 async fn wrong_credentials_fail_at_once(kafka: &Secured) -> Result {
-    for (mechanism, user) in [("PLAIN", "alice"), ("SCRAM-SHA-256", "alice"), ("SCRAM-SHA-512", "nobody")] {
+    for (mechanism, user) in [
+        ("PLAIN", "alice"),
+        ("SCRAM-SHA-256", "alice"),
+        ("SCRAM-SHA-512", "nobody"),
+    ] {
         let config = kafka.login("SASL", mechanism, user, "not-hunter2");
-        assert_fails(&config, Stage::Sasl, Problem::WrongCredentials, &["sasl.jaas.config"]).await;
+        assert_fails(
+            &config,
+            Stage::Sasl,
+            Problem::WrongCredentials,
+            &["sasl.jaas.config"],
+        )
+        .await;
     }
     // Clients that did not wait to connect learn it from their first call.
     let config = kafka.login("SASL", "PLAIN", "alice", "not-hunter2");
-    assert_eq!(send(&config, "orders").await.unwrap_err().kind(), ErrorKind::Authentication);
-    assert_eq!(poll(&config, "orders").await.kind(), ErrorKind::Authentication);
+    assert_eq!(
+        send(&config, "orders").await.unwrap_err().kind(),
+        ErrorKind::Authentication
+    );
+    assert_eq!(
+        poll(&config, "orders").await.kind(),
+        ErrorKind::Authentication
+    );
     Ok(())
 }
 
 async fn an_advertised_address_cannot_be_reached(kafka: &Secured) -> Result {
-    let config = kafka.config("ASTRAY").set("request.timeout.ms", 5000).set("delivery.timeout.ms", 6000);
+    let config = kafka
+        .config("ASTRAY")
+        .set("request.timeout.ms", 5000)
+        .set("delivery.timeout.ms", 6000);
     let topic = kafka.bed.topic("astray", 1).await;
     let error = send(&config, &topic).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Timeout);
-    assert!(error.to_string().contains("advertised.listeners"), "{error}");
+    assert!(
+        error.to_string().contains("advertised.listeners"),
+        "{error}"
+    );
 
-    for diagnosis in [error.diagnosis().unwrap(), &ottla::diagnosis::diagnose(&config).await?] {
-        let attempt = diagnosis.attempts().iter().find(|attempt| attempt.failure().is_some()).unwrap();
+    for diagnosis in [
+        error.diagnosis().unwrap(),
+        &ottla::diagnosis::diagnose(&config).await?,
+    ] {
+        let attempt = diagnosis
+            .attempts()
+            .iter()
+            .find(|attempt| attempt.failure().is_some())
+            .unwrap();
         assert_eq!(attempt.address(), kafka.closed_port.address());
-        assert_eq!(attempt.failure().unwrap().problem(), Problem::AdvertisedUnreachable);
-        let Origin::Advertised { broker: 1, by, .. } = attempt.origin() else { panic!("{attempt}") };
+        assert_eq!(
+            attempt.failure().unwrap().problem(),
+            Problem::AdvertisedUnreachable
+        );
+        let Origin::Advertised { broker: 1, by, .. } = attempt.origin() else {
+            panic!("{attempt}")
+        };
         assert_eq!(by.as_deref(), config.get("bootstrap.servers"));
     }
     Ok(())
@@ -159,14 +287,18 @@ async fn no_permission_on_a_topic_or_group(kafka: &Secured) -> Result {
     let topic = kafka.bed.topic("private", 1).await;
     let admin = Admin::builder(&guest).connect().await?;
     let topic_errors = [
-        send(&guest.clone().set("enable.idempotence", false), &topic).await.unwrap_err(),
+        send(&guest.clone().set("enable.idempotence", false), &topic)
+            .await
+            .unwrap_err(),
         admin.describe_topics([&topic]).await.only().unwrap_err(),
     ];
     let group_error = admin.list_group_offsets("billing").await.unwrap_err();
     let denials = topic_errors.map(|error| (error, ErrorCode::TOPIC_AUTHORIZATION_FAILED, &*topic));
-    for (error, code, name) in
-        denials.into_iter().chain([(group_error, ErrorCode::GROUP_AUTHORIZATION_FAILED, "billing")])
-    {
+    for (error, code, name) in denials.into_iter().chain([(
+        group_error,
+        ErrorCode::GROUP_AUTHORIZATION_FAILED,
+        "billing",
+    )]) {
         assert_eq!(error.code(), Some(code), "{error}");
         assert!(error.to_string().contains(name), "{error}");
         assert_names_the_acl(&error);
@@ -185,11 +317,18 @@ fn assert_names_the_acl(error: &Error) {
 
 async fn send(config: &Config, topic: &str) -> ottla::Result<()> {
     let producer = Producer::builder(config).build()?;
-    producer.send(topic, Record::new(b"paid")).await?.await.map(drop)
+    producer
+        .send(topic, Record::new(b"paid"))
+        .await?
+        .await
+        .map(drop)
 }
 
 async fn poll(config: &Config, topic: &str) -> Error {
     let mut consumer = Consumer::builder(config).group("billing").build().unwrap();
     consumer.subscribe([topic]).unwrap();
-    support::wait_for("an error", async || consumer.poll(Duration::from_secs(1)).await.err()).await
+    support::wait_for("an error", async || {
+        consumer.poll(Duration::from_secs(1)).await.err()
+    })
+    .await
 }

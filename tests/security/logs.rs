@@ -11,7 +11,11 @@ pub async fn logged(work: impl Future<Output = Result>) -> Result<String> {
     // With one dispatcher alone, tracing lets a thread that has none turn an event off for all.
     let _second = Dispatch::new(NoSubscriber::new());
     let file = tempfile::NamedTempFile::new()?;
-    let _guard = tracing::subscriber::set_default(tracing_subscriber::fmt().with_writer(file.reopen()?).finish());
+    let _guard = tracing::subscriber::set_default(
+        tracing_subscriber::fmt()
+            .with_writer(file.reopen()?)
+            .finish(),
+    );
     work.await?;
     Ok(std::fs::read_to_string(file)?)
 }
@@ -26,13 +30,18 @@ async fn the_settings_are_logged_without_secrets_and_the_ignored_ones_are_listed
         .config()
         .set("security.protocol", "SASL_PLAINTEXT")
         .set("sasl.mechanism", "PLAIN")
-        .set("sasl.jaas.config", "M required username='a' password='hunter2';")
+        .set(
+            "sasl.jaas.config",
+            "M required username='a' password='hunter2';",
+        )
         .set("ssl.key.password", "hunter2")
         .set("basic.auth.user.info", "a:hunter2");
     let log = logged(async { fail_to_connect(config).map(drop) }).await?;
-    for words in
-        ["request.timeout.ms=30000", "sasl.jaas.config=[hidden]", r#"["basic.auth.user.info", "ssl.key.password"]"#]
-    {
+    for words in [
+        "request.timeout.ms=30000",
+        "sasl.jaas.config=[hidden]",
+        r#"["basic.auth.user.info", "ssl.key.password"]"#,
+    ] {
         assert_eq!(log.matches(words).count(), 1, "{log}");
     }
     assert!(!log.contains("hunter2"), "{log}");
@@ -48,6 +57,13 @@ async fn a_repeated_failure_is_logged_once_and_then_summarised() -> Result {
         Ok(())
     })
     .await?;
-    assert_eq!((log.matches("connection failed").count(), log.matches("still failing").count()), (1, 2), "{log}");
+    assert_eq!(
+        (
+            log.matches("connection failed").count(),
+            log.matches("still failing").count()
+        ),
+        (1, 2),
+        "{log}"
+    );
     Ok(())
 }

@@ -16,10 +16,18 @@ crate::on_secured_kafka!(
 
 async fn each_mechanism_works_with_and_without_tls(kafka: &Secured) -> Result {
     for mechanism in ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] {
-        kafka.round_trip(&kafka.login("SASL", mechanism, "alice", "alice-hunter2")).await?;
-        let jaas = "org.apache.kafka.LoginModule required username='alice' password=\"alice-hunter2\";";
         kafka
-            .round_trip(&kafka.config("SASLTLS").set("sasl.mechanism", mechanism).set("sasl.jaas.config", jaas))
+            .round_trip(&kafka.login("SASL", mechanism, "alice", "alice-hunter2"))
+            .await?;
+        let jaas =
+            "org.apache.kafka.LoginModule required username='alice' password=\"alice-hunter2\";";
+        kafka
+            .round_trip(
+                &kafka
+                    .config("SASLTLS")
+                    .set("sasl.mechanism", mechanism)
+                    .set("sasl.jaas.config", jaas),
+            )
             .await?;
     }
     Ok(())
@@ -27,18 +35,28 @@ async fn each_mechanism_works_with_and_without_tls(kafka: &Secured) -> Result {
 
 async fn a_scram_name_may_hold_separators_and_a_password_any_script(kafka: &Secured) -> Result {
     // SASLprep would change the last two characters, and Kafka does not apply it.
-    kafka.round_trip(&kafka.login("SASL", "SCRAM-SHA-256", "ou=a,b", "päss\u{a0}\u{2168}")).await
+    kafka
+        .round_trip(&kafka.login("SASL", "SCRAM-SHA-256", "ou=a,b", "päss\u{a0}\u{2168}"))
+        .await
 }
 
 async fn renewing_sessions_under_load_fails_no_request(kafka: &Secured) -> Result {
-    outlast_two_sessions(kafka, &kafka.login("RENEWING", "SCRAM-SHA-256", "alice", "alice-hunter2")).await
+    outlast_two_sessions(
+        kafka,
+        &kafka.login("RENEWING", "SCRAM-SHA-256", "alice", "alice-hunter2"),
+    )
+    .await
 }
 
 /// The broker hangs up on a request after a session's end, and the producer may not retry.
 pub async fn outlast_two_sessions(kafka: &Secured, config: &Config) -> Result {
     let topic = kafka.bed.topic("renewing", 1).await;
-    let strict =
-        config.clone().set("retries", 0).set("enable.idempotence", false).set("batch.size", 100).set("linger.ms", 0);
+    let strict = config
+        .clone()
+        .set("retries", 0)
+        .set("enable.idempotence", false)
+        .set("batch.size", 100)
+        .set("linger.ms", 0);
     let producer = Producer::builder(&strict).connect().await?;
     let (start, mut sent) = (Instant::now(), Vec::new());
     while start.elapsed() < SESSION.mul_f64(2.1) {
@@ -73,10 +91,18 @@ async fn every_setting_that_java_logs_is_understood(kafka: &Secured) -> Result {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Apache Kafka: cargo xtask test --full"]
 async fn full_the_oldest_release_accepts_a_login() -> Result {
-    let bed =
-        Bed::start(with_logins(Kafka::builder().version("2.1.1").listener("SASL", "SASL_PLAINTEXT"), "sasl")).await;
-    let config = Config::new(bed.kafka().listener("SASL")).set("security.protocol", "SASL_PLAINTEXT");
-    let login =
-        config.set("sasl.mechanism", "PLAIN").set("sasl.username", "alice").set("sasl.password", "alice-hunter2");
+    let bed = Bed::start(with_logins(
+        Kafka::builder()
+            .version("2.1.1")
+            .listener("SASL", "SASL_PLAINTEXT"),
+        "sasl",
+    ))
+    .await;
+    let config =
+        Config::new(bed.kafka().listener("SASL")).set("security.protocol", "SASL_PLAINTEXT");
+    let login = config
+        .set("sasl.mechanism", "PLAIN")
+        .set("sasl.username", "alice")
+        .set("sasl.password", "alice-hunter2");
     round_trip(&bed, &login).await
 }

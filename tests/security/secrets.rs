@@ -25,23 +25,39 @@ const MISPLACED: [&str; 12] = [
 
 /// The keys in the tables of the manual, which a test keeps equal to those of the code.
 fn every_key() -> Vec<&'static str> {
-    let rows = include_str!("../../docs/configuration.md").lines().filter_map(|line| line.strip_prefix("| `"));
-    rows.filter_map(|row| row.split('`').next()).filter(|key| !key.contains(' ')).collect()
+    let rows = include_str!("../../docs/configuration.md")
+        .lines()
+        .filter_map(|line| line.strip_prefix("| `"));
+    rows.filter_map(|row| row.split('`').next())
+        .filter(|key| !key.contains(' '))
+        .collect()
 }
 
 /// The cluster has no sockets, and no client lives long enough to dial.
 fn secured(cluster: &Cluster) -> Config {
-    let text = [("security.protocol", "SASL_SSL"), ("sasl.mechanism", "OAUTHBEARER")];
-    let config = text.into_iter().fold(cluster.config(), |config, (key, value)| config.set(key, value));
+    let text = [
+        ("security.protocol", "SASL_SSL"),
+        ("sasl.mechanism", "OAUTHBEARER"),
+    ];
+    let config = text
+        .into_iter()
+        .fold(cluster.config(), |config, (key, value)| {
+            config.set(key, value)
+        });
     let authority = include_str!("../../src/network/diagnosis/authority.pem");
-    config.set("ssl.ca.pem", authority).set("https.ca.pem", authority)
+    config
+        .set("ssl.ca.pem", authority)
+        .set("https.ca.pem", authority)
 }
 
 /// All that building a producer and a consumer shows. Between them they read every key.
 async fn shown(config: &Config) -> Result<String> {
     let mut text = format!("{config:?} {:?}", Producer::builder(config));
     let log = logged(async {
-        let errors = [Producer::builder(config).build().err(), Consumer::builder(config).build().err()];
+        let errors = [
+            Producer::builder(config).build().err(),
+            Consumer::builder(config).build().err(),
+        ];
         text += &format!("{errors:?}");
         Ok(())
     });
@@ -55,16 +71,27 @@ async fn what_has_the_shape_of_a_secret_is_hidden_in_every_setting() -> Result {
     assert!(keys.len() > 80 && keys.contains(&"ssl.key.location"));
     // Building a client is slow, so only the settings that name a place get every shape.
     for (number, key) in keys.into_iter().enumerate() {
-        let names_a_place =
-            ["bootstrap.servers", "ssl.key.location", "sasl.oauthbearer.token.endpoint.url"].contains(&key);
-        let values = if names_a_place { &MISPLACED[..] } else { &MISPLACED[number % MISPLACED.len()..][..1] };
+        let names_a_place = [
+            "bootstrap.servers",
+            "ssl.key.location",
+            "sasl.oauthbearer.token.endpoint.url",
+        ]
+        .contains(&key);
+        let values = if names_a_place {
+            &MISPLACED[..]
+        } else {
+            &MISPLACED[number % MISPLACED.len()..][..1]
+        };
         for value in values {
             let text = shown(&secured(&cluster).set(key, value)).await?;
             assert!(!text.contains(SECRET), "{key}: {text}");
         }
     }
     let text = shown(&secured(&cluster).set("ssl.keystore.location", MISPLACED[0])).await?;
-    assert!(text.contains(" ssl.keystore.location=[hidden]") && text.contains("not PEM text"), "{text}");
+    assert!(
+        text.contains(" ssl.keystore.location=[hidden]") && text.contains("not PEM text"),
+        "{text}"
+    );
     Ok(())
 }
 
@@ -100,5 +127,8 @@ fn ordinary_values_are_shown_and_so_is_the_rest_of_a_url() {
     ] {
         assert!(show(value).contains(value), "{value}");
     }
-    assert!(show("https://a:b@login.example/token?c=d").contains("https://[hidden]@login.example/token?[hidden]"));
+    assert!(
+        show("https://a:b@login.example/token?c=d")
+            .contains("https://[hidden]@login.example/token?[hidden]")
+    );
 }

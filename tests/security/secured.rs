@@ -62,12 +62,17 @@ impl Secured {
     async fn start() -> Self {
         let (files, closed_port) = (Certificates::make(), ClosedPort::new());
         let names = LISTENERS.iter().map(|(name, _)| *name).chain(["PLAINTEXT"]);
-        let advertised: String = names.map(|name| format!("{name}://127.0.0.1:{{{name}}},")).collect();
+        let advertised: String = names
+            .map(|name| format!("{name}://127.0.0.1:{{{name}}},"))
+            .collect();
         let mut builder = Kafka::builder()
             .version(xtask::KAFKA_VERSION)
             .steady()
             .listener("ASTRAY", "PLAINTEXT")
-            .set("advertised.listeners", format!("{advertised}ASTRAY://{}", closed_port.address()))
+            .set(
+                "advertised.listeners",
+                format!("{advertised}ASTRAY://{}", closed_port.address()),
+            )
             .set("num.network.threads", 1)
             .set("ssl.keystore.type", "PEM")
             .set("ssl.keystore.location", files.path("broker.pem"))
@@ -75,41 +80,73 @@ impl Secured {
             .set("ssl.truststore.location", files.path("root.crt"))
             .set("listener.name.mutual.ssl.client.auth", "required")
             .set("listener.name.selfsigned.ssl.enabled.protocols", "TLSv1.2")
-            .set("listener.name.onlyscram.sasl.enabled.mechanisms", "SCRAM-SHA-512")
-            .set("listener.name.renewing.connections.max.reauth.ms", SESSION.as_millis())
-            .set("authorizer.class.name", "org.apache.kafka.metadata.authorizer.StandardAuthorizer")
-            .set("super.users", "User:ANONYMOUS;User:alice;User:ou=a,b;User:CN=client;User:CN=versionone");
+            .set(
+                "listener.name.onlyscram.sasl.enabled.mechanisms",
+                "SCRAM-SHA-512",
+            )
+            .set(
+                "listener.name.renewing.connections.max.reauth.ms",
+                SESSION.as_millis(),
+            )
+            .set(
+                "authorizer.class.name",
+                "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+            )
+            .set(
+                "super.users",
+                "User:ANONYMOUS;User:alice;User:ou=a,b;User:CN=client;User:CN=versionone",
+            );
         for &(name, protocol) in LISTENERS {
             builder = builder.listener(name, protocol);
             let name = name.to_lowercase();
             if protocol.starts_with("SASL") {
                 builder = with_logins(builder, &name);
             } else if !["tls", "mutual"].contains(&&*name) {
-                builder = builder
-                    .set(&format!("listener.name.{name}.ssl.keystore.location"), files.path(&format!("{name}.pem")));
+                builder = builder.set(
+                    &format!("listener.name.{name}.ssl.keystore.location"),
+                    files.path(&format!("{name}.pem")),
+                );
             }
         }
         let bed = Bed::start(builder).await;
-        let java_dumps = support::output(support::java("tests/security/Setup.java").arg(bed.bootstrap_servers())).await;
-        let secured = Self { bed, files, java_dumps, closed_port };
+        let java_dumps = support::output(
+            support::java("tests/security/Setup.java").arg(bed.bootstrap_servers()),
+        )
+        .await;
+        let secured = Self {
+            bed,
+            files,
+            java_dumps,
+            closed_port,
+        };
         // The last users to be made reach the broker a moment later.
         let scram = secured.login("SASL", "SCRAM-SHA-512", "alice", "alice-hunter2");
-        support::wait_until("the SCRAM users", async || ottla::diagnosis::diagnose(&scram).await.unwrap().is_healthy())
-            .await;
+        support::wait_until("the SCRAM users", async || {
+            ottla::diagnosis::diagnose(&scram)
+                .await
+                .unwrap()
+                .is_healthy()
+        })
+        .await;
         secured
     }
 
     /// The right protocol for a listener and trust in the root authority, but no credentials.
     pub fn config(&self, listener: &str) -> Config {
-        let protocol =
-            LISTENERS.iter().find(|(name, _)| *name == listener).map_or("PLAINTEXT", |(_, protocol)| protocol);
+        let protocol = LISTENERS
+            .iter()
+            .find(|(name, _)| *name == listener)
+            .map_or("PLAINTEXT", |(_, protocol)| protocol);
         Config::new(self.bed.kafka().listener(listener))
             .set("security.protocol", protocol)
             .set("ssl.truststore.location", self.files.path("root.crt"))
     }
 
     pub fn login(&self, listener: &str, mechanism: &str, user: &str, password: &str) -> Config {
-        self.config(listener).set("sasl.mechanism", mechanism).set("sasl.username", user).set("sasl.password", password)
+        self.config(listener)
+            .set("sasl.mechanism", mechanism)
+            .set("sasl.username", user)
+            .set("sasl.password", password)
     }
 
     pub async fn round_trip(&self, config: &Config) -> Result {
@@ -121,22 +158,36 @@ impl Secured {
 pub fn with_logins(builder: Builder, listener: &str) -> Builder {
     let scram = "scram.ScramLoginModule required";
     let modules = [
-        ("plain", r#"plain.PlainLoginModule required user_alice="alice-hunter2" user_guest="guest-hunter2""#),
+        (
+            "plain",
+            r#"plain.PlainLoginModule required user_alice="alice-hunter2" user_guest="guest-hunter2""#,
+        ),
         ("scram-sha-256", scram),
         ("scram-sha-512", scram),
-        ("oauthbearer", r#"oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker""#),
+        (
+            "oauthbearer",
+            r#"oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker""#,
+        ),
     ];
-    let builder = builder.set("sasl.enabled.mechanisms", "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER");
-    modules.into_iter().fold(builder, |builder, (mechanism, module)| {
-        let key = format!("listener.name.{listener}.{mechanism}.sasl.jaas.config");
-        builder.set(&key, format!("org.apache.kafka.common.security.{module};"))
-    })
+    let builder = builder.set(
+        "sasl.enabled.mechanisms",
+        "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER",
+    );
+    modules
+        .into_iter()
+        .fold(builder, |builder, (mechanism, module)| {
+            let key = format!("listener.name.{listener}.{mechanism}.sasl.jaas.config");
+            builder.set(&key, format!("org.apache.kafka.common.security.{module};"))
+        })
 }
 
 /// Produces and consumes a small record, and one that spans many records of TLS.
 pub async fn round_trip(bed: &Bed, config: &Config) -> Result {
     let topic = bed.topic("secured", 1).await;
-    let values = [b"small".to_vec(), (0..300_000u32).map(|number| (number % 251) as u8).collect()];
+    let values = [
+        b"small".to_vec(),
+        (0..300_000u32).map(|number| (number % 251) as u8).collect(),
+    ];
     let producer = Producer::builder(config).connect().await?;
     for value in &values {
         producer.send(&topic, Record::new(value)).await?.await?;
@@ -147,13 +198,23 @@ pub async fn round_trip(bed: &Bed, config: &Config) -> Result {
 }
 
 pub async fn consume(config: &Config, topic: &str, count: usize) -> Result<Vec<Vec<u8>>> {
-    let mut consumer = Consumer::builder(&config.clone().set("auto.offset.reset", "earliest")).connect().await?;
+    let mut consumer = Consumer::builder(&config.clone().set("auto.offset.reset", "earliest"))
+        .connect()
+        .await?;
     consumer.assign([TopicPartition::new(topic, 0)])?;
     let (mut values, deadline) = (Vec::new(), Instant::now() + PATIENCE);
     while values.len() < count {
-        assert!(Instant::now() < deadline, "only {} of {count} records came", values.len());
+        assert!(
+            Instant::now() < deadline,
+            "only {} of {count} records came",
+            values.len()
+        );
         let records = consumer.poll(Duration::from_millis(200)).await?;
-        values.extend(records.into_iter().map(|record| record.value().unwrap().to_vec()));
+        values.extend(
+            records
+                .into_iter()
+                .map(|record| record.value().unwrap().to_vec()),
+        );
     }
     Ok(values)
 }
@@ -162,19 +223,45 @@ pub async fn consume(config: &Config, topic: &str, count: usize) -> Result<Vec<V
 pub async fn assert_fails(config: &Config, stage: Stage, problem: Problem, words: &[&str]) {
     let is_expected = |failure: &Failure| (failure.stage(), failure.problem()) == (stage, problem);
     let report = ottla::diagnosis::diagnose(config).await.unwrap();
-    assert!(report.failures().next().is_some_and(is_expected), "not {problem:?}: {report}");
+    assert!(
+        report.failures().next().is_some_and(is_expected),
+        "not {problem:?}: {report}"
+    );
 
     // What cannot heal fails long before its deadline. Otherwise the deadline grows until a slow machine meets it.
     let is_final = matches!(problem, Problem::WrongMechanism | Problem::WrongCredentials);
-    let mut timeout = if is_final { PATIENCE } else { Duration::from_millis(250) };
+    let mut timeout = if is_final {
+        PATIENCE
+    } else {
+        Duration::from_millis(250)
+    };
     let error = support::wait_for("a diagnosis", async || {
         timeout *= 2;
-        Admin::builder(config).timeout(timeout).connect().await.err().filter(|error| error.diagnosis().is_some())
+        Admin::builder(config)
+            .timeout(timeout)
+            .connect()
+            .await
+            .err()
+            .filter(|error| error.diagnosis().is_some())
     })
     .await;
-    assert_eq!(error.kind(), if is_final { ErrorKind::Authentication } else { ErrorKind::Timeout }, "{error}");
-    assert!(error.diagnosis().unwrap().failures().all(is_expected), "not {problem:?}: {error}");
+    assert_eq!(
+        error.kind(),
+        if is_final {
+            ErrorKind::Authentication
+        } else {
+            ErrorKind::Timeout
+        },
+        "{error}"
+    );
+    assert!(
+        error.diagnosis().unwrap().failures().all(is_expected),
+        "not {problem:?}: {error}"
+    );
     let message = error.to_string();
-    assert!(words.iter().all(|word| message.contains(word)) && !message.contains("hunter2"), "{message}");
+    assert!(
+        words.iter().all(|word| message.contains(word)) && !message.contains("hunter2"),
+        "{message}"
+    );
     println!("{message}");
 }

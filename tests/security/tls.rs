@@ -27,9 +27,11 @@ crate::on_secured_kafka!(
 
 /// `config` with each setting of `pairs`. A setting that is a location names one of the test's files.
 fn with(kafka: &Secured, config: Config, pairs: &[(&str, &str)]) -> Config {
-    pairs.iter().fold(config, |config, &(key, value)| match key.ends_with(".location") {
-        true => config.set(key, kafka.files.path(value)),
-        false => config.set(key, value),
+    pairs.iter().fold(config, |config, &(key, value)| {
+        match key.ends_with(".location") {
+            true => config.set(key, kafka.files.path(value)),
+            false => config.set(key, value),
+        }
     })
 }
 
@@ -47,7 +49,10 @@ async fn every_format_of_trust_store_is_told_by_its_content(kafka: &Secured) -> 
         ("openssl-trust.p12", STORE_PASSWORD),
         (directory.path().to_str().unwrap(), ""),
     ] {
-        let trust = [("ssl.truststore.location", file), ("ssl.truststore.password", password)];
+        let trust = [
+            ("ssl.truststore.location", file),
+            ("ssl.truststore.password", password),
+        ];
         kafka
             .round_trip(&with(kafka, kafka.config("TLS"), &trust))
             .await
@@ -57,22 +62,41 @@ async fn every_format_of_trust_store_is_told_by_its_content(kafka: &Secured) -> 
 }
 
 async fn every_format_of_key_store_sends_its_whole_chain(kafka: &Secured) -> Result {
-    let (store_password, key_password) =
-        (("ssl.keystore.password", STORE_PASSWORD), ("ssl.key.password", KEY_PASSWORD));
+    let (store_password, key_password) = (
+        ("ssl.keystore.password", STORE_PASSWORD),
+        ("ssl.key.password", KEY_PASSWORD),
+    );
     let chain = ("ssl.certificate.location", "client.chain");
     for identity in [
-        &[("ssl.keystore.location", "client.pem"), ("ssl.keystore.type", "PEM")][..],
+        &[
+            ("ssl.keystore.location", "client.pem"),
+            ("ssl.keystore.type", "PEM"),
+        ][..],
         &[("ssl.keystore.location", "client.p12"), store_password],
-        &[("ssl.keystore.location", "client.jks"), store_password, key_password],
-        &[("ssl.keystore.location", "really-p12.jks"), store_password, ("ssl.keystore.type", "JKS")],
+        &[
+            ("ssl.keystore.location", "client.jks"),
+            store_password,
+            key_password,
+        ],
+        &[
+            ("ssl.keystore.location", "really-p12.jks"),
+            store_password,
+            ("ssl.keystore.type", "JKS"),
+        ],
         &[("ssl.key.location", "pkcs1.key"), chain],
         &[("ssl.key.location", "aes.key"), chain, key_password],
         &[("ssl.key.location", "des3.key"), chain, key_password],
         &[("ssl.key.location", "pbe.key"), chain, key_password],
-        &[("ssl.key.location", "sec1.key"), ("ssl.certificate.location", "versionone.chain")],
+        &[
+            ("ssl.key.location", "sec1.key"),
+            ("ssl.certificate.location", "versionone.chain"),
+        ],
     ] {
         let config = with(kafka, kafka.config("MUTUAL"), identity);
-        kafka.round_trip(&config).await.map_err(|error| format!("{identity:?}: {error}"))?;
+        kafka
+            .round_trip(&config)
+            .await
+            .map_err(|error| format!("{identity:?}: {error}"))?;
     }
     Ok(())
 }
@@ -87,69 +111,168 @@ async fn pem_text_works_in_a_properties_file(kafka: &Secured) -> Result {
         inline("client.chain"),
         inline("aes.key"),
     );
-    kafka.round_trip(&Config::from_properties(&properties)?).await
+    kafka
+        .round_trip(&Config::from_properties(&properties)?)
+        .await
 }
 
 async fn versions_and_cipher_suites_can_be_narrowed(kafka: &Secured) -> Result {
-    let old = kafka.config("TLS").set("ssl.enabled.protocols", "TLSv1.2,TLSv1.1,TLSv1");
+    let old = kafka
+        .config("TLS")
+        .set("ssl.enabled.protocols", "TLSv1.2,TLSv1.1,TLSv1");
     kafka.round_trip(&old).await?;
-    kafka.round_trip(&kafka.config("TLS").set("ssl.cipher.suites", "TLS_AES_128_GCM_SHA256")).await?;
+    kafka
+        .round_trip(
+            &kafka
+                .config("TLS")
+                .set("ssl.cipher.suites", "TLS_AES_128_GCM_SHA256"),
+        )
+        .await?;
     // The broker's key is not RSA, and that listener has only TLS 1.2.
     let wrong_suite = old.set("ssl.cipher.suites", "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256");
-    for config in [wrong_suite, kafka.config("SELFSIGNED").set("ssl.enabled.protocols", "TLSv1.3")] {
-        assert_fails(&config, Stage::Tls, Problem::TlsMismatch, &["ssl.cipher.suites"]).await;
+    for config in [
+        wrong_suite,
+        kafka
+            .config("SELFSIGNED")
+            .set("ssl.enabled.protocols", "TLSv1.3"),
+    ] {
+        assert_fails(
+            &config,
+            Stage::Tls,
+            Problem::TlsMismatch,
+            &["ssl.cipher.suites"],
+        )
+        .await;
     }
     Ok(())
 }
 
 async fn a_brokers_own_certificate_can_be_the_trusted_one(kafka: &Secured) -> Result {
-    let trusting = |listener, file| with(kafka, kafka.config(listener), &[("ssl.truststore.location", file)]);
-    kafka.round_trip(&trusting("SELFSIGNED", "selfsigned.crt")).await?;
+    let trusting = |listener, file| {
+        with(
+            kafka,
+            kafka.config(listener),
+            &[("ssl.truststore.location", file)],
+        )
+    };
+    kafka
+        .round_trip(&trusting("SELFSIGNED", "selfsigned.crt"))
+        .await?;
     kafka.round_trip(&trusting("TLS", "broker.crt")).await?;
-    assert_fails(&trusting("EXPIRED", "expired.crt"), Stage::Tls, Problem::ExpiredCertificate, &[]).await;
-    assert_fails(&trusting("MISNAMED", "misnamed.crt"), Stage::Tls, Problem::MisnamedCertificate, &[]).await;
+    assert_fails(
+        &trusting("EXPIRED", "expired.crt"),
+        Stage::Tls,
+        Problem::ExpiredCertificate,
+        &[],
+    )
+    .await;
+    assert_fails(
+        &trusting("MISNAMED", "misnamed.crt"),
+        Stage::Tls,
+        Problem::MisnamedCertificate,
+        &[],
+    )
+    .await;
     Ok(())
 }
 
 async fn the_name_check_can_be_turned_off_and_the_others_stay(kafka: &Secured) -> Result {
-    let any_name = |listener| kafka.config(listener).set("ssl.endpoint.identification.algorithm", "");
+    let any_name = |listener| {
+        kafka
+            .config(listener)
+            .set("ssl.endpoint.identification.algorithm", "")
+    };
     kafka.round_trip(&any_name("MISNAMED")).await?;
     kafka.round_trip(&any_name("NAMELESS")).await?;
-    assert_fails(&any_name("SELFSIGNED"), Stage::Tls, Problem::UntrustedCertificate, &[]).await;
-    assert_fails(&any_name("EXPIRED"), Stage::Tls, Problem::ExpiredCertificate, &[]).await;
+    assert_fails(
+        &any_name("SELFSIGNED"),
+        Stage::Tls,
+        Problem::UntrustedCertificate,
+        &[],
+    )
+    .await;
+    assert_fails(
+        &any_name("EXPIRED"),
+        Stage::Tls,
+        Problem::ExpiredCertificate,
+        &[],
+    )
+    .await;
     Ok(())
 }
 
 async fn a_store_that_cannot_be_used_is_refused_at_once_with_the_cause(kafka: &Secured) -> Result {
-    let (trust, store, key) = ("ssl.truststore.location", "ssl.keystore.location", "ssl.key.location");
+    let (trust, store, key) = (
+        "ssl.truststore.location",
+        "ssl.keystore.location",
+        "ssl.key.location",
+    );
     let chain = ("ssl.certificate.location", "client.chain");
     for (settings, words) in [
-        (&[(trust, "missing.pem")][..], "cannot read ssl.truststore.location"),
+        (
+            &[(trust, "missing.pem")][..],
+            "cannot read ssl.truststore.location",
+        ),
         (&[(trust, "client.key")], "holds no certificate"),
         (&[(trust, "extension")], "not PEM, PKCS#12 or JKS"),
-        (&[(trust, "trust.p12")], "ssl.truststore.password is wrong or missing"),
-        (&[(trust, "trust.jks"), ("ssl.truststore.password", "hunter2")], "ssl.truststore.password is wrong"),
-        (&[(store, "client.p12"), ("ssl.keystore.password", "hunter2")], "ssl.keystore.password is wrong"),
-        (&[(store, "client.jks"), ("ssl.keystore.password", STORE_PASSWORD)], "ssl.key.password does not unlock"),
+        (
+            &[(trust, "trust.p12")],
+            "ssl.truststore.password is wrong or missing",
+        ),
+        (
+            &[(trust, "trust.jks"), ("ssl.truststore.password", "hunter2")],
+            "ssl.truststore.password is wrong",
+        ),
+        (
+            &[(store, "client.p12"), ("ssl.keystore.password", "hunter2")],
+            "ssl.keystore.password is wrong",
+        ),
+        (
+            &[
+                (store, "client.jks"),
+                ("ssl.keystore.password", STORE_PASSWORD),
+            ],
+            "ssl.key.password does not unlock",
+        ),
         (&[(store, "trust.jks")], "there is no private key"),
         (&[(key, "client.key")], "there is no certificate"),
-        (&[(key, "broker.key"), chain], "does not belong to the first certificate"),
+        (
+            &[(key, "broker.key"), chain],
+            "does not belong to the first certificate",
+        ),
         (&[(key, "aes.key"), chain], "ssl.key.password is not set"),
-        (&[(key, "aes.key"), chain, ("ssl.key.password", "hunter2")], "ssl.key.password does not unlock"),
+        (
+            &[(key, "aes.key"), chain, ("ssl.key.password", "hunter2")],
+            "ssl.key.password does not unlock",
+        ),
         (&[(key, "old-style.key"), chain], "openssl pkcs8 -topk8"),
-        (&[("ssl.enabled.protocols", "TLSv1.1")], "leave nothing to offer"),
-        (&[("ssl.cipher.suites", "TLS_RSA_WITH_AES_128_CBC_SHA")], "leave nothing to offer"),
+        (
+            &[("ssl.enabled.protocols", "TLSv1.1")],
+            "leave nothing to offer",
+        ),
+        (
+            &[("ssl.cipher.suites", "TLS_RSA_WITH_AES_128_CBC_SHA")],
+            "leave nothing to offer",
+        ),
     ] {
-        let error = Admin::builder(&with(kafka, kafka.config("MUTUAL"), settings)).build().unwrap_err();
+        let error = Admin::builder(&with(kafka, kafka.config("MUTUAL"), settings))
+            .build()
+            .unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Config, "{error}");
-        assert!(error.to_string().contains(words) && !error.to_string().contains("hunter2"), "{error}");
+        assert!(
+            error.to_string().contains(words) && !error.to_string().contains("hunter2"),
+            "{error}"
+        );
     }
     Ok(())
 }
 
 async fn changed_files_apply_to_new_connections(kafka: &Secured) -> Result {
     let directory = tempfile::tempdir()?;
-    let (trust, identity) = (directory.path().join("trust"), directory.path().join("identity"));
+    let (trust, identity) = (
+        directory.path().join("trust"),
+        directory.path().join("identity"),
+    );
     fs::copy(kafka.files.path("selfsigned.crt"), &trust)?;
     fs::copy(kafka.files.path("selfsigned.pem"), &identity)?;
     let config = kafka
@@ -159,12 +282,22 @@ async fn changed_files_apply_to_new_connections(kafka: &Secured) -> Result {
     let topic = kafka.bed.topic("rotation", 1).await;
     let producer = Producer::builder(&config.set("max.block.ms", 1000)).build()?;
     let problem = async || {
-        producer.partitions_for(&topic).await.err().map(|error| Some(error.diagnosis()?.failures().next()?.problem()))
+        producer
+            .partitions_for(&topic)
+            .await
+            .err()
+            .map(|error| Some(error.diagnosis()?.failures().next()?.problem()))
     };
 
-    support::wait_until("distrust", async || problem().await == Some(Some(Problem::UntrustedCertificate))).await;
+    support::wait_until("distrust", async || {
+        problem().await == Some(Some(Problem::UntrustedCertificate))
+    })
+    .await;
     fs::copy(kafka.files.path("root.crt"), &trust)?;
-    support::wait_until("rejection", async || problem().await == Some(Some(Problem::ClientCertificateRejected))).await;
+    support::wait_until("rejection", async || {
+        problem().await == Some(Some(Problem::ClientCertificateRejected))
+    })
+    .await;
     fs::copy(kafka.files.path("client.pem"), &identity)?;
     support::wait_until("success", async || problem().await.is_none()).await;
 

@@ -13,12 +13,27 @@ pub fn command() -> Command {
 
 /// The full hash of a commit that this clone has.
 pub fn commit_id(revision: &str) -> Result<String> {
-    let id = stdout(command().args(["rev-parse", "--quiet", "--verify", &format!("{revision}^{{commit}}")]))?;
+    let id = stdout(command().args([
+        "rev-parse",
+        "--quiet",
+        "--verify",
+        &format!("{revision}^{{commit}}"),
+    ]))?;
     Ok(id.trim().to_owned())
 }
 
 /// The paths of the checkout's files that are not ignored, committed or not.
 pub fn files() -> Result<Vec<String>> {
-    let paths = stdout(command().args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]))?;
-    Ok(paths.split('\0').filter(|path| root().join(path).is_file()).map(String::from).collect())
+    let paths = stdout(command().args([
+        "ls-files",
+        "-z",
+        "--cached",
+        "--others",
+        "--exclude-standard",
+    ]))?;
+    Ok(paths
+        .split('\0')
+        .filter(|path| root().join(path).is_file())
+        .map(String::from)
+        .collect())
 }

@@ -34,7 +34,11 @@ const FLAGS: [&str; 10] = [
 pub fn tool(class: &str) -> Result<Command> {
     let qualified = class.starts_with("kafka.") || class.starts_with("org.");
     let mut command = jvm(KAFKA_VERSION, None)?;
-    command.arg(if qualified { class.to_owned() } else { format!("org.apache.kafka.tools.{class}") });
+    command.arg(if qualified {
+        class.to_owned()
+    } else {
+        format!("org.apache.kafka.tools.{class}")
+    });
     Ok(command)
 }
 
@@ -42,12 +46,24 @@ pub fn tool(class: &str) -> Result<Command> {
 pub fn program(source: &Path) -> Result<Command> {
     let source = root().join(source);
     let text = fs::read(&source).with_context(|| format!("cannot read {}", source.display()))?;
-    let classes = root().join("target/java").join(fingerprint((KAFKA_VERSION, text)));
+    let classes = root()
+        .join("target/java")
+        .join(fingerprint((KAFKA_VERSION, text)));
     let mut command = jvm(KAFKA_VERSION, Some(&classes))?;
     jars::once(&classes, || {
         let mut javac = Command::new("javac");
-        javac.args(["-J-XX:TieredStopAtLevel=1", "-proc:none", "-encoding", "UTF-8", "-cp"]);
-        run(javac.arg(all_jars(KAFKA_VERSION)?).arg("-d").arg(&classes).arg(&source))
+        javac.args([
+            "-J-XX:TieredStopAtLevel=1",
+            "-proc:none",
+            "-encoding",
+            "UTF-8",
+            "-cp",
+        ]);
+        run(javac
+            .arg(all_jars(KAFKA_VERSION)?)
+            .arg("-d")
+            .arg(&classes)
+            .arg(&source))
     })?;
     command.arg(source.file_stem().context("the source has no file name")?);
     Ok(command)
@@ -60,8 +76,13 @@ pub(crate) fn jvm(version: &str, classes: Option<&Path>) -> Result<Command> {
     CHECKED.call_once(|| installed = install(Need::Jdk));
     installed?;
     // Old releases bring a log4j binding that would swallow the log, and the first binding on the path wins.
-    let logger = jars::directory(version)?.join(format!("slf4j-simple-{}.jar", jars::SLF4J_VERSION));
-    let class_path = env::join_paths([logger.as_path(), &all_jars(version)?].into_iter().chain(classes))?;
+    let logger =
+        jars::directory(version)?.join(format!("slf4j-simple-{}.jar", jars::SLF4J_VERSION));
+    let class_path = env::join_paths(
+        [logger.as_path(), &all_jars(version)?]
+            .into_iter()
+            .chain(classes),
+    )?;
     let mut command = Command::new("java");
     command.args(FLAGS).arg("-cp").arg(class_path);
     Ok(command)
@@ -73,7 +94,10 @@ fn all_jars(version: &str) -> Result<PathBuf> {
 
 /// A directory name for a cache entry that depends on `key`.
 pub(crate) fn fingerprint(key: impl Hash) -> String {
-    format!("{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(key))
+    format!(
+        "{:016x}",
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(key)
+    )
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -84,44 +108,84 @@ pub enum Need {
 
 /// Package managers, the command that installs a JDK and Maven with each, and whether it needs root.
 const INSTALLERS: [(&str, &str, bool); 5] = [
-    ("apt-get", "apt-get update && apt-get install -y default-jdk-headless maven", true),
+    (
+        "apt-get",
+        "apt-get update && apt-get install -y default-jdk-headless maven",
+        true,
+    ),
     ("dnf", "dnf install -y java-21-openjdk-devel maven", true),
     ("apk", "apk add openjdk21-jdk maven", true),
-    ("pacman", "pacman -S --needed --noconfirm jdk-openjdk maven", true),
-    ("brew", "brew install maven && brew install --cask temurin", false),
+    (
+        "pacman",
+        "pacman -S --needed --noconfirm jdk-openjdk maven",
+        true,
+    ),
+    (
+        "brew",
+        "brew install maven && brew install --cask temurin",
+        false,
+    ),
 ];
 
 /// Installs what is missing if that needs no password, and otherwise names the command to run.
 pub fn install(need: Need) -> Result<()> {
-    let present =
-        || java_version().is_some_and(|version| version >= OLDEST_JAVA) && (need == Need::Jdk || on_path("mvn"));
+    let present = || {
+        java_version().is_some_and(|version| version >= OLDEST_JAVA)
+            && (need == Need::Jdk || on_path("mvn"))
+    };
     if present() {
         return Ok(());
     }
     let wanted = format!("Apache Kafka needs a JDK ({OLDEST_JAVA} or later) and Maven on the PATH");
-    let Some((_, script, needs_root)) = INSTALLERS.into_iter().find(|(manager, ..)| on_path(manager)) else {
+    let Some((_, script, needs_root)) = INSTALLERS
+        .into_iter()
+        .find(|(manager, ..)| on_path(manager))
+    else {
         bail!("{wanted}. Install them and try again");
     };
-    let is_root = Command::new("id").arg("-u").output().is_ok_and(|id| id.stdout == b"0\n");
+    let is_root = Command::new("id")
+        .arg("-u")
+        .output()
+        .is_ok_and(|id| id.stdout == b"0\n");
     let sudo = needs_root && !is_root;
     let mut shell = Command::new(if sudo { "sudo" } else { "sh" });
     if sudo {
         shell.args(["--non-interactive", "sh"]);
     }
     eprintln!("Installing a JDK and Maven: {script}");
-    if run(shell.args(["-c", script]).stdin(Stdio::null()).stdout(io::stderr())).is_err() {
-        bail!("{wanted}. Run this and try again:\n  {}sh -c '{script}'", if sudo { "sudo " } else { "" });
+    if run(shell
+        .args(["-c", script])
+        .stdin(Stdio::null())
+        .stdout(io::stderr()))
+    .is_err()
+    {
+        bail!(
+            "{wanted}. Run this and try again:\n  {}sh -c '{script}'",
+            if sudo { "sudo " } else { "" }
+        );
     }
-    anyhow::ensure!(present(), "{wanted}, and the JDK that comes first there is older");
+    anyhow::ensure!(
+        present(),
+        "{wanted}, and the JDK that comes first there is older"
+    );
     Ok(())
 }
 
 fn java_version() -> Option<u32> {
-    let output = Command::new("java").arg("--version").output().ok().filter(|_| on_path("javac"))?;
+    let output = Command::new("java")
+        .arg("--version")
+        .output()
+        .ok()
+        .filter(|_| on_path("javac"))?;
     // The first line reads like "openjdk 17.0.15 2025-04-15".
-    String::from_utf8_lossy(&output.stdout).split([' ', '.', '-']).nth(1)?.parse().ok()
+    String::from_utf8_lossy(&output.stdout)
+        .split([' ', '.', '-'])
+        .nth(1)?
+        .parse()
+        .ok()
 }
 
 fn on_path(program: &str) -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|directory| directory.join(program).is_file())
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .any(|directory| directory.join(program).is_file())
 }

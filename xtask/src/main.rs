@@ -101,7 +101,10 @@ fn main() -> Result<()> {
     match Command::parse() {
         Command::Test(options) => suite::run(&options),
         Command::Simulate { seeds } => {
-            run(optimised_test(&["--lib", "simulation", "--", "--nocapture"]).env(variables::SEEDS, seeds))
+            run(
+                optimised_test(&["--lib", "simulation", "--", "--nocapture"])
+                    .env(variables::SEEDS, seeds),
+            )
         }
         Command::Planted { check, names } => planted::run(&names, check),
         Command::Chaos { minutes } => {
@@ -111,17 +114,29 @@ fn main() -> Result<()> {
         Command::Fuzz { seconds, targets } => fuzz(seconds, targets),
         Command::Bench { options } => {
             // The broker keeps its log there, and a disk would set the pace.
-            let memory = Some("/dev/shm").filter(|path| Path::new(path).is_dir()).map(|path| ("TMPDIR", path));
-            run(cargo().args(["bench", "--bench", "compare", "--"]).args(options).envs(memory))
+            let memory = Some("/dev/shm")
+                .filter(|path| Path::new(path).is_dir())
+                .map(|path| ("TMPDIR", path));
+            run(cargo()
+                .args(["bench", "--bench", "compare", "--"])
+                .args(options)
+                .envs(memory))
         }
         Command::Api { check } => api::run(check),
         Command::Semver => api::check_semver(),
         Command::RecordRelease { version, commit } => api::record_release(&version, &commit),
         Command::Kafka(KafkaCommand::Up { owner: false, .. }) => background::up(),
-        Command::Kafka(KafkaCommand::Up { brokers, kafka, settings, owner: true }) => {
+        Command::Kafka(KafkaCommand::Up {
+            brokers,
+            kafka,
+            settings,
+            owner: true,
+        }) => {
             let mut builder = Kafka::builder().version(&kafka).brokers(brokers).steady();
             for setting in &settings {
-                let (key, value) = setting.split_once('=').with_context(|| format!("{setting:?} is not KEY=VALUE"))?;
+                let (key, value) = setting
+                    .split_once('=')
+                    .with_context(|| format!("{setting:?} is not KEY=VALUE"))?;
                 builder = builder.set(key, value);
             }
             background::own(builder)
@@ -133,19 +148,39 @@ fn main() -> Result<()> {
 
 fn optimised_test(arguments: &[&str]) -> process::Command {
     let mut test = cargo();
-    test.args(["test", "--profile", "simulation", "--package", "ottla"]).args(arguments);
+    test.args(["test", "--profile", "simulation", "--package", "ottla"])
+        .args(arguments);
     test
 }
 
 fn fuzz(seconds: u64, mut targets: Vec<String>) -> Result<()> {
-    if !cargo().args(["fuzz", "--version"]).output()?.status.success() {
+    if !cargo()
+        .args(["fuzz", "--version"])
+        .output()?
+        .status
+        .success()
+    {
         run(cargo().args(["install", "--locked", "--debug", "cargo-fuzz"]))?;
     }
     if targets.is_empty() {
-        targets = String::from_utf8(cargo().args(["fuzz", "list"]).output()?.stdout)?.lines().map(Into::into).collect();
+        targets = String::from_utf8(cargo().args(["fuzz", "list"]).output()?.stdout)?
+            .lines()
+            .map(Into::into)
+            .collect();
     }
     // The crate has no unsafe code for a sanitizer to watch, and without one the stable compiler will do.
-    let (command, time) = (["fuzz", "run", "--sanitizer", "none"], format!("-max_total_time={seconds}"));
-    let limits = ["--", &time, "-timeout=10", "-rss_limit_mb=1024", "-dict=fuzz/tokens.dict"];
-    targets.iter().try_for_each(|target| run(cargo().args(command).arg(target).args(limits)))
+    let (command, time) = (
+        ["fuzz", "run", "--sanitizer", "none"],
+        format!("-max_total_time={seconds}"),
+    );
+    let limits = [
+        "--",
+        &time,
+        "-timeout=10",
+        "-rss_limit_mb=1024",
+        "-dict=fuzz/tokens.dict",
+    ];
+    targets
+        .iter()
+        .try_for_each(|target| run(cargo().args(command).arg(target).args(limits)))
 }

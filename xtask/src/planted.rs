@@ -27,15 +27,26 @@ struct Bug {
 }
 
 pub fn run(names: &[String], check: bool) -> Result<()> {
-    let bugs = if names.is_empty() { all_names()? } else { names.to_vec() };
-    let bugs = bugs.iter().map(|name| Bug::read(name)).collect::<Result<Vec<_>>>()?;
+    let bugs = if names.is_empty() {
+        all_names()?
+    } else {
+        names.to_vec()
+    };
+    let bugs = bugs
+        .iter()
+        .map(|name| Bug::read(name))
+        .collect::<Result<Vec<_>>>()?;
     let mut stale = Vec::new();
     for bug in &bugs {
         if process::run(apply(root(), &bug.patch).arg("--check")).is_err() {
             stale.push(&*bug.name);
         }
     }
-    ensure!(stale.is_empty(), "these patches in {PATCHES} do not apply: {}", stale.join(", "));
+    ensure!(
+        stale.is_empty(),
+        "these patches in {PATCHES} do not apply: {}",
+        stale.join(", ")
+    );
     if check {
         println!("The {} patches in {PATCHES} apply", bugs.len());
         return Ok(());
@@ -53,9 +64,17 @@ pub fn run(names: &[String], check: bool) -> Result<()> {
                 "not caught".to_owned()
             }
         };
-        println!("| {} | {seed} | {} |", bug.description.replace('|', "\\|"), bug.invariant.replace('|', "\\|"));
+        println!(
+            "| {} | {seed} | {} |",
+            bug.description.replace('|', "\\|"),
+            bug.invariant.replace('|', "\\|")
+        );
     }
-    ensure!(missed.is_empty(), "these bugs were not caught:{}", missed.concat());
+    ensure!(
+        missed.is_empty(),
+        "these bugs were not caught:{}",
+        missed.concat()
+    );
     Ok(())
 }
 
@@ -64,7 +83,13 @@ fn all_names() -> Result<Vec<String>> {
     let directory = root().join(PATCHES);
     if directory.exists() {
         for entry in fs::read_dir(directory)? {
-            names.extend(entry?.file_name().to_string_lossy().strip_suffix(".patch").map(String::from));
+            names.extend(
+                entry?
+                    .file_name()
+                    .to_string_lossy()
+                    .strip_suffix(".patch")
+                    .map(String::from),
+            );
         }
     }
     Ok(Vec::from_iter(names))
@@ -73,22 +98,40 @@ fn all_names() -> Result<Vec<String>> {
 impl Bug {
     fn read(name: &str) -> Result<Self> {
         let patch = root().join(PATCHES).join(format!("{name}.patch"));
-        let text = fs::read_to_string(&patch).with_context(|| format!("cannot read {PATCHES}/{name}.patch"))?;
-        let head = text.lines().take_while(|line| !line.starts_with("diff --git ") && !line.starts_with("--- "));
-        let (expected, prose): (Vec<_>, Vec<_>) = head.map(str::trim).partition(|line| line.starts_with("Expect:"));
+        let text = fs::read_to_string(&patch)
+            .with_context(|| format!("cannot read {PATCHES}/{name}.patch"))?;
+        let head = text
+            .lines()
+            .take_while(|line| !line.starts_with("diff --git ") && !line.starts_with("--- "));
+        let (expected, prose): (Vec<_>, Vec<_>) = head
+            .map(str::trim)
+            .partition(|line| line.starts_with("Expect:"));
         let description = prose.into_iter().find(|line| !line.is_empty());
-        let invariant = expected.first().map(|line| line["Expect:".len()..].trim()).filter(|text| !text.is_empty());
+        let invariant = expected
+            .first()
+            .map(|line| line["Expect:".len()..].trim())
+            .filter(|text| !text.is_empty());
         let (Some(description), Some(invariant)) = (description, invariant) else {
-            bail!("{PATCHES}/{name}.patch must start with a line that describes the bug, and a line `Expect: TEXT`");
+            bail!(
+                "{PATCHES}/{name}.patch must start with a line that describes the bug, and a line `Expect: TEXT`"
+            );
         };
-        Ok(Self { name: name.into(), description: description.into(), invariant: invariant.into(), patch })
+        Ok(Self {
+            name: name.into(),
+            description: description.into(),
+            invariant: invariant.into(),
+            patch,
+        })
     }
 }
 
 fn apply(tree: &Path, patch: &Path) -> Command {
     let mut git = git::command();
     // Below the root of a repository git would skip every path of the patch, and report success.
-    git.current_dir(tree).env("GIT_CEILING_DIRECTORIES", tree.join("..")).arg("apply").arg(patch);
+    git.current_dir(tree)
+        .env("GIT_CEILING_DIRECTORIES", tree.join(".."))
+        .arg("apply")
+        .arg(patch);
     git
 }
 
@@ -105,29 +148,56 @@ impl ScratchTree {
         let tree = home.join("tree");
         fs::create_dir_all(&tree)?;
         let lock = File::create(home.join("lock"))?;
-        ensure!(lock.try_lock().is_ok(), "another `cargo xtask planted` is running");
-        Ok(Self { home, tree, _lock: lock })
+        ensure!(
+            lock.try_lock().is_ok(),
+            "another `cargo xtask planted` is running"
+        );
+        Ok(Self {
+            home,
+            tree,
+            _lock: lock,
+        })
     }
 
     /// The first seed that reports the bug's invariant.
     fn hunt(&self, bug: &Bug) -> Result<u64> {
         self.refresh()?;
         process::run(&mut apply(&self.tree, &bug.patch))?;
-        process::run(self.cargo_test().args(["--quiet", "--no-run"])).context("it does not compile")?;
+        process::run(self.cargo_test().args(["--quiet", "--no-run"]))
+            .context("it does not compile")?;
 
         let mut simulation = self.cargo_test();
-        simulation.arg("every_seed_keeps_the_invariants").stdin(Stdio::null());
-        let output = simulation.env(variables::SEEDS, SEEDS).env(variables::UNTIL, &bug.invariant).output()?;
+        simulation
+            .arg("every_seed_keeps_the_invariants")
+            .stdin(Stdio::null());
+        let output = simulation
+            .env(variables::SEEDS, SEEDS)
+            .env(variables::UNTIL, &bug.invariant)
+            .output()?;
         let log = self.home.join(format!("{}.log", bug.name));
         fs::write(&log, [&*output.stdout, &*output.stderr].concat())?;
         ensure!(!output.status.success(), "the seeds {SEEDS} pass");
-        first_seed_reporting(&String::from_utf8_lossy(&output.stdout), &bug.invariant)
-            .with_context(|| format!("the simulation fails for another reason; see {}", log.display()))
+        first_seed_reporting(&String::from_utf8_lossy(&output.stdout), &bug.invariant).with_context(
+            || {
+                format!(
+                    "the simulation fails for another reason; see {}",
+                    log.display()
+                )
+            },
+        )
     }
 
     fn cargo_test(&self) -> Command {
         let mut cargo = cargo();
-        cargo.args(["test", "--locked", "--profile", "simulation", "--package", "ottla", "--lib"]);
+        cargo.args([
+            "test",
+            "--locked",
+            "--profile",
+            "simulation",
+            "--package",
+            "ottla",
+            "--lib",
+        ]);
         cargo.arg("--target-dir").arg(self.home.join("build"));
         cargo.current_dir(&self.tree).env("CARGO_INCREMENTAL", "1");
         cargo
@@ -165,7 +235,9 @@ fn first_seed_reporting(output: &str, invariant: &str) -> Option<u64> {
     let mut seed = None;
     for line in output.lines() {
         if !line.starts_with(char::is_whitespace) {
-            seed = line.strip_prefix("seed ").and_then(|rest| rest.split_once(':')?.0.parse().ok());
+            seed = line
+                .strip_prefix("seed ")
+                .and_then(|rest| rest.split_once(':')?.0.parse().ok());
         } else if seed.is_some() && line.contains(invariant) {
             return seed;
         }

@@ -13,7 +13,9 @@ use anyhow::{Context, Result, ensure};
 /// Runs `command` to its end, and fails if it does.
 pub fn run(command: &mut Command) -> Result<()> {
     let program = command.get_program().display().to_string();
-    let status = command.status().with_context(|| format!("cannot run {program}"))?;
+    let status = command
+        .status()
+        .with_context(|| format!("cannot run {program}"))?;
     ensure!(status.success(), "{program} ended with {status}");
     Ok(())
 }
@@ -21,8 +23,15 @@ pub fn run(command: &mut Command) -> Result<()> {
 /// Like [`run`], and gives what the command printed. Its errors still go where ours do.
 pub fn stdout(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
-    let output = command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot run {program}"))?;
-    ensure!(output.status.success(), "{program} ended with {}", output.status);
+    let output = command
+        .stderr(Stdio::inherit())
+        .output()
+        .with_context(|| format!("cannot run {program}"))?;
+    ensure!(
+        output.status.success(),
+        "{program} ended with {}",
+        output.status
+    );
     Ok(String::from_utf8(output.stdout)?)
 }
 
@@ -31,7 +40,8 @@ pub fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(crate::root());
     // Build scripts that watch these would run again after every plain `cargo`, and rebuild all that is above them.
-    let is_about_caller = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    let is_about_caller =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_about_caller)) {
         cargo.env_remove(name);
     }
@@ -57,15 +67,27 @@ pub struct Guarded {
 
 impl Guarded {
     pub fn spawn(command: &mut Command) -> Result<Self> {
-        let child = command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))?;
-        let mut guarded = Self { child, watchdog: None };
-        guarded.watchdog = Some(Watchdog::spawn(r#"kill -s KILL "$0""#, guarded.child.id().to_string())?);
+        let child = command
+            .spawn()
+            .with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        let mut guarded = Self {
+            child,
+            watchdog: None,
+        };
+        guarded.watchdog = Some(Watchdog::spawn(
+            r#"kill -s KILL "$0""#,
+            guarded.child.id().to_string(),
+        )?);
         Ok(guarded)
     }
 
     /// Those of the child's streams that were piped.
     pub fn take_pipes(&mut self) -> (Option<ChildStdin>, Option<ChildStdout>, Option<ChildStderr>) {
-        (self.child.stdin.take(), self.child.stdout.take(), self.child.stderr.take())
+        (
+            self.child.stdin.take(),
+            self.child.stdout.take(),
+            self.child.stderr.take(),
+        )
     }
 
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
@@ -111,7 +133,10 @@ impl Scratch {
     pub(crate) fn new() -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("ottla-kafka-").tempdir()?;
         // The pause lets the processes that write here die first.
-        Ok(Self { _watchdog: Watchdog::spawn(r#"sleep 1; rm -rf "$0""#, directory.path())?, directory })
+        Ok(Self {
+            _watchdog: Watchdog::spawn(r#"sleep 1; rm -rf "$0""#, directory.path())?,
+            directory,
+        })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -125,9 +150,16 @@ struct Watchdog(Child);
 impl Watchdog {
     fn spawn(script: &str, argument: impl AsRef<OsStr>) -> Result<Self> {
         let mut shell = Command::new("sh");
-        shell.arg("-c").arg(format!("read -r line; {script}")).arg(argument);
+        shell
+            .arg("-c")
+            .arg(format!("read -r line; {script}"))
+            .arg(argument);
         // In a group of its own it survives the Ctrl-C that ends us.
-        shell.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        shell
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
         Ok(Self(shell.spawn().context("cannot run sh")?))
     }
 }

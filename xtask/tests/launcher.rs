@@ -25,11 +25,18 @@ fn a_child_dies_with_a_parent_that_is_killed() -> Result<()> {
         thread::sleep(Duration::from_secs(300));
     }
     let mut command = Command::new(env::current_exe()?);
-    command.args(["a_child_dies_with_a_parent_that_is_killed", "--nocapture"]).env(AS_PARENT, "1");
+    command
+        .args(["a_child_dies_with_a_parent_that_is_killed", "--nocapture"])
+        .env(AS_PARENT, "1");
     let mut parent = Guarded::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
     let (_stdin, stdout, _) = parent.take_pipes();
     let mut stdout = BufReader::new(stdout.unwrap());
-    assert!(stdout.by_ref().lines().any(|line| line.unwrap() == "spawned"));
+    assert!(
+        stdout
+            .by_ref()
+            .lines()
+            .any(|line| line.unwrap() == "spawned")
+    );
 
     parent.signal(Signal::Kill)?;
     // The child shares this pipe, so its end shows that the child is gone.
@@ -43,7 +50,10 @@ fn a_child_dies_with_a_parent_that_is_killed() -> Result<()> {
 #[ignore = "needs Apache Kafka: cargo xtask test --full"]
 fn full_a_broker_of_each_release_can_be_stopped_in_every_way_and_comes_back() -> Result<()> {
     for version in ["4.4.0", "3.9.1", "2.6.0", "2.1.1"] {
-        let kafka = Kafka::builder().version(version).listener("SECOND", "PLAINTEXT").start()?;
+        let kafka = Kafka::builder()
+            .version(version)
+            .listener("SECOND", "PLAINTEXT")
+            .start()?;
         let address = kafka.listener("SECOND");
         kafka.freeze(1);
         kafka.thaw(1);

@@ -57,12 +57,18 @@ impl GroupLag {
 
     /// The sum of the lags that are known.
     pub fn total(&self) -> i64 {
-        self.partitions.iter().filter_map(PartitionLag::lag).fold(0, i64::saturating_add)
+        self.partitions
+            .iter()
+            .filter_map(PartitionLag::lag)
+            .fold(0, i64::saturating_add)
     }
 
     /// The age of the oldest unread record of any partition, where that is known.
     pub fn longest(&self) -> Option<Duration> {
-        self.partitions.iter().filter_map(PartitionLag::lag_time).max()
+        self.partitions
+            .iter()
+            .filter_map(PartitionLag::lag_time)
+            .max()
     }
 }
 
@@ -124,11 +130,14 @@ impl PartitionLag {
 
     /// Keeps the first error.
     fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        outcome.map_err(|error| _ = self.error.get_or_insert(error)).ok()
+        outcome
+            .map_err(|error| _ = self.error.get_or_insert(error))
+            .ok()
     }
 
     fn behind(&self) -> Option<(i64, i64)> {
-        Some((self.committed.as_ref()?.offset, self.end?)).filter(|(committed, end)| committed < end)
+        Some((self.committed.as_ref()?.offset, self.end?))
+            .filter(|(committed, end)| committed < end)
     }
 }
 
@@ -162,7 +171,11 @@ impl Admin {
     pub async fn lag(&self, group: &str) -> Result<GroupLag> {
         let call = Call::new(self);
         // Commits are read before ends, so that none is ahead of its end.
-        let (described, committed) = join(call.describe_groups([group.into()].into()), call.group_offsets(group)).await;
+        let (described, committed) = join(
+            call.describe_groups([group.into()].into()),
+            call.group_offsets(group),
+        )
+        .await;
         let committed = committed?;
         let description = match described.only() {
             Err(error) if is_not_found(&error) && !committed.0.is_empty() => None,
@@ -176,53 +189,94 @@ impl Admin {
         }
         for member in description.iter().flat_map(|group| group.members()) {
             let owner = Arc::new(member.clone());
-            member.assignment().iter().for_each(|partition| row(&mut rows, partition).owner = Some(owner.clone()));
+            member
+                .assignment()
+                .iter()
+                .for_each(|partition| row(&mut rows, partition).owner = Some(owner.clone()));
         }
 
         // Each broker's partitions go their own way, so that a silent broker uses up nobody else's time.
         let metadata = Arc::new(call.metadata(Some(&topics_of(rows.keys()))).await?);
         let mut by_leader = BTreeMap::<_, Rows>::new();
         for (partition, row) in rows {
-            by_leader.entry(metadata.leader(&partition).ok()).or_default().insert(partition, row);
+            by_leader
+                .entry(metadata.leader(&partition).ok())
+                .or_default()
+                .insert(partition, row);
         }
-        let branches: Vec<_> = by_leader.into_values().map(|rows| call.branch(&metadata).measure(rows)).collect();
+        let branches: Vec<_> = by_leader
+            .into_values()
+            .map(|rows| call.branch(&metadata).measure(rows))
+            .collect();
         let rows: Rows = join_all(branches).await.into_iter().flatten().collect();
         let state = description.map(|group| group.state().to_owned());
-        Ok(GroupLag { state, partitions: rows.into_values().collect() })
+        Ok(GroupLag {
+            state,
+            partitions: rows.into_values().collect(),
+        })
     }
 }
 
 fn row<'a>(rows: &'a mut Rows, partition: &TopicPartition) -> &'a mut PartitionLag {
-    rows.entry(partition.clone()).or_insert_with(|| PartitionLag {
-        partition: partition.clone(),
-        committed: None,
-        owner: None,
-        end: None,
-        stable_end: None,
-        invisible: 0,
-        lag_time: None,
-        error: None,
-    })
+    rows.entry(partition.clone())
+        .or_insert_with(|| PartitionLag {
+            partition: partition.clone(),
+            committed: None,
+            owner: None,
+            end: None,
+            stable_end: None,
+            invisible: 0,
+            lag_time: None,
+            error: None,
+        })
 }
 
 impl Call<'_> {
     async fn measure(self, mut measured: Rows) -> Rows {
         let rows = &mut measured;
         // The stable end is read second: then it is below the end only if a transaction is really open.
-        self.fill(rows, LATEST, ReadUncommitted, |_| true, |row, end| row.end = Some(end)).await;
-        self.fill(rows, LATEST, ReadCommitted, |row| row.end.is_some(), |row, end| row.stable_end = Some(end)).await;
+        self.fill(
+            rows,
+            LATEST,
+            ReadUncommitted,
+            |_| true,
+            |row, end| row.end = Some(end),
+        )
+        .await;
+        self.fill(
+            rows,
+            LATEST,
+            ReadCommitted,
+            |row| row.end.is_some(),
+            |row, end| row.stable_end = Some(end),
+        )
+        .await;
 
         let mut scans = BTreeMap::new();
         let begin = |row: &mut PartitionLag, log_start: i64| {
-            let Some((committed, end)) = row.behind() else { return };
+            let Some((committed, end)) = row.behind() else {
+                return;
+            };
             let stable_end = row.open_transaction().unwrap_or(end);
-            scans.insert(row.partition.clone(), Scan::new(committed.max(log_start), stable_end));
+            scans.insert(
+                row.partition.clone(),
+                Scan::new(committed.max(log_start), stable_end),
+            );
         };
-        self.fill(rows, EARLIEST, ReadUncommitted, |row| row.behind().is_some(), begin).await;
+        self.fill(
+            rows,
+            EARLIEST,
+            ReadUncommitted,
+            |row| row.behind().is_some(),
+            begin,
+        )
+        .await;
 
         // Only a `read_committed` fetch tells what was aborted, and only the other kind enters an open transaction.
         self.scan(rows, &mut scans, ReadCommitted).await;
-        scans.iter_mut().for_each(|(partition, scan)| scan.end = rows[partition].end.unwrap_or(scan.end));
+        scans
+            .iter_mut()
+            .for_each(|(partition, scan)| scan.end = rows[partition].end.unwrap_or(scan.end));
         self.scan(rows, &mut scans, ReadUncommitted).await;
 
         let now = self.network.runtime().wall_clock_ms();
@@ -230,17 +284,28 @@ impl Call<'_> {
         for (partition, scan) in scans {
             let row = row(rows, &partition);
             row.invisible = scan.invisible;
-            row.lag_time =
-                scan.found.and_then(known_time).map(|time| Duration::from_millis((now - time).max(0) as u64));
+            row.lag_time = scan
+                .found
+                .and_then(known_time)
+                .map(|time| Duration::from_millis((now - time).max(0) as u64));
             if scan.position < scan.end {
                 last_offsets.insert(partition, Scan::new(scan.end - 1, scan.end));
             }
         }
-        for (partition, data) in self.fetch(&last_offsets, ReadUncommitted, MARKER_BYTES).await {
+        for (partition, data) in self
+            .fetch(&last_offsets, ReadUncommitted, MARKER_BYTES)
+            .await
+        {
             let row = row(rows, &partition);
-            row.invisible += i64::from(row.note(data).and_then(|data| data.records).is_some_and(scan::is_marker));
+            row.invisible += i64::from(
+                row.note(data)
+                    .and_then(|data| data.records)
+                    .is_some_and(scan::is_marker),
+            );
         }
-        rows.values_mut().filter(|row| row.lag() == Some(0)).for_each(|row| row.lag_time = Some(Duration::ZERO));
+        rows.values_mut()
+            .filter(|row| row.lag() == Some(0))
+            .for_each(|row| row.lag_time = Some(Duration::ZERO));
         measured
     }
 
@@ -252,16 +317,28 @@ impl Call<'_> {
         wanted: impl Fn(&PartitionLag) -> bool,
         mut store: impl FnMut(&mut PartitionLag, i64),
     ) {
-        let times = rows.values().filter(|row| wanted(row)).map(|row| (row.partition.clone(), time)).collect();
+        let times = rows
+            .values()
+            .filter(|row| wanted(row))
+            .map(|row| (row.partition.clone(), time))
+            .collect();
         for (partition, offset) in self.offsets(times, isolation).await.try_map(boundary) {
             let row = row(rows, &partition);
-            row.note(offset).into_iter().for_each(|offset| store(row, offset));
+            row.note(offset)
+                .into_iter()
+                .for_each(|offset| store(row, offset));
         }
     }
 
     /// Fetches until every scan is done. One that fails leaves its error in its row, and is dropped.
-    async fn scan(&self, rows: &mut Rows, scans: &mut BTreeMap<TopicPartition, Scan>, isolation: IsolationLevel) {
-        let mut share = (FETCH_BYTES / scans.len().max(1) as i32).clamp(FIRST_SHARE_BYTES.0, FIRST_SHARE_BYTES.1);
+    async fn scan(
+        &self,
+        rows: &mut Rows,
+        scans: &mut BTreeMap<TopicPartition, Scan>,
+        isolation: IsolationLevel,
+    ) {
+        let mut share = (FETCH_BYTES / scans.len().max(1) as i32)
+            .clamp(FIRST_SHARE_BYTES.0, FIRST_SHARE_BYTES.1);
         loop {
             let open: BTreeMap<_, _> = scans
                 .iter()
@@ -288,8 +365,13 @@ impl Call<'_> {
             // A broker always sends the first batch that it has. If none came, compaction has left these ranges empty.
             if !moved {
                 if bytes > 0 {
-                    let error = Error::new(ErrorKind::Corrupt, "a fetch gave no whole batch at the committed offset");
-                    open.keys().for_each(|partition| _ = row(rows, partition).note::<()>(Err(error.clone())));
+                    let error = Error::new(
+                        ErrorKind::Corrupt,
+                        "a fetch gave no whole batch at the committed offset",
+                    );
+                    open.keys().for_each(|partition| {
+                        _ = row(rows, partition).note::<()>(Err(error.clone()))
+                    });
                 }
                 return scans.retain(|partition, _| !open.contains_key(partition));
             }
@@ -308,29 +390,49 @@ impl Call<'_> {
         let fetch = |leader, partitions: Vec<TopicPartition>, _| async move {
             let wanted = partitions.iter().map(|key| {
                 let (partition, fetch_offset) = (key.partition, scans[key].position);
-                (key, FetchPartition { partition, fetch_offset, partition_max_bytes, ..Default::default() })
+                (
+                    key,
+                    FetchPartition {
+                        partition,
+                        fetch_offset,
+                        partition_max_bytes,
+                        ..Default::default()
+                    },
+                )
             });
             let topics = by_topic(wanted).into_iter();
             let request = FetchRequest {
                 max_bytes: FETCH_BYTES,
                 isolation_level: isolation as i8,
                 topics: topics
-                    .map(|(topic, partitions)| FetchTopic { topic: topic.into(), partitions, ..Default::default() })
+                    .map(|(topic, partitions)| FetchTopic {
+                        topic: topic.into(),
+                        partitions,
+                        ..Default::default()
+                    })
                     .collect(),
                 ..Default::default()
             };
-            let reply = self.ask_with(leader, &request, SendOptions::versions(0..=LAST_FETCH_BY_NAME)).await?;
+            let reply = self
+                .ask_with(
+                    leader,
+                    &request,
+                    SendOptions::versions(0..=LAST_FETCH_BY_NAME),
+                )
+                .await?;
             reply.error_code.check("cannot fetch")?;
             let answers = reply.responses.into_iter().flat_map(|topic| {
                 topic.partitions.into_iter().map(move |data| {
                     let partition = TopicPartition::new(&*topic.topic, data.partition_index);
-                    let checked =
-                        data.error_code.check(format_args!("cannot read the first unread record of {partition}"));
+                    let checked = data.error_code.check(format_args!(
+                        "cannot read the first unread record of {partition}"
+                    ));
                     (partition, checked.map(|()| data))
                 })
             });
             Ok(answers.collect())
         };
-        self.at_leaders(scans.keys().cloned().collect(), fetch).await
+        self.at_leaders(scans.keys().cloned().collect(), fetch)
+            .await
     }
 }

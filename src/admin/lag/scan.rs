@@ -24,7 +24,12 @@ pub(super) struct Scan {
 
 impl Scan {
     pub(super) fn new(position: i64, end: i64) -> Self {
-        Self { position, end, invisible: 0, found: None }
+        Self {
+            position,
+            end,
+            invisible: 0,
+            found: None,
+        }
     }
 
     pub(super) fn is_done(&self) -> bool {
@@ -32,7 +37,11 @@ impl Scan {
     }
 
     /// Takes in what a fetch from `position` gave.
-    pub(super) fn advance(&mut self, mut log: Bytes, mut aborted: Vec<AbortedTransaction>) -> Result<()> {
+    pub(super) fn advance(
+        &mut self,
+        mut log: Bytes,
+        mut aborted: Vec<AbortedTransaction>,
+    ) -> Result<()> {
         while !self.is_done()
             && let Some(entry) = LogEntry::split_from(&mut log)?
         {
@@ -40,16 +49,21 @@ impl Scan {
                 LogEntry::Batch(batch) => batch,
                 // The first converted batch starts with the first unread record, if the set has one.
                 LogEntry::Legacy(set) => {
-                    let mut messages = set.open(self.position, &mut Decompressor::default(), MAX_BATCH_BYTES)?;
+                    let mut messages =
+                        set.open(self.position, &mut Decompressor::default(), MAX_BATCH_BYTES)?;
                     messages.next_batch(self.position, true)?
                 }
             };
             batch.check_crc()?;
             let stamp = batch.stamp();
             let covers = |transaction: &AbortedTransaction| {
-                transaction.producer_id == stamp.producer_id && transaction.first_offset <= batch.last_offset()
+                transaction.producer_id == stamp.producer_id
+                    && transaction.first_offset <= batch.last_offset()
             };
-            let after = batch.last_offset().saturating_add(1).clamp(self.position, self.end);
+            let after = batch
+                .last_offset()
+                .saturating_add(1)
+                .clamp(self.position, self.end);
             if batch.is_control() || stamp.transactional && aborted.iter().any(covers) {
                 self.invisible += after - batch.base_offset().clamp(self.position, after);
                 if batch.is_control() && batch.control_type()? == Some(ControlType::Abort) {
@@ -73,10 +87,19 @@ fn first_time_from(batch: &Batch, position: i64) -> Result<Option<i64>> {
     let records = Decompressor::default().records(batch, MAX_BATCH_BYTES)?;
     let mut rest = &records[..];
     while !rest.is_empty() {
-        let record = split_record(&mut rest).ok_or_else(|| batch.corrupt("the batch has a malformed record"))?;
-        if batch.base_offset().saturating_add(record.offset_delta.into()) >= position {
+        let record = split_record(&mut rest)
+            .ok_or_else(|| batch.corrupt("the batch has a malformed record"))?;
+        if batch
+            .base_offset()
+            .saturating_add(record.offset_delta.into())
+            >= position
+        {
             let created = batch.base_timestamp().wrapping_add(record.timestamp_delta);
-            return Ok(Some(if batch.has_log_append_time() { batch.max_timestamp() } else { created }));
+            return Ok(Some(if batch.has_log_append_time() {
+                batch.max_timestamp()
+            } else {
+                created
+            }));
         }
     }
     Ok(None)
@@ -90,10 +113,18 @@ mod tests {
     fn data(offset: i64, producer: Option<i64>, times: &[i64]) -> Batch {
         let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
         for &timestamp in times {
-            builder.append(&RecordParts { timestamp, key: None, value: Some(b"v"), headers: &[] });
+            builder.append(&RecordParts {
+                timestamp,
+                key: None,
+                value: Some(b"v"),
+                headers: &[],
+            });
         }
-        let stamp =
-            producer.map_or(Stamp::NONE, |producer_id| Stamp { producer_id, transactional: true, ..Stamp::NONE });
+        let stamp = producer.map_or(Stamp::NONE, |producer_id| Stamp {
+            producer_id,
+            transactional: true,
+            ..Stamp::NONE
+        });
         builder.seal().finish(stamp).placed(offset, 0, None)
     }
 
@@ -102,10 +133,21 @@ mod tests {
     }
 
     /// Gives the time found and the invisible offsets before it.
-    fn scan(range: std::ops::Range<i64>, log: &[Batch], aborted: &[(i64, i64)]) -> (Option<i64>, i64) {
-        let log: Vec<u8> = log.iter().flat_map(|batch| batch.bytes().to_vec()).collect();
-        let aborted =
-            aborted.iter().map(|&(producer_id, first_offset)| AbortedTransaction { producer_id, first_offset });
+    fn scan(
+        range: std::ops::Range<i64>,
+        log: &[Batch],
+        aborted: &[(i64, i64)],
+    ) -> (Option<i64>, i64) {
+        let log: Vec<u8> = log
+            .iter()
+            .flat_map(|batch| batch.bytes().to_vec())
+            .collect();
+        let aborted = aborted
+            .iter()
+            .map(|&(producer_id, first_offset)| AbortedTransaction {
+                producer_id,
+                first_offset,
+            });
         let mut scan = Scan::new(range.start, range.end);
         scan.advance(log.into(), aborted.collect()).unwrap();
         assert!(scan.is_done());
@@ -114,23 +156,47 @@ mod tests {
 
     #[test]
     fn a_position_inside_a_batch_gives_that_records_own_time() {
-        assert_eq!(scan(11..13, &[data(10, None, &[500, 300, 900])], &[]), (Some(300), 0));
+        assert_eq!(
+            scan(11..13, &[data(10, None, &[500, 300, 900])], &[]),
+            (Some(300), 0)
+        );
     }
 
     #[test]
     fn the_brokers_time_counts_where_it_sets_one() {
-        assert_eq!(scan(0..2, &[data(0, None, &[5, 6]).placed(0, 0, Some(77))], &[]), (Some(77), 0));
+        assert_eq!(
+            scan(0..2, &[data(0, None, &[5, 6]).placed(0, 0, Some(77))], &[]),
+            (Some(77), 0)
+        );
     }
 
     #[test]
     fn the_time_comes_from_inside_an_old_wrapper_and_is_unknown_in_format_0() {
-        let message = |magic, offset| ForgedMessage { offset, magic, timestamp: 100 + offset, ..Default::default() };
+        let message = |magic, offset| ForgedMessage {
+            offset,
+            magic,
+            timestamp: 100 + offset,
+            ..Default::default()
+        };
         let wrapper = |magic, last, inner: &[i64]| {
-            let inner = Vec::from_iter(inner.iter().flat_map(|&offset| message(magic, offset).bytes()));
-            ForgedMessage::wrapper(magic, last, Compression::Gzip, &inner).unwrap().bytes()
+            let inner = Vec::from_iter(
+                inner
+                    .iter()
+                    .flat_map(|&offset| message(magic, offset).bytes()),
+            );
+            ForgedMessage::wrapper(magic, last, Compression::Gzip, &inner)
+                .unwrap()
+                .bytes()
         };
         // The second wrapper has the offsets 2, 5 and 6.
-        let log = Bytes::from([wrapper(0, 1, &[0, 1]), wrapper(1, 6, &[0, 3, 4]), message(1, 7).bytes()].concat());
+        let log = Bytes::from(
+            [
+                wrapper(0, 1, &[0, 1]),
+                wrapper(1, 6, &[0, 3, 4]),
+                message(1, 7).bytes(),
+            ]
+            .concat(),
+        );
         for (position, time) in [(1, -1), (2, 100), (3, 103), (7, 107)] {
             let mut scan = Scan::new(position, 8);
             scan.advance(log.clone(), Vec::new()).unwrap();
@@ -140,20 +206,33 @@ mod tests {
 
     #[test]
     fn an_abort_hides_its_own_transaction_and_not_the_next() {
-        let log = [data(0, Some(7), &[1, 2, 3]), marker(3, 7, false), data(4, Some(7), &[40]), marker(5, 7, true)];
+        let log = [
+            data(0, Some(7), &[1, 2, 3]),
+            marker(3, 7, false),
+            data(4, Some(7), &[40]),
+            marker(5, 7, true),
+        ];
         assert_eq!(scan(1..6, &log, &[(7, 0)]), (Some(40), 3));
     }
 
     #[test]
     fn a_later_abort_does_not_hide_an_earlier_commit() {
-        let log = [data(0, Some(7), &[10]), marker(1, 7, true), data(2, Some(7), &[20]), marker(3, 7, false)];
+        let log = [
+            data(0, Some(7), &[10]),
+            marker(1, 7, true),
+            data(2, Some(7), &[20]),
+            marker(3, 7, false),
+        ];
         assert_eq!(scan(0..4, &log, &[(7, 2)]), (Some(10), 0));
         assert_eq!(scan(1..4, &log[1..], &[(7, 2)]), (None, 3));
     }
 
     #[test]
     fn records_written_after_the_end_was_read_are_left_out() {
-        assert_eq!(scan(3..4, &[marker(3, 7, true), data(4, None, &[1])], &[]), (None, 1));
+        assert_eq!(
+            scan(3..4, &[marker(3, 7, true), data(4, None, &[1])], &[]),
+            (None, 1)
+        );
         assert_eq!(scan(3..5, &[data(8, None, &[1])], &[]), (None, 0));
     }
 }

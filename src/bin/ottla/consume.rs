@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use clap::Args;
 use ottla::{
-    Commit, Config, Consumer, ConsumerEvent, ConsumerRecord, Events, MemberState, OffsetReset, Records, TopicPartition,
+    Commit, Config, Consumer, ConsumerEvent, ConsumerRecord, Events, MemberState, OffsetReset,
+    Records, TopicPartition,
 };
 use serde_json::json;
 
@@ -50,7 +51,9 @@ struct Reading {
 
 impl Consume {
     pub async fn run(self, config: &Config, out: &mut Output, interrupt: &Interrupt) -> Result {
-        let Ok(reading) = interrupt.cancels(self.start(config)).await else { return Ok(()) };
+        let Ok(reading) = interrupt.cancels(self.start(config)).await else {
+            return Ok(());
+        };
         let mut reading = reading?;
         let printed = interrupt::as_success(reading.print_all(out, interrupt).await);
         let committed = match reading.last_commit {
@@ -74,21 +77,39 @@ impl Consume {
         let mut consumer = builder.connect().await?;
         tokio::spawn(print_stalls(consumer.events()));
         let layout = consumer.partitions_for(&self.topic).await?;
-        let partitions = Vec::from_iter(layout.iter().map(|info| TopicPartition::new(&*self.topic, info.partition())));
-        let ends = if self.exit_at_end { Some(consumer.end_offsets(&partitions).await?) } else { None };
+        let partitions = Vec::from_iter(
+            layout
+                .iter()
+                .map(|info| TopicPartition::new(&*self.topic, info.partition())),
+        );
+        let ends = if self.exit_at_end {
+            Some(consumer.end_offsets(&partitions).await?)
+        } else {
+            None
+        };
         match self.group {
             Some(_) => consumer.subscribe([&self.topic])?,
             None => consumer.assign(partitions)?,
         }
         let records_left = self.max_messages.unwrap_or(u64::MAX);
-        Ok(Reading { consumer, in_group: self.group.is_some(), records_left, ends, last_commit: None })
+        Ok(Reading {
+            consumer,
+            in_group: self.group.is_some(),
+            records_left,
+            ends,
+            last_commit: None,
+        })
     }
 }
 
 impl Reading {
     async fn print_all(&mut self, out: &mut Output, interrupt: &Interrupt) -> Result {
         let progress = output::progress("Printed", !out.is_terminal);
-        let wait = if self.ends.is_some() { CHECK_END_EVERY } else { Duration::MAX };
+        let wait = if self.ends.is_some() {
+            CHECK_END_EVERY
+        } else {
+            Duration::MAX
+        };
         while self.records_left > 0 && !interrupt.cancels(self.is_at_end()).await?? {
             let records = interrupt.cancels(self.consumer.poll(wait)).await??;
             progress.inc(self.print(&records, out)?);
@@ -110,7 +131,9 @@ impl Reading {
                 show(&record, out);
                 self.records_left -= 1;
             } else {
-                unprinted.entry(record.topic_partition()).or_insert(record.offset());
+                unprinted
+                    .entry(record.topic_partition())
+                    .or_insert(record.offset());
             }
         }
         for (partition, offset) in unprinted {
@@ -122,17 +145,23 @@ impl Reading {
 
     /// A partition that was added after the start was empty then.
     fn end_of(&self, partition: &TopicPartition) -> i64 {
-        self.ends.as_ref().map_or(i64::MAX, |ends| ends.get(partition).copied().unwrap_or(0))
+        self.ends
+            .as_ref()
+            .map_or(i64::MAX, |ends| ends.get(partition).copied().unwrap_or(0))
     }
 
     async fn is_at_end(&self) -> Result<bool> {
-        if self.ends.is_none() || (self.in_group && self.consumer.handle().member_state() != MemberState::Joined) {
+        if self.ends.is_none()
+            || (self.in_group && self.consumer.handle().member_state() != MemberState::Joined)
+        {
             return Ok(false);
         }
         for partition in self.consumer.assignment() {
             match self.consumer.position(&partition).await {
                 Ok(position) if position >= self.end_of(&partition) => {}
-                Err(error) if error.kind() != ottla::ErrorKind::NotAssigned => return Err(error.into()),
+                Err(error) if error.kind() != ottla::ErrorKind::NotAssigned => {
+                    return Err(error.into());
+                }
                 _ => return Ok(false),
             }
         }
@@ -142,21 +171,30 @@ impl Reading {
 
 async fn print_stalls(mut events: Events) {
     while let Some(event) = events.recv().await {
-        if let ConsumerEvent::Stalled { duration, error, .. } = event {
-            output::complain(&format_args!("still trying after {} s: {error}", duration.as_secs()));
+        if let ConsumerEvent::Stalled {
+            duration, error, ..
+        } = event
+        {
+            output::complain(&format_args!(
+                "still trying after {} s: {error}",
+                duration.as_secs()
+            ));
         }
     }
 }
 
 fn show(record: &ConsumerRecord<'_>, out: &mut Output) {
-    let decoded = (record.topic() == OFFSETS_TOPIC).then(|| Decoded::new(record.key(), record.value()));
+    let decoded =
+        (record.topic() == OFFSETS_TOPIC).then(|| Decoded::new(record.key(), record.value()));
     if !out.json {
         return match decoded {
             Some(decoded) => out.line(decoded.into_line()),
             None => out.value(record.value().unwrap_or_default()),
         };
     }
-    let headers = record.headers().map(|it| json!({ "key": it.key(), "value": records::bytes(it.value()) }));
+    let headers = record
+        .headers()
+        .map(|it| json!({ "key": it.key(), "value": records::bytes(it.value()) }));
     let mut line = json!({
         "topic": record.topic(),
         "partition": record.partition(),

@@ -11,21 +11,39 @@ pub async fn run(config: &Config, out: &mut Output) -> Result {
         let attempts = Vec::from_iter(diagnosis.attempts().iter().map(fields));
         out.json_line(&json!({ "healthy": diagnosis.is_healthy(), "attempts": attempts }));
     } else {
-        diagnosis.attempts().iter().for_each(|attempt| show(attempt, out));
+        diagnosis
+            .attempts()
+            .iter()
+            .for_each(|attempt| show(attempt, out));
     }
     let flushed = out.flush().await;
     if diagnosis.is_healthy() {
         return flushed;
     }
-    let failed = diagnosis.attempts().iter().filter(|attempt| attempt.failure().is_some()).count();
-    Err(format!("{failed} of {} addresses failed", diagnosis.attempts().len()).into())
+    let failed = diagnosis
+        .attempts()
+        .iter()
+        .filter(|attempt| attempt.failure().is_some())
+        .count();
+    Err(format!(
+        "{failed} of {} addresses failed",
+        diagnosis.attempts().len()
+    )
+    .into())
 }
 
 fn show(attempt: &Attempt, out: &mut Output) {
     out.line(format_args!("{} ({})", attempt.address(), attempt.origin()));
-    attempt.passed().iter().for_each(|stage| out.line(format_args!("  ok      {stage}")));
+    attempt
+        .passed()
+        .iter()
+        .for_each(|stage| out.line(format_args!("  ok      {stage}")));
     if let Some(failure) = attempt.failure() {
-        out.line(format_args!("  FAILED  {}: {}", failure.stage(), failure.cause()));
+        out.line(format_args!(
+            "  FAILED  {}: {}",
+            failure.stage(),
+            failure.cause()
+        ));
         out.line(format_args!("          {}", failure.remedy()));
     }
 }

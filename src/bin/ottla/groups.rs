@@ -49,7 +49,10 @@ pub struct Group {
 
 impl Group {
     pub fn id(&self) -> &str {
-        self.positional.as_deref().or(self.group.as_deref()).unwrap_or_default()
+        self.positional
+            .as_deref()
+            .or(self.group.as_deref())
+            .unwrap_or_default()
     }
 }
 
@@ -63,18 +66,35 @@ impl Groups {
         match self {
             Self::List => {
                 let by_broker = admin.list_groups().await?.into_iter();
-                let mut groups: Vec<_> = by_broker.filter_map(|(_, groups)| out.or_report(groups)).flatten().collect();
+                let mut groups: Vec<_> = by_broker
+                    .filter_map(|(_, groups)| out.or_report(groups))
+                    .flatten()
+                    .collect();
                 groups.sort_by(|a, b| a.id().cmp(b.id()));
                 // Two brokers list a group while it moves from one to the other.
                 groups.dedup_by(|a, b| a.id() == b.id());
                 let row = |it: &GroupListing| json!({ "group": it.id(), "type": it.group_type(), "protocol": it.protocol_type(), "state": it.state() });
-                out.rows(&["GROUP", "TYPE", "PROTOCOL", "STATE"], groups.iter().map(row).collect());
+                out.rows(
+                    &["GROUP", "TYPE", "PROTOCOL", "STATE"],
+                    groups.iter().map(row).collect(),
+                );
             }
-            Self::Describe { group, watch: false, .. } => lag::describe(&admin, group.id(), out).await?,
-            Self::Describe { group, interval, .. } => lag::watch(&admin, group.id(), interval, out).await?,
+            Self::Describe {
+                group,
+                watch: false,
+                ..
+            } => lag::describe(&admin, group.id(), out).await?,
+            Self::Describe {
+                group, interval, ..
+            } => lag::watch(&admin, group.id(), interval, out).await?,
             Self::ResetOffsets(reset) => reset.run(&admin, out).await?,
             Self::Delete { positional, group } => {
-                confirm(admin.delete_groups([positional, group].concat()).await, "deleted", "group", out);
+                confirm(
+                    admin.delete_groups([positional, group].concat()).await,
+                    "deleted",
+                    "group",
+                    out,
+                );
             }
         }
         out.finish().await
@@ -83,5 +103,7 @@ impl Groups {
 
 fn interval(seconds: &str) -> Result<Duration> {
     let seconds = Some(seconds.parse()?).filter(|seconds| (0.1..=86_400.0).contains(seconds));
-    Ok(Duration::from_secs_f64(seconds.ok_or("expected 0.1 to 86400")?))
+    Ok(Duration::from_secs_f64(
+        seconds.ok_or("expected 0.1 to 86400")?,
+    ))
 }

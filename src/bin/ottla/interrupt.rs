@@ -52,17 +52,29 @@ impl Interrupt {
 
 /// For a command to which a signal is the usual end.
 pub fn as_success(outcome: crate::Result) -> crate::Result {
-    outcome.or_else(|error| if error.is::<Interrupted>() { Ok(()) } else { Err(error) })
+    outcome.or_else(|error| {
+        if error.is::<Interrupted>() {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 #[cfg(unix)]
 fn signals() -> io::Result<impl Stream<Item = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
-    let listen = |kind| signal(kind).map(|mut signal| stream::poll_fn(move |context| signal.poll_recv(context)));
-    Ok(stream::select(listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?))
+    let listen = |kind| {
+        signal(kind).map(|mut signal| stream::poll_fn(move |context| signal.poll_recv(context)))
+    };
+    Ok(stream::select(
+        listen(SignalKind::interrupt())?,
+        listen(SignalKind::terminate())?,
+    ))
 }
 
 #[cfg(windows)]
 fn signals() -> io::Result<impl Stream<Item = ()>> {
-    tokio::signal::windows::ctrl_c().map(|mut signal| stream::poll_fn(move |context| signal.poll_recv(context)))
+    tokio::signal::windows::ctrl_c()
+        .map(|mut signal| stream::poll_fn(move |context| signal.poll_recv(context)))
 }

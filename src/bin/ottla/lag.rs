@@ -50,14 +50,23 @@ pub async fn watch(admin: &Admin, group: &str, interval: Duration, out: &mut Out
                 if out.is_terminal && !out.json {
                     out.clear_screen();
                 }
-                while history.get(1).is_some_and(|next| next.at.elapsed() >= TREND_WINDOW) {
+                while history
+                    .get(1)
+                    .is_some_and(|next| next.at.elapsed() >= TREND_WINDOW)
+                {
                     history.remove(0);
                 }
                 let sample = Sample::new(&lag);
-                let trends = history.first().map(|oldest| sample.trends_since(oldest)).unwrap_or_default();
+                let trends = history
+                    .first()
+                    .map(|oldest| sample.trends_since(oldest))
+                    .unwrap_or_default();
                 show(group, &lag, Some(trends), out);
                 out.flush().await?;
-                lag.partitions().iter().filter_map(PartitionLag::error).for_each(complain);
+                lag.partitions()
+                    .iter()
+                    .filter_map(PartitionLag::error)
+                    .for_each(complain);
                 history.push(sample);
             }
             Err(error) if error.recovery() == Recovery::Retry => complain(&error),
@@ -77,30 +86,44 @@ type Trends = BTreeMap<TopicPartition, f64>;
 
 impl Sample {
     fn new(lag: &GroupLag) -> Self {
-        let lags = lag.partitions().iter().filter_map(|row| Some((row.partition().clone(), row.lag()?)));
-        Self { at: Instant::now(), lags: lags.collect() }
+        let lags = lag
+            .partitions()
+            .iter()
+            .filter_map(|row| Some((row.partition().clone(), row.lag()?)));
+        Self {
+            at: Instant::now(),
+            lags: lags.collect(),
+        }
     }
 
     fn trends_since(&self, earlier: &Self) -> Trends {
         let seconds = (self.at - earlier.at).as_secs_f64();
-        let trend =
-            |(key, lag): (&TopicPartition, &i64)| Some((key.clone(), (lag - earlier.lags.get(key)?) as f64 / seconds));
+        let trend = |(key, lag): (&TopicPartition, &i64)| {
+            Some((key.clone(), (lag - earlier.lags.get(key)?) as f64 / seconds))
+        };
         self.lags.iter().filter_map(trend).collect()
     }
 }
 
 fn show(group: &str, lag: &GroupLag, trends: Option<Trends>, out: &mut Output) {
-    let total_trend = trends.as_ref().filter(|trends| !trends.is_empty()).map(|trends| trends.values().sum::<f64>());
+    let total_trend = trends
+        .as_ref()
+        .filter(|trends| !trends.is_empty())
+        .map(|trends| trends.values().sum::<f64>());
     let rows = lag.partitions().iter().map(|row| {
         let mut fields = fields(group, row);
         if let Some(trends) = &trends {
-            fields["trend"] = trends.get(row.partition()).map(|&trend| tenths(trend)).into();
+            fields["trend"] = trends
+                .get(row.partition())
+                .map(|&trend| tenths(trend))
+                .into();
         }
         fields
     });
     let (total, longest) = (lag.total(), seconds(lag.longest()));
     if out.json {
-        let mut report = json!({ "group": group, "state": lag.state(), "lag": total, "lag_seconds": longest });
+        let mut report =
+            json!({ "group": group, "state": lag.state(), "lag": total, "lag_seconds": longest });
         report["partitions"] = rows.collect();
         if trends.is_some() {
             report["trend"] = total_trend.map(tenths).into();
@@ -108,24 +131,42 @@ fn show(group: &str, lag: &GroupLag, trends: Option<Trends>, out: &mut Output) {
         return out.json_line(&report);
     }
 
-    out.rows(&Vec::from_iter(COLUMNS.into_iter().chain(trends.as_ref().map(|_| "TREND"))), rows.collect());
+    out.rows(
+        &Vec::from_iter(COLUMNS.into_iter().chain(trends.as_ref().map(|_| "TREND"))),
+        rows.collect(),
+    );
     out.line("");
     for row in lag.partitions() {
         if let Some(start) = row.open_transaction() {
-            out.line(format_args!("{} has an open transaction from offset {start}.", row.partition()));
+            out.line(format_args!(
+                "{} has an open transaction from offset {start}.",
+                row.partition()
+            ));
         }
     }
-    let state = lag.state().map(|state| format!(" ({state})")).unwrap_or_default();
-    let age = longest.filter(|_| total > 0).map(|age| format!(" and {age:.1} s")).unwrap_or_default();
+    let state = lag
+        .state()
+        .map(|state| format!(" ({state})"))
+        .unwrap_or_default();
+    let age = longest
+        .filter(|_| total > 0)
+        .map(|age| format!(" and {age:.1} s"))
+        .unwrap_or_default();
     let outlook = match total_trend {
         Some(trend) if trend > 0.0 => format!(", and falls behind by {trend:.1} records/s"),
         Some(trend) if trend < 0.0 && total > 0 => {
-            format!(", and catches up by {:.1} records/s: {:.0} s to go", -trend, total as f64 / -trend)
+            format!(
+                ", and catches up by {:.1} records/s: {:.0} s to go",
+                -trend,
+                total as f64 / -trend
+            )
         }
         Some(_) => ", and holds steady".to_owned(),
         None => String::new(),
     };
-    out.line(format_args!("Group {group}{state} is {total} records{age} behind{outlook}."));
+    out.line(format_args!(
+        "Group {group}{state} is {total} records{age} behind{outlook}."
+    ));
 }
 
 fn fields(group: &str, row: &PartitionLag) -> Value {

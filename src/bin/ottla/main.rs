@@ -13,7 +13,9 @@ mod topics;
 
 use std::{iter, path::PathBuf, process};
 
-use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
+use clap::{
+    ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind,
+};
 use ottla::{BoxError, Config, admin::Admin};
 
 use self::{
@@ -90,9 +92,10 @@ async fn run() -> Result {
     match cli.command {
         Command::Produce(produce) => produce.run(&config, out, interrupt).await,
         Command::Consume(consume) => consume.run(&config, out, interrupt).await,
-        Command::Groups(groups) if groups.runs_until_interrupted() => {
-            interrupt.cancels(groups.run(&config, out)).await.unwrap_or(Ok(()))
-        }
+        Command::Groups(groups) if groups.runs_until_interrupted() => interrupt
+            .cancels(groups.run(&config, out))
+            .await
+            .unwrap_or(Ok(())),
         Command::Groups(groups) => interrupt.cancels(groups.run(&config, out)).await?,
         Command::Topics(topics) => interrupt.cancels(topics.run(&config, out)).await?,
         Command::Doctor => interrupt.cancels(doctor::run(&config, out)).await?,
@@ -106,10 +109,20 @@ fn with_connection_flags(command: clap::Command) -> clap::Command {
 
 fn config(matches: &ArgMatches) -> Result<Config> {
     let levels = iter::successors(Some(matches), |level| Some(level.subcommand()?.1));
-    let flags = levels.map(Connection::from_arg_matches).collect::<std::result::Result<Vec<_>, _>>()?;
-    let file = flags.iter().filter_map(|level| level.command_config.as_ref()).next_back();
+    let flags = levels
+        .map(Connection::from_arg_matches)
+        .collect::<std::result::Result<Vec<_>, _>>()?;
+    let file = flags
+        .iter()
+        .filter_map(|level| level.command_config.as_ref())
+        .next_back();
     let mut config = file.map(Config::from_file).transpose()?.unwrap_or_default();
-    for Connection { bootstrap_server, settings, .. } in flags {
+    for Connection {
+        bootstrap_server,
+        settings,
+        ..
+    } in flags
+    {
         for setting in &settings {
             let (key, value) = split_setting(setting);
             config = config.set(key, value);
@@ -123,16 +136,28 @@ fn config(matches: &ArgMatches) -> Result<Config> {
             "no brokers are named: pass --bootstrap-server HOST:PORT, or a --command-config FILE with them".into()
         );
     }
-    Ok(with_default(config, "default.api.timeout.ms", API_TIMEOUT_MS))
+    Ok(with_default(
+        config,
+        "default.api.timeout.ms",
+        API_TIMEOUT_MS,
+    ))
 }
 
 fn with_default(config: Config, key: &str, value: impl ToString) -> Config {
-    if config.get(key).is_some() { config } else { config.set(key, value) }
+    if config.get(key).is_some() {
+        config
+    } else {
+        config.set(key, value)
+    }
 }
 
 /// Clap's own parsers quote what they refuse, and a client's setting may be a secret.
 fn split_setting(text: &str) -> (&str, &str) {
-    let malformed = || Cli::command().error(ErrorKind::InvalidValue, "-X expects KEY=VALUE").exit();
+    let malformed = || {
+        Cli::command()
+            .error(ErrorKind::InvalidValue, "-X expects KEY=VALUE")
+            .exit()
+    };
     text.split_once('=').unwrap_or_else(malformed)
 }
 

@@ -30,7 +30,13 @@ pub struct Output {
 impl Output {
     pub fn new(json: bool) -> Self {
         let is_terminal = io::stdout().is_terminal();
-        Self { json, is_terminal, pending: Vec::new(), stdout: tokio::io::stdout(), failures: 0 }
+        Self {
+            json,
+            is_terminal,
+            pending: Vec::new(),
+            stdout: tokio::io::stdout(),
+            failures: 0,
+        }
     }
 
     /// A record's bytes: exact in a pipe, and escaped on a terminal.
@@ -43,7 +49,8 @@ impl Output {
     }
 
     pub fn line(&mut self, text: impl Display) {
-        self.pending.extend(escaped(text.to_string()).bytes().chain([b'\n']));
+        self.pending
+            .extend(escaped(text.to_string()).bytes().chain([b'\n']));
     }
 
     pub fn json_line(&mut self, value: &Value) {
@@ -52,11 +59,19 @@ impl Output {
 
     /// An empty cell shows as `-`, so that every row has as many words as the header.
     pub fn table(&mut self, header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) {
-        let cell = |text: String| if text.is_empty() { "-".to_owned() } else { escaped(text) };
+        let cell = |text: String| {
+            if text.is_empty() {
+                "-".to_owned()
+            } else {
+                escaped(text)
+            }
+        };
         let mut table = Table::new();
         table.load_style(presets::NOTHING).set_header(header);
         table.add_rows(rows.into_iter().map(|row| row.into_iter().map(cell)));
-        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        table
+            .column_iter_mut()
+            .for_each(|column| _ = column.set_padding((0, 2)));
         self.pending.extend(table.trim_fmt().bytes().chain([b'\n']));
     }
 
@@ -65,8 +80,15 @@ impl Output {
         if self.json {
             return self.json_line(&rows.into());
         }
-        let keys: Vec<_> = header.iter().map(|title| title.to_lowercase().replace('-', "_")).collect();
-        self.table(header, rows.iter().map(|row| keys.iter().map(|key| plain(&row[key])).collect()));
+        let keys: Vec<_> = header
+            .iter()
+            .map(|title| title.to_lowercase().replace('-', "_"))
+            .collect();
+        self.table(
+            header,
+            rows.iter()
+                .map(|row| keys.iter().map(|key| plain(&row[key])).collect()),
+        );
     }
 
     pub fn clear_screen(&mut self) {
@@ -86,7 +108,9 @@ impl Output {
         };
         match written.await {
             Ok(()) => self.pending.clear(),
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Err(PipeClosed.into()),
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                return Err(PipeClosed.into());
+            }
             Err(error) => return Err(format!("cannot write to standard output: {error}").into()),
         }
         Ok(())
@@ -115,8 +139,12 @@ pub fn progress(verb: &'static str, wanted: bool) -> ProgressBar {
     if !wanted || !io::stderr().is_terminal() {
         return ProgressBar::hidden();
     }
-    let style = ProgressStyle::with_template("{spinner} {msg} {human_pos} records in {elapsed} ({per_sec:0})");
-    let bar = ProgressBar::new_spinner().with_style(style.expect("the template is valid")).with_message(verb);
+    let style = ProgressStyle::with_template(
+        "{spinner} {msg} {human_pos} records in {elapsed} ({per_sec:0})",
+    );
+    let bar = ProgressBar::new_spinner()
+        .with_style(style.expect("the template is valid"))
+        .with_message(verb);
     bar.enable_steady_tick(Duration::from_millis(200));
     bar
 }
@@ -135,7 +163,11 @@ pub fn plain(value: &Value) -> String {
 pub fn json_text(value: &Value) -> String {
     let mut text = String::new();
     for c in value.to_string().chars() {
-        let _ = if steers(c) { write!(text, "\\u{:04x}", c as u32) } else { text.write_char(c) };
+        let _ = if steers(c) {
+            write!(text, "\\u{:04x}", c as u32)
+        } else {
+            text.write_char(c)
+        };
     }
     text
 }
@@ -143,7 +175,13 @@ pub fn json_text(value: &Value) -> String {
 fn escaped(bytes: impl AsRef<[u8]>) -> String {
     let mut text = String::new();
     for chunk in bytes.as_ref().utf8_chunks() {
-        chunk.valid().chars().for_each(|c| if steers(c) { text.extend(c.escape_default()) } else { text.push(c) });
+        chunk.valid().chars().for_each(|c| {
+            if steers(c) {
+                text.extend(c.escape_default())
+            } else {
+                text.push(c)
+            }
+        });
         text.extend(chunk.invalid().escape_ascii().map(char::from));
     }
     text

@@ -32,22 +32,38 @@ pub struct Produce {
 
 impl Produce {
     pub async fn run(self, config: &Config, out: &mut Output, interrupt: &Interrupt) -> Result {
-        let producer = interrupt.cancels(Producer::builder(config).connect()).await??;
-        let limit = config.get("max.request.size").and_then(|size| size.trim().parse().ok());
+        let producer = interrupt
+            .cancels(Producer::builder(config).connect())
+            .await??;
+        let limit = config
+            .get("max.request.size")
+            .and_then(|size| size.trim().parse().ok());
         let progress = output::progress("Read", !std::io::stdin().is_terminal());
-        let sent = self.send_lines(&producer, limit.unwrap_or(DEFAULT_MAX_REQUEST_SIZE), &progress, interrupt).await;
+        let sent = self
+            .send_lines(
+                &producer,
+                limit.unwrap_or(DEFAULT_MAX_REQUEST_SIZE),
+                &progress,
+                interrupt,
+            )
+            .await;
         // Whatever stopped the input, the lines before it are still written.
         let closed = producer.close().await;
         progress.finish_and_clear();
 
         let written = producer.metrics().get(Metric::RecordsWritten);
         let outcome = match (sent, closed) {
-            (Err(first), Err(second)) if !first.is::<Interrupted>() => Err(format!("{first}\n{second}").into()),
+            (Err(first), Err(second)) if !first.is::<Interrupted>() => {
+                Err(format!("{first}\n{second}").into())
+            }
             (_, Err(error)) => Err(error.into()),
             (sent, Ok(())) => sent,
         };
         if outcome.is_err() || !progress.is_hidden() {
-            output::complain(&format_args!("{written} records were written to {}", self.topic));
+            output::complain(&format_args!(
+                "{written} records were written to {}",
+                self.topic
+            ));
         }
         if out.json {
             out.json_line(&json!({ "topic": self.topic, "written": written }));
@@ -70,16 +86,26 @@ impl Produce {
             if !is_buffered {
                 progress.set_position(number - 1);
                 if producer.metrics().get(Metric::RecordsFailed) > 0 {
-                    return Err(format!("stopped before line {number}, because a record failed").into());
+                    return Err(
+                        format!("stopped before line {number}, because a record failed").into(),
+                    );
                 }
             }
             line.clear();
             let mut limited = (&mut input).take(limit.saturating_add(1));
             let read = limited.read_until(b'\n', &mut line);
             // A signal stops only the reading of more: lines already taken from a pipe cannot be put back.
-            let read = if is_buffered { read.await } else { interrupt.cancels(read).await? };
-            if read.map_err(|error| format!("cannot read standard input: {error}"))? as u64 > limit {
-                return Err(format!("line {number} is longer than max.request.size, {limit} bytes").into());
+            let read = if is_buffered {
+                read.await
+            } else {
+                interrupt.cancels(read).await?
+            };
+            if read.map_err(|error| format!("cannot read standard input: {error}"))? as u64 > limit
+            {
+                return Err(format!(
+                    "line {number} is longer than max.request.size, {limit} bytes"
+                )
+                .into());
             }
             if number == 1 && !self.raw && line.starts_with(BYTE_ORDER_MARK) {
                 line.drain(..BYTE_ORDER_MARK.len());
@@ -87,17 +113,31 @@ impl Produce {
             if line.is_empty() {
                 break;
             }
-            let record = self.record(&line).ok_or_else(|| format!("line {number} has no key separator"))?;
-            drop(producer.send(&self.topic, record).await.map_err(|error| format!("line {number}: {error:#}"))?);
+            let record = self
+                .record(&line)
+                .ok_or_else(|| format!("line {number} has no key separator"))?;
+            drop(
+                producer
+                    .send(&self.topic, record)
+                    .await
+                    .map_err(|error| format!("line {number}: {error:#}"))?,
+            );
         }
         Ok(())
     }
 
     fn record<'a>(&self, line: &'a [u8]) -> Option<Record<'a>> {
         let line = line.strip_suffix(b"\n").unwrap_or(line);
-        let line = line.strip_suffix(b"\r").filter(|_| !self.raw).unwrap_or(line);
-        let Some(separator) = &self.key_separator else { return Some(Record::new(line)) };
-        let at = line.windows(separator.len()).position(|window| window == separator.as_bytes())?;
+        let line = line
+            .strip_suffix(b"\r")
+            .filter(|_| !self.raw)
+            .unwrap_or(line);
+        let Some(separator) = &self.key_separator else {
+            return Some(Record::new(line));
+        };
+        let at = line
+            .windows(separator.len())
+            .position(|window| window == separator.as_bytes())?;
         Some(Record::new(&line[at + separator.len()..]).key(&line[..at]))
     }
 }

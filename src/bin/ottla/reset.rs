@@ -43,7 +43,12 @@ pub struct Reset {
     #[arg(long, group = "target", value_name = "DURATION", value_parser = time_ago)]
     by_duration: Option<Timestamp>,
     /// This far from the committed offset; back if negative
-    #[arg(long, group = "target", value_name = "N", allow_negative_numbers = true)]
+    #[arg(
+        long,
+        group = "target",
+        value_name = "N",
+        allow_negative_numbers = true
+    )]
     shift_by: Option<i64>,
     /// Commit the new offsets
     #[arg(long)]
@@ -65,7 +70,11 @@ impl Reset {
             return Err(format!("group {group} has no offsets; name a --topic").into());
         }
         let moved = match self.execute {
-            true => admin.reset_group_offsets(group, &partitions, self.target()).await,
+            true => {
+                admin
+                    .reset_group_offsets(group, &partitions, self.target())
+                    .await
+            }
             false => admin.plan_reset(group, &partitions, self.target()).await,
         };
         let rows = moved.into_iter().filter_map(|(partition, offset)| {
@@ -79,18 +88,40 @@ impl Reset {
             }))
         });
         let rows = rows.collect();
-        out.rows(&["GROUP", "TOPIC", "PARTITION", "CURRENT-OFFSET", "NEW-OFFSET"], rows);
+        out.rows(
+            &[
+                "GROUP",
+                "TOPIC",
+                "PARTITION",
+                "CURRENT-OFFSET",
+                "NEW-OFFSET",
+            ],
+            rows,
+        );
         if !self.execute {
-            let is_active = admin.describe_groups([group]).await.only().is_ok_and(|group| !group.members().is_empty());
-            let first = if is_active { "stop the group's members and " } else { "" };
-            complain(&format_args!("this is a dry run; to commit these offsets, {first}add --execute"));
+            let is_active = admin
+                .describe_groups([group])
+                .await
+                .only()
+                .is_ok_and(|group| !group.members().is_empty());
+            let first = if is_active {
+                "stop the group's members and "
+            } else {
+                ""
+            };
+            complain(&format_args!(
+                "this is a dry run; to commit these offsets, {first}add --execute"
+            ));
         }
         Ok(())
     }
 
     /// A misspelt topic fails the whole command before anything moves.
     async fn named_partitions(&self, admin: &Admin) -> Result<BTreeSet<TopicPartition>> {
-        let topics = admin.describe_topics(self.topic.iter().map(|(name, _)| name)).await.all()?;
+        let topics = admin
+            .describe_topics(self.topic.iter().map(|(name, _)| name))
+            .await
+            .all()?;
         let mut partitions = BTreeSet::new();
         for (name, numbers) in &self.topic {
             let existing = 0..topics[name].partitions().len() as i32;
@@ -104,23 +135,41 @@ impl Reset {
     }
 
     fn target(&self) -> ResetTo {
-        let time = self.to_datetime.or(self.by_duration).map(|time| ResetTo::Timestamp(time.as_millisecond()));
-        let given = time.or(self.to_offset.map(ResetTo::Offset)).or(self.shift_by.map(ResetTo::ShiftBy));
-        given.unwrap_or(if self.to_earliest { ResetTo::Earliest } else { ResetTo::Latest })
+        let time = self
+            .to_datetime
+            .or(self.by_duration)
+            .map(|time| ResetTo::Timestamp(time.as_millisecond()));
+        let given = time
+            .or(self.to_offset.map(ResetTo::Offset))
+            .or(self.shift_by.map(ResetTo::ShiftBy));
+        given.unwrap_or(if self.to_earliest {
+            ResetTo::Earliest
+        } else {
+            ResetTo::Latest
+        })
     }
 }
 
 fn selection(text: &str) -> Result<(String, Vec<i32>)> {
-    let Some((topic, numbers)) = text.split_once(':') else { return Ok((text.to_owned(), Vec::new())) };
-    let numbers = numbers.split(',').map(|number| number.trim().parse()).collect::<std::result::Result<_, _>>()?;
+    let Some((topic, numbers)) = text.split_once(':') else {
+        return Ok((text.to_owned(), Vec::new()));
+    };
+    let numbers = numbers
+        .split(',')
+        .map(|number| number.trim().parse())
+        .collect::<std::result::Result<_, _>>()?;
     Ok((topic.to_owned(), numbers))
 }
 
 fn time(text: &str) -> Result<Timestamp> {
-    Ok(text.parse().or_else(|_| Offset::UTC.to_timestamp(text.parse::<DateTime>()?))?)
+    Ok(text
+        .parse()
+        .or_else(|_| Offset::UTC.to_timestamp(text.parse::<DateTime>()?))?)
 }
 
 fn time_ago(text: &str) -> Result<Timestamp> {
-    let duration = text.parse::<Span>()?.to_duration(SpanRelativeTo::days_are_24_hours())?;
+    let duration = text
+        .parse::<Span>()?
+        .to_duration(SpanRelativeTo::days_are_24_hours())?;
     Ok(Timestamp::now().checked_sub(duration.abs())?)
 }

@@ -52,7 +52,9 @@ impl Names {
     }
 
     fn required(self) -> Result<Vec<String>> {
-        Some(self.all()).filter(|names| !names.is_empty()).ok_or_else(|| "no topic is named".into())
+        Some(self.all())
+            .filter(|names| !names.is_empty())
+            .ok_or_else(|| "no topic is named".into())
     }
 }
 
@@ -61,21 +63,44 @@ impl Topics {
         match self {
             Self::List => {
                 let topics = admin(config).await?.list_topics().await?;
-                out.rows(&["TOPIC", "PARTITIONS", "REPLICATION-FACTOR"], topics.iter().map(summary).collect());
+                out.rows(
+                    &["TOPIC", "PARTITIONS", "REPLICATION-FACTOR"],
+                    topics.iter().map(summary).collect(),
+                );
             }
             Self::Describe(names) => describe(&admin(config).await?, names.all(), out).await?,
-            Self::Create { names, partitions, replication_factor, configs } => {
+            Self::Create {
+                names,
+                partitions,
+                replication_factor,
+                configs,
+            } => {
                 let topics = names.required()?.into_iter().map(|name| {
-                    let topic =
-                        configs.iter().fold(NewTopic::new(name), |topic, (key, value)| topic.config(key, value));
+                    let topic = configs
+                        .iter()
+                        .fold(NewTopic::new(name), |topic, (key, value)| {
+                            topic.config(key, value)
+                        });
                     let topic = partitions.into_iter().fold(topic, NewTopic::partitions);
-                    replication_factor.into_iter().fold(topic, NewTopic::replication_factor)
+                    replication_factor
+                        .into_iter()
+                        .fold(topic, NewTopic::replication_factor)
                 });
-                confirm(admin(config).await?.create_topics(topics).await, "created", "topic", out);
+                confirm(
+                    admin(config).await?.create_topics(topics).await,
+                    "created",
+                    "topic",
+                    out,
+                );
             }
             Self::Delete(names) => {
                 let names = names.required()?;
-                confirm(admin(config).await?.delete_topics(names).await, "deleted", "topic", out);
+                confirm(
+                    admin(config).await?.delete_topics(names).await,
+                    "deleted",
+                    "topic",
+                    out,
+                );
             }
         }
         out.finish().await
@@ -84,11 +109,15 @@ impl Topics {
 
 /// Says which items a change was made to, and why not to the others.
 pub fn confirm(outcomes: Outcomes<String, ()>, verb: &str, noun: &str, out: &mut Output) {
-    let done: Vec<_> =
-        outcomes.into_iter().filter_map(|(name, outcome)| out.or_report(outcome).map(|()| name)).collect();
+    let done: Vec<_> = outcomes
+        .into_iter()
+        .filter_map(|(name, outcome)| out.or_report(outcome).map(|()| name))
+        .collect();
     match out.json {
         true => out.json_line(&json!({ verb: done })),
-        false => done.iter().for_each(|name| out.line(format_args!("{verb} {noun} {name}"))),
+        false => done
+            .iter()
+            .for_each(|name| out.line(format_args!("{verb} {noun} {name}"))),
     }
 }
 
@@ -104,14 +133,27 @@ fn summary(topic: &TopicDescription) -> Value {
 async fn describe(admin: &Admin, names: Vec<String>, out: &mut Output) -> Result {
     let topics = match names.is_empty() {
         true => admin.list_topics().await?,
-        false => admin.describe_topics(names).await.into_iter().filter_map(|(_, topic)| out.or_report(topic)).collect(),
+        false => admin
+            .describe_topics(names)
+            .await
+            .into_iter()
+            .filter_map(|(_, topic)| out.or_report(topic))
+            .collect(),
     };
-    let configs = admin.describe_topic_configs(topics.iter().map(TopicDescription::name)).await;
+    let configs = admin
+        .describe_topic_configs(topics.iter().map(TopicDescription::name))
+        .await;
     let mut described = Vec::new();
     for topic in &topics {
-        let entries = configs.get(topic.name()).cloned().and_then(|entries| out.or_report(entries)).unwrap_or_default();
+        let entries = configs
+            .get(topic.name())
+            .cloned()
+            .and_then(|entries| out.or_report(entries))
+            .unwrap_or_default();
         let own = entries.iter().filter(|entry| entry.is_override());
-        let own: Map<_, _> = own.map(|entry| (entry.name().to_owned(), entry.value().into())).collect();
+        let own: Map<_, _> = own
+            .map(|entry| (entry.name().to_owned(), entry.value().into()))
+            .collect();
         let partitions = topic.partitions().iter().map(|it| {
             json!({ "partition": it.partition(), "leader": it.leader(), "replicas": it.replicas(), "isr": it.in_sync_replicas() })
         });
@@ -121,9 +163,15 @@ async fn describe(admin: &Admin, names: Vec<String>, out: &mut Output) -> Result
                 json!({ "topic": name, "internal": topic.is_internal(), "configs": own, "partitions": partitions }),
             );
         } else {
-            let settings: String = own.iter().map(|(name, value)| format!("  {name}={}", plain(value))).collect();
+            let settings: String = own
+                .iter()
+                .map(|(name, value)| format!("  {name}={}", plain(value)))
+                .collect();
             out.line(format_args!("Topic {}{settings}", topic.name()));
-            out.rows(&["PARTITION", "LEADER", "REPLICAS", "ISR"], partitions.collect());
+            out.rows(
+                &["PARTITION", "LEADER", "REPLICAS", "ISR"],
+                partitions.collect(),
+            );
             out.line("");
         }
     }

@@ -79,7 +79,11 @@ impl<T: PartialEq> Setting for Key<T> {
     }
 
     fn same(&self, a: &str, b: &str) -> bool {
-        a == b || self.format.parse(a).is_some_and(|a| Some(a) == self.format.parse(b))
+        a == b
+            || self
+                .format
+                .parse(a)
+                .is_some_and(|a| Some(a) == self.format.parse(b))
     }
 
     fn allowed(&self) -> String {
@@ -92,7 +96,10 @@ impl<T: PartialEq> Setting for Key<T> {
 }
 
 pub(super) fn all() -> impl Iterator<Item = &'static dyn Setting> {
-    [common::ALL, security::ALL, producer::ALL, consumer::ALL].into_iter().flatten().copied()
+    [common::ALL, security::ALL, producer::ALL, consumer::ALL]
+        .into_iter()
+        .flatten()
+        .copied()
 }
 
 pub(super) fn find(name: &str) -> Option<&'static dyn Setting> {
@@ -107,5 +114,9 @@ pub(super) fn canonical(name: &str) -> String {
 
 /// The value as a log may show it. A key that we do not know may hold anything.
 pub(super) fn shown<'a>(name: &str, value: &'a str) -> Cow<'a, str> {
-    if find(name).is_none_or(|key| key.is_secret()) { HIDDEN.into() } else { redacted(value) }
+    if find(name).is_none_or(|key| key.is_secret()) {
+        HIDDEN.into()
+    } else {
+        redacted(value)
+    }
 }

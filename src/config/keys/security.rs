@@ -2,7 +2,14 @@
 
 use crate::config::format::*;
 
-const MECHANISMS: &[&str] = &["plain", "scram-sha-256", "scram-sha-512", "oauthbearer", "gssapi", "aws_msk_iam"];
+const MECHANISMS: &[&str] = &[
+    "plain",
+    "scram-sha-256",
+    "scram-sha-512",
+    "oauthbearer",
+    "gssapi",
+    "aws_msk_iam",
+];
 const STORE_TYPES: &[&str] = &["jks", "pkcs12 p12", "pem"];
 
 keys! {

@@ -66,7 +66,10 @@ pub trait Assignor: Send + 'static {
     ///
     /// It is an error to name an unknown member or partition, to hand a partition out twice, or to hand it to a member
     /// that does not subscribe to its topic.
-    fn assign(&mut self, group: &GroupSubscription) -> Result<BTreeMap<String, MemberAssignment>, BoxError>;
+    fn assign(
+        &mut self,
+        group: &GroupSubscription,
+    ) -> Result<BTreeMap<String, MemberAssignment>, BoxError>;
 
     /// Tells every member's assignor what that member was given.
     fn on_assignment(&mut self, _assignment: &MemberAssignment, _generation: i32) {}
@@ -116,7 +119,13 @@ impl GroupSubscription {
     ) -> Self {
         let mut members = Vec::from_iter(members);
         members.sort_by(|a, b| a.rank().cmp(&b.rank()));
-        Self { members, topics: topics.into_iter().map(|(name, count)| (name.into(), count.max(0))).collect() }
+        Self {
+            members,
+            topics: topics
+                .into_iter()
+                .map(|(name, count)| (name.into(), count.max(0)))
+                .collect(),
+        }
     }
 
     /// Static members first, by instance id, so that they keep their places through restarts; then the rest, by id.
@@ -132,7 +141,11 @@ impl GroupSubscription {
     /// The topics that somebody wants, by name.
     pub(super) fn demands(&self) -> Vec<Demand<'_>> {
         let demands = self.topics.iter();
-        let demands = demands.map(|(topic, &count)| Demand { topic, partitions: count as usize, subscribers: vec![] });
+        let demands = demands.map(|(topic, &count)| Demand {
+            topic,
+            partitions: count as usize,
+            subscribers: vec![],
+        });
         let mut demands = Vec::from_iter(demands);
         for (index, member) in self.members.iter().enumerate() {
             // Both lists are sorted, and mostly the same, so one pass over both beats a search for each name.
@@ -149,7 +162,10 @@ impl GroupSubscription {
     }
 
     /// Names shares that are listed in the order of the members.
-    pub(super) fn by_member(&self, shares: Vec<Vec<TopicPartition>>) -> BTreeMap<String, MemberAssignment> {
+    pub(super) fn by_member(
+        &self,
+        shares: Vec<Vec<TopicPartition>>,
+    ) -> BTreeMap<String, MemberAssignment> {
         self.members
             .iter()
             .zip(shares)
@@ -161,13 +177,20 @@ impl GroupSubscription {
         let members = BTreeMap::from_iter(self.members.iter().map(|member| (&member.id, member)));
         let mut given = BTreeSet::new();
         for (id, share) in shares {
-            let member = members.get(id).ok_or_else(|| format!("it names {id:?}, which is not a member"))?;
+            let member = members
+                .get(id)
+                .ok_or_else(|| format!("it names {id:?}, which is not a member"))?;
             for partition in &share.partitions {
-                let exists = self.topics.get(&partition.topic).is_some_and(|&n| (0..n).contains(&partition.partition));
+                let exists = self
+                    .topics
+                    .get(&partition.topic)
+                    .is_some_and(|&n| (0..n).contains(&partition.partition));
                 if !exists {
                     return Err(format!("it hands out {partition}, which does not exist"));
                 } else if !member.subscribes_to(partition.topic()) {
-                    return Err(format!("it hands {partition} to {id:?}, which does not subscribe to that topic"));
+                    return Err(format!(
+                        "it hands {partition} to {id:?}, which does not subscribe to that topic"
+                    ));
                 } else if !given.insert(partition) {
                     return Err(format!("it hands out {partition} twice"));
                 }
@@ -179,14 +202,20 @@ impl GroupSubscription {
     /// Takes out of `shares` what another member may still be reading. That member revokes it and joins again.
     /// Returns whether there was any.
     pub(super) fn hold_back_owned(&self, shares: &mut BTreeMap<String, MemberAssignment>) -> bool {
-        let owners = owners(self.members.iter().map(|member| (&member.owned[..], member.generation)));
+        let owners = owners(
+            self.members
+                .iter()
+                .map(|member| (&member.owned[..], member.generation)),
+        );
         let mut any = false;
         for (id, share) in shares {
             let before = share.partitions.len();
-            share.partitions.retain(|partition| match owners.get(partition) {
-                Some(&(_, owner)) => owner.is_some_and(|owner| self.members[owner].id == *id),
-                None => true,
-            });
+            share
+                .partitions
+                .retain(|partition| match owners.get(partition) {
+                    Some(&(_, owner)) => owner.is_some_and(|owner| self.members[owner].id == *id),
+                    None => true,
+                });
             any |= share.partitions.len() < before;
         }
         any
@@ -201,7 +230,9 @@ pub(super) fn owners<'a>(
     let mut owners = BTreeMap::new();
     for (member, (partitions, generation)) in claims.enumerate() {
         for partition in partitions {
-            let best = owners.entry(partition).or_insert((generation, Some(member)));
+            let best = owners
+                .entry(partition)
+                .or_insert((generation, Some(member)));
             if generation > best.0 {
                 *best = (generation, Some(member));
             } else if generation == best.0 && best.1 != Some(member) {
@@ -218,31 +249,56 @@ impl MemberSubscription {
         let mut topics = Vec::from_iter(topics.into_iter().map(Into::into));
         topics.sort();
         topics.dedup();
-        Self { id: id.into(), instance_id: None, topics, owned: vec![], generation: -1, user_data: None, rack: None }
+        Self {
+            id: id.into(),
+            instance_id: None,
+            topics,
+            owned: vec![],
+            generation: -1,
+            user_data: None,
+            rack: None,
+        }
     }
 
     /// Makes it a static member.
     #[must_use]
     pub fn with_instance_id(self, instance_id: impl Into<String>) -> Self {
-        Self { instance_id: Some(instance_id.into()), ..self }
+        Self {
+            instance_id: Some(instance_id.into()),
+            ..self
+        }
     }
 
     /// Lets it hold `partitions`, which it was given in `generation`.
     #[must_use]
-    pub fn with_owned(self, partitions: impl IntoIterator<Item = TopicPartition>, generation: i32) -> Self {
-        Self { owned: partitions.into_iter().collect(), generation, ..self }
+    pub fn with_owned(
+        self,
+        partitions: impl IntoIterator<Item = TopicPartition>,
+        generation: i32,
+    ) -> Self {
+        Self {
+            owned: partitions.into_iter().collect(),
+            generation,
+            ..self
+        }
     }
 
     /// Adds what its assignor's [`user_data`](Assignor::user_data) returned.
     #[must_use]
     pub fn with_user_data(self, user_data: impl Into<Bytes>) -> Self {
-        Self { user_data: Some(user_data.into()), ..self }
+        Self {
+            user_data: Some(user_data.into()),
+            ..self
+        }
     }
 
     /// Puts it in a rack.
     #[must_use]
     pub fn with_rack(self, rack: impl Into<String>) -> Self {
-        Self { rack: Some(rack.into()), ..self }
+        Self {
+            rack: Some(rack.into()),
+            ..self
+        }
     }
 
     /// The id that the broker gave it.
@@ -262,7 +318,9 @@ impl MemberSubscription {
 
     /// Whether it wants `topic`.
     pub fn subscribes_to(&self, topic: &str) -> bool {
-        self.topics.binary_search_by(|name| name.as_str().cmp(topic)).is_ok()
+        self.topics
+            .binary_search_by(|name| name.as_str().cmp(topic))
+            .is_ok()
     }
 
     /// The partitions that it still holds. An eager member holds none while it joins.
@@ -294,7 +352,10 @@ impl MemberAssignment {
     /// Adds bytes for that member's [`Assignor::on_assignment`].
     #[must_use]
     pub fn with_user_data(self, user_data: impl Into<Bytes>) -> Self {
-        Self { user_data: Some(user_data.into()), ..self }
+        Self {
+            user_data: Some(user_data.into()),
+            ..self
+        }
     }
 
     /// The partitions to read.
@@ -310,7 +371,10 @@ impl MemberAssignment {
 
 impl FromIterator<TopicPartition> for MemberAssignment {
     fn from_iter<I: IntoIterator<Item = TopicPartition>>(partitions: I) -> Self {
-        Self { partitions: partitions.into_iter().collect(), user_data: None }
+        Self {
+            partitions: partitions.into_iter().collect(),
+            user_data: None,
+        }
     }
 }
 

@@ -19,11 +19,14 @@ pub use self::{
 use crate::{
     error::{Error, ErrorKind, Result},
     protocol::{
-        consumer_protocol::{decode_assignment, decode_subscription, encode_assignment, encode_subscription},
+        consumer_protocol::{
+            decode_assignment, decode_subscription, encode_assignment, encode_subscription,
+        },
         messages::{
             ConsumerProtocolAssignment, ConsumerProtocolSubscription, consumer_protocol_assignment,
             consumer_protocol_subscription, join_group_request::JoinGroupRequestProtocol,
-            join_group_response::JoinGroupResponseMember, sync_group_request::SyncGroupRequestAssignment,
+            join_group_response::JoinGroupResponseMember,
+            sync_group_request::SyncGroupRequestAssignment,
         },
     },
     types::{TopicPartition, by_topic},
@@ -42,18 +45,29 @@ struct Offer {
 impl Assignors {
     pub(crate) fn new(names: &[String], custom: Vec<Box<dyn Assignor>>) -> Result<Self> {
         let mut offers = Vec::<Offer>::new();
-        for assignor in custom.into_iter().map(Ok).chain(names.iter().map(|name| built_in(name))) {
+        for assignor in custom
+            .into_iter()
+            .map(Ok)
+            .chain(names.iter().map(|name| built_in(name)))
+        {
             let assignor = assignor?;
             let name = assignor.name().to_owned();
             if name.is_empty() {
                 return Err(Error::new(ErrorKind::Config, "an assignor's name is empty"));
             }
             if offers.iter().all(|earlier| earlier.name != name) {
-                offers.push(Offer { name, cooperative: assignor.supports_cooperative(), assignor });
+                offers.push(Offer {
+                    name,
+                    cooperative: assignor.supports_cooperative(),
+                    assignor,
+                });
             }
         }
         if offers.is_empty() {
-            return Err(Error::new(ErrorKind::Config, "partition.assignment.strategy names no assignor"));
+            return Err(Error::new(
+                ErrorKind::Config,
+                "partition.assignment.strategy names no assignor",
+            ));
         }
         Ok(Self(offers))
     }
@@ -73,21 +87,25 @@ impl Assignors {
         let mut subscription = ConsumerProtocolSubscription {
             topics: topics.iter().cloned().collect(),
             user_data: None,
-            owned_partitions: nest(owned, |topic, partitions| consumer_protocol_subscription::TopicPartition {
-                topic,
-                partitions,
+            owned_partitions: nest(owned, |topic, partitions| {
+                consumer_protocol_subscription::TopicPartition { topic, partitions }
             }),
             generation_id: generation,
             rack_id: rack.map(str::to_owned),
         };
         let protocols = self.0.iter_mut().map(|offer| {
             subscription.user_data = offer.call(|assignor| assignor.user_data(topics))?;
-            Ok(JoinGroupRequestProtocol { name: offer.name.clone(), metadata: encode_subscription(&subscription)? })
+            Ok(JoinGroupRequestProtocol {
+                name: offer.name.clone(),
+                metadata: encode_subscription(&subscription)?,
+            })
         });
         protocols.collect()
     }
 
-    pub(crate) fn subscribed_topics(members: &[JoinGroupResponseMember]) -> Result<BTreeSet<String>> {
+    pub(crate) fn subscribed_topics(
+        members: &[JoinGroupResponseMember],
+    ) -> Result<BTreeSet<String>> {
         let mut topics = BTreeSet::new();
         for member in members {
             topics.extend(read_member(member)?.topics);
@@ -103,7 +121,10 @@ impl Assignors {
         partition_counts: &BTreeMap<String, i32>,
     ) -> Result<(Vec<SyncGroupRequestAssignment>, bool)> {
         let offer = self.chosen(protocol)?;
-        let members = members.iter().map(read_member).collect::<Result<Vec<_>>>()?;
+        let members = members
+            .iter()
+            .map(read_member)
+            .collect::<Result<Vec<_>>>()?;
         let group = GroupSubscription::new(members, partition_counts.clone());
         let mut shares = offer
             .call(|assignor| assignor.assign(&group))?
@@ -113,7 +134,10 @@ impl Assignors {
         let assignments = group.members().iter().map(|member| {
             let share = shares.remove(member.id()).unwrap_or_default();
             let assigned_partitions = assigned_by_topic(&share.partitions);
-            let assignment = ConsumerProtocolAssignment { assigned_partitions, user_data: share.user_data };
+            let assignment = ConsumerProtocolAssignment {
+                assigned_partitions,
+                user_data: share.user_data,
+            };
             Ok(SyncGroupRequestAssignment {
                 member_id: member.id().into(),
                 assignment: encode_assignment(&assignment)?,
@@ -129,10 +153,21 @@ impl Assignors {
         assignment: Bytes,
         generation: i32,
     ) -> Result<BTreeSet<TopicPartition>> {
-        let ConsumerProtocolAssignment { assigned_partitions, user_data } = decode_assignment(assignment)?;
-        let partitions = flatten(assigned_partitions.into_iter().map(|topic| (topic.topic, topic.partitions)));
-        let share = MemberAssignment { partitions, user_data };
-        self.chosen(protocol)?.call(|assignor| assignor.on_assignment(&share, generation))?;
+        let ConsumerProtocolAssignment {
+            assigned_partitions,
+            user_data,
+        } = decode_assignment(assignment)?;
+        let partitions = flatten(
+            assigned_partitions
+                .into_iter()
+                .map(|topic| (topic.topic, topic.partitions)),
+        );
+        let share = MemberAssignment {
+            partitions,
+            user_data,
+        };
+        self.chosen(protocol)?
+            .call(|assignor| assignor.on_assignment(&share, generation))?;
         Ok(share.partitions.into_iter().collect())
     }
 
@@ -145,10 +180,15 @@ impl Assignors {
     }
 
     fn chosen(&mut self, protocol: &str) -> Result<&mut Offer> {
-        self.0.iter_mut().find(|offer| offer.name == protocol).ok_or_else(|| {
-            let message = format!("the group chose the assignor {protocol:?}, which this member did not offer");
-            Error::new(ErrorKind::Protocol, message)
-        })
+        self.0
+            .iter_mut()
+            .find(|offer| offer.name == protocol)
+            .ok_or_else(|| {
+                let message = format!(
+                    "the group chose the assignor {protocol:?}, which this member did not offer"
+                );
+                Error::new(ErrorKind::Protocol, message)
+            })
     }
 }
 
@@ -160,44 +200,69 @@ impl Offer {
 }
 
 fn built_in(name: &str) -> Result<Box<dyn Assignor>> {
-    Ok(match name.trim_start_matches("org.apache.kafka.clients.consumer.") {
-        "range" | "RangeAssignor" => Box::new(RangeAssignor),
-        "roundrobin" | "RoundRobinAssignor" => Box::new(RoundRobinAssignor),
-        "sticky" | "StickyAssignor" => Box::new(StickyAssignor::eager()),
-        "cooperative-sticky" | "CooperativeStickyAssignor" => Box::new(StickyAssignor::cooperative()),
-        _ => {
-            let message = format!("partition.assignment.strategy names the unknown assignor {name:?}");
-            return Err(Error::new(ErrorKind::Config, message)
-                .advice("The built-in ones are range, roundrobin, sticky and cooperative-sticky"));
-        }
-    })
+    Ok(
+        match name.trim_start_matches("org.apache.kafka.clients.consumer.") {
+            "range" | "RangeAssignor" => Box::new(RangeAssignor),
+            "roundrobin" | "RoundRobinAssignor" => Box::new(RoundRobinAssignor),
+            "sticky" | "StickyAssignor" => Box::new(StickyAssignor::eager()),
+            "cooperative-sticky" | "CooperativeStickyAssignor" => {
+                Box::new(StickyAssignor::cooperative())
+            }
+            _ => {
+                let message =
+                    format!("partition.assignment.strategy names the unknown assignor {name:?}");
+                return Err(Error::new(ErrorKind::Config, message).advice(
+                    "The built-in ones are range, roundrobin, sticky and cooperative-sticky",
+                ));
+            }
+        },
+    )
 }
 
 fn read_member(member: &JoinGroupResponseMember) -> Result<MemberSubscription> {
     let subscription = decode_subscription(member.metadata.clone())
         .map_err(|error| error.context(format_args!("member {}", member.member_id)))?;
-    let owned = flatten(subscription.owned_partitions.into_iter().map(|topic| (topic.topic, topic.partitions)));
+    let owned = flatten(
+        subscription
+            .owned_partitions
+            .into_iter()
+            .map(|topic| (topic.topic, topic.partitions)),
+    );
     Ok(MemberSubscription {
         instance_id: member.group_instance_id.clone(),
         user_data: subscription.user_data,
         rack: subscription.rack_id.filter(|rack| !rack.is_empty()),
-        ..MemberSubscription::new(&member.member_id, subscription.topics).with_owned(owned, subscription.generation_id)
+        ..MemberSubscription::new(&member.member_id, subscription.topics)
+            .with_owned(owned, subscription.generation_id)
     })
 }
 
-fn assigned_by_topic(partitions: &[TopicPartition]) -> Vec<consumer_protocol_assignment::TopicPartition> {
-    nest(partitions, |topic, partitions| consumer_protocol_assignment::TopicPartition { topic, partitions })
+fn assigned_by_topic(
+    partitions: &[TopicPartition],
+) -> Vec<consumer_protocol_assignment::TopicPartition> {
+    nest(partitions, |topic, partitions| {
+        consumer_protocol_assignment::TopicPartition { topic, partitions }
+    })
 }
 
 fn nest<T>(partitions: &[TopicPartition], topic: impl Fn(String, Vec<i32>) -> T) -> Vec<T> {
-    let topics = by_topic(partitions.iter().map(|partition| (partition, partition.partition)));
-    topics.into_iter().map(|(name, numbers)| topic(name.to_owned(), numbers)).collect()
+    let topics = by_topic(
+        partitions
+            .iter()
+            .map(|partition| (partition, partition.partition)),
+    );
+    topics
+        .into_iter()
+        .map(|(name, numbers)| topic(name.to_owned(), numbers))
+        .collect()
 }
 
 fn flatten(topics: impl Iterator<Item = (String, Vec<i32>)>) -> Vec<TopicPartition> {
     let partitions = topics.flat_map(|(name, numbers)| {
         let name = std::sync::Arc::<str>::from(name);
-        numbers.into_iter().map(move |number| TopicPartition::new(name.clone(), number))
+        numbers
+            .into_iter()
+            .map(move |number| TopicPartition::new(name.clone(), number))
     });
     partitions.collect()
 }

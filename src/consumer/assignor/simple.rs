@@ -17,12 +17,18 @@ impl Assignor for RangeAssignor {
         "range"
     }
 
-    fn assign(&mut self, group: &GroupSubscription) -> Result<BTreeMap<String, MemberAssignment>, BoxError> {
+    fn assign(
+        &mut self,
+        group: &GroupSubscription,
+    ) -> Result<BTreeMap<String, MemberAssignment>, BoxError> {
         let mut shares = vec![Vec::new(); group.members().len()];
         for demand in group.demands() {
-            let mut partitions = (0..).map(|number| TopicPartition::new(demand.topic.clone(), number));
-            let (each, extra) =
-                (demand.partitions / demand.subscribers.len(), demand.partitions % demand.subscribers.len());
+            let mut partitions =
+                (0..).map(|number| TopicPartition::new(demand.topic.clone(), number));
+            let (each, extra) = (
+                demand.partitions / demand.subscribers.len(),
+                demand.partitions % demand.subscribers.len(),
+            );
             for (place, &member) in demand.subscribers.iter().enumerate() {
                 shares[member].extend(partitions.by_ref().take(each + usize::from(place < extra)));
             }
@@ -41,12 +47,22 @@ impl Assignor for RoundRobinAssignor {
         "roundrobin"
     }
 
-    fn assign(&mut self, group: &GroupSubscription) -> Result<BTreeMap<String, MemberAssignment>, BoxError> {
+    fn assign(
+        &mut self,
+        group: &GroupSubscription,
+    ) -> Result<BTreeMap<String, MemberAssignment>, BoxError> {
         let mut shares = vec![Vec::new(); group.members().len()];
         let mut turn = 0;
         for demand in group.demands() {
             let passed = demand.subscribers.partition_point(|&member| member < turn);
-            for (number, &member) in (0..).zip(demand.subscribers.iter().cycle().skip(passed).take(demand.partitions)) {
+            for (number, &member) in (0..).zip(
+                demand
+                    .subscribers
+                    .iter()
+                    .cycle()
+                    .skip(passed)
+                    .take(demand.partitions),
+            ) {
                 shares[member].push(TopicPartition::new(demand.topic.clone(), number));
                 turn = member + 1;
             }

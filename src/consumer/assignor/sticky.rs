@@ -29,12 +29,18 @@ pub struct StickyAssignor {
 impl StickyAssignor {
     /// `sticky`: members give all their partitions up for a rebalance, and get most of them back.
     pub fn eager() -> Self {
-        Self { cooperative: false, last: None }
+        Self {
+            cooperative: false,
+            last: None,
+        }
     }
 
     /// `cooperative-sticky`: members give up only the partitions that move.
     pub fn cooperative() -> Self {
-        Self { cooperative: true, last: None }
+        Self {
+            cooperative: true,
+            last: None,
+        }
     }
 
     /// What `member` had, and in which generation. User data that cannot be read costs only stickiness.
@@ -45,17 +51,23 @@ impl StickyAssignor {
             return (partitions.into(), generation);
         }
         // Old subscriptions have no field for it. Java then sends it alone; other clients use the eager layout.
-        let generation = member.generation().unwrap_or_else(|| match user_data[..].try_into() {
-            Ok(alone) => i32::from_be_bytes(alone),
-            Err(_) => read_last_assignment(user_data).1,
-        });
+        let generation = member
+            .generation()
+            .unwrap_or_else(|| match user_data[..].try_into() {
+                Ok(alone) => i32::from_be_bytes(alone),
+                Err(_) => read_last_assignment(user_data).1,
+            });
         (member.owned().into(), generation)
     }
 }
 
 impl Assignor for StickyAssignor {
     fn name(&self) -> &str {
-        if self.cooperative { "cooperative-sticky" } else { "sticky" }
+        if self.cooperative {
+            "cooperative-sticky"
+        } else {
+            "sticky"
+        }
     }
 
     fn supports_cooperative(&self) -> bool {
@@ -67,11 +79,17 @@ impl Assignor for StickyAssignor {
         if !self.cooperative {
             assigned_by_topic(&self.last.as_ref()?.0).write(&mut writer);
         }
-        self.last.as_ref().map_or(-1, |last| last.1).write(&mut writer);
+        self.last
+            .as_ref()
+            .map_or(-1, |last| last.1)
+            .write(&mut writer);
         Some(writer.finish().ok()?.concat().into())
     }
 
-    fn assign(&mut self, group: &GroupSubscription) -> Result<BTreeMap<String, MemberAssignment>, BoxError> {
+    fn assign(
+        &mut self,
+        group: &GroupSubscription,
+    ) -> Result<BTreeMap<String, MemberAssignment>, BoxError> {
         let claims = Vec::from_iter(group.members().iter().map(|member| self.claim(member)));
         let mut plan = Plan::from_claims(group, &claims);
         // Moving what nobody had is free, so that comes first. It also means that the second round of a cooperative
@@ -98,7 +116,14 @@ fn read_last_assignment(user_data: Bytes) -> (Vec<TopicPartition>, i32) {
     let Ok(topics) = Vec::<consumer_protocol_assignment::TopicPartition>::read(&mut reader) else {
         return (Vec::new(), -1);
     };
-    (flatten(topics.into_iter().map(|topic| (topic.topic, topic.partitions))), i32::read(&mut reader).unwrap_or(-1))
+    (
+        flatten(
+            topics
+                .into_iter()
+                .map(|topic| (topic.topic, topic.partitions)),
+        ),
+        i32::read(&mut reader).unwrap_or(-1),
+    )
 }
 
 /// An assignment in the making. Members and topics are indices.
@@ -124,14 +149,23 @@ struct Step {
 }
 
 impl<'a> Plan<'a> {
-    fn from_claims(group: &'a GroupSubscription, claims: &[(Cow<'_, [TopicPartition]>, i32)]) -> Self {
-        let owners = owners(claims.iter().map(|(partitions, generation)| (&partitions[..], *generation)));
+    fn from_claims(
+        group: &'a GroupSubscription,
+        claims: &[(Cow<'_, [TopicPartition]>, i32)],
+    ) -> Self {
+        let owners = owners(
+            claims
+                .iter()
+                .map(|(partitions, generation)| (&partitions[..], *generation)),
+        );
         let demands = group.demands();
         let mut shares = vec![Vec::new(); claims.len()];
         let mut unclaimed = vec![Vec::new(); demands.len()];
         for (topic, demand) in demands.iter().enumerate() {
             for number in 0..demand.partitions as i32 {
-                let owner = owners.get(&TopicPartition::new(demand.topic.clone(), number)).and_then(|owner| owner.1);
+                let owner = owners
+                    .get(&TopicPartition::new(demand.topic.clone(), number))
+                    .and_then(|owner| owner.1);
                 match owner.filter(|owner| demand.subscribers.binary_search(owner).is_ok()) {
                     Some(owner) => shares[owner].push(Slot { number, topic }),
                     None => unclaimed[topic].push(number),
@@ -139,18 +173,27 @@ impl<'a> Plan<'a> {
             }
         }
         shares.iter_mut().for_each(|share| share.sort_unstable());
-        Self { demands, shares, unclaimed }
+        Self {
+            demands,
+            shares,
+            unclaimed,
+        }
     }
 
     /// Each goes to the subscriber that has least. Topics with little choice go first, which leaves less to level.
     fn deal_unclaimed(&mut self) {
-        let mut topics = Vec::from_iter((0..self.demands.len()).filter(|&topic| !self.unclaimed[topic].is_empty()));
+        let mut topics = Vec::from_iter(
+            (0..self.demands.len()).filter(|&topic| !self.unclaimed[topic].is_empty()),
+        );
         topics.sort_by_key(|&topic| self.demands[topic].subscribers.len());
         for topic in topics {
             let subscribers = self.demands[topic].subscribers.iter();
-            let mut loads = BinaryHeap::from_iter(subscribers.map(|&at| Reverse((self.shares[at].len(), at))));
+            let mut loads =
+                BinaryHeap::from_iter(subscribers.map(|&at| Reverse((self.shares[at].len(), at))));
             for number in std::mem::take(&mut self.unclaimed[topic]) {
-                let Some(mut lightest) = loads.peek_mut() else { break };
+                let Some(mut lightest) = loads.peek_mut() else {
+                    break;
+                };
                 let Reverse((load, member)) = &mut *lightest;
                 self.shares[*member].push(Slot { number, topic });
                 *load += 1;
@@ -186,8 +229,12 @@ impl<'a> Plan<'a> {
     }
 
     fn into_partitions(self) -> Vec<Vec<TopicPartition>> {
-        let partition = |slot: &Slot| TopicPartition::new(self.demands[slot.topic].topic.clone(), slot.number);
-        self.shares.iter().map(|share| share.iter().map(partition).collect()).collect()
+        let partition =
+            |slot: &Slot| TopicPartition::new(self.demands[slot.topic].topic.clone(), slot.number);
+        self.shares
+            .iter()
+            .map(|share| share.iter().map(partition).collect())
+            .collect()
     }
 }
 
@@ -201,7 +248,12 @@ struct Search {
 
 impl Search {
     fn new(members: usize, topics: usize) -> Self {
-        Self { steps: vec![], topics: vec![], member_marks: vec![false; members], topic_marks: vec![false; topics] }
+        Self {
+            steps: vec![],
+            topics: vec![],
+            member_marks: vec![false; members],
+            topic_marks: vec![false; topics],
+        }
     }
 
     /// Whether there is a chain from `giver`. If so, the last step is its end.
@@ -212,7 +264,12 @@ impl Search {
         self.reach(giver, None);
         let mut from = 0;
         while let Some(&Step { member, .. }) = self.steps.get(from) {
-            for (place, slot) in plan.shares[member].iter().enumerate().skip(fixed[member]).rev() {
+            for (place, slot) in plan.shares[member]
+                .iter()
+                .enumerate()
+                .skip(fixed[member])
+                .rev()
+            {
                 if std::mem::replace(&mut self.topic_marks[slot.topic], true) {
                     continue;
                 }
@@ -237,7 +294,11 @@ impl Search {
     }
 
     fn unmark(&mut self) {
-        self.steps.iter().for_each(|step| self.member_marks[step.member] = false);
-        self.topics.iter().for_each(|&topic| self.topic_marks[topic] = false);
+        self.steps
+            .iter()
+            .for_each(|step| self.member_marks[step.member] = false);
+        self.topics
+            .iter()
+            .for_each(|&topic| self.topic_marks[topic] = false);
     }
 }

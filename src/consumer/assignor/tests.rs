@@ -26,19 +26,43 @@ fn peer(assignor: &str, id: &str, topics: &str) -> Peer {
 
 impl Peer {
     fn owning(self, numbers: &[i32], generation: i32) -> Self {
-        Self { owned: numbers.iter().map(|&number| TopicPartition::new("a", number)).collect(), generation, ..self }
+        Self {
+            owned: numbers
+                .iter()
+                .map(|&number| TopicPartition::new("a", number))
+                .collect(),
+            generation,
+            ..self
+        }
     }
 
     fn join(&mut self) -> JoinGroupRequestProtocol {
-        let owned = Vec::from_iter(self.owned.iter().filter(|_| self.assignors.is_cooperative()).cloned());
-        self.assignors.protocols(&self.topics, &owned, self.generation, None).unwrap().remove(0)
+        let owned = Vec::from_iter(
+            self.owned
+                .iter()
+                .filter(|_| self.assignors.is_cooperative())
+                .cloned(),
+        );
+        self.assignors
+            .protocols(&self.topics, &owned, self.generation, None)
+            .unwrap()
+            .remove(0)
     }
 }
 
 /// One round through the wire layouts, over topics a, b, c and so on. Returns how many partitions were taken away.
 fn rebalance(peers: &mut [Peer], counts: &[i32]) -> Result<usize> {
-    let counts = ('a'..).map(String::from).zip(counts.iter().copied()).collect();
-    let generation = peers.iter().map(|peer| peer.generation).max().unwrap().max(0) + 1;
+    let counts = ('a'..)
+        .map(String::from)
+        .zip(counts.iter().copied())
+        .collect();
+    let generation = peers
+        .iter()
+        .map(|peer| peer.generation)
+        .max()
+        .unwrap()
+        .max(0)
+        + 1;
     let members = Vec::from_iter(peers.iter_mut().map(|peer| JoinGroupResponseMember {
         metadata: peer.join().metadata,
         member_id: peer.id.clone(),
@@ -47,8 +71,13 @@ fn rebalance(peers: &mut [Peer], counts: &[i32]) -> Result<usize> {
     let protocol = peers[0].join().name;
     let mut taken = 0;
     for share in peers[0].assignors.assign(&protocol, &members, &counts)?.0 {
-        let peer = peers.iter_mut().find(|peer| peer.id == share.member_id).unwrap();
-        let owned = peer.assignors.accept(&protocol, share.assignment, generation)?;
+        let peer = peers
+            .iter_mut()
+            .find(|peer| peer.id == share.member_id)
+            .unwrap();
+        let owned = peer
+            .assignors
+            .accept(&protocol, share.assignment, generation)?;
         taken += peer.owned.difference(&owned).count();
         (peer.owned, peer.generation) = (owned, generation);
     }
@@ -56,7 +85,10 @@ fn rebalance(peers: &mut [Peer], counts: &[i32]) -> Result<usize> {
 }
 
 fn shown(peers: &[Peer]) -> Vec<String> {
-    peers.iter().map(|peer| Vec::from_iter(peer.owned.iter().map(ToString::to_string)).join(" ")).collect()
+    peers
+        .iter()
+        .map(|peer| Vec::from_iter(peer.owned.iter().map(ToString::to_string)).join(" "))
+        .collect()
 }
 
 #[test]
@@ -68,7 +100,8 @@ fn range_gives_the_first_members_the_remainder_of_each_topic() {
 
 #[test]
 fn roundrobin_passes_over_members_that_do_not_subscribe() {
-    let mut peers = [("m1", "a"), ("m2", "ab"), ("m3", "abc")].map(|(id, topics)| peer("roundrobin", id, topics));
+    let mut peers = [("m1", "a"), ("m2", "ab"), ("m3", "abc")]
+        .map(|(id, topics)| peer("roundrobin", id, topics));
     rebalance(&mut peers, &[1, 3, 2]).unwrap();
     assert_eq!(shown(&peers), ["a-0", "b-0 b-2", "b-1 c-0 c-1"]);
 }
@@ -76,8 +109,11 @@ fn roundrobin_passes_over_members_that_do_not_subscribe() {
 #[test]
 fn static_members_come_first_in_the_order_of_their_instance_ids() {
     for assignor in ["range", "roundrobin"] {
-        let mut peers = [("m1", None), ("m2", Some("y")), ("m3", Some("x"))]
-            .map(|(id, instance)| Peer { instance_id: instance.map(Into::into), ..peer(assignor, id, "a") });
+        let mut peers =
+            [("m1", None), ("m2", Some("y")), ("m3", Some("x"))].map(|(id, instance)| Peer {
+                instance_id: instance.map(Into::into),
+                ..peer(assignor, id, "a")
+            });
         rebalance(&mut peers, &[3]).unwrap();
         assert_eq!(shown(&peers), ["a-2", "a-1", "a-0"]);
     }
@@ -96,7 +132,10 @@ fn a_partition_moves_only_after_its_owner_has_revoked_it() {
 #[test]
 fn of_two_claims_the_higher_generation_wins() {
     let member = |id| peer("cooperative-sticky", id, "a");
-    let mut peers = [member("m1").owning(&[0, 1], 3), member("m2").owning(&[0], 4)];
+    let mut peers = [
+        member("m1").owning(&[0, 1], 3),
+        member("m2").owning(&[0], 4),
+    ];
     rebalance(&mut peers, &[2]).unwrap();
     assert_eq!(shown(&peers), ["a-1", "a-0"]);
 }
@@ -104,7 +143,10 @@ fn of_two_claims_the_higher_generation_wins() {
 #[test]
 fn two_claims_of_one_generation_are_both_revoked_first() {
     let member = |id| peer("cooperative-sticky", id, "a");
-    let mut peers = [member("m1").owning(&[0, 1], 4), member("m2").owning(&[0], 4)];
+    let mut peers = [
+        member("m1").owning(&[0, 1], 4),
+        member("m2").owning(&[0], 4),
+    ];
     rebalance(&mut peers, &[2]).unwrap();
     assert_eq!(shown(&peers), ["a-1", ""]);
     rebalance(&mut peers, &[2]).unwrap();
@@ -117,7 +159,10 @@ fn sticky_user_data_has_the_layouts_of_java() {
     let mut eager = [peer("sticky", "m", "a")];
     assert_eq!(user_data(&mut eager[0]), None);
     rebalance(&mut eager, &[1]).unwrap();
-    assert_eq!(user_data(&mut eager[0]).unwrap(), b"\0\0\0\x01\0\x01a\0\0\0\x01\0\0\0\0\0\0\0\x01"[..]);
+    assert_eq!(
+        user_data(&mut eager[0]).unwrap(),
+        b"\0\0\0\x01\0\x01a\0\0\0\x01\0\0\0\0\0\0\0\x01"[..]
+    );
     eager[0].assignors.forget();
     assert_eq!(user_data(&mut eager[0]), None);
 
@@ -131,20 +176,34 @@ fn sticky_user_data_has_the_layouts_of_java() {
 fn an_old_cooperative_member_states_its_generation_in_user_data() {
     let first = TopicPartition::new("a", 0);
     for user_data in [&b"\0\0\0\x09"[..], b"\0\0\0\0\0\0\0\x09"] {
-        let old = MemberSubscription::new("old", ["a"]).with_owned([first.clone()], -1).with_user_data(user_data);
+        let old = MemberSubscription::new("old", ["a"])
+            .with_owned([first.clone()], -1)
+            .with_user_data(user_data);
         let stale = MemberSubscription::new("new", ["a"]).with_owned([first.clone()], 8);
-        let shares = StickyAssignor::cooperative().assign(&GroupSubscription::new([old, stale], [("a", 2)])).unwrap();
+        let shares = StickyAssignor::cooperative()
+            .assign(&GroupSubscription::new([old, stale], [("a", 2)]))
+            .unwrap();
         assert_eq!(shares["old"].partitions(), std::slice::from_ref(&first));
     }
 }
 
 #[test]
 fn a_member_is_cooperative_only_if_all_its_assignors_are() {
-    let names = ["org.apache.kafka.clients.consumer.CooperativeStickyAssignor".to_owned(), "range".to_owned()];
-    assert!(Assignors::new(&names[..1], vec![]).unwrap().is_cooperative());
+    let names = [
+        "org.apache.kafka.clients.consumer.CooperativeStickyAssignor".to_owned(),
+        "range".to_owned(),
+    ];
+    assert!(
+        Assignors::new(&names[..1], vec![])
+            .unwrap()
+            .is_cooperative()
+    );
     assert!(!Assignors::new(&names, vec![]).unwrap().is_cooperative());
     for bad in [&[][..], &["stickey".to_owned()]] {
-        assert_eq!(Assignors::new(bad, vec![]).err().unwrap().kind(), ErrorKind::Config);
+        assert_eq!(
+            Assignors::new(bad, vec![]).err().unwrap().kind(),
+            ErrorKind::Config
+        );
     }
 }
 
@@ -157,10 +216,16 @@ impl Assignor for Scripted {
         "scripted"
     }
 
-    fn assign(&mut self, _: &GroupSubscription) -> Result<BTreeMap<String, MemberAssignment>, BoxError> {
+    fn assign(
+        &mut self,
+        _: &GroupSubscription,
+    ) -> Result<BTreeMap<String, MemberAssignment>, BoxError> {
         let mut shares = BTreeMap::<String, MemberAssignment>::new();
         for (id, topic, number) in self.0() {
-            shares.entry(id.into()).or_default().extend([TopicPartition::new(topic, number)]);
+            shares
+                .entry(id.into())
+                .or_default()
+                .extend([TopicPartition::new(topic, number)]);
         }
         Ok(shares)
     }
@@ -176,14 +241,29 @@ fn a_custom_assignors_nonsense_or_panic_is_an_error() {
         (|| panic!("boom"), "assignor scripted panicked: boom"),
     ];
     for (script, expected) in cases {
-        let assignors = Assignors::new(&["range".into()], vec![Box::new(Scripted(script))]).unwrap();
-        let error = rebalance(&mut [Peer { assignors, ..peer("range", "m", "a") }], &[2, 2]).unwrap_err();
-        assert!(error.kind() == ErrorKind::Application && error.to_string().contains(expected), "{error}");
+        let assignors =
+            Assignors::new(&["range".into()], vec![Box::new(Scripted(script))]).unwrap();
+        let error = rebalance(
+            &mut [Peer {
+                assignors,
+                ..peer("range", "m", "a")
+            }],
+            &[2, 2],
+        )
+        .unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Application && error.to_string().contains(expected),
+            "{error}"
+        );
     }
 }
 
 fn peers(assignor: &str, subscriptions: &[String]) -> Vec<Peer> {
-    subscriptions.iter().enumerate().map(|(index, topics)| peer(assignor, &format!("m{index}"), topics)).collect()
+    subscriptions
+        .iter()
+        .enumerate()
+        .map(|(index, topics)| peer(assignor, &format!("m{index}"), topics))
+        .collect()
 }
 
 fn wanted(peers: &[Peer], counts: &[i32]) -> Vec<TopicPartition> {
@@ -203,13 +283,23 @@ fn most_even(peers: &[Peer], partitions: &[TopicPartition]) -> usize {
     let mut outcomes = BTreeSet::from([vec![0; peers.len()]]);
     for partition in partitions {
         for loads in std::mem::take(&mut outcomes) {
-            for taker in (0..peers.len()).filter(|&taker| peers[taker].topics.contains(partition.topic())) {
-                outcomes
-                    .insert(Vec::from_iter(loads.iter().zip(0..).map(|(load, at)| load + usize::from(at == taker))));
+            for taker in
+                (0..peers.len()).filter(|&taker| peers[taker].topics.contains(partition.topic()))
+            {
+                outcomes.insert(Vec::from_iter(
+                    loads
+                        .iter()
+                        .zip(0..)
+                        .map(|(load, at)| load + usize::from(at == taker)),
+                ));
             }
         }
     }
-    outcomes.iter().map(|loads| loads.iter().map(|load| load * load).sum()).min().unwrap()
+    outcomes
+        .iter()
+        .map(|loads| loads.iter().map(|load| load * load).sum())
+        .min()
+        .unwrap()
 }
 
 proptest! {

@@ -14,7 +14,9 @@ use crate::{
     consumer::assignor::Assignors,
     error::{Error, ErrorCode, Recovery, Result},
     protocol::consumer_protocol::{decode_assignment, decode_subscription},
-    protocol::messages::{join_group_response::JoinGroupResponseMember, leave_group_request::MemberIdentity, *},
+    protocol::messages::{
+        join_group_response::JoinGroupResponseMember, leave_group_request::MemberIdentity, *,
+    },
     types::TopicPartition,
 };
 
@@ -85,7 +87,12 @@ impl Classic {
     fn join_request(&mut self, common: &mut Common) -> Result<GroupRequest> {
         let options = &common.cx.options;
         // The target counts as owned: the handover may take it up while this join is under way.
-        self.claimed = common.partitions.names().chain(common.handover.target()).cloned().collect();
+        self.claimed = common
+            .partitions
+            .names()
+            .chain(common.handover.target())
+            .cloned()
+            .collect();
         self.joined_topics.clone_from(&common.subscription.topics);
         let owned = Vec::from_iter(self.claimed.iter().cloned());
         Ok(GroupRequest::Join(JoinGroupRequest {
@@ -107,23 +114,36 @@ impl Classic {
 
     fn joined(&mut self, common: &mut Common, reply: JoinGroupResponse) -> Result<()> {
         match reply.error_code {
-            ErrorCode::MEMBER_ID_REQUIRED if self.member_id.is_empty() && !reply.member_id.is_empty() => {
+            ErrorCode::MEMBER_ID_REQUIRED
+                if self.member_id.is_empty() && !reply.member_id.is_empty() =>
+            {
                 self.member_id = reply.member_id;
                 return Ok(());
             }
             code => check(&common.cx, code, "join")?,
         }
         // Before Kafka 3.2 the reply names the leader by its former id, which is made from the instance id.
-        let was_leader = |instance: &String| reply.leader != reply.member_id && is_id_of(&reply.leader, instance);
+        let was_leader = |instance: &String| {
+            reply.leader != reply.member_id && is_id_of(&reply.leader, instance)
+        };
         self.has_inherited_lead = reply.skip_assignment
-            || (self.member_id.is_empty() && common.cx.options.instance_id.as_ref().is_some_and(was_leader));
+            || (self.member_id.is_empty()
+                && common
+                    .cx
+                    .options
+                    .instance_id
+                    .as_ref()
+                    .is_some_and(was_leader));
         (self.member_id, self.generation) = (reply.member_id, reply.generation_id);
         self.assignor = reply.protocol_name.unwrap_or_default();
         (self.round, self.next_round_by) = (Round::Sync, None);
         if reply.leader == self.member_id && !self.has_inherited_lead {
             let topics = Assignors::subscribed_topics(&reply.members)?;
             common.subscription.watch_group(topics.clone());
-            self.round = Round::Lead { members: reply.members, topics };
+            self.round = Round::Lead {
+                members: reply.members,
+                topics,
+            };
             self.plan_heartbeat(&common.cx, Duration::MAX);
         } else if !std::mem::take(&mut self.assigned_from).is_empty() {
             common.subscription.watch_group(BTreeSet::new());
@@ -134,11 +154,19 @@ impl Classic {
     fn sync_request(&mut self, cx: &Context) -> Result<GroupRequest> {
         let mut assignments = Vec::new();
         if let Round::Lead { members, topics } = std::mem::replace(&mut self.round, Round::Sync) {
-            self.assigned_from = topics.iter().map(|topic| (topic.clone(), partition_count(cx, topic))).collect();
+            self.assigned_from = topics
+                .iter()
+                .map(|topic| (topic.clone(), partition_count(cx, topic)))
+                .collect();
             let holds_back;
-            (assignments, holds_back) = self.assignors.assign(&self.assignor, &members, &self.assigned_from)?;
-            let any_static = members.iter().any(|member| member.group_instance_id.is_some());
-            self.next_round_by = (holds_back && any_static).then(|| cx.now + cx.options.session_timeout);
+            (assignments, holds_back) =
+                self.assignors
+                    .assign(&self.assignor, &members, &self.assigned_from)?;
+            let any_static = members
+                .iter()
+                .any(|member| member.group_instance_id.is_some());
+            self.next_round_by =
+                (holds_back && any_static).then(|| cx.now + cx.options.session_timeout);
         }
         Ok(GroupRequest::Sync(SyncGroupRequest {
             group_id: cx.options.group_id.clone().unwrap_or_default(),
@@ -157,18 +185,30 @@ impl Classic {
             return Ok(());
         }
         check(&common.cx, reply.error_code, "get an assignment from")?;
-        let assignment = self.assignors.accept(&self.assignor, reply.assignment, self.generation)?;
+        let assignment =
+            self.assignors
+                .accept(&self.assignor, reply.assignment, self.generation)?;
         // A static member that restarts gets its former assignment back, whatever it now subscribes to.
         let outdated = common.cx.options.instance_id.is_some()
             && self.rejoin.is_none()
-            && assignment.iter().any(|partition| !self.joined_topics.contains(partition.topic()));
+            && assignment
+                .iter()
+                .any(|partition| !self.joined_topics.contains(partition.topic()));
         self.rejoin = outdated.then_some("the subscription has changed since the last run");
         (self.round, self.checked) = (Round::Done, (0, 0));
         // A group that is moving to KIP-848 tells a member to join at every heartbeat until it has revoked, and gives
         // it the same generation again. Quick heartbeats would make that a spin.
-        let is_repeat = std::mem::replace(&mut self.synced_generation, self.generation) == self.generation;
+        let is_repeat =
+            std::mem::replace(&mut self.synced_generation, self.generation) == self.generation;
         let expects_round = self.assignors.is_cooperative() && !is_repeat;
-        self.plan_heartbeat(&common.cx, if expects_round { FIRST_COOPERATIVE_PAUSE } else { Duration::MAX });
+        self.plan_heartbeat(
+            &common.cx,
+            if expects_round {
+                FIRST_COOPERATIVE_PAUSE
+            } else {
+                Duration::MAX
+            },
+        );
         common.handover.assign(&mut common.cx, assignment);
         Ok(())
     }
@@ -179,7 +219,11 @@ impl Classic {
         check(&common.cx, group.error_code, "describe")?;
         (self.has_inherited_lead, self.checked) = (false, (0, 0));
         // A group that is rebalancing shows neither subscriptions nor assignments.
-        for member in group.members.into_iter().filter(|_| group.group_state == "Stable") {
+        for member in group
+            .members
+            .into_iter()
+            .filter(|_| group.group_state == "Stable")
+        {
             for topic in decode_subscription(member.member_metadata)?.topics {
                 self.assigned_from.entry(topic).or_default();
             }
@@ -188,13 +232,23 @@ impl Classic {
                 *count = count.saturating_add(topic.partitions.len() as i32);
             }
         }
-        common.subscription.watch_group(self.assigned_from.keys().cloned().collect());
+        common
+            .subscription
+            .watch_group(self.assigned_from.keys().cloned().collect());
         Ok(())
     }
 
     fn describe_request(&self, cx: &Context) -> Option<GroupRequest> {
-        let groups = cx.options.group_id.clone().filter(|_| self.has_inherited_lead).map(|group| vec![group])?;
-        Some(GroupRequest::Describe(DescribeGroupsRequest { groups, ..Default::default() }))
+        let groups = cx
+            .options
+            .group_id
+            .clone()
+            .filter(|_| self.has_inherited_lead)
+            .map(|group| vec![group])?;
+        Some(GroupRequest::Describe(DescribeGroupsRequest {
+            groups,
+            ..Default::default()
+        }))
     }
 
     fn plan_heartbeat(&mut self, cx: &Context, pause: Duration) {
@@ -257,23 +311,44 @@ impl Protocol for Classic {
         if !self.is_settled() {
             return;
         }
-        let Common { cx, subscription, partitions, handover, .. } = common;
+        let Common {
+            cx,
+            subscription,
+            partitions,
+            handover,
+            ..
+        } = common;
         let versions = (subscription.revision, cx.metadata.version);
         if subscription.is_fresh() && std::mem::replace(&mut self.checked, versions) != versions {
             if subscription.topics != self.joined_topics {
                 self.rejoin = Some("the subscription has changed");
-            } else if self.assigned_from.iter().any(|(topic, &count)| partition_count(cx, topic) != count) {
+            } else if self
+                .assigned_from
+                .iter()
+                .any(|(topic, &count)| partition_count(cx, topic) != count)
+            {
                 self.rejoin = Some("the number of partitions has changed");
             }
         }
         if self.next_round_by.is_some_and(|at| cx.due(at)) {
-            self.rejoin.get_or_insert("some partitions still have no owner");
+            self.rejoin
+                .get_or_insert("some partitions still have no owner");
         }
-        self.claimed.retain(|partition| !handover.target().contains(partition));
-        if !self.claimed.is_empty() && self.claimed.iter().all(|partition| partitions.get(partition).is_none()) {
-            self.rejoin.get_or_insert("the member has released partitions");
+        self.claimed
+            .retain(|partition| !handover.target().contains(partition));
+        if !self.claimed.is_empty()
+            && self
+                .claimed
+                .iter()
+                .all(|partition| partitions.get(partition).is_none())
+        {
+            self.rejoin
+                .get_or_insert("the member has released partitions");
         }
-        if self.rejoin.is_some() && !self.assignors.is_cooperative() && !handover.target().is_empty() {
+        if self.rejoin.is_some()
+            && !self.assignors.is_cooperative()
+            && !handover.target().is_empty()
+        {
             handover.aim_at(BTreeSet::new());
             cx.needs_step = true;
         }
@@ -285,9 +360,13 @@ impl Protocol for Classic {
         }
         match self.round {
             Round::Join if common.subscription.is_settled() => self.join_request(common).map(Some),
-            Round::Lead { .. } if common.subscription.is_fresh() => self.sync_request(&common.cx).map(Some),
+            Round::Lead { .. } if common.subscription.is_fresh() => {
+                self.sync_request(&common.cx).map(Some)
+            }
             Round::Sync => self.sync_request(&common.cx).map(Some),
-            Round::Done => Ok(self.heartbeat_request(&mut common.cx).or_else(|| self.describe_request(&common.cx))),
+            Round::Done => Ok(self
+                .heartbeat_request(&mut common.cx)
+                .or_else(|| self.describe_request(&common.cx))),
             // The coordinator holds no request of the leader's now, so its session runs while it waits for metadata.
             Round::Lead { .. } => Ok(self.heartbeat_request(&mut common.cx)),
             Round::Join => Ok(None),
@@ -330,8 +409,11 @@ impl Protocol for Classic {
 
     /// A static member keeps its place, in the hope of being back within the session timeout.
     fn leave_request(&self, cx: &Context, reason: &str) -> Option<GroupRequest> {
-        let member =
-            MemberIdentity { member_id: self.member_id.clone(), group_instance_id: None, reason: Some(reason.into()) };
+        let member = MemberIdentity {
+            member_id: self.member_id.clone(),
+            group_instance_id: None,
+            reason: Some(reason.into()),
+        };
         (!self.member_id.is_empty() && cx.options.instance_id.is_none()).then(|| {
             let group_id = cx.options.group_id.clone().unwrap_or_default();
             GroupRequest::Leave(LeaveGroupRequest {
@@ -346,7 +428,9 @@ impl Protocol for Classic {
 /// A broker makes a static member's id from its instance id, a hyphen, and a UUID or a number.
 fn is_id_of(member_id: &str, instance_id: &str) -> bool {
     const UUID_LENGTH: usize = 36;
-    let suffix = member_id.strip_prefix(instance_id).and_then(|rest| rest.strip_prefix('-'));
+    let suffix = member_id
+        .strip_prefix(instance_id)
+        .and_then(|rest| rest.strip_prefix('-'));
     suffix.is_some_and(|suffix| suffix.len() == UUID_LENGTH || !suffix.contains('-'))
 }
 

@@ -32,7 +32,10 @@ impl CommitProgress {
 
     /// A request has succeeded, or what was failing is no longer this consumer's to commit.
     pub(super) fn start_afresh(&mut self, cx: &Context) {
-        *self = Self { waiting_since: Some(cx.now), ..Self::default() };
+        *self = Self {
+            waiting_since: Some(cx.now),
+            ..Self::default()
+        };
     }
 
     pub(super) fn failed(&mut self, cx: &Context, error: &Error) {
@@ -40,11 +43,22 @@ impl CommitProgress {
         self.last_failure = Some((error.clone(), cx.now));
     }
 
-    pub(super) fn obstacle<'a>(&'a self, cx: &Context, coordinator: &'a Coordinator) -> Option<Obstacle<'a>> {
-        let is_overdue = self.waiting_since.is_some_and(|since| since + OVERDUE_AFTER <= cx.now);
+    pub(super) fn obstacle<'a>(
+        &'a self,
+        cx: &Context,
+        coordinator: &'a Coordinator,
+    ) -> Option<Obstacle<'a>> {
+        let is_overdue = self
+            .waiting_since
+            .is_some_and(|since| since + OVERDUE_AFTER <= cx.now);
         let failure = self.recent_failure(cx);
         if is_overdue || (self.keeps_failing && failure.is_some()) {
-            return Some(coordinator.search_failure().or(failure).map_or(Obstacle::NoAnswer, Obstacle::Failure));
+            return Some(
+                coordinator
+                    .search_failure()
+                    .or(failure)
+                    .map_or(Obstacle::NoAnswer, Obstacle::Failure),
+            );
         }
         None
     }

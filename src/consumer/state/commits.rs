@@ -97,11 +97,15 @@ impl Commits {
     }
 
     pub(super) fn has_ended(&self, number: u64) -> bool {
-        self.queue.front().is_none_or(|oldest| oldest.number > number)
+        self.queue
+            .front()
+            .is_none_or(|oldest| oldest.number > number)
     }
 
     pub(super) fn includes(&self, name: &TopicPartition) -> bool {
-        self.queue.iter().any(|commit| commit.offsets.contains_key(name))
+        self.queue
+            .iter()
+            .any(|commit| commit.offsets.contains_key(name))
     }
 
     /// Commits the chosen offsets.
@@ -155,17 +159,24 @@ impl Commits {
         partitions: &mut Partitions,
         waiter: Option<oneshot::Sender<Result<()>>>,
     ) {
-        if std::mem::take(&mut self.has_failed) || self.queue.iter().any(|commit| commit.refusal.is_some()) {
+        if std::mem::take(&mut self.has_failed)
+            || self.queue.iter().any(|commit| commit.refusal.is_some())
+        {
             self.forget_failed_requests(partitions);
         }
         self.doubt_stored_offsets(cx, partitions);
         // A loop of `commit_async` must neither pile commits up nor gather the same offsets over and over, so a
         // snapshot takes the place of one that nobody waits for. One in flight stays, to hear of a refusal.
-        let is_spare = |last: &&Commit| last.is_snapshot && !last.is_awaited() && self.sent_up_to < Some(last.number);
+        let is_spare = |last: &&Commit| {
+            last.is_snapshot && !last.is_awaited() && self.sent_up_to < Some(last.number)
+        };
         let spare = self.queue.back().filter(is_spare);
         let adds_to_spare = spare.is_some() && partitions.knows_moves();
         if !adds_to_spare {
-            self.queue.iter().flat_map(|commit| commit.offsets.keys()).for_each(|name| partitions.note_move(name));
+            self.queue
+                .iter()
+                .flat_map(|commit| commit.offsets.keys())
+                .for_each(|name| partitions.note_move(name));
         }
         let polls = partitions.polls;
         let offsets = partitions.take_news(|partition| finished(cx, partition, polls));
@@ -173,8 +184,13 @@ impl Commits {
             waiter.map(|waiter| waiter.send(Ok(())));
             return;
         }
-        let covers = |spare: &Commit| adds_to_spare || spare.offsets.keys().all(|name| offsets.contains_key(name));
-        let replaced = spare.is_some_and(covers).then(|| self.queue.pop_back()).flatten();
+        let covers = |spare: &Commit| {
+            adds_to_spare || spare.offsets.keys().all(|name| offsets.contains_key(name))
+        };
+        let replaced = spare
+            .is_some_and(covers)
+            .then(|| self.queue.pop_back())
+            .flatten();
         let commit = self.enqueue(cx, partitions, offsets, waiter);
         commit.is_snapshot = true;
         if let Some(replaced) = replaced {
@@ -198,7 +214,9 @@ impl Commits {
     /// Has positions that did not move committed again, for as long as a late request may have put older ones back.
     fn doubt_stored_offsets(&mut self, cx: &Context, partitions: &mut Partitions) {
         self.unanswered.retain(|name, until| {
-            let Some(partition) = partitions.progress_mut(name) else { return false };
+            let Some(partition) = partitions.progress_mut(name) else {
+                return false;
+            };
             partition.stored_commit = None;
             partitions.note_move(name);
             cx.now < *until
@@ -206,7 +224,12 @@ impl Commits {
     }
 
     /// With automatic commits on, commits what is finished in partitions that the consumer is about to let go.
-    pub(super) fn push_last(&mut self, cx: &mut Context, partitions: &mut Partitions, names: &[TopicPartition]) {
+    pub(super) fn push_last(
+        &mut self,
+        cx: &mut Context,
+        partitions: &mut Partitions,
+        names: &[TopicPartition],
+    ) {
         if !cx.options.auto_commit {
             return;
         }
@@ -216,8 +239,12 @@ impl Commits {
         self.doubt_stored_offsets(cx, partitions);
         let (mut offsets, mut left_behind) = (Offsets::new(), Vec::new());
         for name in names {
-            let Some(partition) = partitions.get(name) else { continue };
-            offsets.extend(finished(cx, partition, partitions.polls).map(|offset| (name.clone(), offset)));
+            let Some(partition) = partitions.get(name) else {
+                continue;
+            };
+            offsets.extend(
+                finished(cx, partition, partitions.polls).map(|offset| (name.clone(), offset)),
+            );
             let position = partition.position();
             let is_covered = partition.requested_commit >= position.map(|position| position.offset);
             if !cx.options.acks && partition.finished(partitions.polls) != position && !is_covered {
@@ -239,15 +266,23 @@ impl Commits {
 
     /// Leaves the positions in a recreated topic's former life out, as it does those in a deleted topic. `names` are sorted.
     pub(super) fn drop_positions(&mut self, names: &[TopicPartition]) {
-        for commit in self.queue.iter_mut().filter(|commit| !commit.is_chosen && !names.is_empty()) {
-            commit.offsets.retain(|name, _| names.binary_search(name).is_err());
+        for commit in self
+            .queue
+            .iter_mut()
+            .filter(|commit| !commit.is_chosen && !names.is_empty())
+        {
+            commit
+                .offsets
+                .retain(|name, _| names.binary_search(name).is_err());
         }
     }
 
     /// Lets the queued commits of these partitions outlive their assignment. Outside a group nobody else takes them over.
     pub(super) fn untie(&mut self, names: &[TopicPartition]) {
         for (name, offset) in self.queue.iter_mut().flat_map(|commit| &mut commit.offsets) {
-            offset.assignment.take_if(|_| names.binary_search(name).is_ok());
+            offset
+                .assignment
+                .take_if(|_| names.binary_search(name).is_ok());
         }
     }
 
@@ -260,29 +295,56 @@ impl Commits {
         member: Option<(GroupMetadata, Lane)>,
     ) {
         if cx.options.auto_commit && cx.due(self.next_automatic) {
-            self.next_automatic = cx.now + cx.options.auto_commit_interval.max(Duration::from_millis(10));
+            self.next_automatic = cx.now
+                + cx.options
+                    .auto_commit_interval
+                    .max(Duration::from_millis(10));
             cx.due(self.next_automatic);
             if self.is_empty() {
                 self.push_snapshot(cx, partitions, None);
             }
         }
-        let cause = if member.is_none() { ", because the group is rebalancing" } else { "" };
-        while let Some(late) = self.queue.front_mut().filter(|oldest| cx.due(oldest.deadline)) {
+        let cause = if member.is_none() {
+            ", because the group is rebalancing"
+        } else {
+            ""
+        };
+        while let Some(late) = self
+            .queue
+            .front_mut()
+            .filter(|oldest| cx.due(oldest.deadline))
+        {
             let limit = cx.options.api_timeout.as_millis();
-            late.fail(format_args!("the commit was not confirmed within {limit} ms (default.api.timeout.ms){cause}"));
+            late.fail(format_args!(
+                "the commit was not confirmed within {limit} ms (default.api.timeout.ms){cause}"
+            ));
             self.finish_settled(cx);
         }
         self.finish_settled(cx);
 
-        let Some((member, lane)) = member.filter(|_| !self.is_empty() && !self.is_in_flight()) else { return };
-        if let Some(node) = self.retry.is_due(cx).then(|| coordinator.node(cx)).flatten() {
-            self.queue.iter_mut().for_each(|commit| commit.was_sent = true);
+        let Some((member, lane)) = member.filter(|_| !self.is_empty() && !self.is_in_flight())
+        else {
+            return;
+        };
+        if let Some(node) = self
+            .retry
+            .is_due(cx)
+            .then(|| coordinator.node(cx))
+            .flatten()
+        {
+            self.queue
+                .iter_mut()
+                .for_each(|commit| commit.was_sent = true);
             self.sent_up_to = Some(self.last_number);
             cx.act(Action::Commit {
                 node,
                 lane,
                 member,
-                offsets: self.queue.iter().flat_map(|it| it.offsets.clone()).collect(),
+                offsets: self
+                    .queue
+                    .iter()
+                    .flat_map(|it| it.offsets.clone())
+                    .collect(),
             });
         }
     }
@@ -301,7 +363,8 @@ impl Commits {
         for commit in &mut self.queue {
             if commit.number > sent_up_to {
                 commit.offsets.retain(|name, offset| {
-                    let is_repeat = commit.is_snapshot && stored.get(name) == Some(&Position::from(&*offset));
+                    let is_repeat =
+                        commit.is_snapshot && stored.get(name) == Some(&Position::from(&*offset));
                     if is_repeat {
                         commit.may_be_stored = true;
                     } else {
@@ -312,8 +375,10 @@ impl Commits {
                 continue;
             }
             commit.offsets.retain(|name, offset| {
-                let outcome =
-                    reply.as_ref().map_or_else(|error| Some(Err(error.clone())), |rows| rows.get(name).cloned());
+                let outcome = reply.as_ref().map_or_else(
+                    |error| Some(Err(error.clone())),
+                    |rows| rows.get(name).cloned(),
+                );
                 let error = match outcome {
                     Some(Ok(())) => {
                         stored.insert(name.clone(), Position::from(&*offset));
@@ -325,7 +390,8 @@ impl Commits {
                 };
                 commit.may_be_stored |= may_follow_a_write(&error);
                 if error.code().is_none() && error.may_have_been_written() {
-                    self.unanswered.insert(name.clone(), cx.now + cx.options.api_timeout);
+                    self.unanswered
+                        .insert(name.clone(), cx.now + cx.options.api_timeout);
                 }
                 let mut is_final = !may_pass(&error, member);
                 if is_unknown_topic(&error) {
@@ -339,9 +405,12 @@ impl Commits {
                     let since = *commit.unknown_topic_since.get_or_insert(cx.now);
                     is_final = is_deleted || since + UNKNOWN_TOPIC_PATIENCE <= cx.now;
                 }
-                only_missing_topics &= is_unknown_topic(&error) && cx.missing_topics.is_missing(name.topic());
+                only_missing_topics &=
+                    is_unknown_topic(&error) && cx.missing_topics.is_missing(name.topic());
                 // The membership or the coordinator may have to act on it, and has no use for an unknown topic.
-                if failure.as_ref().is_none_or(is_unknown_topic) || !(is_final || is_unknown_topic(&error)) {
+                if failure.as_ref().is_none_or(is_unknown_topic)
+                    || !(is_final || is_unknown_topic(&error))
+                {
                     failure = Some(error.clone());
                 }
                 if is_final {
@@ -354,7 +423,9 @@ impl Commits {
             });
         }
         for (name, offset) in stored {
-            let Some(partition) = partitions.progress_mut(&name) else { continue };
+            let Some(partition) = partitions.progress_mut(&name) else {
+                continue;
+            };
             partition.stored_commit = Some((offset, cx.now));
             if partition.has_unsaved_start {
                 partitions.disturb();
@@ -364,7 +435,9 @@ impl Commits {
             Some(error) if is_retried => {
                 self.retry.back_off(cx);
                 cx.needs_metadata |= error.code().is_some_and(ErrorCode::means_stale_metadata);
-                cx.emit(ConsumerEvent::Retrying { error: error.clone() });
+                cx.emit(ConsumerEvent::Retrying {
+                    error: error.clone(),
+                });
             }
             _ => self.retry = Retry::default(),
         }
@@ -378,7 +451,12 @@ impl Commits {
     }
 
     /// Refuses the offsets whose assignment has ended. The broker would take them: it checks membership, not ownership.
-    pub(super) fn refuse_stale(&mut self, cx: &mut Context, partitions: &Partitions, cause: Option<&Error>) {
+    pub(super) fn refuse_stale(
+        &mut self,
+        cx: &mut Context,
+        partitions: &Partitions,
+        cause: Option<&Error>,
+    ) {
         for commit in &mut self.queue {
             commit.offsets.retain(|name, offset| {
                 let held = offset.assignment.is_none()
@@ -395,22 +473,49 @@ impl Commits {
     }
 
     pub(super) fn give_up(&mut self, cx: &mut Context, cause: &Error) {
-        for commit in self.queue.iter_mut().filter(|commit| !commit.offsets.is_empty()) {
+        for commit in self
+            .queue
+            .iter_mut()
+            .filter(|commit| !commit.offsets.is_empty())
+        {
             commit.fail(format_args!("the commit was not confirmed: {cause}"));
-            commit.refusal = commit.refusal.take().map(|it| it.with_kind(cause.kind()).with_recovery(cause.recovery()));
+            commit.refusal = commit
+                .refusal
+                .take()
+                .map(|it| it.with_kind(cause.kind()).with_recovery(cause.recovery()));
         }
         self.finish_settled(cx);
     }
 
     /// In order, so that a commit's end implies the end of all before it.
     fn finish_settled(&mut self, cx: &mut Context) {
-        while self.queue.front().is_some_and(|oldest| oldest.offsets.is_empty()) {
-            let Some(Commit { refusal, waiter, may_be_stored, .. }) = self.queue.pop_front() else { return };
+        while self
+            .queue
+            .front()
+            .is_some_and(|oldest| oldest.offsets.is_empty())
+        {
+            let Some(Commit {
+                refusal,
+                waiter,
+                may_be_stored,
+                ..
+            }) = self.queue.pop_front()
+            else {
+                return;
+            };
             let refusal = refusal.map(|error| error.maybe_written(may_be_stored));
             cx.needs_step = true;
             self.has_failed |= refusal.is_some();
-            cx.meter.add(if refusal.is_some() { Metric::CommitFailures } else { Metric::Commits }, 1);
-            let watched = waiter.is_some_and(|waiter| waiter.send(refusal.clone().map_or(Ok(()), Err)).is_ok());
+            cx.meter.add(
+                if refusal.is_some() {
+                    Metric::CommitFailures
+                } else {
+                    Metric::Commits
+                },
+                1,
+            );
+            let watched = waiter
+                .is_some_and(|waiter| waiter.send(refusal.clone().map_or(Ok(()), Err)).is_ok());
             if let Some(error) = refusal.filter(|_| !watched) {
                 cx.unseen_failure.get_or_insert_with(|| error.clone());
                 cx.emit(ConsumerEvent::CommitFailed { error });
@@ -424,7 +529,9 @@ impl Commits {
 
 impl Commit {
     fn is_awaited(&self) -> bool {
-        self.waiter.as_ref().is_some_and(|waiter| !waiter.is_closed())
+        self.waiter
+            .as_ref()
+            .is_some_and(|waiter| !waiter.is_closed())
     }
 
     fn fail(&mut self, what: std::fmt::Arguments<'_>) {
@@ -432,7 +539,9 @@ impl Commit {
             Some(last) => last.context(format_args!("{what}; last failure")),
             None => Error::new(ErrorKind::Timeout, what),
         };
-        let error = error.with_kind(ErrorKind::Timeout).with_recovery(Recovery::Retry);
+        let error = error
+            .with_kind(ErrorKind::Timeout)
+            .with_recovery(Recovery::Retry);
         self.refusal.get_or_insert(error);
         self.may_be_stored |= self.was_sent;
         self.offsets.clear();
@@ -442,13 +551,21 @@ impl Commit {
 /// A refusal of the member is not final here. It either changes the membership, which then refuses the offsets with
 /// the whole story, or it was about an earlier generation.
 fn may_pass(error: &Error, member: &GroupMetadata) -> bool {
-    let about_member =
-        |code| is_eviction(code) || matches!(code, ErrorCode::STALE_MEMBER_EPOCH | ErrorCode::REBALANCE_IN_PROGRESS);
+    let about_member = |code| {
+        is_eviction(code)
+            || matches!(
+                code,
+                ErrorCode::STALE_MEMBER_EPOCH | ErrorCode::REBALANCE_IN_PROGRESS
+            )
+    };
     error.is_retriable() || (member.generation >= 0 && error.code().is_some_and(about_member))
 }
 
 fn is_unknown_topic(error: &Error) -> bool {
-    matches!(error.code(), Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION | ErrorCode::UNKNOWN_TOPIC_ID))
+    matches!(
+        error.code(),
+        Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION | ErrorCode::UNKNOWN_TOPIC_ID)
+    )
 }
 
 /// A coordinator whose append is not confirmed answers with one of several passing codes, and the append may survive.
@@ -462,19 +579,36 @@ fn may_follow_a_write(error: &Error) -> bool {
 
 /// What is finished in the partition, unless it is known to be stored. It never goes back behind a commit of the
 /// application's own choice.
-pub(super) fn finished(cx: &Context, partition: &Partition, polls: u64) -> Option<OffsetAndMetadata> {
-    let position = partition.finished(polls).filter(|_| partition.stage != Stage::Released)?;
+pub(super) fn finished(
+    cx: &Context,
+    partition: &Partition,
+    polls: u64,
+) -> Option<OffsetAndMetadata> {
+    let position = partition
+        .finished(polls)
+        .filter(|_| partition.stage != Stage::Released)?;
     let Position { offset, epoch } = position;
-    let stored = partition.stored_commit.is_some_and(|(stored, at)| stored == position && cx.now < at + RENEW_AFTER);
-    let offset = OffsetAndMetadata { assignment: Some(partition.tag.assignment), ..offset.into() };
-    (!stored && partition.requested_commit <= Some(offset.offset)).then(|| offset.with_leader_epoch(epoch))
+    let stored = partition
+        .stored_commit
+        .is_some_and(|(stored, at)| stored == position && cx.now < at + RENEW_AFTER);
+    let offset = OffsetAndMetadata {
+        assignment: Some(partition.tag.assignment),
+        ..offset.into()
+    };
+    (!stored && partition.requested_commit <= Some(offset.offset))
+        .then(|| offset.with_leader_epoch(epoch))
 }
 
 pub(super) fn stale(name: &TopicPartition, cause: Option<&Error>) -> Error {
-    let what =
-        format!("cannot commit {name}: this consumer no longer holds it under the assignment that it was read in");
+    let what = format!(
+        "cannot commit {name}: this consumer no longer holds it under the assignment that it was read in"
+    );
     match cause {
-        Some(cause) => cause.clone().context(what).with_kind(ErrorKind::NotAssigned).with_recovery(Recovery::GiveUp),
+        Some(cause) => cause
+            .clone()
+            .context(what)
+            .with_kind(ErrorKind::NotAssigned)
+            .with_recovery(Recovery::GiveUp),
         None => Error::new(ErrorKind::NotAssigned, what),
     }
     .with_partition(name)

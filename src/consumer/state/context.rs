@@ -136,7 +136,10 @@ impl Context {
     /// Whether `deadline` has come. If not, the driver will step again when it does, so no timer can be forgotten.
     pub(super) fn due(&mut self, deadline: Instant) -> bool {
         if deadline > self.now {
-            self.wake_at = Some(self.wake_at.map_or(deadline, |earlier| earlier.min(deadline)));
+            self.wake_at = Some(
+                self.wake_at
+                    .map_or(deadline, |earlier| earlier.min(deadline)),
+            );
         }
         deadline <= self.now
     }
@@ -157,17 +160,25 @@ impl Context {
     /// A request failed and will be repeated. If waiting cannot cure the fault, `poll` returns it as well.
     pub(super) fn failed(&mut self, error: Error) {
         let code = error.code().unwrap_or_default();
-        self.needs_metadata |= code.means_stale_metadata() || code == ErrorCode::UNKNOWN_LEADER_EPOCH;
+        self.needs_metadata |=
+            code.means_stale_metadata() || code == ErrorCode::UNKNOWN_LEADER_EPOCH;
         self.last_failure = Some(error.clone());
         if error.kind() == ErrorKind::Closed {
             self.fatal.get_or_insert(error);
         } else if error.is_retriable()
-            || matches!(code, ErrorCode::UNKNOWN_SERVER_ERROR | ErrorCode::STALE_MEMBER_EPOCH)
+            || matches!(
+                code,
+                ErrorCode::UNKNOWN_SERVER_ERROR | ErrorCode::STALE_MEMBER_EPOCH
+            )
         {
             self.emit(ConsumerEvent::Retrying { error });
         } else if self.errors.len() < MAX_WAITING_ERRORS {
             let text = error.to_string();
-            if self.errors.iter().all(|waiting| waiting.to_string() != text) {
+            if self
+                .errors
+                .iter()
+                .all(|waiting| waiting.to_string() != text)
+            {
                 self.errors.push_back(error);
             }
         }

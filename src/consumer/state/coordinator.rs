@@ -32,7 +32,12 @@ impl Coordinator {
     pub(super) fn found(&mut self, cx: &mut Context, outcome: Result<i32>) {
         self.searching = false;
         match outcome {
-            Ok(node) => *self = Self { node: Some(node), ..Self::default() },
+            Ok(node) => {
+                *self = Self {
+                    node: Some(node),
+                    ..Self::default()
+                }
+            }
             Err(error) => {
                 self.retry.fail(cx, &error);
                 cx.failed(error);
@@ -42,7 +47,11 @@ impl Coordinator {
 
     /// Forgets `node` unless it answered, and as the coordinator.
     pub(super) fn note_failure(&mut self, cx: &mut Context, node: i32, failure: &Error) {
-        if self.node == Some(node) && failure.code().is_none_or(ErrorCode::means_coordinator_moved) {
+        if self.node == Some(node)
+            && failure
+                .code()
+                .is_none_or(ErrorCode::means_coordinator_moved)
+        {
             self.node = None;
             cx.needs_step = true;
         }

@@ -11,7 +11,9 @@ use super::{
     partitions::{Partitions, Stage},
     subscription::Subscription,
 };
-use crate::{consumer::events::ConsumerEvent, error::Error, metrics::Metric, types::TopicPartition};
+use crate::{
+    consumer::events::ConsumerEvent, error::Error, metrics::Metric, types::TopicPartition,
+};
 
 type Names = BTreeSet<TopicPartition>;
 
@@ -60,7 +62,9 @@ impl Handover {
     }
 
     pub(super) fn is_unannounced(&self, name: &TopicPartition) -> bool {
-        self.unannounced.as_ref().is_some_and(|names| names.contains(name))
+        self.unannounced
+            .as_ref()
+            .is_some_and(|names| names.contains(name))
     }
 
     pub(super) fn is_draining(&self) -> bool {
@@ -69,7 +73,10 @@ impl Handover {
 
     /// Whether any partition is on its way in or out.
     pub(super) fn is_moving(&self) -> bool {
-        self.unannounced.is_some() || !self.draining.is_empty() || !self.committing.is_empty() || !self.is_quiet()
+        self.unannounced.is_some()
+            || !self.draining.is_empty()
+            || !self.committing.is_empty()
+            || !self.is_quiet()
     }
 
     /// Whether no callback runs, and the listener knows of every loss.
@@ -92,7 +99,10 @@ impl Handover {
         commits: &mut Commits,
         topics: &Subscription,
     ) {
-        for (_, names) in self.committing.extract_if(.., |(number, _)| commits.has_ended(*number)) {
+        for (_, names) in self
+            .committing
+            .extract_if(.., |(number, _)| commits.has_ended(*number))
+        {
             names.iter().for_each(|name| partitions.remove(name));
             self.compared = None;
         }
@@ -113,13 +123,19 @@ impl Handover {
     fn compare(&mut self, cx: &mut Context, partitions: &mut Partitions, topics: &Subscription) {
         let wanted = |name: &TopicPartition| self.target.contains(name) && topics.covers(name);
         if let Some(unannounced) = &mut self.unannounced {
-            unannounced.iter().filter(|name| !wanted(name)).for_each(|name| partitions.remove(name));
+            unannounced
+                .iter()
+                .filter(|name| !wanted(name))
+                .for_each(|name| partitions.remove(name));
             unannounced.retain(wanted);
         }
         self.unannounced.take_if(|_| topics.ending);
 
         let mut revoked = Vec::new();
-        for (name, partition) in partitions.iter_mut().filter(|(name, it)| it.stage == Stage::Active && !wanted(name)) {
+        for (name, partition) in partitions
+            .iter_mut()
+            .filter(|(name, it)| it.stage == Stage::Active && !wanted(name))
+        {
             partition.stage = Stage::Leaving;
             partition.discard_fetched();
             partition.ledger.as_ref().inspect(|ledger| ledger.revoke());
@@ -128,49 +144,83 @@ impl Handover {
         if !revoked.is_empty() {
             self.draining.extend(revoked.iter().cloned());
             // The broker's clock runs from the first revoke, so a second one does not extend the drain.
-            self.drain_deadline.get_or_insert(cx.now + cx.options.drain_timeout);
-            cx.emit(ConsumerEvent::RevocationPending { partitions: revoked });
+            self.drain_deadline
+                .get_or_insert(cx.now + cx.options.drain_timeout);
+            cx.emit(ConsumerEvent::RevocationPending {
+                partitions: revoked,
+            });
         }
         for name in self.target.iter().filter(|name| topics.covers(name)) {
             if partitions.get(name).is_none() {
                 partitions.add(name.clone(), Stage::New, &cx.metadata);
                 // Nothing has made a member that held none of a topic's partitions notice that it was recreated.
                 cx.needs_metadata = true;
-                self.unannounced.get_or_insert_default().insert(name.clone());
+                self.unannounced
+                    .get_or_insert_default()
+                    .insert(name.clone());
             }
         }
     }
 
     fn check_drain(&mut self, cx: &mut Context, partitions: &Partitions) {
-        let Some(deadline) = self.drain_deadline.map(|at| self.drain_by.unwrap_or(at).min(at)) else { return };
-        let ledgers = || self.draining.iter().filter_map(|name| Some((name, partitions.get(name)?.ledger.as_ref()?)));
-        if ledgers().any(|(_, ledger)| ledger.has_live_acks()) && !self.detached && !cx.due(deadline) {
+        let Some(deadline) = self
+            .drain_deadline
+            .map(|at| self.drain_by.unwrap_or(at).min(at))
+        else {
+            return;
+        };
+        let ledgers = || {
+            self.draining
+                .iter()
+                .filter_map(|name| Some((name, partitions.get(name)?.ledger.as_ref()?)))
+        };
+        if ledgers().any(|(_, ledger)| ledger.has_live_acks())
+            && !self.detached
+            && !cx.due(deadline)
+        {
             return;
         }
         for (name, ledger) in ledgers().filter(|(_, ledger)| ledger.has_live_acks()) {
             if let Some(offsets) = ledger.may_repeat() {
-                cx.emit(ConsumerEvent::DrainTimedOut { partition: name.clone(), offsets });
+                cx.emit(ConsumerEvent::DrainTimedOut {
+                    partition: name.clone(),
+                    offsets,
+                });
             }
         }
         self.drain_deadline = None;
     }
 
-    pub(super) fn start_callback(&mut self, cx: &Context) -> Option<(Callback, Vec<TopicPartition>)> {
+    pub(super) fn start_callback(
+        &mut self,
+        cx: &Context,
+    ) -> Option<(Callback, Vec<TopicPartition>)> {
         let (callback, names) = if self.running.is_some() {
             return None;
         } else if !self.lost.is_empty() {
             (Callback::Lost, take(&mut self.lost))
         } else if !self.draining.is_empty() && !self.is_draining() {
-            (Callback::Revoked, take(&mut self.draining).into_iter().collect())
+            (
+                Callback::Revoked,
+                take(&mut self.draining).into_iter().collect(),
+            )
         } else {
-            (Callback::Assigned, self.unannounced.take()?.into_iter().collect())
+            (
+                Callback::Assigned,
+                self.unannounced.take()?.into_iter().collect(),
+            )
         };
         self.running = Some((callback, names.clone(), cx.now));
         Some((callback, names))
     }
 
     /// Whatever was lost while the callback ran is no longer held, and cannot be back before the listener knows.
-    pub(super) fn end_callback(&mut self, cx: &mut Context, partitions: &mut Partitions, commits: &mut Commits) {
+    pub(super) fn end_callback(
+        &mut self,
+        cx: &mut Context,
+        partitions: &mut Partitions,
+        commits: &mut Commits,
+    ) {
         match self.running.take() {
             Some((Callback::Assigned, names, _)) => partitions.set_stage(&names, Stage::Active),
             Some((Callback::Revoked, mut names, _)) => {
@@ -187,7 +237,11 @@ impl Handover {
 
     pub(super) fn lose(&mut self, cx: &mut Context, partitions: &mut Partitions, cause: &Error) {
         let unannounced = self.unannounced.take().unwrap_or_default();
-        let lost: Vec<_> = partitions.names().filter(|name| !unannounced.contains(name)).cloned().collect();
+        let lost: Vec<_> = partitions
+            .names()
+            .filter(|name| !unannounced.contains(name))
+            .cloned()
+            .collect();
         partitions.clear();
         *self = Self {
             lost: take(&mut self.lost),
@@ -199,7 +253,10 @@ impl Handover {
             cx.needs_step = true;
             cx.meter.add(Metric::PartitionsLost, lost.len());
             self.lost.extend(lost.iter().cloned());
-            cx.emit(ConsumerEvent::PartitionsLost { partitions: lost, cause: cause.clone() });
+            cx.emit(ConsumerEvent::PartitionsLost {
+                partitions: lost,
+                cause: cause.clone(),
+            });
         }
     }
 }

@@ -34,7 +34,11 @@ impl HeldJoin {
     }
 
     pub(super) fn new(resend_at: Instant) -> Self {
-        Self { resend_at, probe: None, probed_at: None }
+        Self {
+            resend_at,
+            probe: None,
+            probed_at: None,
+        }
     }
 
     pub(super) fn is_presumed_lost(&self, cx: &mut Context) -> bool {
@@ -48,26 +52,45 @@ impl HeldJoin {
 
     /// The coordinator may be frozen or gone, and half a session is still enough to find the next one.
     pub(super) fn is_probe_stuck(&self, cx: &mut Context) -> bool {
-        self.probe.and(self.probed_at).is_some_and(|sent_at| cx.due(sent_at + cx.options.session_timeout / 2))
+        self.probe
+            .and(self.probed_at)
+            .is_some_and(|sent_at| cx.due(sent_at + cx.options.session_timeout / 2))
     }
 
     pub(super) fn is_probe_due(&self, cx: &mut Context, confirmed_at: Instant) -> bool {
-        self.probe.is_none() && cx.due(self.probed_at.unwrap_or(confirmed_at) + cx.options.heartbeat_interval)
+        self.probe.is_none()
+            && cx.due(self.probed_at.unwrap_or(confirmed_at) + cx.options.heartbeat_interval)
     }
 
-    pub(super) fn send_probe(&mut self, cx: &mut Context, node: i32, serial: u64, request: GroupRequest) {
+    pub(super) fn send_probe(
+        &mut self,
+        cx: &mut Context,
+        node: i32,
+        serial: u64,
+        request: GroupRequest,
+    ) {
         self.probe = Some(serial);
         self.probed_at = Some(cx.now);
-        cx.act(Action::Group { node, lane: Self::LANE, serial, hold: Duration::ZERO, request: Box::new(request) });
+        cx.act(Action::Group {
+            node,
+            lane: Self::LANE,
+            serial,
+            hold: Duration::ZERO,
+            request: Box::new(request),
+        });
         cx.needs_step = true;
     }
 
     /// When the probe with this serial was sent, unless it is not the one in flight.
     pub(super) fn take_probe(&mut self, serial: u64) -> Option<Instant> {
-        self.probe.take_if(|probe| *probe == serial).and(self.probed_at)
+        self.probe
+            .take_if(|probe| *probe == serial)
+            .and(self.probed_at)
     }
 
     pub(super) fn is_unanswered(&self, cx: &Context) -> bool {
-        self.probe.and(self.probed_at).is_some_and(|sent_at| sent_at + OVERDUE_AFTER <= cx.now)
+        self.probe
+            .and(self.probed_at)
+            .is_some_and(|sent_at| sent_at + OVERDUE_AFTER <= cx.now)
     }
 }

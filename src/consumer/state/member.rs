@@ -100,7 +100,10 @@ pub(super) struct Member {
 enum Phase {
     Out,
     In,
-    Leaving { reason: &'static str, until: Instant },
+    Leaving {
+        reason: &'static str,
+        until: Instant,
+    },
 }
 
 struct InFlight {
@@ -146,7 +149,9 @@ impl Member {
         match (&common.cx.fatal, &self.phase) {
             (Some(fatal), _) if fatal.kind() == ErrorKind::Fenced => MemberState::Fenced,
             (Some(_), _) => MemberState::Closed,
-            (None, Phase::In) if self.protocol.is_settled() && !common.handover.is_moving() => MemberState::Joined,
+            (None, Phase::In) if self.protocol.is_settled() && !common.handover.is_moving() => {
+                MemberState::Joined
+            }
             (None, Phase::In) => MemberState::Rebalancing,
             (None, _) => MemberState::NotJoined,
         }
@@ -186,11 +191,26 @@ impl Member {
             return None;
         }
         let now = common.cx.now;
-        let overdue = self.in_flight.as_ref().filter(|request| request.sent_at + OVERDUE_AFTER <= now);
-        match (overdue, common.coordinator.search_failure().or(self.failure.as_ref())) {
+        let overdue = self
+            .in_flight
+            .as_ref()
+            .filter(|request| request.sent_at + OVERDUE_AFTER <= now);
+        match (
+            overdue,
+            common
+                .coordinator
+                .search_failure()
+                .or(self.failure.as_ref()),
+        ) {
             // Earlier failures are over. It is the other members that the coordinator waits for.
-            (Some(request), _) if request.is_held && request.sent_at + self.time_to_fail + OVERDUE_AFTER <= now => {
-                let is_silent = request.watch.as_ref().is_some_and(|watch| watch.is_unanswered(&common.cx));
+            (Some(request), _)
+                if request.is_held
+                    && request.sent_at + self.time_to_fail + OVERDUE_AFTER <= now =>
+            {
+                let is_silent = request
+                    .watch
+                    .as_ref()
+                    .is_some_and(|watch| watch.is_unanswered(&common.cx));
                 is_silent.then_some(Obstacle::Silence(request.node))
             }
             (_, Some(failure)) => Some(Obstacle::Failure(failure)),
@@ -218,16 +238,25 @@ impl Member {
             return;
         }
         let cx = &mut common.cx;
-        let since = self.away_since.into_iter().chain(common.handover.callback_started()).min().unwrap_or(cx.now);
+        let since = self
+            .away_since
+            .into_iter()
+            .chain(common.handover.callback_started())
+            .min()
+            .unwrap_or(cx.now);
         let session = self.protocol.session_timeout(cx);
         let in_session = self.protocol.identity().1 >= 0;
         let is_excused = !self.protocol.is_settled() && common.commits.is_awaited();
         self.excused_until = (!is_excused).then(|| self.excused_until.unwrap_or(cx.now));
-        if self.excused_until.is_some_and(|until| cx.due(since.max(until) + cx.options.max_poll_interval)) {
+        if self
+            .excused_until
+            .is_some_and(|until| cx.due(since.max(until) + cx.options.max_poll_interval))
+        {
             let cause = away_too_long(cx, since);
             self.start_leaving(cx, "the application did not poll in time");
             common.lose(&cause);
-            (self.loss, self.has_polled) = (Some(Loss::StillAway(since)), self.away_since.is_none());
+            (self.loss, self.has_polled) =
+                (Some(Loss::StillAway(since)), self.away_since.is_none());
         } else if in_session && cx.due(self.confirmed_at + session) {
             let silence = (cx.now - self.confirmed_at).as_millis();
             let cause = format!(
@@ -239,8 +268,17 @@ impl Member {
     }
 
     pub(super) fn step(&mut self, common: &mut Common) {
-        let Common { cx, subscription, partitions, handover, .. } = common;
-        let wanted = subscription.is_group() && !subscription.ending && self.has_polled && cx.fatal.is_none();
+        let Common {
+            cx,
+            subscription,
+            partitions,
+            handover,
+            ..
+        } = common;
+        let wanted = subscription.is_group()
+            && !subscription.ending
+            && self.has_polled
+            && cx.fatal.is_none();
         match self.phase {
             Phase::Out if wanted && handover.is_quiet() => self.phase = Phase::In,
             Phase::In if !wanted && partitions.is_empty() => {
@@ -249,7 +287,9 @@ impl Member {
             _ => {}
         }
         match self.phase {
-            Phase::Leaving { reason, until } if cx.due(until) || self.protocol.leave_request(cx, reason).is_none() => {
+            Phase::Leaving { reason, until }
+                if cx.due(until) || self.protocol.leave_request(cx, reason).is_none() =>
+            {
                 return self.finish_leaving(cx);
             }
             Phase::Leaving { .. } => {}
@@ -260,7 +300,10 @@ impl Member {
             None => self.send_next(common),
             // The coordinator may be frozen or gone, and half a session is still enough to find the next one.
             Some(stuck)
-                if !stuck.is_held && common.cx.due(stuck.sent_at + self.protocol.session_timeout(&common.cx) / 2) =>
+                if !stuck.is_held
+                    && common
+                        .cx
+                        .due(stuck.sent_at + self.protocol.session_timeout(&common.cx) / 2) =>
             {
                 self.give_up_on_coordinator(common);
             }
@@ -270,14 +313,30 @@ impl Member {
     }
 
     fn give_up_on_coordinator(&mut self, common: &mut Common) {
-        let Some(InFlight { node, serial, .. }) = self.in_flight else { return };
+        let Some(InFlight { node, serial, .. }) = self.in_flight else {
+            return;
+        };
         common.cx.act(Action::Abandon(node, Lane::Coordinator));
-        self.handle(common, serial, Err(Error::new(ErrorKind::Timeout, "the coordinator does not answer")));
+        self.handle(
+            common,
+            serial,
+            Err(Error::new(
+                ErrorKind::Timeout,
+                "the coordinator does not answer",
+            )),
+        );
         common.cx.needs_step = true;
     }
 
     fn watch_held_request(&mut self, common: &mut Common) {
-        let Some(InFlight { node, watch: Some(watch), .. }) = &mut self.in_flight else { return };
+        let Some(InFlight {
+            node,
+            watch: Some(watch),
+            ..
+        }) = &mut self.in_flight
+        else {
+            return;
+        };
         let cx = &mut common.cx;
         if watch.is_probe_stuck(cx) {
             cx.act(Action::Abandon(*node, HeldJoin::LANE));
@@ -295,12 +354,24 @@ impl Member {
     }
 
     fn handle_probe(&mut self, common: &mut Common, serial: u64, reply: Result<GroupReply>) {
-        let Some(InFlight { watch: Some(watch), .. }) = &mut self.in_flight else { return };
-        let Some(sent_at) = watch.take_probe(serial) else { return };
+        let Some(InFlight {
+            watch: Some(watch), ..
+        }) = &mut self.in_flight
+        else {
+            return;
+        };
+        let Some(sent_at) = watch.take_probe(serial) else {
+            return;
+        };
         match reply {
-            Ok(GroupReply::Code(ErrorCode::NONE | ErrorCode::REBALANCE_IN_PROGRESS)) => self.confirmed_at = sent_at,
+            Ok(GroupReply::Code(ErrorCode::NONE | ErrorCode::REBALANCE_IN_PROGRESS)) => {
+                self.confirmed_at = sent_at
+            }
             Ok(GroupReply::Code(code @ ErrorCode::UNKNOWN_MEMBER_ID)) => {
-                self.fail(common, Error::from_code(code, "cannot send a heartbeat during a rebalance"));
+                self.fail(
+                    common,
+                    Error::from_code(code, "cannot send a heartbeat during a rebalance"),
+                );
             }
             // The generation is over or the coordinator has moved, so the held request has been answered.
             Ok(_) => watch.expect_reply(&common.cx),
@@ -309,7 +380,11 @@ impl Member {
     }
 
     fn send_next(&mut self, common: &mut Common) {
-        let Some(node) = self.retry.is_due(&mut common.cx).then(|| common.coordinator.node(&mut common.cx)).flatten()
+        let Some(node) = self
+            .retry
+            .is_due(&mut common.cx)
+            .then(|| common.coordinator.node(&mut common.cx))
+            .flatten()
         else {
             return;
         };
@@ -329,8 +404,20 @@ impl Member {
                     hold = HeldJoin::patience(cx, self.resent_joins);
                     watch = Some(HeldJoin::new(cx.now + hold));
                 }
-                self.in_flight = Some(InFlight { node, serial, sent_at: cx.now, is_held, watch });
-                cx.act(Action::Group { node, lane: Lane::Coordinator, serial, hold, request });
+                self.in_flight = Some(InFlight {
+                    node,
+                    serial,
+                    sent_at: cx.now,
+                    is_held,
+                    watch,
+                });
+                cx.act(Action::Group {
+                    node,
+                    lane: Lane::Coordinator,
+                    serial,
+                    hold,
+                    request,
+                });
                 cx.needs_step = true;
             }
             Ok(None) => {}
@@ -345,20 +432,34 @@ impl Member {
         let renews_session = !matches!(reply, Ok(GroupReply::Describe(_)));
         let outcome = reply.and_then(|reply| match (&self.phase, reply) {
             (Phase::Leaving { .. }, GroupReply::Code(code)) => code.check("cannot leave the group"),
-            (Phase::Leaving { .. }, GroupReply::ServerSide(reply)) => reply.error_code.check("cannot leave the group"),
+            (Phase::Leaving { .. }, GroupReply::ServerSide(reply)) => {
+                reply.error_code.check("cannot leave the group")
+            }
             (_, reply) => self.protocol.handle(common, reply),
         });
         if let Err(error) = &outcome {
-            common.coordinator.note_failure(&mut common.cx, request.node, error);
-            self.time_to_fail = if self.failure.is_some() { common.cx.now - request.sent_at } else { Duration::ZERO };
+            common
+                .coordinator
+                .note_failure(&mut common.cx, request.node, error);
+            self.time_to_fail = if self.failure.is_some() {
+                common.cx.now - request.sent_at
+            } else {
+                Duration::ZERO
+            };
         }
         match (outcome, &self.phase) {
-            (Err(error), Phase::Leaving { .. }) if error.is_retriable() => self.retry.back_off(&common.cx),
+            (Err(error), Phase::Leaving { .. }) if error.is_retriable() => {
+                self.retry.back_off(&common.cx)
+            }
             (_, Phase::Leaving { .. }) => self.finish_leaving(&mut common.cx),
             (Ok(()), _) if !renews_session => {}
             (Ok(()), _) => {
                 self.retry = Retry::default();
-                self.confirmed_at = if request.is_held { common.cx.now } else { request.sent_at };
+                self.confirmed_at = if request.is_held {
+                    common.cx.now
+                } else {
+                    request.sent_at
+                };
                 if self.protocol.is_settled() {
                     self.loss = None;
                     self.failure = None;
@@ -374,7 +475,9 @@ impl Member {
         match error.code() {
             // The rebalance has ended first, and the reply to the join is on its way.
             Some(ErrorCode::ILLEGAL_GENERATION) if !self.protocol.is_settled() => {}
-            Some(code) if is_eviction(code) || code == ErrorCode::FENCED_INSTANCE_ID => self.fail(common, error),
+            Some(code) if is_eviction(code) || code == ErrorCode::FENCED_INSTANCE_ID => {
+                self.fail(common, error)
+            }
             code => self.protocol.note_failure(code, true),
         }
     }
@@ -385,7 +488,8 @@ impl Member {
         self.protocol.note_failure(error.code(), false);
         self.failure = Some(error.clone());
         // A newcomer is told so of a group that cannot take it, such as one of another type.
-        let is_refused = error.code() == Some(ErrorCode::GROUP_ID_NOT_FOUND) && self.protocol.identity().1 < 0;
+        let is_refused =
+            error.code() == Some(ErrorCode::GROUP_ID_NOT_FOUND) && self.protocol.identity().1 < 0;
         if error.kind() == ErrorKind::Fenced {
             let instance = common.cx.options.instance_id.clone().unwrap_or_default();
             let error = error.with_recovery(Recovery::Fatal).advice(format_args!(
@@ -402,17 +506,26 @@ impl Member {
 
     fn lose(&mut self, common: &mut Common, cause: Error) {
         if common.partitions.is_empty() {
-            common.cx.emit(ConsumerEvent::Retrying { error: cause.clone() });
+            common.cx.emit(ConsumerEvent::Retrying {
+                error: cause.clone(),
+            });
         }
         common.lose(&cause);
         self.forget_request(&mut common.cx, true);
-        self.protocol.start_over(cause.code() == Some(ErrorCode::UNKNOWN_MEMBER_ID));
+        self.protocol
+            .start_over(cause.code() == Some(ErrorCode::UNKNOWN_MEMBER_ID));
         (self.phase, self.loss) = (Phase::Out, Some(Loss::Known(cause)));
     }
 
     fn start_leaving(&mut self, cx: &mut Context, reason: &'static str) {
         self.forget_request(cx, false);
-        (self.phase, self.retry) = (Phase::Leaving { reason, until: cx.now + LEAVE_WITHIN }, Retry::default());
+        (self.phase, self.retry) = (
+            Phase::Leaving {
+                reason,
+                until: cx.now + LEAVE_WITHIN,
+            },
+            Retry::default(),
+        );
     }
 
     fn finish_leaving(&mut self, cx: &mut Context) {
@@ -424,7 +537,11 @@ impl Member {
 
     /// A held request would block its connection for as long as the rebalance lasts, and an overdue one for longer.
     fn forget_request(&mut self, cx: &mut Context, is_overdue: bool) {
-        if let Some(request) = self.in_flight.take().filter(|request| request.is_held || is_overdue) {
+        if let Some(request) = self
+            .in_flight
+            .take()
+            .filter(|request| request.is_held || is_overdue)
+        {
             cx.act(Action::Abandon(request.node, Lane::Coordinator));
         }
         cx.needs_step = true;
@@ -432,7 +549,10 @@ impl Member {
 }
 
 fn away_too_long(cx: &Context, since: Instant) -> Error {
-    let (away, limit) = ((cx.now - since).as_millis(), cx.options.max_poll_interval.as_millis());
+    let (away, limit) = (
+        (cx.now - since).as_millis(),
+        cx.options.max_poll_interval.as_millis(),
+    );
     let cause = format!(
         "the member left the group because the application was away from poll, or in its listener, for {away} ms, \
          and max.poll.interval.ms is {limit}. Raise that, lower max.poll.records (now {}), \

@@ -26,14 +26,23 @@ impl MissingTopics {
 
     pub(super) fn is_deleted(&self, topic: &str) -> bool {
         let since_and_now = self.since.get(topic).zip(self.refreshed);
-        since_and_now.is_some_and(|(&since, (refreshed_at, _))| since + DELETED_AFTER <= refreshed_at)
+        since_and_now
+            .is_some_and(|(&since, (refreshed_at, _))| since + DELETED_AFTER <= refreshed_at)
     }
 }
 
 pub(super) fn see_metadata(cx: &mut Context, subscription: &Subscription, partitions: &Partitions) {
-    let Context { metadata, missing_topics: missing, now, .. } = cx;
+    let Context {
+        metadata,
+        missing_topics: missing,
+        now,
+        ..
+    } = cx;
     // A failed refresh and a leader hint make a snapshot too, but confirm nothing.
-    if missing.refreshed.is_none_or(|(_, ticket)| ticket != metadata.ticket) {
+    if missing
+        .refreshed
+        .is_none_or(|(_, ticket)| ticket != metadata.ticket)
+    {
         missing.refreshed = Some((*now, metadata.ticket));
     }
     let lists_all_topics = subscription.pattern().is_some() && subscription.has_first_look;
@@ -41,9 +50,20 @@ pub(super) fn see_metadata(cx: &mut Context, subscription: &Subscription, partit
         Some(topic) => topic.error == ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
         None => lists_all_topics,
     };
-    let named = subscription.topics.iter().chain(&subscription.group_topics).map(String::as_str);
-    let topics: BTreeSet<&str> = named.chain(partitions.names().map(|name| name.topic())).collect();
-    let since = |name: &str| (name.to_owned(), missing.since.get(name).copied().unwrap_or(*now));
+    let named = subscription
+        .topics
+        .iter()
+        .chain(&subscription.group_topics)
+        .map(String::as_str);
+    let topics: BTreeSet<&str> = named
+        .chain(partitions.names().map(|name| name.topic()))
+        .collect();
+    let since = |name: &str| {
+        (
+            name.to_owned(),
+            missing.since.get(name).copied().unwrap_or(*now),
+        )
+    };
     missing.since = topics.into_iter().filter(is_missing).map(since).collect();
     cx.needs_metadata |= missing.since.keys().any(|topic| !missing.is_deleted(topic));
 }

@@ -94,12 +94,32 @@ pub(super) struct Common {
 pub(super) enum Outcome {
     Tracked(u64),
     Coordinator(Result<i32>),
-    Group { serial: u64, reply: Result<GroupReply> },
-    Commit { node: i32, member: GroupMetadata, reply: Result<PerPartition<()>> },
-    Committed { node: i32, tags: partitions::Tags, reply: Result<PerPartition<Option<OffsetAndMetadata>>> },
-    Offsets { tags: partitions::Tags, reply: PerPartition<Option<OffsetAndTimestamp>> },
-    EpochEnds { tags: partitions::Tags, reply: PerPartition<Option<(i32, i64)>> },
-    Fetch { node: i32, reply: Result<FetchResponse> },
+    Group {
+        serial: u64,
+        reply: Result<GroupReply>,
+    },
+    Commit {
+        node: i32,
+        member: GroupMetadata,
+        reply: Result<PerPartition<()>>,
+    },
+    Committed {
+        node: i32,
+        tags: partitions::Tags,
+        reply: Result<PerPartition<Option<OffsetAndMetadata>>>,
+    },
+    Offsets {
+        tags: partitions::Tags,
+        reply: PerPartition<Option<OffsetAndTimestamp>>,
+    },
+    EpochEnds {
+        tags: partitions::Tags,
+        reply: PerPartition<Option<(i32, i64)>>,
+    },
+    Fetch {
+        node: i32,
+        reply: Result<FetchResponse>,
+    },
     SessionClosed(i32),
 }
 
@@ -145,7 +165,13 @@ impl State {
     }
 
     pub(super) fn see_metadata(&mut self, metadata: Arc<Metadata>) {
-        let Common { cx, subscription, partitions, commits, .. } = &mut self.common;
+        let Common {
+            cx,
+            subscription,
+            partitions,
+            commits,
+            ..
+        } = &mut self.common;
         if metadata.version != cx.metadata.version {
             cx.metadata = metadata;
             subscription.see_metadata(cx);
@@ -156,7 +182,14 @@ impl State {
     }
 
     pub(super) fn handle(&mut self, outcome: Outcome) {
-        let Common { cx, subscription, partitions, commits, coordinator, .. } = &mut self.common;
+        let Common {
+            cx,
+            subscription,
+            partitions,
+            commits,
+            coordinator,
+            ..
+        } = &mut self.common;
         if !matches!(outcome, Outcome::Commit { .. } | Outcome::Fetch { .. }) {
             partitions.disturb();
         }
@@ -164,19 +197,32 @@ impl State {
             Outcome::Tracked(version) => subscription.tracked(cx, version),
             Outcome::Coordinator(found) => coordinator.found(cx, found),
             Outcome::Group { serial, reply } => self.member.handle(&mut self.common, serial, reply),
-            Outcome::Commit { node, member, reply } => {
-                let Some(failure) = commits.handle(cx, partitions, &member, reply) else { return };
+            Outcome::Commit {
+                node,
+                member,
+                reply,
+            } => {
+                let Some(failure) = commits.handle(cx, partitions, &member, reply) else {
+                    return;
+                };
                 coordinator.note_failure(cx, node, &failure);
                 if member == self.member.identity(&self.common.cx) && member.generation >= 0 {
                     self.member.commit_refused(&mut self.common, failure);
                 }
             }
             Outcome::Committed { node, tags, reply } => {
-                reply.as_ref().inspect_err(|failure| coordinator.note_failure(cx, node, failure)).ok();
+                reply
+                    .as_ref()
+                    .inspect_err(|failure| coordinator.note_failure(cx, node, failure))
+                    .ok();
                 positions::take_committed(cx, partitions, tags, reply);
             }
-            Outcome::Offsets { tags, reply } => positions::take_offsets(cx, partitions, tags, reply),
-            Outcome::EpochEnds { tags, reply } => positions::take_epoch_ends(cx, partitions, tags, reply),
+            Outcome::Offsets { tags, reply } => {
+                positions::take_offsets(cx, partitions, tags, reply)
+            }
+            Outcome::EpochEnds { tags, reply } => {
+                positions::take_epoch_ends(cx, partitions, tags, reply)
+            }
             Outcome::Fetch { node, reply } => self.fetcher.handle(cx, partitions, node, reply),
             Outcome::SessionClosed(node) => self.fetcher.session_closed(node),
         }
@@ -197,18 +243,33 @@ impl State {
     fn step(&mut self) {
         let common = &mut self.common;
         if self.closing.is_some_and(|at| common.cx.due(at)) {
-            let cause = Error::new(ErrorKind::Timeout, "the consumer could not finish closing in time");
+            let cause = Error::new(
+                ErrorKind::Timeout,
+                "the consumer could not finish closing in time",
+            );
             common.commits.give_up(&mut common.cx, &cause);
             if !common.partitions.is_empty() {
                 common.lose(&cause);
                 common.cx.unseen_failure.get_or_insert(cause);
             }
         }
-        common.handover.step(&mut common.cx, &mut common.partitions, &mut common.commits, &common.subscription);
+        common.handover.step(
+            &mut common.cx,
+            &mut common.partitions,
+            &mut common.commits,
+            &common.subscription,
+        );
         self.member.step(common);
 
         let committer = self.member.committer(common);
-        let Common { cx, subscription, partitions, commits, coordinator, .. } = common;
+        let Common {
+            cx,
+            subscription,
+            partitions,
+            commits,
+            coordinator,
+            ..
+        } = common;
         subscription.step(cx);
         partitions.notice_dropped_acks(cx);
         commits.step(cx, partitions, coordinator, committer);
@@ -226,12 +287,20 @@ impl State {
         if let Some(leave_by) = self.closing {
             self.fetcher.close_sessions(&mut self.common.cx, leave_by);
         }
-        self.stalls.step(&mut self.common, &self.member, &self.fetcher);
+        self.stalls
+            .step(&mut self.common, &self.member, &self.fetcher);
     }
 
     /// The part of a step that looks at every partition.
     fn walk(&mut self) {
-        let Common { cx, subscription, partitions, commits, coordinator, .. } = &mut self.common;
+        let Common {
+            cx,
+            subscription,
+            partitions,
+            commits,
+            coordinator,
+            ..
+        } = &mut self.common;
         let other_deadline = cx.wake_at.take();
         self.fetcher.free_answered(partitions);
         positions::step(cx, partitions, coordinator, subscription);
@@ -244,26 +313,52 @@ impl State {
     }
 
     fn has_all_it_needs(&self) -> bool {
-        let Common { cx, subscription, partitions, .. } = &self.common;
-        let exists = |name: &String| cx.metadata.topic(name).is_some_and(|topic| topic.error == ErrorCode::NONE);
+        let Common {
+            cx,
+            subscription,
+            partitions,
+            ..
+        } = &self.common;
+        let exists = |name: &String| {
+            cx.metadata
+                .topic(name)
+                .is_some_and(|topic| topic.error == ErrorCode::NONE)
+        };
         self.member_state() == MemberState::Joined
             && subscription.topics.iter().all(exists)
-            && partitions.iter().all(|(_, partition)| partition.position().is_some() && !partition.has_unsaved_start)
+            && partitions.iter().all(|(_, partition)| {
+                partition.position().is_some() && !partition.has_unsaved_start
+            })
     }
 
     pub(super) fn update_gauges(&self) {
         let Common { cx, partitions, .. } = &self.common;
-        let lag = partitions.iter().filter_map(|(_, partition)| partition.lag()).fold(0, i64::saturating_add) as u64;
+        let lag = partitions
+            .iter()
+            .filter_map(|(_, partition)| partition.lag())
+            .fold(0, i64::saturating_add) as u64;
         cx.meter.set(Metric::Lag, lag);
-        cx.meter.set(Metric::AssignedPartitions, partitions.len() as u64);
-        cx.meter.set(Metric::BufferBytes, self.fetcher.bytes_in_use() as u64);
+        cx.meter
+            .set(Metric::AssignedPartitions, partitions.len() as u64);
+        cx.meter
+            .set(Metric::BufferBytes, self.fetcher.bytes_in_use() as u64);
     }
 
     /// Whether the consumer holds nothing, owes nothing, and is in no group.
     pub(super) fn is_at_rest(&self) -> bool {
-        let Common { partitions, commits, handover, .. } = &self.common;
-        let has_sessions = self.closing.is_some() && !self.stopped && !self.fetcher.has_closed_sessions();
-        partitions.is_empty() && commits.is_empty() && handover.is_quiet() && self.member.is_out() && !has_sessions
+        let Common {
+            partitions,
+            commits,
+            handover,
+            ..
+        } = &self.common;
+        let has_sessions =
+            self.closing.is_some() && !self.stopped && !self.fetcher.has_closed_sessions();
+        partitions.is_empty()
+            && commits.is_empty()
+            && handover.is_quiet()
+            && self.member.is_out()
+            && !has_sessions
     }
 
     /// Whether the driver has nothing left to do.
@@ -273,7 +368,12 @@ impl State {
 
     /// Fails everything that is pending, and all later calls.
     pub(super) fn stop(&mut self, cause: Error) {
-        let Common { cx, commits, partitions, .. } = &mut self.common;
+        let Common {
+            cx,
+            commits,
+            partitions,
+            ..
+        } = &mut self.common;
         let cause = cx.fatal.get_or_insert(cause).clone();
         commits.give_up(cx, &cause);
         partitions.clear();
@@ -288,8 +388,10 @@ impl State {
 impl Common {
     /// Gives up every partition at once, with no commit.
     fn lose(&mut self, cause: &Error) {
-        self.handover.lose(&mut self.cx, &mut self.partitions, cause);
-        self.commits.refuse_stale(&mut self.cx, &self.partitions, Some(cause));
+        self.handover
+            .lose(&mut self.cx, &mut self.partitions, cause);
+        self.commits
+            .refuse_stale(&mut self.cx, &self.partitions, Some(cause));
     }
 }
 

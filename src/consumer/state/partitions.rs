@@ -31,7 +31,10 @@ pub(in crate::consumer) struct Position {
 
 impl From<&OffsetAndMetadata> for Position {
     fn from(next: &OffsetAndMetadata) -> Self {
-        Self { offset: next.offset, epoch: next.leader_epoch }
+        Self {
+            offset: next.offset,
+            epoch: next.leader_epoch,
+        }
     }
 }
 
@@ -177,7 +180,10 @@ impl Partitions {
     }
 
     /// What `news` finds to commit in the partitions that may have moved since the last call.
-    pub(super) fn take_news<T>(&mut self, news: impl Fn(&Partition) -> Option<T>) -> BTreeMap<TopicPartition, T> {
+    pub(super) fn take_news<T>(
+        &mut self,
+        news: impl Fn(&Partition) -> Option<T>,
+    ) -> BTreeMap<TopicPartition, T> {
         let mut found = Vec::new();
         let mut stays = |name: &TopicPartition, partition: &Partition| {
             // Open acks and records in hand finish without a word to anyone here.
@@ -186,20 +192,35 @@ impl Partitions {
             unfinished
         };
         match &mut self.moved {
-            Some(names) => names.retain(|name| self.held.get(name).is_some_and(|partition| stays(name, partition))),
+            Some(names) => names.retain(|name| {
+                self.held
+                    .get(name)
+                    .is_some_and(|partition| stays(name, partition))
+            }),
             unknown => {
-                let names = self.held.iter().filter(|(name, partition)| stays(name, partition));
+                let names = self
+                    .held
+                    .iter()
+                    .filter(|(name, partition)| stays(name, partition));
                 *unknown = Some(names.map(|(name, _)| name.clone()).collect());
             }
         }
         BTreeMap::from_iter(found)
     }
 
-    pub(super) fn add(&mut self, name: TopicPartition, stage: Stage, metadata: &Metadata) -> &mut Partition {
+    pub(super) fn add(
+        &mut self,
+        name: TopicPartition,
+        stage: Stage,
+        metadata: &Metadata,
+    ) -> &mut Partition {
         self.assignments += 1;
         let info = metadata.partition(&name);
         let partition = Partition {
-            tag: Tag { assignment: self.assignments, version: 0 },
+            tag: Tag {
+                assignment: self.assignments,
+                version: 0,
+            },
             stage,
             paused: false,
             halted: None,
@@ -233,7 +254,11 @@ impl Partitions {
     }
 
     pub(super) fn set_stage(&mut self, names: &[TopicPartition], stage: Stage) {
-        names.iter().for_each(|name| self.get_mut(name).into_iter().for_each(|partition| partition.stage = stage));
+        names.iter().for_each(|name| {
+            self.get_mut(name)
+                .into_iter()
+                .for_each(|partition| partition.stage = stage)
+        });
     }
 
     pub(super) fn clear(&mut self) {
@@ -264,7 +289,9 @@ impl Partitions {
 
     /// The partition that a reply is about, unless the reply is stale.
     pub(super) fn answered(&mut self, name: &TopicPartition, tag: Tag) -> Option<&mut Partition> {
-        let partition = self.get_mut(name).filter(|partition| partition.tag == tag)?;
+        let partition = self
+            .get_mut(name)
+            .filter(|partition| partition.tag == tag)?;
         partition.busy = false;
         Some(partition)
     }
@@ -282,24 +309,42 @@ impl Partitions {
     }
 
     /// Visits those of the sorted `rows` that are held, in one pass.
-    pub(super) fn each_of<T>(&mut self, rows: &[(TopicPartition, T)], mut visit: impl FnMut(&mut Partition, &T)) {
+    pub(super) fn each_of<T>(
+        &mut self,
+        rows: &[(TopicPartition, T)],
+        mut visit: impl FnMut(&mut Partition, &T),
+    ) {
         let mut row_of = seeker(rows);
-        self.iter_mut().for_each(|(name, partition)| row_of(name).into_iter().for_each(|row| visit(partition, row)));
+        self.iter_mut().for_each(|(name, partition)| {
+            row_of(name)
+                .into_iter()
+                .for_each(|row| visit(partition, row))
+        });
     }
 
     /// Gives the partition a turn if it has data and none yet: after all others, or to go on with a batch, `first`.
     pub(super) fn line_up(&mut self, name: TopicPartition, first: bool) {
-        let Some(partition) = self.held.get_mut(&name).filter(|it| !it.in_line && !it.chunks.is_empty()) else {
+        let Some(partition) = self
+            .held
+            .get_mut(&name)
+            .filter(|it| !it.in_line && !it.chunks.is_empty())
+        else {
             return;
         };
         partition.in_line = true;
-        if first { self.line.push_front(name) } else { self.line.push_back(name) }
+        if first {
+            self.line.push_front(name)
+        } else {
+            self.line.push_back(name)
+        }
     }
 
     pub(super) fn next_in_line(&mut self) -> Option<(TopicPartition, &mut Partition)> {
         loop {
             let name = self.line.pop_front()?;
-            let Some(partition) = self.held.get_mut(&name) else { continue };
+            let Some(partition) = self.held.get_mut(&name) else {
+                continue;
+            };
             if std::mem::take(&mut partition.in_line) && partition.is_flowing() {
                 self.note_move(&name);
                 return self.progress_mut(&name).map(|partition| (name, partition));
@@ -314,14 +359,20 @@ impl Partitions {
         for (name, partition) in self.iter_mut() {
             let (id, info) = (metadata.topic_id(name.topic()), metadata.partition(name));
             if !id.is_zero() && !partition.topic_id.is_zero() && id != partition.topic_id {
-                recreated.push((name.clone(), partition.stage, partition.paused, partition.start_in_new_topic()));
+                recreated.push((
+                    name.clone(),
+                    partition.stage,
+                    partition.paused,
+                    partition.start_in_new_topic(),
+                ));
                 continue;
             }
             partition.topic_id = if id.is_zero() { partition.topic_id } else { id };
             if cx.missing_topics.is_deleted(name.topic()) {
                 partition.end = None;
             }
-            let (leader, epoch) = info.map_or((None, None), |info| (info.leader, info.leader_epoch));
+            let (leader, epoch) =
+                info.map_or((None, None), |info| (info.leader, info.leader_epoch));
             if leader.is_some() && (leader != partition.leader || epoch != partition.leader_epoch) {
                 // What came from the former leader and is not handed out yet may not be in the new one's log, and a
                 // request that it never answers must not keep the partition busy.
@@ -334,12 +385,19 @@ impl Partitions {
                 {
                     position.epoch = None;
                 }
-                (partition.leader_epoch, partition.follower, partition.retry) = (epoch, None, Retry::default());
+                (partition.leader_epoch, partition.follower, partition.retry) =
+                    (epoch, None, Retry::default());
             }
             partition.leader = leader;
         }
-        for topic in recreated.iter().map(|(name, ..)| name.topic()).collect::<BTreeSet<_>>() {
-            cx.emit(ConsumerEvent::TopicRecreated { topic: topic.into() });
+        for topic in recreated
+            .iter()
+            .map(|(name, ..)| name.topic())
+            .collect::<BTreeSet<_>>()
+        {
+            cx.emit(ConsumerEvent::TopicRecreated {
+                topic: topic.into(),
+            });
         }
         // As a new assignment, so that acks and commits of the old topic's records change nothing.
         for &(ref name, stage, paused, start) in &recreated {
@@ -352,13 +410,24 @@ impl Partitions {
 
     /// Tells of new drops at once, even while the application is away from `poll`.
     pub(super) fn notice_dropped_acks(&mut self, cx: &mut Context) {
-        if !self.window.as_ref().is_some_and(|window| window.take_drop_signal()) {
+        if !self
+            .window
+            .as_ref()
+            .is_some_and(|window| window.take_drop_signal())
+        {
             return;
         }
         self.may_have_unreported_drops = true;
         for (name, partition) in &self.held {
-            if let Some(offset) = partition.ledger.as_ref().and_then(|ledger| ledger.take_new_drop()) {
-                cx.emit(ConsumerEvent::AckDropped { partition: name.clone(), offset });
+            if let Some(offset) = partition
+                .ledger
+                .as_ref()
+                .and_then(|ledger| ledger.take_new_drop())
+            {
+                cx.emit(ConsumerEvent::AckDropped {
+                    partition: name.clone(),
+                    offset,
+                });
             }
         }
     }
@@ -372,16 +441,29 @@ impl Partitions {
         cx.needs_step = true;
         for (name, partition) in self.iter_mut() {
             // The seek may yet bring the records again. It signals when it knows.
-            let is_seeking = matches!(partition.start, Start::Time { reset_from: None, .. });
+            let is_seeking = matches!(
+                partition.start,
+                Start::Time {
+                    reset_from: None,
+                    ..
+                }
+            );
             if partition.stage != Stage::Active || is_seeking {
                 continue;
             }
-            if let Some((dropped, lowest)) = partition.ledger.as_ref().and_then(|ledger| ledger.report_drops()) {
+            if let Some((dropped, lowest)) = partition
+                .ledger
+                .as_ref()
+                .and_then(|ledger| ledger.report_drops())
+            {
                 let message = format!(
                     "the ack of offset {dropped} in {name} was dropped, so no commit can pass that record. \
                      The partition is paused: seek to {lowest} to get the unfinished records again"
                 );
-                return Err(partition.halt(name, Error::new(ErrorKind::Application, message).with_offset(lowest)));
+                return Err(partition.halt(
+                    name,
+                    Error::new(ErrorKind::Application, message).with_offset(lowest),
+                ));
             }
         }
         self.may_have_unreported_drops = false;
@@ -391,17 +473,28 @@ impl Partitions {
 
 impl Partition {
     pub(super) fn position(&self) -> Option<Position> {
-        if let Start::At(position) = self.start { Some(position) } else { None }
+        if let Start::At(position) = self.start {
+            Some(position)
+        } else {
+            None
+        }
     }
 
     /// How far the application has finished: up to its first open ack, or else up to the records of its last poll.
     pub(super) fn finished(&self, polls: u64) -> Option<Position> {
         let unfinished = match &self.ledger {
             Some(ledger) => ledger.first_unfinished(),
-            None => self.in_hand.filter(|&(poll, _)| poll == polls).map(|(_, before)| before),
+            None => self
+                .in_hand
+                .filter(|&(poll, _)| poll == polls)
+                .map(|(_, before)| before),
         };
         let position = self.position()?;
-        Some(unfinished.filter(|unfinished| unfinished.offset < position.offset).unwrap_or(position))
+        Some(
+            unfinished
+                .filter(|unfinished| unfinished.offset < position.offset)
+                .unwrap_or(position),
+        )
     }
 
     pub(super) fn lag(&self) -> Option<i64> {
@@ -409,14 +502,20 @@ impl Partition {
     }
 
     pub(super) fn is_flowing(&self) -> bool {
-        self.stage == Stage::Active && !self.paused && self.halted.is_none() && !self.has_unsaved_start
+        self.stage == Stage::Active
+            && !self.paused
+            && self.halted.is_none()
+            && !self.has_unsaved_start
     }
 
     /// Where to go on once the topic turns out to be recreated. If nothing was handed out, that may have happened
     /// before the assignment, and the group's offset or the application's seek is then one of the new topic.
     fn start_in_new_topic(&self) -> Start {
         match self.in_hand {
-            Some(_) => Start::Reset { from: None, recreated: true },
+            Some(_) => Start::Reset {
+                from: None,
+                recreated: true,
+            },
             None if self.is_sought => self.start,
             None => Start::Committed,
         }
@@ -424,7 +523,8 @@ impl Partition {
 
     /// Whether the position comes from a newer leader than the metadata knows of (KIP-320).
     pub(super) fn is_ahead_of_metadata(&self) -> bool {
-        self.leader_epoch.is_some() && self.position().and_then(|position| position.epoch) > self.leader_epoch
+        self.leader_epoch.is_some()
+            && self.position().and_then(|position| position.epoch) > self.leader_epoch
     }
 
     /// Whether a new leader may have cut the log below the position, and has not been asked yet.
@@ -467,13 +567,21 @@ impl Drop for Partition {
 }
 
 pub(super) fn not_assigned(name: &TopicPartition) -> Error {
-    Error::new(ErrorKind::NotAssigned, format_args!("{name} is not assigned to this consumer")).with_partition(name)
+    Error::new(
+        ErrorKind::NotAssigned,
+        format_args!("{name} is not assigned to this consumer"),
+    )
+    .with_partition(name)
 }
 
 /// Looks names up in the sorted `rows` without a search. They must be asked for in order.
-pub(super) fn seeker<'a, T>(mut rows: &'a [(TopicPartition, T)]) -> impl FnMut(&TopicPartition) -> Option<&'a T> {
+pub(super) fn seeker<'a, T>(
+    mut rows: &'a [(TopicPartition, T)],
+) -> impl FnMut(&TopicPartition) -> Option<&'a T> {
     move |name| {
         rows = &rows[rows.iter().take_while(|(other, _)| other < name).count()..];
-        rows.first().filter(|(other, _)| other.cmp(name).is_eq()).map(|(_, row)| row)
+        rows.first()
+            .filter(|(other, _)| other.cmp(name).is_eq())
+            .map(|(_, row)| row)
     }
 }

@@ -51,7 +51,10 @@ pub(super) fn step(
             continue;
         }
         if partition.start == Start::Committed && cx.options.group_id.is_none() {
-            partition.start = Start::Reset { from: None, recreated: false };
+            partition.start = Start::Reset {
+                from: None,
+                recreated: false,
+            };
         }
         if let Start::Reset { from, recreated } = partition.start {
             let is_new = from.is_none() && (recreated || topics.is_new(name, partition.topic_id));
@@ -63,22 +66,46 @@ pub(super) fn step(
                 committed.insert(name.clone(), partition.tag);
             }
             // The end comes first. Asked for afterwards, it would lie past records that the time did not find yet.
-            (Start::Time { time: 0.., end: None, .. }, Some(leader)) => {
+            (
+                Start::Time {
+                    time: 0..,
+                    end: None,
+                    ..
+                },
+                Some(leader),
+            ) => {
                 ask(&mut times, leader, name, partition, LATEST);
             }
-            (Start::Time { time, .. }, Some(leader)) => ask(&mut times, leader, name, partition, time),
-            (Start::At(Position { epoch: Some(epoch), .. }), Some(leader)) if partition.needs_validation() => {
+            (Start::Time { time, .. }, Some(leader)) => {
+                ask(&mut times, leader, name, partition, time)
+            }
+            (
+                Start::At(Position {
+                    epoch: Some(epoch), ..
+                }),
+                Some(leader),
+            ) if partition.needs_validation() => {
                 ask(&mut epochs, leader, name, partition, epoch);
             }
             (_, None) => cx.needs_metadata = true,
             _ => {}
         }
     }
-    if let Some(node) = (!committed.is_empty()).then(|| coordinator.node(cx)).flatten() {
-        cx.act(Action::ReadCommitted { node, tags: committed });
+    if let Some(node) = (!committed.is_empty())
+        .then(|| coordinator.node(cx))
+        .flatten()
+    {
+        cx.act(Action::ReadCommitted {
+            node,
+            tags: committed,
+        });
     }
-    times.into_iter().for_each(|(node, (tags, times))| cx.act(Action::ListOffsets { node, tags, times }));
-    epochs.into_iter().for_each(|(node, (tags, epochs))| cx.act(Action::EpochEnds { node, tags, epochs }));
+    times
+        .into_iter()
+        .for_each(|(node, (tags, times))| cx.act(Action::ListOffsets { node, tags, times }));
+    epochs
+        .into_iter()
+        .for_each(|(node, (tags, epochs))| cx.act(Action::EpochEnds { node, tags, epochs }));
 }
 
 fn wait_for_epoch(cx: &mut Context, partition: &mut Partition) {
@@ -91,7 +118,13 @@ fn wait_for_epoch(cx: &mut Context, partition: &mut Partition) {
     }
 }
 
-fn ask<T>(requests: &mut ByLeader<T>, leader: i32, name: &TopicPartition, partition: &mut Partition, question: T) {
+fn ask<T>(
+    requests: &mut ByLeader<T>,
+    leader: i32,
+    name: &TopicPartition,
+    partition: &mut Partition,
+    question: T,
+) {
     partition.busy = true;
     let (tags, questions) = requests.entry(leader).or_default();
     tags.insert(name.clone(), partition.tag);
@@ -115,12 +148,21 @@ fn apply_reset_policy(
                 Some(offset) => format!("offset {offset} is out of range in {name}"),
                 None => format!("{name} has no committed offset"),
             };
-            let error = Error::new(ErrorKind::NoOffset, format_args!("{fault}, and auto.offset.reset is none"))
-                .advice("The partition is paused until you seek in it");
-            return cx.errors.push_back(partition.halt(name, from.into_iter().fold(error, Error::with_offset)));
+            let error = Error::new(
+                ErrorKind::NoOffset,
+                format_args!("{fault}, and auto.offset.reset is none"),
+            )
+            .advice("The partition is paused until you seek in it");
+            return cx
+                .errors
+                .push_back(partition.halt(name, from.into_iter().fold(error, Error::with_offset)));
         }
     };
-    partition.start = Start::Time { time, reset_from: Some(from), end: None };
+    partition.start = Start::Time {
+        time,
+        reset_from: Some(from),
+        end: None,
+    };
     partition.has_unsaved_start = cx.options.commits_starts;
 }
 
@@ -130,14 +172,29 @@ pub(super) fn take_committed(
     tags: Tags,
     reply: Result<PerPartition<Option<OffsetAndMetadata>>>,
 ) {
-    let reply = reply.unwrap_or_else(|error| tags.keys().map(|name| (name.clone(), Err(error.clone()))).collect());
-    take(cx, partitions, tags, reply, |cx, _, partition, committed| match committed {
-        Some(committed) => {
-            partition.jump(Start::At(Position::from(&committed)));
-            partition.stored_commit = Some((Position::from(&committed), cx.now));
-        }
-        None => partition.start = Start::Reset { from: None, recreated: false },
+    let reply = reply.unwrap_or_else(|error| {
+        tags.keys()
+            .map(|name| (name.clone(), Err(error.clone())))
+            .collect()
     });
+    take(
+        cx,
+        partitions,
+        tags,
+        reply,
+        |cx, _, partition, committed| match committed {
+            Some(committed) => {
+                partition.jump(Start::At(Position::from(&committed)));
+                partition.stored_commit = Some((Position::from(&committed), cx.now));
+            }
+            None => {
+                partition.start = Start::Reset {
+                    from: None,
+                    recreated: false,
+                }
+            }
+        },
+    );
 }
 
 pub(super) fn take_offsets(
@@ -148,17 +205,37 @@ pub(super) fn take_offsets(
 ) {
     cx.needs_metadata |= reply.values().any(Result::is_err);
     take(cx, partitions, tags, reply, |cx, name, partition, found| {
-        let Start::Time { time, reset_from, end } = partition.start else { return };
-        let found = found.map(|found| Position { offset: found.offset, epoch: found.leader_epoch });
-        let Some(position) = found.or(end) else { return partition.retry.back_off(cx) };
+        let Start::Time {
+            time,
+            reset_from,
+            end,
+        } = partition.start
+        else {
+            return;
+        };
+        let found = found.map(|found| Position {
+            offset: found.offset,
+            epoch: found.leader_epoch,
+        });
+        let Some(position) = found.or(end) else {
+            return partition.retry.back_off(cx);
+        };
         if time >= 0 && end.is_none() {
-            partition.start = Start::Time { time, reset_from, end: Some(position) };
+            partition.start = Start::Time {
+                time,
+                reset_from,
+                end: Some(position),
+            };
             return;
         }
         partition.jump(Start::At(position));
         if let Some(from) = reset_from {
             cx.meter.add(Metric::OffsetResets, 1);
-            cx.emit(ConsumerEvent::OffsetReset { partition: name.clone(), from, to: position.offset });
+            cx.emit(ConsumerEvent::OffsetReset {
+                partition: name.clone(),
+                from,
+                to: position.offset,
+            });
         } else if let Some(ledger) = &partition.ledger {
             ledger.seek(position.offset);
         }
@@ -173,11 +250,20 @@ pub(super) fn take_epoch_ends(
 ) {
     cx.needs_metadata |= reply.values().any(Result::is_err);
     take(cx, partitions, tags, reply, |cx, name, partition, end| {
-        let Some(Position { offset: from, .. }) = partition.position() else { return };
+        let Some(Position { offset: from, .. }) = partition.position() else {
+            return;
+        };
         // A leader that does not know the epoch proves no loss. If the offset is gone, the fetch will say so.
         if let Some((epoch, to)) = end.filter(|&(_, end)| end < from) {
-            partition.jump(Start::At(Position { offset: to, epoch: Some(epoch) }));
-            cx.emit(ConsumerEvent::LogTruncated { partition: name.clone(), from, to });
+            partition.jump(Start::At(Position {
+                offset: to,
+                epoch: Some(epoch),
+            }));
+            cx.emit(ConsumerEvent::LogTruncated {
+                partition: name.clone(),
+                from,
+                to,
+            });
         }
         partition.validated_in = partition.leader_epoch;
     });
@@ -193,7 +279,12 @@ fn take<T>(
 ) {
     let mut failures = BTreeMap::new();
     for (name, outcome) in reply {
-        let Some(partition) = tags.get(&name).and_then(|&tag| partitions.answered(&name, tag)) else { continue };
+        let Some(partition) = tags
+            .get(&name)
+            .and_then(|&tag| partitions.answered(&name, tag))
+        else {
+            continue;
+        };
         match outcome {
             Ok(answer) => {
                 partition.retry = Retry::default();

@@ -20,7 +20,10 @@ use crate::{
     },
     error::{Error, ErrorKind, Result},
     protocol::messages::fetch_response::AbortedTransaction,
-    record::{BATCH_HEADER_LEN, Batch, ControlType, Decompressor, LogEntry, MessageSet, Upconverter, split_record},
+    record::{
+        BATCH_HEADER_LEN, Batch, ControlType, Decompressor, LogEntry, MessageSet, Upconverter,
+        split_record,
+    },
     types::TopicPartition,
 };
 
@@ -69,9 +72,14 @@ impl Chunk {
         let (mut rest, before) = (log.clone(), *fetch_offset);
         let fault = loop {
             match LogEntry::split_from(&mut rest) {
-                Ok(Some(entry)) => *fetch_offset = entry.last_offset().saturating_add(1).max(*fetch_offset),
+                Ok(Some(entry)) => {
+                    *fetch_offset = entry.last_offset().saturating_add(1).max(*fetch_offset)
+                }
                 Ok(None) if rest.len() == log.len() && !log.is_empty() => {
-                    let fault = format!("the broker sent {} bytes that hold no whole batch", log.len());
+                    let fault = format!(
+                        "the broker sent {} bytes that hold no whole batch",
+                        log.len()
+                    );
                     break Some(Error::new(ErrorKind::Corrupt, fault));
                 }
                 // The size limit has cut the last batch, which the next fetch starts with.
@@ -96,14 +104,18 @@ impl Chunk {
 
     /// Whether the batch is a marker or part of an aborted transaction. Batches must come here in order.
     fn hides(&mut self, batch: &Batch) -> Result<bool> {
-        while let Some(started) = self.aborted.pop_if(|next| next.first_offset <= batch.last_offset()) {
+        while let Some(started) = self
+            .aborted
+            .pop_if(|next| next.first_offset <= batch.last_offset())
+        {
             self.aborting.insert(started.producer_id);
         }
         let stamp = batch.stamp();
         if batch.is_control() && batch.control_type()? == Some(ControlType::Abort) {
             self.aborting.remove(&stamp.producer_id);
         }
-        Ok(batch.is_control() || (stamp.transactional && self.aborting.contains(&stamp.producer_id)))
+        Ok(batch.is_control()
+            || (stamp.transactional && self.aborting.contains(&stamp.producer_id)))
     }
 }
 
@@ -115,20 +127,31 @@ impl Reader {
         partitions: &mut Partitions,
         max_records: usize,
     ) -> Result<Records> {
-        let mut room = Room { records: max_records, bytes: (cx.options.fetch_buffer_bytes / 4).max(1) };
+        let mut room = Room {
+            records: max_records,
+            bytes: (cx.options.fetch_buffer_bytes / 4).max(1),
+        };
         if let Some(window) = &partitions.window {
             room = window.narrow(room);
         }
         let (mut records, poll) = (Records::default(), partitions.polls);
         while room.is_left() {
-            let Some((name, partition)) = partitions.next_in_line() else { break };
+            let Some((name, partition)) = partitions.next_in_line() else {
+                break;
+            };
             let (before, turn_end) = (records.len(), records.len() + RECORDS_PER_TURN);
             let start = partition.position();
             let mut outcome = Ok(());
-            while outcome.is_ok() && room.is_left() && records.len() < turn_end && !partition.chunks.is_empty() {
+            while outcome.is_ok()
+                && room.is_left()
+                && records.len() < turn_end
+                && !partition.chunks.is_empty()
+            {
                 outcome = self.read_batch(cx, &name, partition, &mut room, &mut records);
             }
-            if records.len() > before && partition.in_hand.is_none_or(|(earlier, _)| earlier != poll) {
+            if records.len() > before
+                && partition.in_hand.is_none_or(|(earlier, _)| earlier != poll)
+            {
                 partition.in_hand = start.map(|start| (poll, start));
             }
             match outcome {
@@ -136,9 +159,13 @@ impl Reader {
                 Err(fault) if records.is_empty() => {
                     cx.needs_step = true;
                     let offset = partition.position().map_or(0, |position| position.offset);
-                    let fault =
-                        fault.context(format_args!("cannot read offset {offset} of {name}")).with_offset(offset);
-                    return Err(partition.halt(&name, fault.advice("The partition is paused until you seek or resume")));
+                    let fault = fault
+                        .context(format_args!("cannot read offset {offset} of {name}"))
+                        .with_offset(offset);
+                    return Err(partition.halt(
+                        &name,
+                        fault.advice("The partition is paused until you seek or resume"),
+                    ));
                 }
                 Err(_) => {
                     partitions.line_up(name, true);
@@ -159,35 +186,62 @@ impl Reader {
         records: &mut Records,
     ) -> Result<()> {
         let open = self.open.take().filter(|open| open.tag == partition.tag);
-        let (Some(position), Some(chunk)) = (partition.position(), partition.chunks.front_mut()) else {
+        let (Some(position), Some(chunk)) = (partition.position(), partition.chunks.front_mut())
+        else {
             partition.chunks.clear();
             return Ok(());
         };
         let mut open = match open {
-            Some(OpenBatch { records_left: 0, legacy_rest: Some(rest), tag, size_in_log, .. }) => {
-                OpenBatch::converted(cx, tag, rest, size_in_log, position).map_err(legacy_skip_advice)?
-            }
+            Some(OpenBatch {
+                records_left: 0,
+                legacy_rest: Some(rest),
+                tag,
+                size_in_log,
+                ..
+            }) => OpenBatch::converted(cx, tag, rest, size_in_log, position)
+                .map_err(legacy_skip_advice)?,
             Some(open) => open,
             None => match LogEntry::split_from(&mut chunk.log.clone())? {
                 Some(LogEntry::Batch(batch)) => self
                     .open_batch(cx, chunk, partition.tag, &batch, position)
                     .map_err(|fault| skip_advice(fault, &batch))?,
-                Some(LogEntry::Legacy(set)) => {
-                    self.open_legacy(cx, partition.tag, &set, position).map_err(legacy_skip_advice)?
+                Some(LogEntry::Legacy(set)) => self
+                    .open_legacy(cx, partition.tag, &set, position)
+                    .map_err(legacy_skip_advice)?,
+                None => {
+                    return Err(chunk
+                        .fault
+                        .clone()
+                        .unwrap_or_else(|| Error::new(ErrorKind::Corrupt, "no batch")));
                 }
-                None => return Err(chunk.fault.clone().unwrap_or_else(|| Error::new(ErrorKind::Corrupt, "no batch"))),
             },
         };
-        let (bytes, count, offset) =
-            open.cut(position.offset, room).map_err(|fault| skip_advice(fault, &open.batch))?;
-        let next =
-            if offset > position.offset { Position { offset, epoch: open.batch.leader_epoch() } } else { position };
+        let (bytes, count, offset) = open
+            .cut(position.offset, room)
+            .map_err(|fault| skip_advice(fault, &open.batch))?;
+        let next = if offset > position.offset {
+            Position {
+                offset,
+                epoch: open.batch.leader_epoch(),
+            }
+        } else {
+            position
+        };
         partition.start = Start::At(next);
 
         if count > 0 {
             let origin = Origin::new(name, partition.tag.assignment, &open.batch);
-            let mut segment = Segment { origin, bytes, count, next, claim: None };
-            segment.claim = partition.ledger.as_ref().map(|ledger| ledger.enter(&segment));
+            let mut segment = Segment {
+                origin,
+                bytes,
+                count,
+                next,
+                claim: None,
+            };
+            segment.claim = partition
+                .ledger
+                .as_ref()
+                .map(|ledger| ledger.enter(&segment));
             records.push(segment);
         } else {
             records.pass_over(name, next);
@@ -228,16 +282,38 @@ impl Reader {
             legacy_rest: None,
         };
         if !chunk.hides(batch)? && wanted {
-            open.records_left = batch.count().try_into().map_err(|_| batch.corrupt("the record count is negative"))?;
-            open.rest = self.decompressor.records(batch, cx.options.max_decompressed_bytes).map_err(limit_advice)?;
+            open.records_left = batch
+                .count()
+                .try_into()
+                .map_err(|_| batch.corrupt("the record count is negative"))?;
+            open.rest = self
+                .decompressor
+                .records(batch, cx.options.max_decompressed_bytes)
+                .map_err(limit_advice)?;
         }
         Ok(open)
     }
 
     /// The old formats have no transactions, so nothing in them is hidden.
-    fn open_legacy(&mut self, cx: &Context, tag: Tag, set: &MessageSet, position: Position) -> Result<OpenBatch> {
-        let messages = set.open(position.offset, &mut self.decompressor, cx.options.max_decompressed_bytes);
-        OpenBatch::converted(cx, tag, messages.map_err(limit_advice)?, set.size(), position)
+    fn open_legacy(
+        &mut self,
+        cx: &Context,
+        tag: Tag,
+        set: &MessageSet,
+        position: Position,
+    ) -> Result<OpenBatch> {
+        let messages = set.open(
+            position.offset,
+            &mut self.decompressor,
+            cx.options.max_decompressed_bytes,
+        );
+        OpenBatch::converted(
+            cx,
+            tag,
+            messages.map_err(limit_advice)?,
+            set.size(),
+            position,
+        )
     }
 }
 
@@ -250,58 +326,107 @@ impl OpenBatch {
         from: Position,
     ) -> Result<Self> {
         let batch = messages.next_batch(from.offset, cx.options.check_crcs)?;
-        let (rest, records_left) = (batch.bytes().slice(BATCH_HEADER_LEN..), batch.count() as usize);
-        let legacy_rest = if messages.is_done() { None } else { Some(messages) };
-        Ok(Self { tag, batch, rest, records_left, size_in_log, legacy_rest })
+        let (rest, records_left) = (
+            batch.bytes().slice(BATCH_HEADER_LEN..),
+            batch.count() as usize,
+        );
+        let legacy_rest = if messages.is_done() {
+            None
+        } else {
+            Some(messages)
+        };
+        Ok(Self {
+            tag,
+            batch,
+            rest,
+            records_left,
+            size_in_log,
+            legacy_rest,
+        })
     }
 
     /// Checks and splits off the next records from `from` on. Returns them, their number, and the offset after them.
     /// Compaction leaves gaps, so that offset comes from the records, and at the end from the batch's header.
     fn cut(&mut self, from: i64, room: &mut Room) -> Result<(Bytes, usize, i64)> {
-        let (base, last_delta) = (self.batch.base_offset(), i64::from(self.batch.last_offset_delta()));
+        let (base, last_delta) = (
+            self.batch.base_offset(),
+            i64::from(self.batch.last_offset_delta()),
+        );
         let malformed = || self.batch.corrupt("the batch has a malformed record");
         let mut next_delta = from.saturating_sub(base).max(0);
         let (mut input, mut left) = (&self.rest[..], self.records_left);
 
         let mut start = input;
-        while left > 0 && i64::from(split_record(&mut input).ok_or_else(malformed)?.offset_delta) < next_delta {
+        while left > 0
+            && i64::from(split_record(&mut input).ok_or_else(malformed)?.offset_delta) < next_delta
+        {
             (start, left) = (input, left - 1);
         }
         input = start;
-        let (most, stop_at) = (left.min(room.records), start.len().saturating_sub(room.bytes));
+        let (most, stop_at) = (
+            left.min(room.records),
+            start.len().saturating_sub(room.bytes),
+        );
         let mut count = 0;
         while count < most && (input.len() > stop_at || input.is_empty()) {
             let delta = i64::from(split_record(&mut input).ok_or_else(malformed)?.offset_delta);
             if delta < next_delta || delta > last_delta {
-                return Err(self.batch.corrupt("the offsets of the batch's records are out of order"));
+                return Err(self
+                    .batch
+                    .corrupt("the offsets of the batch's records are out of order"));
             }
             (next_delta, count) = (delta + 1, count + 1);
         }
         if left == count && !input.is_empty() {
-            return Err(self.batch.corrupt("the batch has more records than its header says"));
+            return Err(self
+                .batch
+                .corrupt("the batch has more records than its header says"));
         }
 
         let (skipped, size) = (self.rest.len() - start.len(), start.len() - input.len());
         self.rest.advance(skipped);
         self.records_left = left - count;
-        *room = Room { records: room.records - count, bytes: room.bytes.saturating_sub(size) };
-        let end_delta = if self.records_left == 0 { last_delta + 1 } else { next_delta };
-        Ok((self.rest.split_to(size), count, base.saturating_add(end_delta)))
+        *room = Room {
+            records: room.records - count,
+            bytes: room.bytes.saturating_sub(size),
+        };
+        let end_delta = if self.records_left == 0 {
+            last_delta + 1
+        } else {
+            next_delta
+        };
+        Ok((
+            self.rest.split_to(size),
+            count,
+            base.saturating_add(end_delta),
+        ))
     }
 }
 
 fn limit_advice(fault: Error) -> Error {
-    if fault.kind() == ErrorKind::TooLarge { fault.advice("Raise max.decompressed.batch.bytes") } else { fault }
+    if fault.kind() == ErrorKind::TooLarge {
+        fault.advice("Raise max.decompressed.batch.bytes")
+    } else {
+        fault
+    }
 }
 
 /// The fault has the offset of its message, which for a wrapper is the last one in it.
 fn legacy_skip_advice(fault: Error) -> Error {
-    let Some(offset) = fault.offset() else { return fault };
-    fault.advice(format_args!("The next message starts at offset {}", offset.saturating_add(1)))
+    let Some(offset) = fault.offset() else {
+        return fault;
+    };
+    fault.advice(format_args!(
+        "The next message starts at offset {}",
+        offset.saturating_add(1)
+    ))
 }
 
 fn skip_advice(fault: Error, batch: &Batch) -> Error {
-    fault.advice(format_args!("The next batch starts at offset {}", batch.last_offset().saturating_add(1)))
+    fault.advice(format_args!(
+        "The next batch starts at offset {}",
+        batch.last_offset().saturating_add(1)
+    ))
 }
 
 #[cfg(test)]

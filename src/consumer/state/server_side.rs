@@ -16,7 +16,9 @@ use crate::{
     error::{ErrorCode, Result},
     protocol::{
         Uuid,
-        messages::{ConsumerGroupHeartbeatRequest, consumer_group_heartbeat_request::TopicPartitions},
+        messages::{
+            ConsumerGroupHeartbeatRequest, consumer_group_heartbeat_request::TopicPartitions,
+        },
     },
     types::TopicPartition,
 };
@@ -69,20 +71,32 @@ impl ServerSide {
 
     /// The broker will not repeat an id that the metadata does not know yet, so it stays pending until it does.
     fn resolve(&mut self, common: &mut Common) {
-        let (cx, Some(assigned)) = (&mut common.cx, &self.assigned) else { return };
+        let (cx, Some(assigned)) = (&mut common.cx, &self.assigned) else {
+            return;
+        };
         let is_news = self.resolved_with.replace(cx.metadata.version).is_none();
-        let names: BTreeMap<_, _> = cx.metadata.topics.iter().map(|(name, topic)| (topic.id, name)).collect();
+        let names: BTreeMap<_, _> = cx
+            .metadata
+            .topics
+            .iter()
+            .map(|(name, topic)| (topic.id, name))
+            .collect();
         for &(id, number) in assigned {
             match names.get(&id) {
-                Some(&name) => _ = self.named.insert((id, number), TopicPartition::new(name.clone(), number)),
+                Some(&name) => {
+                    _ = self
+                        .named
+                        .insert((id, number), TopicPartition::new(name.clone(), number))
+                }
                 None => cx.needs_metadata = true,
             }
         }
         let mut target = BTreeSet::new();
         for key in assigned {
             // A recreated topic has a new id, under which the coordinator may have given the partition to another.
-            let is_current =
-                |name: &&TopicPartition| [key.0, Uuid::default()].contains(&cx.metadata.topic_id(name.topic()));
+            let is_current = |name: &&TopicPartition| {
+                [key.0, Uuid::default()].contains(&cx.metadata.topic_id(name.topic()))
+            };
             target.extend(self.named.get(key).filter(is_current).cloned());
         }
         if is_news || target != *common.handover.target() {
@@ -93,11 +107,19 @@ impl ServerSide {
 
     /// What is assigned counts as owned even before it is held, or the broker could hand it on while it is taken up.
     fn owned(&self) -> Vec<TopicPartitions> {
-        let keys: BTreeSet<_> = self.assigned.iter().flatten().chain(self.named.keys()).collect();
+        let keys: BTreeSet<_> = self
+            .assigned
+            .iter()
+            .flatten()
+            .chain(self.named.keys())
+            .collect();
         let keys = Vec::from_iter(keys);
         let topics = keys.chunk_by(|a, b| a.0 == b.0);
         topics
-            .map(|run| TopicPartitions { topic_id: run[0].0, partitions: run.iter().map(|key| key.1).collect() })
+            .map(|run| TopicPartitions {
+                topic_id: run[0].0,
+                partitions: run.iter().map(|key| key.1).collect(),
+            })
             .collect()
     }
 
@@ -114,7 +136,10 @@ impl ServerSide {
 
 impl Protocol for ServerSide {
     fn identity(&self) -> (&str, i32) {
-        (&self.member_id, if self.is_settled() { self.epoch } else { -1 })
+        (
+            &self.member_id,
+            if self.is_settled() { self.epoch } else { -1 },
+        )
     }
 
     fn is_settled(&self) -> bool {
@@ -140,8 +165,14 @@ impl Protocol for ServerSide {
         let before = self.named.len();
         // A recreated topic's partition is held under its new id, so its old one is free.
         self.named.retain(|key, name| {
-            let held = common.partitions.get(name).is_some_and(|it| it.topic_id == key.0 || it.topic_id.is_zero());
-            held || self.assigned.as_ref().is_some_and(|assigned| assigned.contains(key))
+            let held = common
+                .partitions
+                .get(name)
+                .is_some_and(|it| it.topic_id == key.0 || it.topic_id.is_zero());
+            held || self
+                .assigned
+                .as_ref()
+                .is_some_and(|assigned| assigned.contains(key))
         });
         if self.named.len() < before || self.announced_revision != common.subscription.revision {
             self.next_heartbeat = None;
@@ -149,46 +180,71 @@ impl Protocol for ServerSide {
     }
 
     fn next_request(&mut self, common: &mut Common) -> Result<Option<GroupRequest>> {
-        let Common { cx, subscription, .. } = common;
+        let Common {
+            cx, subscription, ..
+        } = common;
         if self.own_seat == OwnSeat::Freeing {
             return Ok(self.leave_request(cx, ""));
         }
         if !self.next_heartbeat.is_none_or(|at| cx.due(at)) {
             return Ok(None);
         }
-        (self.next_heartbeat, self.announced_revision) = (Some(cx.now + self.interval), subscription.revision);
-        let named_topics = subscription.topics.iter().filter(|_| subscription.pattern().is_none());
-        Ok(Some(GroupRequest::ServerSide(ConsumerGroupHeartbeatRequest {
-            rack_id: cx.options.rack.clone(),
-            rebalance_timeout_ms: cx.options.rebalance_timeout_ms(),
-            subscribed_topic_names: Some(named_topics.cloned().collect()),
-            subscribed_topic_regex: Some(subscription.pattern().unwrap_or_default().into()),
-            server_assignor: cx.options.remote_assignor.clone(),
-            topic_partitions: Some(self.owned()),
-            ..self.request(cx, self.epoch)
-        })))
+        (self.next_heartbeat, self.announced_revision) =
+            (Some(cx.now + self.interval), subscription.revision);
+        let named_topics = subscription
+            .topics
+            .iter()
+            .filter(|_| subscription.pattern().is_none());
+        Ok(Some(GroupRequest::ServerSide(
+            ConsumerGroupHeartbeatRequest {
+                rack_id: cx.options.rack.clone(),
+                rebalance_timeout_ms: cx.options.rebalance_timeout_ms(),
+                subscribed_topic_names: Some(named_topics.cloned().collect()),
+                subscribed_topic_regex: Some(subscription.pattern().unwrap_or_default().into()),
+                server_assignor: cx.options.remote_assignor.clone(),
+                topic_partitions: Some(self.owned()),
+                ..self.request(cx, self.epoch)
+            },
+        )))
     }
 
     fn handle(&mut self, common: &mut Common, reply: GroupReply) -> Result<()> {
-        let GroupReply::ServerSide(reply) = reply else { return Ok(()) };
+        let GroupReply::ServerSide(reply) = reply else {
+            return Ok(());
+        };
         match (&self.own_seat, reply.error_code) {
-            (OwnSeat::NotInQuestion, ErrorCode::UNRELEASED_INSTANCE_ID) => self.own_seat = OwnSeat::Freeing,
+            (OwnSeat::NotInQuestion, ErrorCode::UNRELEASED_INSTANCE_ID) => {
+                self.own_seat = OwnSeat::Freeing
+            }
             (OwnSeat::NotInQuestion, ErrorCode::FENCED_MEMBER_EPOCH) if self.epoch == JOIN => {
                 self.own_seat = OwnSeat::Freeing;
             }
             (OwnSeat::Freeing, code) if !code.is_retriable() => self.own_seat = OwnSeat::Freed,
             (_, code) => {
                 let group = common.cx.options.group_id.as_deref().unwrap_or_default();
-                let checked = code.check(format_args!("cannot send a heartbeat to group {group:?}"));
-                checked.map_err(|error| reply.error_message.iter().fold(error, |error, text| error.advice(text)))?;
+                let checked =
+                    code.check(format_args!("cannot send a heartbeat to group {group:?}"));
+                checked.map_err(|error| {
+                    reply
+                        .error_message
+                        .iter()
+                        .fold(error, |error, text| error.advice(text))
+                })?;
 
                 (self.epoch, self.own_seat) = (reply.member_epoch, OwnSeat::NotInQuestion);
                 self.interval = Duration::from_millis(reply.heartbeat_interval_ms.max(10) as u64);
                 self.next_heartbeat = self.next_heartbeat.map(|_| common.cx.now + self.interval);
-                let topics = reply.assignment.map(|assignment| assignment.topic_partitions.into_iter());
+                let topics = reply
+                    .assignment
+                    .map(|assignment| assignment.topic_partitions.into_iter());
                 let assigned = topics.map(|topics| {
                     topics
-                        .flat_map(|topic| topic.partitions.into_iter().map(move |number| (topic.topic_id, number)))
+                        .flat_map(|topic| {
+                            topic
+                                .partitions
+                                .into_iter()
+                                .map(move |number| (topic.topic_id, number))
+                        })
                         .collect()
                 });
                 if assigned.is_some() && assigned != self.assigned {
@@ -218,7 +274,11 @@ impl Protocol for ServerSide {
     }
 
     fn leave_request(&self, cx: &Context, _: &str) -> Option<GroupRequest> {
-        let epoch = if cx.options.instance_id.is_some() { LEAVE_FOR_A_WHILE } else { LEAVE };
+        let epoch = if cx.options.instance_id.is_some() {
+            LEAVE_FOR_A_WHILE
+        } else {
+            LEAVE
+        };
         Some(GroupRequest::ServerSide(self.request(cx, epoch)))
     }
 }

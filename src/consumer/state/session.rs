@@ -47,12 +47,18 @@ impl Session {
     ) -> FetchRequest {
         // A session cannot change between ids and names, and does not repeat an end offset for a partition's new owner.
         let (was_by_id, mut known) = (self.is_by_id(), std::mem::replace(&mut self.asked, wanted));
-        let runs = self.asked.chunk_by(|(_, a), (_, b)| a.topic_id == b.topic_id);
-        self.topics = runs.map(|run| (run[0].1.topic_id, run[0].0.topic.clone())).collect();
+        let runs = self
+            .asked
+            .chunk_by(|(_, a), (_, b)| a.topic_id == b.topic_id);
+        self.topics = runs
+            .map(|run| (run[0].1.topic_id, run[0].0.topic.clone()))
+            .collect();
         let owner = |wanted: &Wanted| (wanted.tag.assignment, wanted.topic_id);
         let renewed = {
             let mut old = seeker(&known);
-            self.asked.iter().any(|(name, new)| old(name).is_some_and(|old| owner(old) != owner(new)))
+            self.asked
+                .iter()
+                .any(|(name, new)| old(name).is_some_and(|old| owner(old) != owner(new)))
         };
         if renewed || was_by_id != self.is_by_id() {
             self.restart();
@@ -62,9 +68,14 @@ impl Session {
         }
 
         let (mut old, mut new) = (seeker(&known), seeker(&self.asked));
-        let changed = self.asked.iter().filter(|(name, new)| old(name) != Some(new)).collect();
+        let changed = self
+            .asked
+            .iter()
+            .filter(|(name, new)| old(name) != Some(new))
+            .collect();
         let gone = known.iter().filter(|(name, _)| new(name).is_none());
-        let forgotten = by_topic(gone.map(|(name, old)| (name, (old.topic_id, name.partition)))).into_iter();
+        let forgotten =
+            by_topic(gone.map(|(name, old)| (name, (old.topic_id, name.partition)))).into_iter();
         let forgotten = forgotten.map(|(topic, rows)| ForgottenTopic {
             topic: topic.into(),
             topic_id: rows[0].0,
@@ -89,7 +100,11 @@ impl Session {
             let (name, wanted) = &mut self.asked[index];
             wanted.offset = offset_of(name).unwrap_or(wanted.offset);
         }
-        self.naming(served.into_iter().map(|index| &self.asked[index]).collect(), partition_max_bytes, request)
+        self.naming(
+            served.into_iter().map(|index| &self.asked[index]).collect(),
+            partition_max_bytes,
+            request,
+        )
     }
 
     fn naming(
@@ -100,17 +115,28 @@ impl Session {
     ) -> FetchRequest {
         let served = changed.partition_point(|(name, _)| Some(name) <= self.served_last.as_ref());
         changed.rotate_left(served);
-        let topics = changed.chunk_by(|(a, _), (b, _)| a.topic == b.topic).map(|run| {
-            let partitions = run.iter().map(|(name, wanted)| FetchPartition {
-                partition: name.partition,
-                current_leader_epoch: wanted.leader_epoch,
-                fetch_offset: wanted.offset,
-                partition_max_bytes: partition_max_bytes as i32,
-                ..Default::default()
+        let topics = changed
+            .chunk_by(|(a, _), (b, _)| a.topic == b.topic)
+            .map(|run| {
+                let partitions = run.iter().map(|(name, wanted)| FetchPartition {
+                    partition: name.partition,
+                    current_leader_epoch: wanted.leader_epoch,
+                    fetch_offset: wanted.offset,
+                    partition_max_bytes: partition_max_bytes as i32,
+                    ..Default::default()
+                });
+                FetchTopic {
+                    topic: run[0].0.topic().into(),
+                    topic_id: run[0].1.topic_id,
+                    partitions: partitions.collect(),
+                }
             });
-            FetchTopic { topic: run[0].0.topic().into(), topic_id: run[0].1.topic_id, partitions: partitions.collect() }
-        });
-        FetchRequest { session_id: self.id, session_epoch: self.epoch, topics: topics.collect(), ..request }
+        FetchRequest {
+            session_id: self.id,
+            session_epoch: self.epoch,
+            topics: topics.collect(),
+            ..request
+        }
     }
 
     pub(super) fn is_by_id(&self) -> bool {
@@ -124,14 +150,22 @@ impl Session {
 
     pub(super) fn answered(&mut self, id: i32) {
         self.id = id;
-        self.epoch = if id == 0 { 0 } else { self.epoch.checked_add(1).unwrap_or(1) };
+        self.epoch = if id == 0 {
+            0
+        } else {
+            self.epoch.checked_add(1).unwrap_or(1)
+        };
     }
 
     /// The request that frees the session's place in the broker's cache, if it has one.
     pub(super) fn close(&mut self) -> Option<FetchRequest> {
         self.restart();
         let session_id = std::mem::take(&mut self.id);
-        (session_id != 0).then(|| FetchRequest { session_id, session_epoch: FINAL_EPOCH, ..Default::default() })
+        (session_id != 0).then(|| FetchRequest {
+            session_id,
+            session_epoch: FINAL_EPOCH,
+            ..Default::default()
+        })
     }
 
     pub(super) fn restart(&mut self) {

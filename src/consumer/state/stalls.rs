@@ -83,7 +83,10 @@ struct Stall {
 
 impl Stalls {
     pub(in crate::consumer) fn errors(&self) -> Vec<Error> {
-        self.current.values().map(|stall| stall.error.clone()).collect()
+        self.current
+            .values()
+            .map(|stall| stall.error.clone())
+            .collect()
     }
 
     pub(super) fn step(&mut self, common: &mut Common, member: &Member, fetcher: &Fetcher) {
@@ -97,7 +100,10 @@ impl Stalls {
         for (subject, &since) in &self.obstructed_since {
             if let Subject::Partition(name) = subject
                 && since < common.cx.now
-                && common.partitions.get(name).is_some_and(|partition| partition.halted.is_none())
+                && common
+                    .partitions
+                    .get(name)
+                    .is_some_and(|partition| partition.halted.is_none())
             {
                 common.cx.needs_metadata = true;
             }
@@ -105,7 +111,11 @@ impl Stalls {
         self.report(&mut common.cx, stalls);
     }
 
-    fn find_stalls(&mut self, cx: &Context, obstacles: Vec<(Subject, Obstacle<'_>)>) -> BTreeMap<Subject, Stall> {
+    fn find_stalls(
+        &mut self,
+        cx: &Context,
+        obstacles: Vec<(Subject, Obstacle<'_>)>,
+    ) -> BTreeMap<Subject, Stall> {
         let earlier = std::mem::take(&mut self.obstructed_since);
         let mut stalls = BTreeMap::new();
         for (subject, obstacle) in obstacles {
@@ -115,7 +125,12 @@ impl Stalls {
                     Subject::Partition(name) => Subject::Topic(name.topic.clone()),
                     other => other.clone(),
                 };
-                let new = || Stall { error: obstacle.explain(cx, &subject), since, partitions: 0, warned_at: None };
+                let new = || Stall {
+                    error: obstacle.explain(cx, &subject),
+                    since,
+                    partitions: 0,
+                    warned_at: None,
+                };
                 stalls.entry(whole).or_insert_with(new).partitions += 1;
             }
             self.obstructed_since.insert(subject, since);
@@ -124,47 +139,85 @@ impl Stalls {
             stalls.remove(&Subject::Rebalance);
         }
         for stall in stalls.values_mut().filter(|stall| stall.partitions > 1) {
-            stall.error = stall.error.clone().context(format_args!("{} partitions are stalled", stall.partitions));
+            stall.error = stall
+                .error
+                .clone()
+                .context(format_args!("{} partitions are stalled", stall.partitions));
         }
         stalls
     }
 
     fn report(&mut self, cx: &mut Context, mut stalls: BTreeMap<Subject, Stall>) {
         for (subject, stall) in &mut stalls {
-            stall.warned_at = self.current.remove(subject).and_then(|earlier| earlier.warned_at);
+            stall.warned_at = self
+                .current
+                .remove(subject)
+                .and_then(|earlier| earlier.warned_at);
             if stall.warned_at.is_none_or(|at| at + REPEAT_EVERY <= cx.now) {
                 stall.warned_at = Some(cx.now);
                 let (topic, duration) = (subject.topic().map(String::from), cx.now - stall.since);
-                cx.emit(ConsumerEvent::Stalled { topic, duration, error: stall.error.clone() });
+                cx.emit(ConsumerEvent::Stalled {
+                    topic,
+                    duration,
+                    error: stall.error.clone(),
+                });
             }
         }
         for subject in std::mem::replace(&mut self.current, stalls).keys() {
-            tracing::info!(group = cx.options.group_id, topic = subject.topic(), "a stall has ended");
+            tracing::info!(
+                group = cx.options.group_id,
+                topic = subject.topic(),
+                "a stall has ended"
+            );
         }
         cx.meter.set(Metric::Stalls, self.current.len() as u64);
     }
 }
 
-fn obstacles<'a>(common: &'a Common, member: &'a Member, fetcher: &'a Fetcher) -> Vec<(Subject, Obstacle<'a>)> {
-    let Common { cx, subscription, partitions, commits, coordinator, .. } = common;
+fn obstacles<'a>(
+    common: &'a Common,
+    member: &'a Member,
+    fetcher: &'a Fetcher,
+) -> Vec<(Subject, Obstacle<'a>)> {
+    let Common {
+        cx,
+        subscription,
+        partitions,
+        commits,
+        coordinator,
+        ..
+    } = common;
     let mut found = Vec::new();
     if cx.fatal.is_some() {
         return found;
     }
-    found.extend(member.obstacle(common).map(|obstacle| (Subject::Membership, obstacle)));
+    found.extend(
+        member
+            .obstacle(common)
+            .map(|obstacle| (Subject::Membership, obstacle)),
+    );
     // A member that keeps its partitions through a rebalance loses nothing by a long one.
     if member.is_joining() && partitions.is_empty() {
         found.push((Subject::Rebalance, Obstacle::Rebalance));
     }
-    found.extend(commits.progress.obstacle(cx, coordinator).map(|obstacle| (Subject::Commits, obstacle)));
+    found.extend(
+        commits
+            .progress
+            .obstacle(cx, coordinator)
+            .map(|obstacle| (Subject::Commits, obstacle)),
+    );
     if subscription.ending || matches!(subscription.interest, Interest::Nothing) {
         return found;
     }
     for topic in &subscription.topics {
-        found.extend(topic_obstacle(cx, topic).map(|obstacle| (Subject::Topic(topic.as_str().into()), obstacle)));
+        found.extend(
+            topic_obstacle(cx, topic)
+                .map(|obstacle| (Subject::Topic(topic.as_str().into()), obstacle)),
+        );
     }
     for (name, partition) in partitions.iter() {
-        let is_waiting = partition.stage == Stage::Active && !partition.paused && partition.chunks.is_empty();
+        let is_waiting =
+            partition.stage == Stage::Active && !partition.paused && partition.chunks.is_empty();
         if is_waiting
             && let Some(obstacle) = partition_obstacle(common, fetcher, name, partition)
             && topic_obstacle(cx, name.topic()).is_none()
@@ -177,8 +230,15 @@ fn obstacles<'a>(common: &'a Common, member: &'a Member, fetcher: &'a Fetcher) -
 
 fn topic_obstacle<'a>(cx: &'a Context, name: &str) -> Option<Obstacle<'a>> {
     match cx.metadata.topic(name) {
-        Some(topic) => (topic.error != ErrorCode::NONE).then_some(Obstacle::TopicError(topic.error)),
-        None => Some(cx.metadata.failure.as_ref().map_or(Obstacle::NoAnswer, Obstacle::Failure)),
+        Some(topic) => {
+            (topic.error != ErrorCode::NONE).then_some(Obstacle::TopicError(topic.error))
+        }
+        None => Some(
+            cx.metadata
+                .failure
+                .as_ref()
+                .map_or(Obstacle::NoAnswer, Obstacle::Failure),
+        ),
     }
 }
 
@@ -188,16 +248,27 @@ fn partition_obstacle<'a>(
     name: &TopicPartition,
     partition: &'a Partition,
 ) -> Option<Obstacle<'a>> {
-    let Common { cx, coordinator, .. } = common;
+    let Common {
+        cx, coordinator, ..
+    } = common;
     if let Some(error) = &partition.halted {
         return Some(Obstacle::Failure(error));
     }
     let Some(leader) = partition.leader else {
-        let count = cx.metadata.topic(name.topic()).map_or(0, |topic| topic.partitions.len());
+        let count = cx
+            .metadata
+            .topic(name.topic())
+            .map_or(0, |topic| topic.partitions.len());
         let exists = cx.metadata.partition(name).is_some();
-        return Some(if exists { Obstacle::NoLeader } else { Obstacle::NoSuchPartition(count) });
+        return Some(if exists {
+            Obstacle::NoLeader
+        } else {
+            Obstacle::NoSuchPartition(count)
+        });
     };
-    if partition.is_ahead_of_metadata() && (!partition.is_located() || partition.retry.failures() > 0) {
+    if partition.is_ahead_of_metadata()
+        && (!partition.is_located() || partition.retry.failures() > 0)
+    {
         return partition.position()?.epoch.map(Obstacle::MetadataBehind);
     }
     if partition.start == Start::Committed {
@@ -205,7 +276,12 @@ fn partition_obstacle<'a>(
         return Some(failure.map_or(Obstacle::NoAnswer, Obstacle::Failure));
     }
     if !partition.is_located() {
-        return Some(partition.retry.cause().map_or(Obstacle::Silence(leader), Obstacle::Failure));
+        return Some(
+            partition
+                .retry
+                .cause()
+                .map_or(Obstacle::Silence(leader), Obstacle::Failure),
+        );
     }
     if partition.has_unsaved_start {
         return Some(Obstacle::UnsavedStart);
@@ -241,7 +317,8 @@ impl Obstacle<'_> {
             Subject::Topic(topic) => format!("cannot read topic {topic:?}"),
             Subject::Partition(name) => format!("cannot read {name}"),
         };
-        let timeout = |cause: &str| Error::new(ErrorKind::Timeout, format_args!("{action}: {cause}"));
+        let timeout =
+            |cause: &str| Error::new(ErrorKind::Timeout, format_args!("{action}: {cause}"));
         let refusal = |code, cause: &str| Error::from_code(code, format_args!("{action}: {cause}"));
         let error = match self {
             Self::Failure(error) => error.clone().context(&action),
@@ -266,6 +343,10 @@ impl Obstacle<'_> {
                 .with_recovery(Recovery::Retry)
                 .advice("A member may be away from poll, or the coordinator may not be answering"),
         };
-        if let Subject::Partition(name) = subject { error.with_partition(name) } else { error }
+        if let Subject::Partition(name) = subject {
+            error.with_partition(name)
+        } else {
+            error
+        }
     }
 }

@@ -33,7 +33,12 @@ impl Starts {
         std::mem::take(&mut self.wakes_committer)
     }
 
-    pub(super) fn step(&mut self, cx: &mut Context, partitions: &mut Partitions, commits: &mut Commits) {
+    pub(super) fn step(
+        &mut self,
+        cx: &mut Context,
+        partitions: &mut Partitions,
+        commits: &mut Commits,
+    ) {
         if !cx.options.commits_starts {
             return;
         }
@@ -43,7 +48,10 @@ impl Starts {
                 continue;
             }
             let start = partition.position();
-            if start.zip(partition.stored_commit).is_some_and(|(start, (stored, _))| start.offset == stored.offset) {
+            if start
+                .zip(partition.stored_commit)
+                .is_some_and(|(start, (stored, _))| start.offset == stored.offset)
+            {
                 partition.has_unsaved_start = false;
                 continue;
             }
@@ -60,7 +68,13 @@ impl Starts {
         let hold_all_until = *self.hold_all_until.get_or_insert(cx.now + HOLD_ALL_FOR);
         cx.due(hold_all_until);
         // A failed commit and a finished record bring no walk about.
-        cx.due(cx.now + cx.options.retry_backoff.ceiling.max(cx.options.retry_backoff.first));
+        cx.due(
+            cx.now
+                + cx.options
+                    .retry_backoff
+                    .ceiling
+                    .max(cx.options.retry_backoff.first),
+        );
         if offsets.is_empty() {
             return;
         }

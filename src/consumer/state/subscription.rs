@@ -55,12 +55,20 @@ impl Subscription {
         match &interest {
             Interest::Nothing => {
                 let excluded = std::mem::take(&mut self.excluded);
-                *self = Self { wanted: self.wanted, revision: self.revision, excluded, ..Self::default() }
+                *self = Self {
+                    wanted: self.wanted,
+                    revision: self.revision,
+                    excluded,
+                    ..Self::default()
+                }
             }
             Interest::Manual(topics) | Interest::Topics(topics) => self.topics.clone_from(topics),
-            Interest::Pattern { whole_name, .. } => self.topics.retain(|topic| whole_name.is_match(topic)),
+            Interest::Pattern { whole_name, .. } => {
+                self.topics.retain(|topic| whole_name.is_match(topic))
+            }
         }
-        self.first_seen.retain(|topic, _| self.topics.contains(topic));
+        self.first_seen
+            .retain(|topic, _| self.topics.contains(topic));
         (self.interest, self.ending, self.has_first_look) = (interest, false, false);
         self.revision += 1;
         self.wanted += 1;
@@ -88,11 +96,18 @@ impl Subscription {
     }
 
     pub(super) fn is_group(&self) -> bool {
-        matches!(self.interest, Interest::Topics(_) | Interest::Pattern { .. })
+        matches!(
+            self.interest,
+            Interest::Topics(_) | Interest::Pattern { .. }
+        )
     }
 
     pub(super) fn pattern(&self) -> Option<&str> {
-        if let Interest::Pattern { source, .. } = &self.interest { Some(source) } else { None }
+        if let Interest::Pattern { source, .. } = &self.interest {
+            Some(source)
+        } else {
+            None
+        }
     }
 
     /// What a pattern covers is for the group to say: under KIP-848 the broker does the matching. It knows
@@ -100,12 +115,20 @@ impl Subscription {
     pub(super) fn covers(&self, partition: &TopicPartition) -> bool {
         let topic = partition.topic();
         !self.ending
-            && if self.pattern().is_some() { !self.excluded.contains(topic) } else { self.topics.contains(topic) }
+            && if self.pattern().is_some() {
+                !self.excluded.contains(topic)
+            } else {
+                self.topics.contains(topic)
+            }
     }
 
     /// Whether the partition came into being after the consumer had subscribed.
     pub(super) fn is_new(&self, partition: &TopicPartition, topic_id: Uuid) -> bool {
-        let (first_id, count) = self.first_seen.get(partition.topic()).copied().unwrap_or_default();
+        let (first_id, count) = self
+            .first_seen
+            .get(partition.topic())
+            .copied()
+            .unwrap_or_default();
         let is_recreated = !first_id.is_zero() && !topic_id.is_zero() && topic_id != first_id;
         self.has_first_look && (is_recreated || partition.partition as usize >= count)
     }
@@ -115,10 +138,19 @@ impl Subscription {
             self.asked = self.wanted;
             // Naming a matched topic would keep it in the metadata after its deletion.
             let all_topics = self.pattern().is_some();
-            let named = self.topics.iter().chain(&self.group_topics).filter(|_| !all_topics);
+            let named = self
+                .topics
+                .iter()
+                .chain(&self.group_topics)
+                .filter(|_| !all_topics);
             let topics = named.map(|topic| Arc::from(topic.as_str())).collect();
             let urgent = std::mem::take(&mut self.group_waits);
-            cx.act(Action::Track { topics, all_topics, urgent, version: self.wanted });
+            cx.act(Action::Track {
+                topics,
+                all_topics,
+                urgent,
+                version: self.wanted,
+            });
         }
     }
 
@@ -128,14 +160,23 @@ impl Subscription {
             self.has_first_look = true;
             self.match_pattern(cx);
             for topic in &self.topics {
-                let count = cx.metadata.topic(topic).map_or(0, |topic| topic.partitions.len());
-                self.first_seen.entry(topic.clone()).or_insert((cx.metadata.topic_id(topic), count));
+                let count = cx
+                    .metadata
+                    .topic(topic)
+                    .map_or(0, |topic| topic.partitions.len());
+                self.first_seen
+                    .entry(topic.clone())
+                    .or_insert((cx.metadata.topic_id(topic), count));
             }
         }
     }
 
     pub(super) fn see_metadata(&mut self, cx: &mut Context) {
-        let internal = cx.metadata.topics.iter().filter(|(_, topic)| topic.internal && cx.options.exclude_internal);
+        let internal = cx
+            .metadata
+            .topics
+            .iter()
+            .filter(|(_, topic)| topic.internal && cx.options.exclude_internal);
         self.excluded.extend(internal.map(|(name, _)| name.clone()));
         if self.has_first_look {
             self.match_pattern(cx);
@@ -145,17 +186,32 @@ impl Subscription {
             return cx.failed(failure.clone());
         }
         for name in &self.topics {
-            if let Some(topic) = metadata.topic(name).filter(|topic| topic.error != ErrorCode::NONE) {
+            if let Some(topic) = metadata
+                .topic(name)
+                .filter(|topic| topic.error != ErrorCode::NONE)
+            {
                 cx.needs_metadata = true;
-                cx.failed(Error::from_code(topic.error, format_args!("cannot read topic {name:?}")));
+                cx.failed(Error::from_code(
+                    topic.error,
+                    format_args!("cannot read topic {name:?}"),
+                ));
             }
         }
     }
 
     fn match_pattern(&mut self, cx: &Context) {
-        let Interest::Pattern { whole_name, .. } = &self.interest else { return };
-        let visible = cx.metadata.topics.keys().filter(|name| !self.excluded.contains(*name));
-        let matched = visible.filter(|name| whole_name.is_match(name)).map(|name| name.to_string()).collect();
+        let Interest::Pattern { whole_name, .. } = &self.interest else {
+            return;
+        };
+        let visible = cx
+            .metadata
+            .topics
+            .keys()
+            .filter(|name| !self.excluded.contains(*name));
+        let matched = visible
+            .filter(|name| whole_name.is_match(name))
+            .map(|name| name.to_string())
+            .collect();
         if self.topics != matched {
             self.topics = matched;
             self.revision += 1;

@@ -17,7 +17,9 @@ impl State {
         for (name, partition) in partitions.iter() {
             if partition.stage == Stage::Active
                 && let Some(offset) = finished(cx, partition, partitions.polls)
-                && partition.stored_commit.is_none_or(|(stored, _)| stored.offset != offset.offset)
+                && partition
+                    .stored_commit
+                    .is_none_or(|(stored, _)| stored.offset != offset.offset)
                 && !cx.missing_topics.is_missing(name.topic())
             {
                 offsets.insert(name.clone(), offset);
@@ -30,7 +32,11 @@ impl State {
         let Common { cx, partitions, .. } = &mut self.common;
         for (name, offset) in offsets {
             let partition = partitions.progress_mut(name);
-            let Some(partition) = partition.filter(|it| Some(it.tag.assignment) == offset.assignment) else { continue };
+            let Some(partition) =
+                partition.filter(|it| Some(it.tag.assignment) == offset.assignment)
+            else {
+                continue;
+            };
             partition.stored_commit = Some((offset.into(), cx.now));
             if partition.has_unsaved_start {
                 partitions.disturb();
@@ -46,7 +52,10 @@ impl State {
             }
             if self.common.cx.missing_topics.is_deleted(name.topic()) {
                 let action = format_args!("cannot commit {name}, whose topic was deleted");
-                return Err(Error::from_code(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, action).with_partition(name));
+                return Err(
+                    Error::from_code(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION, action)
+                        .with_partition(name),
+                );
             }
         }
         Ok(())
@@ -61,11 +70,20 @@ impl State {
         if !self.is_current(name, read_under) {
             return Ok(());
         }
-        self.seek(&[name], Start::At(Position { offset, epoch: None }))
+        self.seek(
+            &[name],
+            Start::At(Position {
+                offset,
+                epoch: None,
+            }),
+        )
     }
 
     /// Whether the partition has been neither away nor recreated since `offset` was read.
     fn is_current(&self, name: &TopicPartition, offset: &OffsetAndMetadata) -> bool {
-        self.common.partitions.get(name).is_some_and(|partition| Some(partition.tag.assignment) == offset.assignment)
+        self.common
+            .partitions
+            .get(name)
+            .is_some_and(|partition| Some(partition.tag.assignment) == offset.assignment)
     }
 }

@@ -1,7 +1,14 @@
 use super::*;
 
 async fn acks(consumer: &mut Consumer) -> Vec<Ack> {
-    consumer.poll(MINUTE).await.unwrap().with_acks().unwrap().map(|(_, ack)| ack).collect()
+    consumer
+        .poll(MINUTE)
+        .await
+        .unwrap()
+        .with_acks()
+        .unwrap()
+        .map(|(_, ack)| ack)
+        .collect()
 }
 
 #[tokio::test(start_paused = true)]
@@ -18,19 +25,33 @@ async fn the_commit_stops_at_the_first_unfinished_record() {
 
 #[tokio::test(start_paused = true)]
 async fn at_the_cap_poll_hands_out_nothing_and_the_member_stays() {
-    for builder in
-        [|it: ConsumerBuilder| it.max_unfinished_records(6), |it: ConsumerBuilder| it.max_unfinished_bytes(6 * 8)]
-    {
+    for builder in [
+        |it: ConsumerBuilder| it.max_unfinished_records(6),
+        |it: ConsumerBuilder| it.max_unfinished_bytes(6 * 8),
+    ] {
         let cluster = cluster(1, 2, 4);
-        let mut consumer = subscribed(builder(member(&cluster, Kind::Eager).manual_acks().max_poll_interval(MINUTE)));
+        let mut consumer = subscribed(builder(
+            member(&cluster, Kind::Eager)
+                .manual_acks()
+                .max_poll_interval(MINUTE),
+        ));
         let mut records = consumer.poll(MINUTE).await.unwrap();
-        assert_eq!((records.len(), read_for(&mut consumer, 10 * MINUTE).await.len()), (6, 0));
+        assert_eq!(
+            (
+                records.len(),
+                read_for(&mut consumer, 10 * MINUTE).await.len()
+            ),
+            (6, 0)
+        );
         let ack = records.take_ack().unwrap();
         let (rest, ()) = tokio::join!(acks(&mut consumer), async {
             runtime::sleep(SECOND).await;
             ack.done()
         });
-        assert_eq!((rest.len(), consumer.metrics().get(Metric::Rebalances)), (2, 1));
+        assert_eq!(
+            (rest.len(), consumer.metrics().get(Metric::Rebalances)),
+            (2, 1)
+        );
     }
 }
 
@@ -67,7 +88,11 @@ async fn an_ack_from_an_earlier_assignment_changes_nothing() {
 #[tokio::test(start_paused = true)]
 async fn close_drains_until_its_deadline_and_reports_what_may_repeat() {
     let cluster = cluster(1, 1, 3);
-    let mut consumer = subscribed(member(&cluster, Kind::Cooperative).manual_acks().drain_timeout(20 * SECOND));
+    let mut consumer = subscribed(
+        member(&cluster, Kind::Cooperative)
+            .manual_acks()
+            .drain_timeout(20 * SECOND),
+    );
     let (mut events, start) = (consumer.events(), runtime::now());
     let mut held = acks(&mut consumer).await;
     let finish_one = async {
@@ -75,8 +100,13 @@ async fn close_drains_until_its_deadline_and_reports_what_may_repeat() {
         held.remove(0).done();
     };
     tokio::join!(consumer.close(), finish_one).0.unwrap();
-    assert_eq!((committed(&cluster, 0), (runtime::now() - start).as_secs()), (Some(1), 20));
-    assert!(matches!(news(&mut events).pop(), Some(ConsumerEvent::DrainTimedOut { offsets, .. }) if offsets == (1..3)));
+    assert_eq!(
+        (committed(&cluster, 0), (runtime::now() - start).as_secs()),
+        (Some(1), 20)
+    );
+    assert!(
+        matches!(news(&mut events).pop(), Some(ConsumerEvent::DrainTimedOut { offsets, .. }) if offsets == (1..3))
+    );
 }
 
 #[tokio::test(start_paused = true)]

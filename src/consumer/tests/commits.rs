@@ -3,7 +3,11 @@ use super::*;
 #[tokio::test(start_paused = true)]
 async fn auto_commit_covers_only_records_after_which_poll_was_called_again() {
     let cluster = cluster(1, 1, 10);
-    let mut consumer = subscribed(member(&cluster, Kind::Eager).auto_commit(true).max_poll_records(3));
+    let mut consumer = subscribed(
+        member(&cluster, Kind::Eager)
+            .auto_commit(true)
+            .max_poll_records(3),
+    );
     for finished in [0, 3] {
         offsets(&mut consumer).await;
         runtime::sleep(MINUTE).await;
@@ -21,10 +25,17 @@ async fn a_retried_commit_never_overwrites_a_newer_one() {
     cluster.on_next::<OffsetCommitRequest>(Action::Fail(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS));
     let first = consumer.commit_offsets_async([(partition(0), 3)]);
     cluster.wait_for::<OffsetCommitRequest>(1).await;
-    let second =
-        consumer.commit_offsets_async([(partition(0), crate::OffsetAndMetadata::new(7).with_metadata("note"))]);
+    let second = consumer.commit_offsets_async([(
+        partition(0),
+        crate::OffsetAndMetadata::new(7).with_metadata("note"),
+    )]);
     second.await.and(first.await).unwrap();
-    let stored = consumer.committed([&partition(0)]).await.unwrap().remove(&partition(0)).unwrap();
+    let stored = consumer
+        .committed([&partition(0)])
+        .await
+        .unwrap()
+        .remove(&partition(0))
+        .unwrap();
     assert_eq!((stored.offset(), stored.metadata()), (7, "note"));
 }
 
@@ -39,7 +50,9 @@ async fn commits_do_not_pile_up_while_the_coordinator_is_away_and_their_failure_
         drop(consumer.commit_async());
     }
     runtime::sleep(2 * MINUTE).await;
-    let [ConsumerEvent::CommitFailed { error }] = &news(&mut events)[..] else { panic!("not one failure") };
+    let [ConsumerEvent::CommitFailed { error }] = &news(&mut events)[..] else {
+        panic!("not one failure")
+    };
     assert_says(error, &["default.api.timeout.ms", "NOT_COORDINATOR"]);
 }
 
@@ -54,12 +67,22 @@ async fn an_offset_from_an_earlier_assignment_is_refused_without_asking_the_brok
         let second = second.await.unwrap().0;
         let moved = second.assignment().remove(0);
         old.retain(|name, _| *name == moved);
-        assert_eq!(first.commit_offsets_sync([(moved, 1)]).await.unwrap_err().kind(), ErrorKind::NotAssigned);
+        assert_eq!(
+            first
+                .commit_offsets_sync([(moved, 1)])
+                .await
+                .unwrap_err()
+                .kind(),
+            ErrorKind::NotAssigned
+        );
 
         second.close().await.unwrap();
         read_for(&mut first, MINUTE).await;
         assert_eq!((first.assignment().len(), old.len()), (2, 1));
-        assert_eq!(first.commit_offsets_sync(old).await.unwrap_err().kind(), ErrorKind::NotAssigned);
+        assert_eq!(
+            first.commit_offsets_sync(old).await.unwrap_err().kind(),
+            ErrorKind::NotAssigned
+        );
         assert!(cluster.seen::<OffsetCommitRequest>().is_empty());
     }
 }
@@ -75,8 +98,15 @@ async fn a_commit_during_a_rebalance_lands_for_partitions_held_throughout() {
         let delay = cluster.intercept::<OffsetCommitRequest>(|_| Action::Delay(SECOND / 4));
         // It stays away from poll, so it keeps both while the group rebalances around it.
         for offset in 0..60 {
-            first.commit_offsets_sync([(partition(0), offset), (partition(1), offset)]).await.unwrap();
-            assert_eq!((committed(&cluster, 0), committed(&cluster, 1)), (Some(offset), Some(offset)), "{kind:?}");
+            first
+                .commit_offsets_sync([(partition(0), offset), (partition(1), offset)])
+                .await
+                .unwrap();
+            assert_eq!(
+                (committed(&cluster, 0), committed(&cluster, 1)),
+                (Some(offset), Some(offset)),
+                "{kind:?}"
+            );
         }
         delay.remove();
         assert_eq!(first.handle().member_state(), MemberState::Rebalancing);
@@ -121,7 +151,10 @@ async fn a_busy_loop_of_commits_sends_only_what_has_moved() {
     commit_busily(&cluster, &mut consumer, 200).await;
     consumer.commit_sync().await.unwrap();
     assert!((0..200).all(|number| committed(&cluster, number) == Some(1)));
-    let sent = cluster.seen::<OffsetCommitRequest>().into_iter().map(|it| it.request.topics[0].partitions.len());
+    let sent = cluster
+        .seen::<OffsetCommitRequest>()
+        .into_iter()
+        .map(|it| it.request.topics[0].partitions.len());
     // The first commit has every position, and then each of the other partitions moves once.
     assert_eq!(sent.sum::<usize>(), 200 + 199);
 }
@@ -133,7 +166,10 @@ async fn a_refusal_is_reported_while_the_loop_is_busy_and_the_next_commit_makes_
     let mut events = consumer.events();
     cluster.on_next::<OffsetCommitRequest>(Action::Fail(ErrorCode::GROUP_AUTHORIZATION_FAILED));
     commit_busily(&cluster, &mut consumer, 50).await;
-    assert!(matches!(news(&mut events)[..], [ConsumerEvent::CommitFailed { .. }]));
+    assert!(matches!(
+        news(&mut events)[..],
+        [ConsumerEvent::CommitFailed { .. }]
+    ));
     consumer.commit_sync().await.unwrap();
     assert!((0..50).all(|number| committed(&cluster, number) == Some(1)));
 }
@@ -141,7 +177,12 @@ async fn a_refusal_is_reported_while_the_loop_is_busy_and_the_next_commit_makes_
 #[tokio::test(start_paused = true)]
 async fn a_commit_of_the_positions_follows_a_refused_one_and_a_lower_one() {
     let cluster = cluster(1, 1, 5);
-    let mut consumer = assigned(builder(&cluster).group(GROUP).set("fetch.max.wait.ms", 20_000), 1);
+    let mut consumer = assigned(
+        builder(&cluster)
+            .group(GROUP)
+            .set("fetch.max.wait.ms", 20_000),
+        1,
+    );
     offsets(&mut consumer).await;
     runtime::sleep(SECOND).await;
     cluster.on_next::<OffsetCommitRequest>(Action::Fail(ErrorCode::GROUP_AUTHORIZATION_FAILED));
@@ -149,12 +190,19 @@ async fn a_commit_of_the_positions_follows_a_refused_one_and_a_lower_one() {
     for _ in 0..2 {
         consumer.commit_sync().await.unwrap();
         assert_eq!(committed(&cluster, 0), Some(5));
-        consumer.commit_offsets_sync([(partition(0), 2)]).await.unwrap();
+        consumer
+            .commit_offsets_sync([(partition(0), 2)])
+            .await
+            .unwrap();
     }
 }
 
 /// A consumer that has read two records of `TOPIC` and two of the topic "doomed", which is then deleted.
-async fn beside_a_deleted_topic(cluster: &Cluster, builder: ConsumerBuilder, by_pattern: bool) -> Consumer {
+async fn beside_a_deleted_topic(
+    cluster: &Cluster,
+    builder: ConsumerBuilder,
+    by_pattern: bool,
+) -> Consumer {
     cluster.auto_create_topics(false);
     cluster.create_topic("doomed", 1).unwrap();
     cluster.append(&TopicPartition::new("doomed", 0), ["x"; 2]);
@@ -170,7 +218,10 @@ async fn beside_a_deleted_topic(cluster: &Cluster, builder: ConsumerBuilder, by_
 
 #[tokio::test(start_paused = true)]
 async fn a_deleted_topic_holds_up_no_commit_and_is_taken_from_its_owner() {
-    for (kind, by_pattern) in KINDS.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+    for (kind, by_pattern) in KINDS
+        .into_iter()
+        .flat_map(|kind| [(kind, false), (kind, true)])
+    {
         let cluster = cluster(1, 1, 2);
         let builder = member(&cluster, kind).listener(Diary::committing_after(Duration::ZERO));
         let mut consumer = beside_a_deleted_topic(&cluster, builder, by_pattern).await;
@@ -179,19 +230,30 @@ async fn a_deleted_topic_holds_up_no_commit_and_is_taken_from_its_owner() {
         assert!(runtime::now() - start < 3 * SECOND, "{kind:?} {by_pattern}");
         assert_eq!(committed(&cluster, 0), Some(2));
         read_for(&mut consumer, 10 * SECOND).await;
-        assert_eq!(consumer.assignment(), [partition(0)], "{kind:?} {by_pattern}");
+        assert_eq!(
+            consumer.assignment(),
+            [partition(0)],
+            "{kind:?} {by_pattern}"
+        );
         consumer.close().await.unwrap();
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_chosen_offset_of_a_deleted_topic_fails_soon_and_the_error_admits_that_others_are_stored() {
+async fn a_chosen_offset_of_a_deleted_topic_fails_soon_and_the_error_admits_that_others_are_stored()
+{
     let cluster = cluster(1, 1, 2);
     let consumer = beside_a_deleted_topic(&cluster, member(&cluster, Kind::Eager), false).await;
     let (start, doomed) = (runtime::now(), TopicPartition::new("doomed", 0));
-    let error = consumer.commit_offsets_sync([(doomed.clone(), 1), (partition(0), 1)]).await.unwrap_err();
+    let error = consumer
+        .commit_offsets_sync([(doomed.clone(), 1), (partition(0), 1)])
+        .await
+        .unwrap_err();
     assert!(runtime::now() - start < 3 * SECOND);
-    assert_eq!((error.partition(), error.may_have_been_written()), (Some(&doomed), true));
+    assert_eq!(
+        (error.partition(), error.may_have_been_written()),
+        (Some(&doomed), true)
+    );
     assert_eq!(committed(&cluster, 0), Some(1));
 }
 
@@ -200,9 +262,13 @@ async fn a_commit_is_never_ok_while_only_the_coordinator_lacks_the_topic() {
     let cluster = cluster(1, 1, 2);
     let mut consumer = assigned(builder(&cluster).group(GROUP), 1);
     offsets(&mut consumer).await;
-    cluster.intercept::<OffsetCommitRequest>(|_| Action::Fail(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
+    cluster
+        .intercept::<OffsetCommitRequest>(|_| Action::Fail(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
     let start = runtime::now();
-    assert_eq!(consumer.commit_sync().await.unwrap_err().code(), Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
+    assert_eq!(
+        consumer.commit_sync().await.unwrap_err().code(),
+        Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
+    );
     assert!(runtime::now() - start < 15 * SECOND);
 }
 
@@ -214,17 +280,40 @@ async fn a_refused_commit_says_whether_any_of_it_may_be_stored() {
     let cases = [
         (vec![refusal()], false),
         (vec![Action::CloseAfter, refusal()], true),
-        (vec![Action::FailAfter(ErrorCode::NOT_COORDINATOR), refusal()], true),
-        (vec![Action::FailAfter(ErrorCode::UNKNOWN_SERVER_ERROR)], true),
+        (
+            vec![Action::FailAfter(ErrorCode::NOT_COORDINATOR), refusal()],
+            true,
+        ),
+        (
+            vec![Action::FailAfter(ErrorCode::UNKNOWN_SERVER_ERROR)],
+            true,
+        ),
     ];
     for (offset, (actions, is_stored)) in (1..).zip(cases) {
-        actions.into_iter().for_each(|action| cluster.on_next(action));
-        let error = consumer.commit_offsets_sync([(partition(0), offset)]).await.unwrap_err();
-        assert_eq!((error.may_have_been_written(), committed(&cluster, 0) == Some(offset)), (is_stored, is_stored));
+        actions
+            .into_iter()
+            .for_each(|action| cluster.on_next(action));
+        let error = consumer
+            .commit_offsets_sync([(partition(0), offset)])
+            .await
+            .unwrap_err();
+        assert_eq!(
+            (
+                error.may_have_been_written(),
+                committed(&cluster, 0) == Some(offset)
+            ),
+            (is_stored, is_stored)
+        );
     }
     let too_large = crate::OffsetAndMetadata::new(9).with_metadata("x".repeat(5000));
-    let error = consumer.commit_offsets_sync([(partition(0), too_large), (partition(1), 9.into())]).await.unwrap_err();
-    assert_eq!((error.may_have_been_written(), committed(&cluster, 1)), (true, Some(9)));
+    let error = consumer
+        .commit_offsets_sync([(partition(0), too_large), (partition(1), 9.into())])
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (error.may_have_been_written(), committed(&cluster, 1)),
+        (true, Some(9))
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -233,7 +322,10 @@ async fn a_commit_of_the_positions_is_stored_after_a_higher_one_was_refused() {
     let mut consumer = assigned(builder(&cluster).group(GROUP), 1);
     offsets(&mut consumer).await;
     cluster.on_next::<OffsetCommitRequest>(Action::Fail(ErrorCode::OFFSET_METADATA_TOO_LARGE));
-    consumer.commit_offsets_sync([(partition(0), 9)]).await.unwrap_err();
+    consumer
+        .commit_offsets_sync([(partition(0), 9)])
+        .await
+        .unwrap_err();
     consumer.commit_sync().await.unwrap();
     assert_eq!(committed(&cluster, 0), Some(5));
 }
@@ -241,7 +333,8 @@ async fn a_commit_of_the_positions_is_stored_after_a_higher_one_was_refused() {
 #[tokio::test(start_paused = true)]
 async fn a_commit_that_lands_after_a_later_one_is_mended_though_the_position_stands_still() {
     let cluster = cluster(1, 1, 1);
-    let mut consumer = subscribed(member(&cluster, Kind::Cooperative).set("request.timeout.ms", 1000));
+    let mut consumer =
+        subscribed(member(&cluster, Kind::Cooperative).set("request.timeout.ms", 1000));
     offsets(&mut consumer).await;
     let gate = Gate::new();
     cluster.on_next::<OffsetCommitRequest>(Action::Hold(gate.clone()));
@@ -267,7 +360,13 @@ async fn an_offset_that_comes_again_after_a_truncation_is_committed_in_its_new_e
     append(&cluster, 0, 1);
     assert_eq!(offsets(&mut consumer).await, [0]);
     consumer.commit_sync().await.unwrap();
-    assert_eq!(cluster.committed(GROUP, &partition(0)).unwrap().leader_epoch(), Some(1));
+    assert_eq!(
+        cluster
+            .committed(GROUP, &partition(0))
+            .unwrap()
+            .leader_epoch(),
+        Some(1)
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -45,7 +45,9 @@ const KINDS: [Kind; 3] = [Kind::Eager, Kind::Cooperative, Kind::ServerSide];
 fn cluster(brokers: usize, partitions: i32, records: usize) -> Cluster {
     let cluster = Cluster::in_memory(brokers);
     cluster.create_topic(TOPIC, partitions).unwrap();
-    (0..partitions).filter(|_| records > 0).for_each(|number| append(&cluster, number, records));
+    (0..partitions)
+        .filter(|_| records > 0)
+        .for_each(|number| append(&cluster, number, records));
     cluster
 }
 
@@ -58,7 +60,9 @@ fn partition(number: i32) -> TopicPartition {
 }
 
 fn builder(cluster: &Cluster) -> ConsumerBuilder {
-    Consumer::builder(&cluster.config()).offset_reset(OffsetReset::Earliest).auto_commit(false)
+    Consumer::builder(&cluster.config())
+        .offset_reset(OffsetReset::Earliest)
+        .auto_commit(false)
 }
 
 fn member(cluster: &Cluster, kind: Kind) -> ConsumerBuilder {
@@ -84,7 +88,13 @@ fn assigned(builder: ConsumerBuilder, partitions: i32) -> Consumer {
 
 /// The offsets of the next poll that has any.
 async fn offsets(consumer: &mut Consumer) -> Vec<i64> {
-    consumer.poll(2 * MINUTE).await.unwrap().iter().map(|record| record.offset()).collect()
+    consumer
+        .poll(2 * MINUTE)
+        .await
+        .unwrap()
+        .iter()
+        .map(|record| record.offset())
+        .collect()
 }
 
 /// Polls for this long, and gives the partition and offset of every record.
@@ -92,13 +102,20 @@ async fn read_for(consumer: &mut Consumer, time: Duration) -> Vec<(i32, i64)> {
     let (end, mut seen) = (runtime::now() + time, Vec::new());
     while runtime::now() < end {
         let records = consumer.poll(end - runtime::now()).await.unwrap();
-        seen.extend(records.iter().map(|record| (record.partition(), record.offset())));
+        seen.extend(
+            records
+                .iter()
+                .map(|record| (record.partition(), record.offset())),
+        );
     }
     seen
 }
 
 /// Keeps a member polling for this long.
-fn in_background(mut consumer: Consumer, time: Duration) -> JoinHandle<(Consumer, Vec<(i32, i64)>)> {
+fn in_background(
+    mut consumer: Consumer,
+    time: Duration,
+) -> JoinHandle<(Consumer, Vec<(i32, i64)>)> {
     tokio::runtime::Handle::current().spawn(async move {
         let seen = read_for(&mut consumer, time).await;
         (consumer, seen)
@@ -106,7 +123,9 @@ fn in_background(mut consumer: Consumer, time: Duration) -> JoinHandle<(Consumer
 }
 
 fn committed(cluster: &Cluster, number: i32) -> Option<i64> {
-    cluster.committed(GROUP, &partition(number)).map(|next| next.offset())
+    cluster
+        .committed(GROUP, &partition(number))
+        .map(|next| next.offset())
 }
 
 /// What has happened so far, without retries, stalls and first positions.
@@ -119,7 +138,9 @@ fn news(events: &mut Events) -> Vec<ConsumerEvent> {
                 | ConsumerEvent::OffsetReset { from: None, .. }
         )
     };
-    std::iter::from_fn(|| events.try_recv()).filter(|event| !routine(event)).collect()
+    std::iter::from_fn(|| events.try_recv())
+        .filter(|event| !routine(event))
+        .collect()
 }
 
 #[track_caller]
@@ -137,7 +158,10 @@ struct Diary {
 
 impl Diary {
     fn committing_after(time: Duration) -> Self {
-        Self { commits_after: Some(time), ..Self::default() }
+        Self {
+            commits_after: Some(time),
+            ..Self::default()
+        }
     }
 
     fn note(&self, call: &str, partitions: &[TopicPartition]) -> Result<(), BoxError> {

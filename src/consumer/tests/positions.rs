@@ -35,7 +35,10 @@ async fn a_truncated_log_is_noticed_even_after_it_has_grown_again() {
     cluster.truncate(&partition(0), 3);
     append(&cluster, 0, 5);
     assert_eq!(offsets(&mut consumer).await, [3, 4, 5, 6, 7]);
-    assert!(matches!(news(&mut events)[..], [ConsumerEvent::LogTruncated { from: 6, to: 3, .. }]));
+    assert!(matches!(
+        news(&mut events)[..],
+        [ConsumerEvent::LogTruncated { from: 6, to: 3, .. }]
+    ));
 }
 
 #[tokio::test(start_paused = true)]
@@ -54,10 +57,12 @@ async fn neither_an_unknown_epoch_nor_old_epochs_are_taken_for_truncation() {
         consumer.resume([&partition(0)]).unwrap();
         runtime::sleep(SECOND / 3).await;
     }
-    cluster.on_next::<OffsetForLeaderEpochRequest>(Action::edit(|reply: &mut OffsetForLeaderEpochResponse| {
-        let row = &mut reply.topics[0].partitions[0];
-        (row.leader_epoch, row.end_offset) = (-1, -1);
-    }));
+    cluster.on_next::<OffsetForLeaderEpochRequest>(Action::edit(
+        |reply: &mut OffsetForLeaderEpochResponse| {
+            let row = &mut reply.topics[0].partitions[0];
+            (row.leader_epoch, row.end_offset) = (-1, -1);
+        },
+    ));
     cluster.move_leader(&partition(0), 1).unwrap();
     append(&cluster, 0, 1);
     assert_eq!(read_for(&mut consumer, MINUTE).await, [(0, 4)]);
@@ -70,12 +75,16 @@ async fn a_topic_that_is_briefly_missing_keeps_its_positions() {
     let mut consumer = assigned(builder(&cluster).set("metadata.max.age.ms", 1000), 1);
     let mut events = consumer.events();
     offsets(&mut consumer).await;
-    let missing =
-        cluster.intercept::<MetadataRequest>(|_| Action::edit(|reply: &mut MetadataResponse| reply.topics.clear()));
+    let missing = cluster.intercept::<MetadataRequest>(|_| {
+        Action::edit(|reply: &mut MetadataResponse| reply.topics.clear())
+    });
     read_for(&mut consumer, 10 * SECOND).await;
     missing.remove();
     append(&cluster, 0, 1);
-    assert_eq!((offsets(&mut consumer).await, news(&mut events).len()), (vec![2], 0));
+    assert_eq!(
+        (offsets(&mut consumer).await, news(&mut events).len()),
+        (vec![2], 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -88,24 +97,53 @@ async fn a_recreated_topic_starts_over_and_takes_no_commit_of_the_old_one() {
         cluster.delete_topic(TOPIC);
         cluster.create_topic(TOPIC, 1).unwrap();
         append(&cluster, 0, 7);
-        assert_eq!(offsets(&mut consumer).await, [0, 1, 2, 3, 4, 5, 6], "{kind:?}");
-        assert_eq!(consumer.commit_offsets_sync(old).await.unwrap_err().kind(), ErrorKind::NotAssigned);
+        assert_eq!(
+            offsets(&mut consumer).await,
+            [0, 1, 2, 3, 4, 5, 6],
+            "{kind:?}"
+        );
+        assert_eq!(
+            consumer.commit_offsets_sync(old).await.unwrap_err().kind(),
+            ErrorKind::NotAssigned
+        );
         let news = news(&mut events);
-        assert!(!news.iter().any(|event| matches!(event, ConsumerEvent::LogTruncated { .. })), "{news:?}");
-        assert!(news.iter().any(|event| matches!(event, ConsumerEvent::TopicRecreated { .. })), "{kind:?} {news:?}");
+        assert!(
+            !news
+                .iter()
+                .any(|event| matches!(event, ConsumerEvent::LogTruncated { .. })),
+            "{news:?}"
+        );
+        assert!(
+            news.iter()
+                .any(|event| matches!(event, ConsumerEvent::TopicRecreated { .. })),
+            "{kind:?} {news:?}"
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_failure_to_read_the_committed_offset_is_never_taken_for_none() {
     let cluster = cluster(1, 1, 10);
-    assigned(builder(&cluster).group(GROUP), 1).commit_offsets_sync([(partition(0), 8)]).await.unwrap();
+    assigned(builder(&cluster).group(GROUP), 1)
+        .commit_offsets_sync([(partition(0), 8)])
+        .await
+        .unwrap();
     cluster.on_next::<OffsetFetchRequest>(Action::Fail(ErrorCode::UNSTABLE_OFFSET_COMMIT));
     cluster.on_next::<OffsetFetchRequest>(Action::Fail(ErrorCode::STALE_MEMBER_EPOCH));
-    cluster.on_next(Action::<OffsetFetchRequest>::edit(|reply| reply.groups[0].topics.clear()));
+    cluster.on_next(Action::<OffsetFetchRequest>::edit(|reply| {
+        reply.groups[0].topics.clear()
+    }));
     cluster.on_next::<OffsetFetchRequest>(Action::Close);
-    assert_eq!(offsets(&mut subscribed(member(&cluster, Kind::ServerSide))).await, [8, 9]);
-    assert!(cluster.seen::<OffsetFetchRequest>().iter().all(|seen| seen.request.require_stable));
+    assert_eq!(
+        offsets(&mut subscribed(member(&cluster, Kind::ServerSide))).await,
+        [8, 9]
+    );
+    assert!(
+        cluster
+            .seen::<OffsetFetchRequest>()
+            .iter()
+            .all(|seen| seen.request.require_stable)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -114,12 +152,17 @@ async fn each_reset_policy_applies_and_is_reported() {
     runtime::sleep(10 * MINUTE).await;
     append(&cluster, 0, 2);
     cluster.delete_records(&partition(0), 2);
-    for (policy, start) in [(OffsetReset::Earliest, 2), (OffsetReset::Latest, 6), (OffsetReset::ByDuration(MINUTE), 4)]
-    {
+    for (policy, start) in [
+        (OffsetReset::Earliest, 2),
+        (OffsetReset::Latest, 6),
+        (OffsetReset::ByDuration(MINUTE), 4),
+    ] {
         let mut consumer = assigned(builder(&cluster).offset_reset(policy), 1);
         let mut events = consumer.events();
         assert_eq!(consumer.position(&partition(0)).await.unwrap(), start);
-        assert!(matches!(events.try_recv(), Some(ConsumerEvent::OffsetReset { from: None, to, .. }) if to == start));
+        assert!(
+            matches!(events.try_recv(), Some(ConsumerEvent::OffsetReset { from: None, to, .. }) if to == start)
+        );
         consumer.seek(&partition(0), 99).unwrap();
         read_for(&mut consumer, SECOND).await;
         assert!(
@@ -127,18 +170,29 @@ async fn each_reset_policy_applies_and_is_reported() {
         );
     }
     let mut consumer = assigned(builder(&cluster).offset_reset(OffsetReset::None), 1);
-    assert_eq!(consumer.poll(MINUTE).await.unwrap_err().kind(), ErrorKind::NoOffset);
+    assert_eq!(
+        consumer.poll(MINUTE).await.unwrap_err().kind(),
+        ErrorKind::NoOffset
+    );
     consumer.seek(&partition(0), 0).unwrap();
-    assert_says(&consumer.poll(MINUTE).await.unwrap_err(), &["offset 0 is out of range in orders-0"]);
+    assert_says(
+        &consumer.poll(MINUTE).await.unwrap_err(),
+        &["offset 0 is out of range in orders-0"],
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn new_partitions_and_topics_are_noticed_and_can_be_read_from_their_start() {
     for kind in KINDS {
         let cluster = cluster(1, 1, 3);
-        let builder = member(&cluster, kind).offset_reset(OffsetReset::Latest).auto_commit(true);
-        let mut consumer =
-            builder.set("new.partitions.from.beginning", true).set("metadata.max.age.ms", 5000).build().unwrap();
+        let builder = member(&cluster, kind)
+            .offset_reset(OffsetReset::Latest)
+            .auto_commit(true);
+        let mut consumer = builder
+            .set("new.partitions.from.beginning", true)
+            .set("metadata.max.age.ms", 5000)
+            .build()
+            .unwrap();
         consumer.subscribe_pattern("ord.*").unwrap();
         assert_eq!(read_for(&mut consumer, MINUTE).await, []);
         cluster.add_partitions(TOPIC, 2).unwrap();
@@ -160,9 +214,17 @@ async fn without_leader_epochs_reading_and_committing_still_work() {
     append(&cluster, 0, 2);
     cluster.intercept::<FetchRequest>(|_| {
         Action::edit(|reply: &mut FetchResponse| {
-            for data in reply.responses.iter_mut().flat_map(|topic| &mut topic.partitions) {
-                let batch = data.records.as_mut().and_then(|log| crate::record::Batch::split_from(log).unwrap());
-                data.records = batch.map(|batch| batch.placed(batch.base_offset(), -1, None).bytes().clone());
+            for data in reply
+                .responses
+                .iter_mut()
+                .flat_map(|topic| &mut topic.partitions)
+            {
+                let batch = data
+                    .records
+                    .as_mut()
+                    .and_then(|log| crate::record::Batch::split_from(log).unwrap());
+                data.records =
+                    batch.map(|batch| batch.placed(batch.base_offset(), -1, None).bytes().clone());
             }
         })
     });
@@ -177,7 +239,11 @@ async fn without_leader_epochs_reading_and_committing_still_work() {
 
 /// Makes the metadata show the partition as it was under its first leader, broker 1.
 fn show_first_leader(reply: &mut MetadataResponse) {
-    for info in reply.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
+    for info in reply
+        .topics
+        .iter_mut()
+        .flat_map(|topic| &mut topic.partitions)
+    {
         (info.leader_id, info.leader_epoch) = (1, 0);
     }
 }
@@ -188,7 +254,13 @@ async fn a_commit_from_a_newer_epoch_than_the_metadata_is_not_reset_by_the_forme
     cluster.move_leader(&partition(0), 2).unwrap();
     append(&cluster, 0, 5);
     let commit = crate::OffsetAndMetadata::new(8).with_leader_epoch(1);
-    builder(&cluster).group(GROUP).build().unwrap().commit_offsets_sync([(partition(0), commit)]).await.unwrap();
+    builder(&cluster)
+        .group(GROUP)
+        .build()
+        .unwrap()
+        .commit_offsets_sync([(partition(0), commit)])
+        .await
+        .unwrap();
 
     let stale = cluster.intercept::<MetadataRequest>(|_| Action::edit(show_first_leader));
     cluster.intercept::<OffsetForLeaderEpochRequest>(|_| {
@@ -212,8 +284,17 @@ async fn a_commit_from_a_newer_epoch_than_the_metadata_is_not_reset_by_the_forme
 async fn a_commit_whose_epoch_never_shows_is_read_from_if_the_log_has_its_offset() {
     let cluster = cluster(1, 1, 5);
     let commit = crate::OffsetAndMetadata::new(3).with_leader_epoch(40);
-    builder(&cluster).group(GROUP).build().unwrap().commit_offsets_sync([(partition(0), commit)]).await.unwrap();
-    assert_eq!(offsets(&mut assigned(builder(&cluster).group(GROUP), 1)).await, [3, 4]);
+    builder(&cluster)
+        .group(GROUP)
+        .build()
+        .unwrap()
+        .commit_offsets_sync([(partition(0), commit)])
+        .await
+        .unwrap();
+    assert_eq!(
+        offsets(&mut assigned(builder(&cluster).group(GROUP), 1)).await,
+        [3, 4]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -237,7 +318,10 @@ async fn records_that_arrive_while_a_seek_by_time_finds_nothing_are_read() {
         runtime::sleep(MINUTE).await;
         (0..held_look_up).for_each(|_| cluster.on_next::<ListOffsetsRequest>(Action::Pass));
         cluster.on_next::<ListOffsetsRequest>(Action::HoldReply(gate.clone()));
-        let mut consumer = assigned(builder(&cluster).offset_reset(OffsetReset::ByDuration(SECOND)), 1);
+        let mut consumer = assigned(
+            builder(&cluster).offset_reset(OffsetReset::ByDuration(SECOND)),
+            1,
+        );
         gate.reached().await;
         append(&cluster, 0, 2);
         gate.release();
@@ -250,7 +334,10 @@ async fn a_seek_on_assignment_outlives_the_news_that_the_topic_was_recreated_bef
     struct SeekToTwo;
     impl RebalanceListener for SeekToTwo {
         async fn on_partitions_assigned(&mut self, rebalance: &Rebalance) -> Result<(), BoxError> {
-            Ok(rebalance.partitions().iter().try_for_each(|name| rebalance.seek(name, 2))?)
+            Ok(rebalance
+                .partitions()
+                .iter()
+                .try_for_each(|name| rebalance.seek(name, 2))?)
         }
     }
     let cluster = cluster(1, 1, 1);
@@ -293,9 +380,27 @@ async fn a_silent_leader_does_not_hold_up_the_retry_of_a_look_up_at_another() {
         _ => Action::Fail(ErrorCode::OFFSET_NOT_AVAILABLE),
     });
     let consumer = builder(&cluster).connect().await.unwrap();
-    let times = [0, 1].map(|number| (partition(number), crate::network::LATEST)).into();
-    let (isolation, deadline) = (consumer.shared.options.isolation, runtime::now() + 15 * SECOND);
-    let mut ends = consumer.shared.network.list_offsets(&times, isolation, deadline).await;
-    assert_eq!(ends.remove(&partition(0)).unwrap().unwrap_err().kind(), ErrorKind::Timeout);
-    assert_eq!(ends.remove(&partition(1)).unwrap().unwrap().map(|end| end.offset()), Some(3));
+    let times = [0, 1]
+        .map(|number| (partition(number), crate::network::LATEST))
+        .into();
+    let (isolation, deadline) = (
+        consumer.shared.options.isolation,
+        runtime::now() + 15 * SECOND,
+    );
+    let mut ends = consumer
+        .shared
+        .network
+        .list_offsets(&times, isolation, deadline)
+        .await;
+    assert_eq!(
+        ends.remove(&partition(0)).unwrap().unwrap_err().kind(),
+        ErrorKind::Timeout
+    );
+    assert_eq!(
+        ends.remove(&partition(1))
+            .unwrap()
+            .unwrap()
+            .map(|end| end.offset()),
+        Some(3)
+    );
 }

@@ -18,17 +18,44 @@ macro_rules! always {
 #[tokio::test(start_paused = true)]
 async fn a_retry_that_lasts_is_a_warning_that_repeats_until_it_ends() {
     let faults: [(Fault, &[&str]); 11] = [
-        (always!(FetchRequest, KAFKA_STORAGE_ERROR), &[TOPIC, "STORAGE"]),
-        (always!(FetchRequest, UNKNOWN_SERVER_ERROR), &[TOPIC, "SERVER_ERROR"]),
+        (
+            always!(FetchRequest, KAFKA_STORAGE_ERROR),
+            &[TOPIC, "STORAGE"],
+        ),
+        (
+            always!(FetchRequest, UNKNOWN_SERVER_ERROR),
+            &[TOPIC, "SERVER_ERROR"],
+        ),
         (always!(FetchRequest, Action::Close), &[TOPIC, "broker 1"]),
-        (always!(FetchRequest, Action::DropRequest), &[TOPIC, "broker 1"]),
+        (
+            always!(FetchRequest, Action::DropRequest),
+            &[TOPIC, "broker 1"],
+        ),
         (always!(ListOffsetsRequest, Action::DropRequest), &[TOPIC]),
-        (always!(OffsetFetchRequest, UNSTABLE_OFFSET_COMMIT), &["UNSTABLE"]),
-        (always!(MetadataRequest, LEADER_NOT_AVAILABLE), &[TOPIC, "LEADER"]),
-        (always!(JoinGroupRequest, NOT_COORDINATOR), &[GROUP, "NOT_COORD"]),
-        (always!(SyncGroupRequest, COORDINATOR_NOT_AVAILABLE), &[GROUP, "NOT_AVAILABLE"]),
-        (always!(FindCoordinatorRequest, COORDINATOR_NOT_AVAILABLE), &[GROUP]),
-        (always!(OffsetCommitRequest, REQUEST_TIMED_OUT), &[GROUP, "TIMED_OUT"]),
+        (
+            always!(OffsetFetchRequest, UNSTABLE_OFFSET_COMMIT),
+            &["UNSTABLE"],
+        ),
+        (
+            always!(MetadataRequest, LEADER_NOT_AVAILABLE),
+            &[TOPIC, "LEADER"],
+        ),
+        (
+            always!(JoinGroupRequest, NOT_COORDINATOR),
+            &[GROUP, "NOT_COORD"],
+        ),
+        (
+            always!(SyncGroupRequest, COORDINATOR_NOT_AVAILABLE),
+            &[GROUP, "NOT_AVAILABLE"],
+        ),
+        (
+            always!(FindCoordinatorRequest, COORDINATOR_NOT_AVAILABLE),
+            &[GROUP],
+        ),
+        (
+            always!(OffsetCommitRequest, REQUEST_TIMED_OUT),
+            &[GROUP, "TIMED_OUT"],
+        ),
     ];
     for (fault, words) in faults {
         let (cluster, warnings) = (cluster(1, 3, 1), Warnings::capture());
@@ -38,13 +65,23 @@ async fn a_retry_that_lasts_is_a_warning_that_repeats_until_it_ends() {
         assert_eq!(warnings.count(&words), 1, "{words:?}");
         read_for(&mut consumer, MINUTE).await;
         assert_eq!(warnings.count(&words), 3, "{words:?}");
-        assert_eq!((consumer.handle().stalls().len(), consumer.metrics().get(Metric::Stalls)), (1, 1));
+        assert_eq!(
+            (
+                consumer.handle().stalls().len(),
+                consumer.metrics().get(Metric::Stalls)
+            ),
+            (1, 1)
+        );
 
         heal();
         read_for(&mut consumer, MINUTE).await;
         let so_far = warnings.count(&[]);
         read_for(&mut consumer, 40 * SECOND).await;
-        assert_eq!((warnings.count(&[]), committed(&cluster, 2)), (so_far, Some(1)), "{words:?}");
+        assert_eq!(
+            (warnings.count(&[]), committed(&cluster, 2)),
+            (so_far, Some(1)),
+            "{words:?}"
+        );
         assert!(consumer.handle().stalls().is_empty());
         consumer.close().await.unwrap();
     }
@@ -61,7 +98,13 @@ async fn a_missing_topic_partition_or_leader_is_named() {
         read_for(&mut consumer, 7 * SECOND).await;
         assert_eq!(warnings.count(&["odrers", "does not exist"]), 1);
         read_for(&mut consumer, 10 * SECOND).await;
-        assert_eq!((warnings.count(&["orders-1", "no leader"]), warnings.count(&[])), (1, 2));
+        assert_eq!(
+            (
+                warnings.count(&["orders-1", "no leader"]),
+                warnings.count(&[])
+            ),
+            (1, 2)
+        );
         consumer.close().await.unwrap();
     }
     let (cluster, warnings) = (cluster(1, 2, 0), Warnings::capture());
@@ -80,7 +123,8 @@ async fn a_join_that_is_never_answered_is_a_warning_within_a_minute() {
 #[tokio::test(start_paused = true)]
 async fn joins_that_keep_failing_slowly_are_a_warning() {
     let (cluster, warnings) = (cluster(1, 1, 0), Warnings::capture());
-    cluster.intercept::<JoinGroupRequest>(|_| Action::Fail(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS));
+    cluster
+        .intercept::<JoinGroupRequest>(|_| Action::Fail(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS));
     let mut consumer = subscribed(member(&cluster, Kind::Eager));
     read_for(&mut consumer, SECOND).await;
     cluster.delay_replies(1, 5 * SECOND).unwrap();
@@ -92,7 +136,8 @@ async fn joins_that_keep_failing_slowly_are_a_warning() {
 async fn commits_that_are_refused_one_after_another_are_a_warning_though_each_is_awaited() {
     let (cluster, warnings) = (cluster(1, 1, 1), Warnings::capture());
     let mut consumer = assigned(builder(&cluster).group(GROUP), 1);
-    cluster.intercept::<OffsetCommitRequest>(|_| Action::Fail(ErrorCode::GROUP_AUTHORIZATION_FAILED));
+    cluster
+        .intercept::<OffsetCommitRequest>(|_| Action::Fail(ErrorCode::GROUP_AUTHORIZATION_FAILED));
     for _ in 0..25 {
         read_for(&mut consumer, SECOND).await;
         consumer.commit_sync().await.unwrap_err();
@@ -104,7 +149,9 @@ async fn commits_that_are_refused_one_after_another_are_a_warning_though_each_is
 async fn a_consumer_that_is_idle_paused_or_slow_or_heals_quickly_warns_of_nothing() {
     for kind in KINDS {
         let (cluster, warnings) = (cluster(3, 6, 0), Warnings::capture());
-        let builder = member(&cluster, kind).auto_commit(true).set("fetch.max.wait.ms", 20_000);
+        let builder = member(&cluster, kind)
+            .auto_commit(true)
+            .set("fetch.max.wait.ms", 20_000);
         let mut consumer = subscribed(builder.set("fetch.buffer.bytes", 2000).max_poll_records(50));
         read_for(&mut consumer, 10 * MINUTE).await;
         consumer.pause([&partition(0)]).unwrap();

@@ -22,15 +22,27 @@ struct Text(Arc<Mutex<Vec<u8>>>);
 
 impl Warnings {
     pub(super) fn capture() -> Self {
-        let (text, _second) = (Text::default(), Dispatch::new(tracing::subscriber::NoSubscriber::new()));
+        let (text, _second) = (
+            Text::default(),
+            Dispatch::new(tracing::subscriber::NoSubscriber::new()),
+        );
         let writer = text.clone();
-        let subscriber = tracing_subscriber::fmt().with_max_level(Level::WARN).with_writer(move || writer.clone());
-        Self { text, _default: tracing::subscriber::set_default(subscriber.finish()), _second }
+        let subscriber = tracing_subscriber::fmt()
+            .with_max_level(Level::WARN)
+            .with_writer(move || writer.clone());
+        Self {
+            text,
+            _default: tracing::subscriber::set_default(subscriber.finish()),
+            _second,
+        }
     }
 
     /// How many have all of these words.
     pub(super) fn count(&self, words: &[&str]) -> usize {
-        self.text().lines().filter(|line| words.iter().all(|word| line.contains(word))).count()
+        self.text()
+            .lines()
+            .filter(|line| words.iter().all(|word| line.contains(word)))
+            .count()
     }
 
     fn text(&self) -> String {

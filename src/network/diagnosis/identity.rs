@@ -6,7 +6,8 @@
 use crate::{
     network::{Connection, SendOptions, Versions, symptoms},
     protocol::messages::{
-        ApiVersionsRequest, DescribeConfigsRequest, describe_configs_request::DescribeConfigsResource,
+        ApiVersionsRequest, DescribeConfigsRequest,
+        describe_configs_request::DescribeConfigsResource,
     },
     security::Failure,
 };
@@ -17,7 +18,11 @@ const BROKER_RESOURCE: i8 = 4;
 const REFUSAL: &str = "Unexpected broker id, expected ";
 
 /// Any other outcome, such as CLUSTER_AUTHORIZATION_FAILED, says nothing against the address.
-pub(super) async fn check(connection: &Connection, versions: &Versions, expected: i32) -> Result<(), Failure> {
+pub(super) async fn check(
+    connection: &Connection,
+    versions: &Versions,
+    expected: i32,
+) -> Result<(), Failure> {
     if versions.best::<ApiVersionsRequest>() >= Some(5) {
         return Ok(());
     }
@@ -26,14 +31,29 @@ pub(super) async fn check(connection: &Connection, versions: &Versions, expected
         resource_name: expected.to_string(),
         configuration_keys: Some(vec!["broker.id".into()]),
     };
-    let request = DescribeConfigsRequest { resources: vec![resource], ..Default::default() };
-    let Ok(reply) = connection.call(&request, SendOptions::default()).await else { return Ok(()) };
-    match reply.results.iter().find_map(|result| id_in_refusal(result.error_message.as_deref()?)) {
+    let request = DescribeConfigsRequest {
+        resources: vec![resource],
+        ..Default::default()
+    };
+    let Ok(reply) = connection.call(&request, SendOptions::default()).await else {
+        return Ok(());
+    };
+    match reply
+        .results
+        .iter()
+        .find_map(|result| id_in_refusal(result.error_message.as_deref()?))
+    {
         Some(theirs) if theirs != expected => Err(symptoms::other_broker(theirs, expected)),
         _ => Ok(()),
     }
 }
 
 fn id_in_refusal(message: &str) -> Option<i32> {
-    message.split_once(REFUSAL)?.1.split(' ').next()?.parse().ok()
+    message
+        .split_once(REFUSAL)?
+        .1
+        .split(' ')
+        .next()?
+        .parse()
+        .ok()
 }

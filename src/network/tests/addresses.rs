@@ -20,11 +20,25 @@ async fn a_name_is_resolved_again_on_every_dial() {
 struct DeadAddressFirst(Arc<dyn Transport>);
 
 impl Transport for DeadAddressFirst {
-    fn resolve<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
-        Box::pin(async move { Ok([vec![([127, 0, 0, 200], port).into()], self.0.resolve(host, port).await?].concat()) })
+    fn resolve<'a>(
+        &'a self,
+        host: &'a str,
+        port: u16,
+    ) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
+        Box::pin(async move {
+            Ok([
+                vec![([127, 0, 0, 200], port).into()],
+                self.0.resolve(host, port).await?,
+            ]
+            .concat())
+        })
     }
 
-    fn connect(&self, address: SocketAddr, buffers: SocketBuffers) -> BoxFuture<'_, io::Result<Socket>> {
+    fn connect(
+        &self,
+        address: SocketAddr,
+        buffers: SocketBuffers,
+    ) -> BoxFuture<'_, io::Result<Socket>> {
         self.0.connect(address, buffers)
     }
 }
@@ -53,7 +67,10 @@ async fn without_rebootstrap_the_bootstrap_names_are_not_used_again() {
     let cluster = Cluster::in_memory(1);
     let client = connected(&cluster.config().set("metadata.recovery.strategy", "none")).await;
     cluster.change_address(1);
-    assert_eq!(ping_until_answered(&client, 1).await.unwrap_err().kind(), ErrorKind::Timeout);
+    assert_eq!(
+        ping_until_answered(&client, 1).await.unwrap_err().kind(),
+        ErrorKind::Timeout
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -68,7 +85,10 @@ async fn metadata_of_another_cluster_is_refused() {
 
         let metadata = refreshed(&client).await;
         assert!(metadata.failure.is_some());
-        assert_eq!((&metadata.cluster_id, metadata.leader(&partition)), (&ours, Ok(1)));
+        assert_eq!(
+            (&metadata.cluster_id, metadata.leader(&partition)),
+            (&ours, Ok(1))
+        );
     }
 }
 
@@ -80,11 +100,22 @@ async fn the_handshake_names_the_expected_cluster_and_broker() {
     let seen = cluster.seen::<ApiVersionsRequest>();
     let (bootstrap, known) = (&seen[0].request, &seen.last().unwrap().request);
     assert_eq!((&bootstrap.cluster_id, bootstrap.node_id), (&None, -1));
-    assert_eq!((&known.cluster_id, known.node_id), (&client.metadata().cluster_id, 2));
+    assert_eq!(
+        (&known.cluster_id, known.node_id),
+        (&client.metadata().cluster_id, 2)
+    );
 
     cluster.set_cluster_id("theirs");
-    assert_eq!(ping(&client, 1).await.unwrap_err().code(), Some(ErrorCode::REBOOTSTRAP_REQUIRED));
-    assert!(cluster.seen::<ListGroupsRequest>().iter().all(|seen| seen.node == 2));
+    assert_eq!(
+        ping(&client, 1).await.unwrap_err().code(),
+        Some(ErrorCode::REBOOTSTRAP_REQUIRED)
+    );
+    assert!(
+        cluster
+            .seen::<ListGroupsRequest>()
+            .iter()
+            .all(|seen| seen.node == 2)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -98,7 +129,12 @@ async fn a_broker_that_demands_it_sends_the_client_back_to_the_bootstrap_list() 
     });
     assert!(refreshed(&client).await.failure.is_none());
     let seen = cluster.seen::<MetadataRequest>();
-    assert_eq!(seen.iter().map(|seen| seen.connection == bootstrap).collect::<Vec<_>>(), [true, false, true]);
+    assert_eq!(
+        seen.iter()
+            .map(|seen| seen.connection == bootstrap)
+            .collect::<Vec<_>>(),
+        [true, false, true]
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -71,9 +71,20 @@ async fn a_coordinator_is_found_through_whichever_broker_lives() {
     for survivor in 1..=3 {
         let cluster = Cluster::in_memory(3);
         let client = connected(&cluster.config()).await;
-        client.find_coordinator(CoordinatorKind::Group, "billing").await.unwrap();
-        (1..=3).filter(|&id| id != survivor).for_each(|id| cluster.stop_broker(id).unwrap());
-        assert_eq!(client.find_coordinator(CoordinatorKind::Group, "billing").await.unwrap(), survivor);
+        client
+            .find_coordinator(CoordinatorKind::Group, "billing")
+            .await
+            .unwrap();
+        (1..=3)
+            .filter(|&id| id != survivor)
+            .for_each(|id| cluster.stop_broker(id).unwrap());
+        assert_eq!(
+            client
+                .find_coordinator(CoordinatorKind::Group, "billing")
+                .await
+                .unwrap(),
+            survivor
+        );
     }
 }
 
@@ -81,16 +92,30 @@ async fn a_coordinator_is_found_through_whichever_broker_lives() {
 async fn a_look_up_is_retried_with_jitter_until_its_deadline_however_many_attempts_that_takes() {
     let cluster = Cluster::in_memory(1);
     let client = connected(&cluster.config()).await;
-    cluster.intercept::<FindCoordinatorRequest>(|_| Action::Fail(ErrorCode::COORDINATOR_NOT_AVAILABLE));
+    cluster.intercept::<FindCoordinatorRequest>(|_| {
+        Action::Fail(ErrorCode::COORDINATOR_NOT_AVAILABLE)
+    });
     let deadline = runtime::now() + 100 * SECOND;
     let find = || client.find_coordinator(CoordinatorKind::Group, "billing");
-    let error = client.retry(deadline, "cannot find it", find).await.unwrap_err();
+    let error = client
+        .retry(deadline, "cannot find it", find)
+        .await
+        .unwrap_err();
 
-    assert_eq!((error.kind(), error.code()), (ErrorKind::Timeout, Some(ErrorCode::COORDINATOR_NOT_AVAILABLE)));
+    assert_eq!(
+        (error.kind(), error.code()),
+        (
+            ErrorKind::Timeout,
+            Some(ErrorCode::COORDINATOR_NOT_AVAILABLE)
+        )
+    );
     assert!((deadline..deadline + SECOND).contains(&runtime::now()));
     let seen = cluster.seen::<FindCoordinatorRequest>();
     assert!((80..150).contains(&seen.len()), "{} attempts", seen.len());
-    let late_pauses: BTreeSet<_> = seen[20..].windows(2).map(|pair| pair[1].at - pair[0].at).collect();
+    let late_pauses: BTreeSet<_> = seen[20..]
+        .windows(2)
+        .map(|pair| pair[1].at - pair[0].at)
+        .collect();
     assert!(late_pauses.len() > 10, "{late_pauses:?}");
 }
 
@@ -109,7 +134,10 @@ async fn a_client_that_starts_before_the_cluster_connects_once_it_is_up() {
 
 /// From now on the broker that serves the next metadata request answers as it does then. Returns its id.
 async fn freeze_informant(cluster: &Cluster, client: &NetworkClient) -> i32 {
-    let request = MetadataRequest { topics: None, ..Default::default() };
+    let request = MetadataRequest {
+        topics: None,
+        ..Default::default()
+    };
     let frozen = client.call_any(&request).await.unwrap();
     let stale = cluster.seen::<MetadataRequest>().last().unwrap().node;
     cluster.intercept::<MetadataRequest>(move |seen| match seen.node == stale {
@@ -130,7 +158,14 @@ async fn refreshes_that_bring_no_news_move_on_to_another_broker() {
     for _ in 0..2 {
         refreshed(&client).await;
     }
-    assert_eq!(client.metadata().partition(&partition).unwrap().leader_epoch, Some(if dead == 1 { 2 } else { 1 }));
+    assert_eq!(
+        client
+            .metadata()
+            .partition(&partition)
+            .unwrap()
+            .leader_epoch,
+        Some(if dead == 1 { 2 } else { 1 })
+    );
     assert_eq!(client.metadata().leader(&partition), Ok(alive));
 }
 
@@ -150,7 +185,10 @@ async fn a_stale_broker_neither_hides_a_new_topic_nor_brings_a_deleted_one_back(
     for _ in 0..20 {
         let metadata = refreshed(&client).await;
         assert!(metadata.leader(&new).is_ok());
-        assert_eq!(metadata.leader(&deleted), Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
+        assert_eq!(
+            metadata.leader(&deleted),
+            Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
+        );
     }
 }
 
@@ -167,7 +205,14 @@ async fn a_stale_broker_does_not_change_the_list_of_all_topics() {
         refreshed(&client).await;
     }
     for _ in 0..20 {
-        assert!(refreshed(&client).await.topics.keys().map(|name| &**name).eq(["new"]));
+        assert!(
+            refreshed(&client)
+                .await
+                .topics
+                .keys()
+                .map(|name| &**name)
+                .eq(["new"])
+        );
     }
 }
 
@@ -177,11 +222,19 @@ async fn a_look_up_of_offsets_gets_past_a_stale_broker() {
     cluster.create_topic("orders", 1).unwrap();
     let client = connected(&cluster.config()).await;
     freeze_informant(&cluster, &client).await;
-    cluster.move_leader(&TopicPartition::new("orders", 0), 2).unwrap();
+    cluster
+        .move_leader(&TopicPartition::new("orders", 0), 2)
+        .unwrap();
     cluster.create_topic("new", 1).unwrap();
     for topic in ["orders", "new"] {
         let times = [(TopicPartition::new(topic, 0), crate::network::LATEST)].into();
-        let found = client.list_offsets(&times, crate::IsolationLevel::ReadUncommitted, client.api_deadline()).await;
+        let found = client
+            .list_offsets(
+                &times,
+                crate::IsolationLevel::ReadUncommitted,
+                client.api_deadline(),
+            )
+            .await;
         assert!(found.values().all(Result::is_ok), "{found:?}");
     }
 }
@@ -192,12 +245,23 @@ async fn a_coordinator_that_is_looked_for_again_is_asked_of_another_broker() {
     cluster.move_coordinator("billing", 1);
     let client = connected(&cluster.config()).await;
     let mut stale = None;
-    cluster.intercept::<FindCoordinatorRequest>(move |seen| match *stale.get_or_insert(seen.node) == seen.node {
-        true => Action::Fail(ErrorCode::COORDINATOR_NOT_AVAILABLE),
-        false => Action::Pass,
+    cluster.intercept::<FindCoordinatorRequest>(move |seen| {
+        match *stale.get_or_insert(seen.node) == seen.node {
+            true => Action::Fail(ErrorCode::COORDINATOR_NOT_AVAILABLE),
+            false => Action::Pass,
+        }
     });
-    client.find_coordinator(CoordinatorKind::Group, "billing").await.unwrap_err();
-    assert_eq!(client.find_coordinator(CoordinatorKind::Group, "billing").await.unwrap(), 1);
+    client
+        .find_coordinator(CoordinatorKind::Group, "billing")
+        .await
+        .unwrap_err();
+    assert_eq!(
+        client
+            .find_coordinator(CoordinatorKind::Group, "billing")
+            .await
+            .unwrap(),
+        1
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -22,7 +22,12 @@ use crate::{
 const SECOND: Duration = Duration::from_secs(1);
 
 fn client(config: &Config) -> NetworkClient {
-    NetworkClient::new(config, &config.resolve(Role::Consumer).unwrap(), Role::Consumer).unwrap()
+    NetworkClient::new(
+        config,
+        &config.resolve(Role::Consumer).unwrap(),
+        Role::Consumer,
+    )
+    .unwrap()
 }
 
 async fn connected(config: &Config) -> NetworkClient {
@@ -54,9 +59,13 @@ async fn refreshed(client: &NetworkClient) -> Arc<Metadata> {
 
 /// A request that the client never sends by itself.
 async fn ping(client: &NetworkClient, node: i32) -> Result<ListGroupsResponse> {
-    client.call(node, Lane::Data, &ListGroupsRequest::default()).await
+    client
+        .call(node, Lane::Data, &ListGroupsRequest::default())
+        .await
 }
 
 async fn ping_until_answered(client: &NetworkClient, node: i32) -> Result<ListGroupsResponse> {
-    client.retry(client.api_deadline(), "cannot ping", || ping(client, node)).await
+    client
+        .retry(client.api_deadline(), "cannot ping", || ping(client, node))
+        .await
 }

@@ -10,7 +10,11 @@ use crate::{
 };
 
 fn versions_offered(cluster: &Cluster) -> Vec<i16> {
-    cluster.seen::<ApiVersionsRequest>().iter().map(|seen| seen.version).collect()
+    cluster
+        .seen::<ApiVersionsRequest>()
+        .iter()
+        .map(|seen| seen.version)
+        .collect()
 }
 
 #[tokio::test(start_paused = true)]
@@ -33,9 +37,13 @@ async fn a_refused_api_versions_is_repeated_in_a_version_that_the_broker_has() {
 async fn a_reset_on_a_new_api_versions_is_answered_with_an_older_one() {
     for newest in [3, 0] {
         let cluster = Cluster::in_memory(1);
-        cluster.intercept::<ApiVersionsRequest>(
-            move |seen| if seen.version > newest { Action::Close } else { Action::Pass },
-        );
+        cluster.intercept::<ApiVersionsRequest>(move |seen| {
+            if seen.version > newest {
+                Action::Close
+            } else {
+                Action::Pass
+            }
+        });
         connected(&cluster.config()).await;
         assert_eq!(versions_offered(&cluster).last(), Some(&newest));
     }
@@ -48,7 +56,14 @@ async fn each_connection_agrees_its_own_versions() {
     ping(&client, 1).await.unwrap();
     cluster.limit_version::<ListGroupsRequest>(2);
     ping(&client, 2).await.unwrap();
-    assert_eq!(cluster.seen::<ListGroupsRequest>().iter().map(|seen| seen.version).collect::<Vec<_>>(), [5, 2]);
+    assert_eq!(
+        cluster
+            .seen::<ListGroupsRequest>()
+            .iter()
+            .map(|seen| seen.version)
+            .collect::<Vec<_>>(),
+        [5, 2]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -56,9 +71,15 @@ async fn an_api_that_the_broker_lacks_names_the_release_that_has_it() {
     let cluster = Cluster::in_memory(1);
     cluster.act_as(Release::V3_9);
     let client = connected(&cluster.config()).await;
-    let error = client.call(1, Lane::Data, &ConsumerGroupHeartbeatRequest::default()).await.unwrap_err();
+    let error = client
+        .call(1, Lane::Data, &ConsumerGroupHeartbeatRequest::default())
+        .await
+        .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
-    assert!(error.to_string().contains("Kafka 4.0") && !error.is_retriable(), "{error}");
+    assert!(
+        error.to_string().contains("Kafka 4.0") && !error.is_retriable(),
+        "{error}"
+    );
     ping(&client, 1).await.unwrap();
 }
 
@@ -66,8 +87,14 @@ async fn an_api_that_the_broker_lacks_names_the_release_that_has_it() {
 async fn a_call_of_an_old_api_that_the_broker_lacks_says_so() {
     let cluster = Cluster::in_memory(1);
     cluster.limit_version::<ListGroupsRequest>(-1);
-    let message = ping(&connected(&cluster.config()).await, 1).await.unwrap_err().to_string();
-    assert!(message.contains("does not offer ListGroups") && !message.contains("needs Kafka"), "{message}");
+    let message = ping(&connected(&cluster.config()).await, 1)
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(
+        message.contains("does not offer ListGroups") && !message.contains("needs Kafka"),
+        "{message}"
+    );
 }
 
 #[test]
@@ -78,15 +105,27 @@ fn the_lack_of_an_old_api_is_not_blamed_on_the_release() {
             min_version,
             max_version,
         };
-        let reply = ApiVersionsResponse { api_keys: Vec::from_iter(offered.map(api)), ..Default::default() };
+        let reply = ApiVersionsResponse {
+            api_keys: Vec::from_iter(offered.map(api)),
+            ..Default::default()
+        };
         Versions::new(reply).explain_lack::<JoinGroupRequest>(&wanted)
     };
     let absent = lack(None, 0..=i16::MAX);
-    assert!(absent.contains("does not offer JoinGroup") && !absent.contains("needs Kafka"), "{absent}");
+    assert!(
+        absent.contains("does not offer JoinGroup") && !absent.contains("needs Kafka"),
+        "{absent}"
+    );
     let too_new = lack(Some((90, 99)), 0..=i16::MAX);
-    assert!(too_new.contains("90 to 99, and this client can") && !too_new.contains("needs Kafka"), "{too_new}");
+    assert!(
+        too_new.contains("90 to 99, and this client can") && !too_new.contains("needs Kafka"),
+        "{too_new}"
+    );
     let too_old = lack(Some((0, 3)), 5..=i16::MAX);
-    assert!(too_old.ends_with("0 to 3, and not in version 5, which needs Kafka 2.3 or later"), "{too_old}");
+    assert!(
+        too_old.ends_with("0 to 3, and not in version 5, which needs Kafka 2.3 or later"),
+        "{too_old}"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -94,16 +133,26 @@ async fn a_topic_without_an_id_is_committed_by_name() {
     for (has_ids, version) in [(true, 10), (false, 9)] {
         let cluster = Cluster::in_memory(1);
         if !has_ids {
-            let erase =
-                |reply: &mut MetadataResponse| reply.topics.iter_mut().for_each(|t| t.topic_id = Uuid::default());
+            let erase = |reply: &mut MetadataResponse| {
+                reply
+                    .topics
+                    .iter_mut()
+                    .for_each(|t| t.topic_id = Uuid::default())
+            };
             cluster.intercept::<MetadataRequest>(move |_| Action::edit(erase));
         }
         let (client, partition) = tracking_orders(&cluster).await;
         let offsets = BTreeMap::from([(partition.clone(), OffsetAndMetadata::new(7))]);
         let connection = client.connection(1, Lane::Coordinator);
-        client.commit_offsets(&connection, &GroupMetadata::new("billing"), &offsets).await.unwrap();
+        client
+            .commit_offsets(&connection, &GroupMetadata::new("billing"), &offsets)
+            .await
+            .unwrap();
 
         assert_eq!(cluster.seen::<OffsetCommitRequest>()[0].version, version);
-        assert_eq!(cluster.committed("billing", &partition), Some(OffsetAndMetadata::new(7)));
+        assert_eq!(
+            cluster.committed("billing", &partition),
+            Some(OffsetAndMetadata::new(7))
+        );
     }
 }

@@ -11,12 +11,18 @@ fn copier(cluster: &Cluster, config: &Config, id: &str) -> ExactlyOnce {
 }
 
 /// Copies each value, takes a while, and then ends as `ending` says for the number of calls so far.
-fn start(copier: ExactlyOnce, time: Duration, ending: fn(usize) -> Result<(), BoxError>) -> (Instance, Log<()>) {
+fn start(
+    copier: ExactlyOnce,
+    time: Duration,
+    ending: fn(usize) -> Result<(), BoxError>,
+) -> (Instance, Log<()>) {
     let calls = Log::new();
     let log = calls.clone();
     let handler = async move |records: &Records, output: &Output| {
         for record in records {
-            output.send(COPIES, Record::from_parts(None, record.value())).await?;
+            output
+                .send(COPIES, Record::from_parts(None, record.value()))
+                .await?;
         }
         log.add(());
         sleep(time).await;
@@ -37,7 +43,9 @@ fn copies(cluster: &Cluster) -> String {
 async fn after_an_abort_the_loop_goes_back_to_the_committed_offsets_or_to_where_it_started() {
     let cluster = cluster(2);
     write(&cluster, 0, "old").await;
-    let config = config(&cluster).set("auto.offset.reset", "latest").set("max.poll.records", 2);
+    let config = config(&cluster)
+        .set("auto.offset.reset", "latest")
+        .set("max.poll.records", 2);
     let ending = |calls| match calls {
         1 => Err("not yet".into()),
         3 => panic!("boom"),
@@ -60,12 +68,19 @@ async fn a_failed_send_aborts_and_a_commit_in_doubt_is_settled_without_a_second_
     cluster.on_next::<ProduceRequest>(Action::Fail(ErrorCode::INVALID_RECORD));
     let config = config(&cluster).set("max.block.ms", 2000);
     cluster.intercept::<EndTxnRequest>(|seen| {
-        if seen.request.committed { Action::DelayReply(5 * SECOND) } else { Action::Pass }
+        if seen.request.committed {
+            Action::DelayReply(5 * SECOND)
+        } else {
+            Action::Pass
+        }
     });
     let (instance, calls) = start(copier(&cluster, &config, "one"), SECOND, |_| Ok(()));
     sleep(60 * SECOND).await;
     instance.stop().await.unwrap();
-    assert_eq!((copies(&cluster), calls.len(), committed(&cluster, 0)), ("ab".into(), 2, 2));
+    assert_eq!(
+        (copies(&cluster), calls.len(), committed(&cluster, 0)),
+        ("ab".into(), 2, 2)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -75,19 +90,28 @@ async fn the_loop_commits_ahead_of_a_revoke_and_a_member_that_dropped_out_commit
         ("partition.assignment.strategy", "cooperative-sticky"),
         ("group.protocol", "consumer"),
     ];
-    for ((key, value), drops_out) in protocols.into_iter().flat_map(|protocol| [(protocol, false), (protocol, true)]) {
+    for ((key, value), drops_out) in protocols
+        .into_iter()
+        .flat_map(|protocol| [(protocol, false), (protocol, true)])
+    {
         let cluster = cluster(2);
         write(&cluster, 0, "ab").await;
         write(&cluster, 1, "cd").await;
-        let config =
-            config(&cluster).set(key, value).set("max.poll.interval.ms", if drops_out { 10_000 } else { 50_000 });
+        let config = config(&cluster).set(key, value).set(
+            "max.poll.interval.ms",
+            if drops_out { 10_000 } else { 50_000 },
+        );
         let (slow, slow_calls) = start(copier(&cluster, &config, "slow"), 30 * SECOND, |_| Ok(()));
         until(|| slow_calls.len() == 1).await;
         let (quick, quick_calls) = start(copier(&cluster, &config, "quick"), SECOND, |_| Ok(()));
         sleep(200 * SECOND).await;
         slow.stop().await.unwrap();
         quick.stop().await.unwrap();
-        assert_eq!((copies(&cluster), quick_calls.len() > 0), ("abcd".into(), drops_out), "{value} {drops_out}");
+        assert_eq!(
+            (copies(&cluster), quick_calls.len() > 0),
+            ("abcd".into(), drops_out),
+            "{value} {drops_out}"
+        );
     }
 }
 
@@ -97,18 +121,40 @@ async fn the_loop_ends_when_it_is_fenced_or_keeps_failing_or_the_broker_is_too_o
         let cluster = cluster(1);
         prepare(&cluster);
         write(&cluster, 0, "a").await;
-        let (instance, calls) = start(copier(&cluster, &config(&cluster), "one").retries(2), 5 * SECOND, ending);
+        let (instance, calls) = start(
+            copier(&cluster, &config(&cluster), "one").retries(2),
+            5 * SECOND,
+            ending,
+        );
         if twin {
             until(|| calls.len() == 1).await;
-            Producer::builder(&cluster.config()).transactional_id("one").build()?.init_transactions().await?;
+            Producer::builder(&cluster.config())
+                .transactional_id("one")
+                .build()?
+                .init_transactions()
+                .await?;
         }
         let error = instance.task.await.unwrap().unwrap_err();
-        assert_eq!((copies(&cluster), committed(&cluster, 0)), (String::new(), 0));
+        assert_eq!(
+            (copies(&cluster), committed(&cluster, 0)),
+            (String::new(), 0)
+        );
         Result::<_>::Ok((error.kind(), calls.len()))
     };
-    assert_eq!(run(|_| (), |_| Ok(()), true).await.unwrap(), (ErrorKind::Fenced, 1));
-    assert_eq!(run(|_| (), |_| Err("never".into()), false).await.unwrap(), (ErrorKind::Application, 3));
-    assert_eq!(run(|old| old.act_as(Release::V2_1), |_| Ok(()), false).await.unwrap(), (ErrorKind::Unsupported, 0));
+    assert_eq!(
+        run(|_| (), |_| Ok(()), true).await.unwrap(),
+        (ErrorKind::Fenced, 1)
+    );
+    assert_eq!(
+        run(|_| (), |_| Err("never".into()), false).await.unwrap(),
+        (ErrorKind::Application, 3)
+    );
+    assert_eq!(
+        run(|old| old.act_as(Release::V2_1), |_| Ok(()), false)
+            .await
+            .unwrap(),
+        (ErrorKind::Unsupported, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -122,7 +168,13 @@ async fn every_start_is_committed_in_a_transaction_before_the_handler_runs() {
     let (instance, calls) = start(copier(&cluster, &config, "one"), Duration::MAX, |_| Ok(()));
     until(|| calls.len() == 1).await;
     instance.task.abort();
-    assert_eq!((committed(&cluster, 1), cluster.seen::<OffsetCommitRequest>().len()), (1, 1));
+    assert_eq!(
+        (
+            committed(&cluster, 1),
+            cluster.seen::<OffsetCommitRequest>().len()
+        ),
+        (1, 1)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -131,7 +183,8 @@ async fn a_deleted_input_topic_does_not_hold_up_the_other() {
     cluster.auto_create_topics(false);
     cluster.create_topic("doomed", 1).unwrap();
     cluster.create_topic(COPIES, 1).unwrap();
-    let copier = ExactlyOnce::new(&config(&cluster), GROUP, [TOPIC, "doomed"]).transactional_id("one");
+    let copier =
+        ExactlyOnce::new(&config(&cluster), GROUP, [TOPIC, "doomed"]).transactional_id("one");
     let (instance, calls) = start(copier, SECOND / 10, |_| Ok(()));
     sleep(10 * SECOND).await;
     cluster.append(&TopicPartition::new("doomed", 0), ["x"]);
@@ -145,12 +198,24 @@ async fn a_deleted_input_topic_does_not_hold_up_the_other() {
 
 #[tokio::test(start_paused = true)]
 async fn offsets_of_a_topics_former_life_are_neither_committed_nor_sought_in_the_new_one() {
-    let endings: [fn(usize) -> Result<(), BoxError>; 2] =
-        [|_| Ok(()), |calls| if calls == 2 { Err("not yet".into()) } else { Ok(()) }];
+    let endings: [fn(usize) -> Result<(), BoxError>; 2] = [
+        |_| Ok(()),
+        |calls| {
+            if calls == 2 {
+                Err("not yet".into())
+            } else {
+                Ok(())
+            }
+        },
+    ];
     for ending in endings {
         let cluster = cluster(1);
         write(&cluster, 0, "00").await;
-        let (instance, calls) = start(copier(&cluster, &config(&cluster), "one"), 10 * SECOND, ending);
+        let (instance, calls) = start(
+            copier(&cluster, &config(&cluster), "one"),
+            10 * SECOND,
+            ending,
+        );
         until(|| committed(&cluster, 0) == 2).await;
         write(&cluster, 0, "1").await;
         until(|| calls.len() == 2).await;
@@ -173,11 +238,20 @@ async fn transactions_of_offsets_alone_neither_use_up_nor_renew_the_handlers_ret
     }
     cluster.delay_replies(1, SECOND / 100).unwrap();
     cluster.intercept::<FetchRequest>(|_| Action::DelayReply(3 * SECOND));
-    let (instance, calls) =
-        start(copier(&cluster, &config(&cluster), "one").retries(2), SECOND, |_| Err("never".into()));
+    let (instance, calls) = start(
+        copier(&cluster, &config(&cluster), "one").retries(2),
+        SECOND,
+        |_| Err("never".into()),
+    );
     for _ in 0..100 {
-        cluster.append_batch(&TopicPartition::new(TOPIC, 1), &crate::record::Batch::marker(7, 0, false, 0));
+        cluster.append_batch(
+            &TopicPartition::new(TOPIC, 1),
+            &crate::record::Batch::marker(7, 0, false, 0),
+        );
         sleep(SECOND).await;
     }
-    assert_eq!((instance.stop().await.unwrap_err().kind(), calls.len()), (ErrorKind::Application, 3));
+    assert_eq!(
+        (instance.stop().await.unwrap_err().kind(), calls.len()),
+        (ErrorKind::Application, 3)
+    );
 }

@@ -12,7 +12,11 @@ fn start(processor: Processor, attempts: &Log<i64>) -> Instance {
         assert_ne!(record.key(), Some(&b"p"[..]), "boom");
         async move {
             sleep(by_key(&record)).await;
-            if record.key() == Some(b"e") { Err("the row is bad".into()) } else { Ok(()) }
+            if record.key() == Some(b"e") {
+                Err("the row is bad".into())
+            } else {
+                Ok(())
+            }
         }
     };
     Instance::start(|stop| processor.run(handler, stop))
@@ -25,13 +29,24 @@ async fn a_failed_call_is_retried_with_growing_waits_until_it_succeeds() {
     let log = times.clone();
     let handler = move |_| {
         log.add(runtime::now());
-        std::future::ready(if log.len() < 4 { Err("busy".into()) } else { Ok(()) })
+        std::future::ready(if log.len() < 4 {
+            Err("busy".into())
+        } else {
+            Ok(())
+        })
     };
-    let instance = Instance::start(|stop| processor(&cluster).retry_backoff(SECOND, 3 * SECOND).run(handler, stop));
+    let instance = Instance::start(|stop| {
+        processor(&cluster)
+            .retry_backoff(SECOND, 3 * SECOND)
+            .run(handler, stop)
+    });
     until(|| committed(&cluster, 0) == 1).await;
     instance.stop().await.unwrap();
     for (pair, seconds) in times.all().windows(2).zip([1.0, 2.0, 3.0]) {
-        assert!((0.79..1.21).contains(&((pair[1] - pair[0]).as_secs_f64() / seconds)), "{pair:?}");
+        assert!(
+            (0.79..1.21).contains(&((pair[1] - pair[0]).as_secs_f64() / seconds)),
+            "{pair:?}"
+        );
     }
 }
 
@@ -39,19 +54,37 @@ async fn a_failed_call_is_retried_with_growing_waits_until_it_succeeds() {
 async fn stop_finishes_what_came_before_the_failure_and_runs_nothing_behind_it() {
     let (cluster, attempts) = (cluster(1), Log::new());
     write(&cluster, 0, "ssee").await;
-    let instance = start(processor(&cluster).order(Order::Key).retries(1).drain_timeout(200 * SECOND), &attempts);
+    let instance = start(
+        processor(&cluster)
+            .order(Order::Key)
+            .retries(1)
+            .drain_timeout(200 * SECOND),
+        &attempts,
+    );
     let error = instance.task.await.unwrap().unwrap_err();
-    assert_eq!(error.to_string(), "the handler of offset 2 in orders-0 failed: the row is bad");
-    assert_eq!((error.kind(), error.offset()), (ErrorKind::Application, Some(2)));
-    assert_eq!((attempts.all(), committed(&cluster, 0)), (vec![0, 2, 2, 1], 2));
+    assert_eq!(
+        error.to_string(),
+        "the handler of offset 2 in orders-0 failed: the row is bad"
+    );
+    assert_eq!(
+        (error.kind(), error.offset()),
+        (ErrorKind::Application, Some(2))
+    );
+    assert_eq!(
+        (attempts.all(), committed(&cluster, 0)),
+        (vec![0, 2, 2, 1], 2)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn errors_panics_and_timeouts_can_all_be_skipped() {
     let (cluster, attempts) = (cluster(1), Log::new());
     write(&cluster, 0, "epxa").await;
-    let processor =
-        processor(&cluster).retries(1).retry_if(|_| false).time_limit(5 * SECOND).on_failure(OnFailure::Skip);
+    let processor = processor(&cluster)
+        .retries(1)
+        .retry_if(|_| false)
+        .time_limit(5 * SECOND)
+        .on_failure(OnFailure::Skip);
     let probe = processor.health_probe();
     let _instance = start(processor, &attempts);
     until(|| committed(&cluster, 0) == 4).await;
@@ -61,7 +94,9 @@ async fn errors_panics_and_timeouts_can_all_be_skipped() {
 
 fn with_dead_letters(cluster: &Cluster) -> Processor {
     cluster.create_topic(DEAD, 1).unwrap();
-    processor(cluster).retries(0).on_failure(OnFailure::DeadLetter(DEAD.into()))
+    processor(cluster)
+        .retries(0)
+        .on_failure(OnFailure::DeadLetter(DEAD.into()))
 }
 
 #[tokio::test(start_paused = true)]
@@ -79,9 +114,20 @@ async fn the_offset_moves_only_once_the_dead_letter_is_written() {
     let mut reader = crate::Consumer::builder(&config(&cluster)).build().unwrap();
     reader.assign([TopicPartition::new(DEAD, 0)]).unwrap();
     let letter = reader.recv().await.unwrap();
-    assert_eq!((letter.key(), letter.value()), (Some(&b"e"[..]), Some(&b"e"[..])));
-    let headers = letter.headers().filter(|header| !header.key().ends_with("timestamp"));
-    let headers = headers.map(|header| format!("{}={}", header.key(), header.value().unwrap().escape_ascii()));
+    assert_eq!(
+        (letter.key(), letter.value()),
+        (Some(&b"e"[..]), Some(&b"e"[..]))
+    );
+    let headers = letter
+        .headers()
+        .filter(|header| !header.key().ends_with("timestamp"));
+    let headers = headers.map(|header| {
+        format!(
+            "{}={}",
+            header.key(),
+            header.value().unwrap().escape_ascii()
+        )
+    });
     let expected = [
         "trace=7",
         "ottla.dead-letter.version=1",
@@ -101,7 +147,12 @@ async fn a_dead_letter_that_cannot_be_written_stops_the_processor() {
     cluster.on_next::<ProduceRequest>(Action::Fail(ErrorCode::TOPIC_AUTHORIZATION_FAILED));
     let instance = start(with_dead_letters(&cluster), &Log::new());
     let error = instance.task.await.unwrap().unwrap_err();
-    assert!(error.to_string().contains("the row is bad, and its dead letter cannot be written"), "{error}");
+    assert!(
+        error
+            .to_string()
+            .contains("the row is bad, and its dead letter cannot be written"),
+        "{error}"
+    );
     assert_eq!((error.offset(), committed(&cluster, 0)), (Some(1), 1));
 }
 
@@ -112,10 +163,24 @@ async fn only_the_bad_record_of_a_batch_becomes_a_dead_letter() {
     let log = stored.clone();
     let handler = move |batch: Vec<OwnedRecord>| {
         let is_bad = batch.iter().any(|record| record.key() == Some(b"e"));
-        batch.iter().filter(|_| !is_bad).for_each(|record| log.add(record.offset()));
-        std::future::ready(if is_bad { Err("the row is bad".into()) } else { Ok(()) })
+        batch
+            .iter()
+            .filter(|_| !is_bad)
+            .for_each(|record| log.add(record.offset()));
+        std::future::ready(if is_bad {
+            Err("the row is bad".into())
+        } else {
+            Ok(())
+        })
     };
-    let _instance = Instance::start(|stop| with_dead_letters(&cluster).run_batches(3, SECOND, handler, stop));
+    let _instance =
+        Instance::start(|stop| with_dead_letters(&cluster).run_batches(3, SECOND, handler, stop));
     until(|| committed(&cluster, 0) == 3).await;
-    assert_eq!((stored.all(), cluster.records(&TopicPartition::new(DEAD, 0)).len()), (vec![0, 2], 1));
+    assert_eq!(
+        (
+            stored.all(),
+            cluster.records(&TopicPartition::new(DEAD, 0)).len()
+        ),
+        (vec![0, 2], 1)
+    );
 }

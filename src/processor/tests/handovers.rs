@@ -7,8 +7,12 @@ const COOPERATIVE: (&str, &str) = ("partition.assignment.strategy", "cooperative
 const CONSUMER: (&str, &str) = ("group.protocol", "consumer");
 
 fn member(cluster: &Cluster, (key, value): (&str, &str)) -> Processor {
-    let config = config(cluster).set(key, value).set("max.poll.interval.ms", 5000);
-    Processor::new(&config, GROUP, [TOPIC]).order(Order::Key).drain_timeout(200 * SECOND)
+    let config = config(cluster)
+        .set(key, value)
+        .set("max.poll.interval.ms", 5000);
+    Processor::new(&config, GROUP, [TOPIC])
+        .order(Order::Key)
+        .drain_timeout(200 * SECOND)
 }
 
 fn sorted(done: &Log<(i32, i64)>) -> Vec<(i32, i64)> {
@@ -34,22 +38,40 @@ async fn a_handover_waits_for_slow_handlers_and_repeats_nothing() {
         for partition in 0..2 {
             write(&cluster, partition, "sasbss").await;
         }
-        let probe = |member: Processor| (member.health_probe(), Instance::taking(member, &done, by_key));
+        let probe = |member: Processor| {
+            (
+                member.health_probe(),
+                Instance::taking(member, &done, by_key),
+            )
+        };
         let (first, _running) = probe(member(&cluster, protocol));
         until(|| done.len() == 4).await;
         let (second, _running) = probe(member(&cluster, protocol));
         until(|| committed(&cluster, 0) + committed(&cluster, 1) == 12).await;
 
-        assert_eq!(sorted(&done), Vec::from_iter((0..12).map(|n| (n / 6, i64::from(n % 6)))), "{protocol:?}");
+        assert_eq!(
+            sorted(&done),
+            Vec::from_iter((0..12).map(|n| (n / 6, i64::from(n % 6)))),
+            "{protocol:?}"
+        );
         for health in [first.health(), second.health()] {
-            let figures = [Metric::AssignedPartitions, Metric::PartitionsLost, Metric::CommitFailures];
-            assert_eq!(figures.map(|metric| health.metrics().unwrap().get(metric)), [1, 0, 0], "{protocol:?}");
+            let figures = [
+                Metric::AssignedPartitions,
+                Metric::PartitionsLost,
+                Metric::CommitFailures,
+            ];
+            assert_eq!(
+                figures.map(|metric| health.metrics().unwrap().get(metric)),
+                [1, 0, 0],
+                "{protocol:?}"
+            );
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn partitions_that_stay_keep_working_during_a_drain_and_past_its_deadline_the_rest_is_reported() {
+async fn partitions_that_stay_keep_working_during_a_drain_and_past_its_deadline_the_rest_is_reported()
+ {
     for protocol in [COOPERATIVE, CONSUMER] {
         let (cluster, done, events) = (cluster(2), Log::new(), Log::new());
         for partition in 0..2 {
@@ -75,13 +97,29 @@ async fn partitions_that_stay_keep_working_during_a_drain_and_past_its_deadline_
 
         until(|| committed(&cluster, going) == 4).await;
         let reported = events.all().into_iter().filter_map(|event| match event {
-            ConsumerEvent::DrainTimedOut { partition, offsets } => Some((partition.partition(), offsets)),
+            ConsumerEvent::DrainTimedOut { partition, offsets } => {
+                Some((partition.partition(), offsets))
+            }
             _ => None,
         });
         assert_eq!(Vec::from_iter(reported), [(going, 1..3)], "{protocol:?}");
-        assert_eq!(done.all().iter().filter(|&&record| record == (going, 2)).count(), 2, "{protocol:?}");
+        assert_eq!(
+            done.all()
+                .iter()
+                .filter(|&&record| record == (going, 2))
+                .count(),
+            2,
+            "{protocol:?}"
+        );
         let health = probe.health();
-        assert_eq!((health.running(), health.metrics().unwrap().get(Metric::PartitionsLost)), (1, 0), "{protocol:?}");
+        assert_eq!(
+            (
+                health.running(),
+                health.metrics().unwrap().get(Metric::PartitionsLost)
+            ),
+            (1, 0),
+            "{protocol:?}"
+        );
     }
 }
 
@@ -104,8 +142,14 @@ async fn a_fenced_processor_stops_and_says_so() {
     let (probe, first) = (first.health_probe(), Instance::taking(first, &done, by_key));
     until(|| probe.health().is_ready()).await;
     let _second = Instance::taking(twin(), &done, by_key);
-    assert_eq!(first.task.await.unwrap().unwrap_err().kind(), ErrorKind::Fenced);
-    assert_eq!((probe.health().state(), probe.health().is_ready()), (MemberState::Fenced, false));
+    assert_eq!(
+        first.task.await.unwrap().unwrap_err().kind(),
+        ErrorKind::Fenced
+    );
+    assert_eq!(
+        (probe.health().state(), probe.health().is_ready()),
+        (MemberState::Fenced, false)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -118,7 +162,9 @@ async fn records_of_a_deleted_topic_do_not_make_a_partition_that_stays_drain() {
     }
     let _first = start();
     until(|| done.len() == 2).await;
-    let admin = crate::admin::Admin::builder(&cluster.config()).build().unwrap();
+    let admin = crate::admin::Admin::builder(&cluster.config())
+        .build()
+        .unwrap();
     admin.delete_topics([TOPIC]).await.all().unwrap();
     cluster.create_topic(TOPIC, 2).unwrap();
     until(|| done.len() == 4).await;

@@ -32,7 +32,10 @@ fn cluster(partitions: i32) -> Cluster {
 }
 
 fn config(cluster: &Cluster) -> Config {
-    cluster.config().set("auto.offset.reset", "earliest").set("auto.commit.interval.ms", 100)
+    cluster
+        .config()
+        .set("auto.offset.reset", "earliest")
+        .set("auto.commit.interval.ms", 100)
 }
 
 fn processor(cluster: &Cluster) -> Processor {
@@ -41,20 +44,42 @@ fn processor(cluster: &Cluster) -> Processor {
 
 /// Writes one record for each character, which is its key and its value.
 async fn write(cluster: &Cluster, partition: i32, keys: &str) {
-    let producer = Producer::builder(&cluster.config()).connect().await.unwrap();
+    let producer = Producer::builder(&cluster.config())
+        .connect()
+        .await
+        .unwrap();
     for key in keys.as_bytes().chunks(1) {
-        drop(producer.send(TOPIC, Record::new(key).key(key).header("trace", "7").partition(partition)).await.unwrap());
+        drop(
+            producer
+                .send(
+                    TOPIC,
+                    Record::new(key)
+                        .key(key)
+                        .header("trace", "7")
+                        .partition(partition),
+                )
+                .await
+                .unwrap(),
+        );
     }
     producer.close().await.unwrap();
 }
 
 fn committed(cluster: &Cluster, partition: i32) -> i64 {
-    cluster.committed(GROUP, &TopicPartition::new(TOPIC, partition)).map_or(0, |next| next.offset())
+    cluster
+        .committed(GROUP, &TopicPartition::new(TOPIC, partition))
+        .map_or(0, |next| next.offset())
 }
 
 async fn commit(cluster: &Cluster, partition: i32, offset: i64) {
-    let consumer = Consumer::builder(&cluster.config()).group(GROUP).build().unwrap();
-    consumer.commit_offsets_sync([(TopicPartition::new(TOPIC, partition), offset)]).await.unwrap();
+    let consumer = Consumer::builder(&cluster.config())
+        .group(GROUP)
+        .build()
+        .unwrap();
+    consumer
+        .commit_offsets_sync([(TopicPartition::new(TOPIC, partition), offset)])
+        .await
+        .unwrap();
 }
 
 async fn until(condition: impl Fn() -> bool) {
@@ -94,13 +119,22 @@ struct Instance {
 }
 
 impl Instance {
-    fn start<F: Future<Output = Result<()>> + Send + 'static>(run: impl FnOnce(oneshot::Receiver<()>) -> F) -> Self {
+    fn start<F: Future<Output = Result<()>> + Send + 'static>(
+        run: impl FnOnce(oneshot::Receiver<()>) -> F,
+    ) -> Self {
         let (shutdown, signal) = oneshot::channel();
-        Self { shutdown, task: Runtime::system().unwrap().spawn(run(signal)) }
+        Self {
+            shutdown,
+            task: Runtime::system().unwrap().spawn(run(signal)),
+        }
     }
 
     /// Runs a handler that takes as long as `time` says, and then logs the partition and the offset.
-    fn taking(processor: Processor, done: &Log<(i32, i64)>, time: fn(&OwnedRecord) -> Duration) -> Self {
+    fn taking(
+        processor: Processor,
+        done: &Log<(i32, i64)>,
+        time: fn(&OwnedRecord) -> Duration,
+    ) -> Self {
         let done = done.clone();
         let handler = move |record: OwnedRecord| {
             let done = done.clone();
@@ -134,7 +168,11 @@ fn offsets(done: &Log<(i32, i64)>) -> Vec<i64> {
 
 #[tokio::test(start_paused = true)]
 async fn each_order_lets_only_the_right_records_overtake() {
-    let cases = [(Order::Partition, [0, 1, 2, 3]), (Order::Key, [1, 3, 0, 2]), (Order::Unordered, [3, 1, 2, 0])];
+    let cases = [
+        (Order::Partition, [0, 1, 2, 3]),
+        (Order::Key, [1, 3, 0, 2]),
+        (Order::Unordered, [3, 1, 2, 0]),
+    ];
     for (order, expected) in cases {
         let (cluster, done) = (cluster(1), Log::new());
         write(&cluster, 0, "abab").await;
@@ -165,8 +203,15 @@ async fn concurrency_exceeds_the_partitions_and_keeps_to_its_limit() {
 async fn a_stuck_key_holds_up_others_only_at_the_cap_and_shows_in_health_without_eviction() {
     let (cluster, done) = (cluster(1), Log::new());
     write(&cluster, 0, "axbcdefghijk").await;
-    let processor = Processor::new(&config(&cluster).set("max.poll.interval.ms", 5000), GROUP, [TOPIC]);
-    let processor = processor.order(Order::Key).max_unfinished_records(5).stall_after(10 * SECOND);
+    let processor = Processor::new(
+        &config(&cluster).set("max.poll.interval.ms", 5000),
+        GROUP,
+        [TOPIC],
+    );
+    let processor = processor
+        .order(Order::Key)
+        .max_unfinished_records(5)
+        .stall_after(10 * SECOND);
     let probe = processor.health_probe();
     assert!(!probe.health().is_ready());
     let instance = Instance::taking(processor, &done, by_key);
@@ -174,10 +219,19 @@ async fn a_stuck_key_holds_up_others_only_at_the_cap_and_shows_in_health_without
     let members = cluster.members(GROUP);
 
     sleep(100 * SECOND).await;
-    assert_eq!((done.len(), committed(&cluster, 0), cluster.members(GROUP)), (5, 1, members));
-    assert_eq!(probe.health().to_string(), "not ready: Joined, 1 running, stalled on offset 1 of orders-0 for 100s");
+    assert_eq!(
+        (done.len(), committed(&cluster, 0), cluster.members(GROUP)),
+        (5, 1, members)
+    );
+    assert_eq!(
+        probe.health().to_string(),
+        "not ready: Joined, 1 running, stalled on offset 1 of orders-0 for 100s"
+    );
     instance.stop().await.unwrap();
-    assert_eq!((probe.health().state(), probe.health().running()), (MemberState::Closed, 0));
+    assert_eq!(
+        (probe.health().state(), probe.health().running()),
+        (MemberState::Closed, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -186,10 +240,14 @@ async fn a_batch_goes_when_it_is_full_or_has_waited() {
     write(&cluster, 0, "abcdefg").await;
     let log = batches.clone();
     let handler = move |batch: Vec<OwnedRecord>| {
-        log.add((Vec::from_iter(batch.iter().map(OwnedRecord::offset)), runtime::now()));
+        log.add((
+            Vec::from_iter(batch.iter().map(OwnedRecord::offset)),
+            runtime::now(),
+        ));
         async { Ok(()) }
     };
-    let _instance = Instance::start(|stop| processor(&cluster).run_batches(3, 5 * SECOND, handler, stop));
+    let _instance =
+        Instance::start(|stop| processor(&cluster).run_batches(3, 5 * SECOND, handler, stop));
     until(|| batches.len() == 2).await;
     write(&cluster, 0, "h").await;
     until(|| committed(&cluster, 0) == 8).await;
@@ -206,7 +264,14 @@ async fn dropping_the_run_cancels_its_handlers() {
     until(|| done.len() == 1).await;
     instance.task.abort();
     sleep(100 * SECOND).await;
-    assert_eq!((done.len(), committed(&cluster, 0), cluster.members(GROUP).len()), (1, 1, 0));
+    assert_eq!(
+        (
+            done.len(),
+            committed(&cluster, 0),
+            cluster.members(GROUP).len()
+        ),
+        (1, 1, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -215,13 +280,25 @@ async fn settings_that_cannot_work_are_refused_at_the_start() {
     cluster.auto_create_topics(false);
     let cases = [
         (processor(&cluster).concurrency(0), "concurrency"),
-        (processor(&cluster).max_unfinished_records(0), "ack.max.unfinished.records"),
-        (processor(&cluster).on_failure(OnFailure::DeadLetter("missing".into())), "dead-letter topic"),
-        (Processor::new(&config(&cluster), GROUP, [""; 0]), "needs a topic"),
+        (
+            processor(&cluster).max_unfinished_records(0),
+            "ack.max.unfinished.records",
+        ),
+        (
+            processor(&cluster).on_failure(OnFailure::DeadLetter("missing".into())),
+            "dead-letter topic",
+        ),
+        (
+            Processor::new(&config(&cluster), GROUP, [""; 0]),
+            "needs a topic",
+        ),
         (Processor::new(&config(&cluster), "", [TOPIC]), "group.id"),
     ];
     for (processor, expected) in cases {
-        let error = processor.run(async |_| Ok(()), sleep(600 * SECOND)).await.unwrap_err();
+        let error = processor
+            .run(async |_| Ok(()), sleep(600 * SECOND))
+            .await
+            .unwrap_err();
         assert!(error.to_string().contains(expected), "{error}");
     }
 }
@@ -230,7 +307,8 @@ async fn settings_that_cannot_work_are_refused_at_the_start() {
 async fn no_record_is_handled_before_the_start_of_its_partition_is_committed() {
     let (cluster, done) = (cluster(1), Log::new());
     write(&cluster, 0, "old").await;
-    let refusal = cluster.intercept::<OffsetCommitRequest>(|_| Action::Fail(ErrorCode::REQUEST_TIMED_OUT));
+    let refusal =
+        cluster.intercept::<OffsetCommitRequest>(|_| Action::Fail(ErrorCode::REQUEST_TIMED_OUT));
     let processor = Processor::new(&cluster.config(), GROUP, [TOPIC]);
     let probe = processor.health_probe();
     let _instance = Instance::taking(processor, &done, by_key);
@@ -266,7 +344,14 @@ async fn one_missing_topic_shows_in_health_while_the_other_is_worked_on() {
         assert!(!probe.health().is_ready());
     }
     assert_eq!(done.len(), 2);
-    assert!(probe.health().to_string().contains(r#"topic "refunds" does not exist"#), "{}", probe.health());
+    assert!(
+        probe
+            .health()
+            .to_string()
+            .contains(r#"topic "refunds" does not exist"#),
+        "{}",
+        probe.health()
+    );
 
     cluster.create_topic("refunds", 1).unwrap();
     until(|| probe.health().is_ready()).await;

@@ -17,9 +17,14 @@ impl Sender {
         for topic in state.accumulator.find_idle_topics() {
             self.shared.network.track_as_idle(&topic);
             let is_dead = |code: ErrorCode| {
-                code == ErrorCode::UNKNOWN_TOPIC_OR_PARTITION || (code != ErrorCode::NONE && !code.is_retriable())
+                code == ErrorCode::UNKNOWN_TOPIC_OR_PARTITION
+                    || (code != ErrorCode::NONE && !code.is_retriable())
             };
-            if self.metadata.topic(&topic).is_none_or(|known| is_dead(known.error)) {
+            if self
+                .metadata
+                .topic(&topic)
+                .is_none_or(|known| is_dead(known.error))
+            {
                 self.dead_topics.push(topic);
             }
         }
@@ -27,12 +32,21 @@ impl Sender {
 
     /// The topic may yet turn out to exist. Its sequences would then start at 0 again, which takes a new epoch.
     pub(super) fn remove_dead_topics(&mut self, state: &mut State) {
-        if self.dead_topics.is_empty() || state.transactions.as_mut().is_some_and(|it| !it.release_sequences()) {
+        if self.dead_topics.is_empty()
+            || state
+                .transactions
+                .as_mut()
+                .is_some_and(|it| !it.release_sequences())
+        {
             return;
         }
         for topic in mem::take(&mut self.dead_topics) {
-            let Some(slots) = state.accumulator.slots_if_idle(&topic) else { continue };
-            let mut queues = slots.iter().filter_map(|&slot| self.queues.get(slot)?.as_ref());
+            let Some(slots) = state.accumulator.slots_if_idle(&topic) else {
+                continue;
+            };
+            let mut queues = slots
+                .iter()
+                .filter_map(|&slot| self.queues.get(slot)?.as_ref());
             if queues.any(|queue| queue.awaits_answer() || queue.offer.is_some()) {
                 continue;
             }
@@ -54,18 +68,37 @@ impl Sender {
             return;
         }
         self.next_stall_check = now + stalls::CHECK_EVERY;
-        for queue in self.agenda.busy_slots().filter_map(|slot| self.queues[slot].as_ref()) {
-            if queue.written_at.is_some_and(|at| now < at + stalls::CHECK_EVERY) {
+        for queue in self
+            .agenda
+            .busy_slots()
+            .filter_map(|slot| self.queues[slot].as_ref())
+        {
+            if queue
+                .written_at
+                .is_some_and(|at| now < at + stalls::CHECK_EVERY)
+            {
                 continue;
             }
-            let Some(trail) = queue.first_trail().map(|trail| with_silence(trail, &self.brokers)) else { continue };
-            if matches!(trail.likeliest_cause(now), TimeoutCause::Backlog | TimeoutCause::LimitTooShort) {
+            let Some(trail) = queue
+                .first_trail()
+                .map(|trail| with_silence(trail, &self.brokers))
+            else {
+                continue;
+            };
+            if matches!(
+                trail.likeliest_cause(now),
+                TimeoutCause::Backlog | TimeoutCause::LimitTooShort
+            ) {
                 continue;
             }
             let topic = queue.partition.topic();
             if self.shared.state().stalls.note(topic, now) {
-                let headline = format_args!("the oldest batch for {} has no outcome", queue.partition);
-                stalls::warn(topic, &trail.error(ErrorKind::Timeout, headline, now, &self.metadata));
+                let headline =
+                    format_args!("the oldest batch for {} has no outcome", queue.partition);
+                stalls::warn(
+                    topic,
+                    &trail.error(ErrorKind::Timeout, headline, now, &self.metadata),
+                );
             }
         }
     }

@@ -5,13 +5,20 @@ use futures_util::FutureExt;
 use super::*;
 
 fn records_per_partition(cluster: &Cluster, partitions: i32) -> Vec<usize> {
-    (0..partitions).map(|number| cluster.records(&partition(number)).len()).collect()
+    (0..partitions)
+        .map(|number| cluster.records(&partition(number)).len())
+        .collect()
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_batch_lingers_unless_it_is_full_or_flushed() {
     let cluster = cluster(1, 1);
-    let producer = impatient(&cluster).linger(5 * SECOND).batch_size(1000).connect().await.unwrap();
+    let producer = impatient(&cluster)
+        .linger(5 * SECOND)
+        .batch_size(1000)
+        .connect()
+        .await
+        .unwrap();
     let start = runtime::now();
     let seconds = || (runtime::now() - start).as_secs();
     offsets(send_each(&producer, 0..10).await).await;
@@ -22,21 +29,36 @@ async fn a_batch_lingers_unless_it_is_full_or_flushed() {
     assert!(seconds() == 5 && !deliveries.last().unwrap().is_finished());
     producer.flush().await.unwrap();
     assert!(seconds() == 5 && deliveries.iter().all(Delivery::is_finished));
-    assert!(cluster.batches(&partition(0)).iter().all(|batch| batch.bytes().len() <= 1000));
+    assert!(
+        cluster
+            .batches(&partition(0))
+            .iter()
+            .all(|batch| batch.bytes().len() <= 1000)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_request_carries_every_ready_partition_up_to_its_size_limit() {
     for (limit, expected) in [(1 << 20, vec![6]), (2500, vec![2, 2, 2])] {
         let cluster = cluster(1, 6);
-        let producer = impatient(&cluster).set("max.request.size", limit).connect().await.unwrap();
+        let producer = impatient(&cluster)
+            .set("max.request.size", limit)
+            .connect()
+            .await
+            .unwrap();
         for number in 0..6 {
-            producer.send(TOPIC, Record::new(&[0; 1000]).partition(number)).await.unwrap();
+            producer
+                .send(TOPIC, Record::new(&[0; 1000]).partition(number))
+                .await
+                .unwrap();
         }
         producer.close().await.unwrap();
         let requests = cluster.seen::<ProduceRequest>();
         assert_eq!(
-            requests.iter().map(|it| it.request.topic_data[0].partition_data.len()).collect::<Vec<_>>(),
+            requests
+                .iter()
+                .map(|it| it.request.topic_data[0].partition_data.len())
+                .collect::<Vec<_>>(),
             expected
         );
     }
@@ -48,7 +70,10 @@ async fn slow_brokers_are_written_to_side_by_side() {
     let producer = impatient(&cluster).batch_size(0).connect().await.unwrap();
     let round = async |batches_each: i32| {
         for number in 0..30 * batches_each {
-            producer.send(TOPIC, Record::new("x").partition(number % 30)).await.unwrap();
+            producer
+                .send(TOPIC, Record::new("x").partition(number % 30))
+                .await
+                .unwrap();
         }
         producer.flush().await.unwrap();
     };
@@ -60,7 +85,13 @@ async fn slow_brokers_are_written_to_side_by_side() {
     tokio::join!(round(8), async {
         runtime::sleep(SECOND * 2 / 5).await;
         let in_flight = cluster.seen::<ProduceRequest>().split_off(before);
-        assert_eq!(in_flight.iter().map(|it| it.request.topic_data[0].partition_data.len()).sum::<usize>(), 150);
+        assert_eq!(
+            in_flight
+                .iter()
+                .map(|it| it.request.topic_data[0].partition_data.len())
+                .sum::<usize>(),
+            150
+        );
         gate.release();
     });
     assert_eq!(records_per_partition(&cluster, 30), [9; 30]);
@@ -70,24 +101,42 @@ async fn slow_brokers_are_written_to_side_by_side() {
 async fn a_slow_broker_makes_sends_wait_within_the_budget() {
     let cluster = cluster(1, 3);
     cluster.delay_replies(1, SECOND * 2 / 5).unwrap();
-    let producer = Producer::builder(&cluster.config()).buffer_memory(50_000).connect().await.unwrap();
+    let producer = Producer::builder(&cluster.config())
+        .buffer_memory(50_000)
+        .connect()
+        .await
+        .unwrap();
     for sent in 1..=2000 {
-        producer.send(TOPIC, Record::new(&[7; 500]).key(&sent.to_string())).await.unwrap();
+        producer
+            .send(TOPIC, Record::new(&[7; 500]).key(&sent.to_string()))
+            .await
+            .unwrap();
         assert!(producer.shared().state().accumulator.budget.used <= 50_000);
         assert!((sent - producer.metrics().get(Metric::RecordsWritten)) * 500 <= 50_000);
     }
     producer.close().await.unwrap();
     assert!(producer.metrics().get(Metric::BufferWaitMicros) > 0);
-    assert_eq!(records_per_partition(&cluster, 3).iter().sum::<usize>(), 2000);
+    assert_eq!(
+        records_per_partition(&cluster, 3).iter().sum::<usize>(),
+        2000
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn lingering_batches_go_early_when_a_send_needs_their_room() {
     let cluster = cluster(1, 8);
-    let producer = impatient(&cluster).linger(8 * SECOND).buffer_memory(4000).connect().await.unwrap();
+    let producer = impatient(&cluster)
+        .linger(8 * SECOND)
+        .buffer_memory(4000)
+        .connect()
+        .await
+        .unwrap();
     let start = runtime::now();
     for number in 0..8 {
-        producer.send(TOPIC, Record::new("x").partition(number)).await.unwrap();
+        producer
+            .send(TOPIC, Record::new("x").partition(number))
+            .await
+            .unwrap();
     }
     assert!(runtime::now() - start < SECOND);
 }
@@ -96,7 +145,12 @@ async fn lingering_batches_go_early_when_a_send_needs_their_room() {
 async fn small_records_do_not_starve_a_large_one_that_waits_for_room() {
     let cluster = cluster(1, 1);
     cluster.delay_replies(1, SECOND / 10).unwrap();
-    let producer = impatient(&cluster).batch_size(0).buffer_memory(10_000).connect().await.unwrap();
+    let producer = impatient(&cluster)
+        .batch_size(0)
+        .buffer_memory(10_000)
+        .connect()
+        .await
+        .unwrap();
     send_each(&producer, 0..20).await;
     let large = "x".repeat(9000);
     tokio::select! {
@@ -119,10 +173,22 @@ async fn a_loop_of_sends_on_one_thread_lets_the_sender_run() {
 #[tokio::test(start_paused = true)]
 async fn try_send_waits_for_neither_metadata_nor_room() {
     let cluster = cluster(1, 1);
-    let producer = impatient(&cluster).buffer_memory(5000).connect().await.unwrap();
+    let producer = impatient(&cluster)
+        .buffer_memory(5000)
+        .connect()
+        .await
+        .unwrap();
     let try_send = || producer.try_send(TOPIC, Record::new(&[0; 3000]));
-    assert!(try_send().unwrap_err().to_string().contains("partitions_for"));
-    assert_eq!(producer.partitions_for(TOPIC).await.unwrap()[0].leader(), Some(1));
+    assert!(
+        try_send()
+            .unwrap_err()
+            .to_string()
+            .contains("partitions_for")
+    );
+    assert_eq!(
+        producer.partitions_for(TOPIC).await.unwrap()[0].leader(),
+        Some(1)
+    );
     let first = try_send().unwrap();
     assert_eq!(try_send().unwrap_err().kind(), ErrorKind::BufferFull);
     first.await.unwrap();
@@ -132,14 +198,27 @@ async fn try_send_waits_for_neither_metadata_nor_room() {
 #[tokio::test(start_paused = true)]
 async fn a_bulk_send_that_is_cut_short_has_queued_exactly_the_records_that_it_says() {
     let cluster = cluster(1, 1);
-    let producer = impatient(&cluster).buffer_memory(8000).batch_size(1000).connect().await.unwrap();
+    let producer = impatient(&cluster)
+        .buffer_memory(8000)
+        .batch_size(1000)
+        .connect()
+        .await
+        .unwrap();
     producer.partitions_for(TOPIC).await.unwrap();
     let values = numbers(0..3000);
     let records: Vec<_> = values.iter().map(Record::new).collect();
     let mut deliveries = Vec::new();
-    assert!(producer.send_all(TOPIC, &records, &mut deliveries).now_or_never().is_none());
+    assert!(
+        producer
+            .send_all(TOPIC, &records, &mut deliveries)
+            .now_or_never()
+            .is_none()
+    );
     assert!((1..3000).contains(&deliveries.len()));
-    producer.send_all(TOPIC, &records[deliveries.len()..], &mut deliveries).await.unwrap();
+    producer
+        .send_all(TOPIC, &records[deliveries.len()..], &mut deliveries)
+        .await
+        .unwrap();
     assert_eq!(offsets(deliveries).await, (0..3000).collect::<Vec<_>>());
     assert_eq!(log(&cluster), values);
 }
@@ -148,13 +227,20 @@ async fn a_bulk_send_that_is_cut_short_has_queued_exactly_the_records_that_it_sa
 async fn records_without_keys_fill_whole_batches_and_avoid_leaderless_partitions() {
     let cluster = cluster(1, 4);
     cluster.set_leader(&partition(3), None);
-    let producer = impatient(&cluster).batch_size(1000).connect().await.unwrap();
+    let producer = impatient(&cluster)
+        .batch_size(1000)
+        .connect()
+        .await
+        .unwrap();
     for _ in 0..900 {
         producer.send(TOPIC, Record::new(&[0; 90])).await.unwrap();
     }
     producer.close().await.unwrap();
     let counts = records_per_partition(&cluster, 4);
-    assert!(counts[..3].iter().all(|count| (200..400).contains(count)) && counts[3] == 0, "{counts:?}");
+    assert!(
+        counts[..3].iter().all(|count| (200..400).contains(count)) && counts[3] == 0,
+        "{counts:?}"
+    );
     assert_eq!(producer.metrics().get(Metric::BatchesWritten), 100);
 }
 
@@ -162,7 +248,9 @@ async fn records_without_keys_fill_whole_batches_and_avoid_leaderless_partitions
 async fn a_slow_broker_gets_fewer_of_the_records_without_keys() {
     let share_of_the_slow = async |setting: &str, value: &str| {
         let cluster = cluster(2, 2);
-        let builder = Producer::builder(&cluster.config()).batch_size(500).delivery_timeout(9000 * SECOND);
+        let builder = Producer::builder(&cluster.config())
+            .batch_size(500)
+            .delivery_timeout(9000 * SECOND);
         let producer = builder.set(setting, value).connect().await.unwrap();
         send(&producer, "0").await.await.unwrap();
         cluster.delay_replies(2, SECOND).unwrap();
@@ -176,18 +264,30 @@ async fn a_slow_broker_gets_fewer_of_the_records_without_keys() {
     let even = share_of_the_slow("partitioner.adaptive.partitioning.enable", "false").await;
     let adaptive = share_of_the_slow("partitioner.adaptive.partitioning.enable", "true").await;
     let strict = share_of_the_slow("partitioner.availability.timeout.ms", "50").await;
-    assert!(even > 120 && adaptive < 60 && strict < adaptive, "{even} {adaptive} {strict}");
+    assert!(
+        even > 120 && adaptive < 60 && strict < adaptive,
+        "{even} {adaptive} {strict}"
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_key_keeps_its_partition_while_that_has_no_leader() {
     let cluster = cluster(1, 5);
     let partition_of_key = async |producer: &Producer| {
-        producer.send(TOPIC, Record::new("x").key("key")).await.unwrap().await.map(|written| written.partition())
+        producer
+            .send(TOPIC, Record::new("x").key("key"))
+            .await
+            .unwrap()
+            .await
+            .map(|written| written.partition())
     };
-    let home = partition_of_key(&impatient(&cluster).build().unwrap()).await.unwrap();
+    let home = partition_of_key(&impatient(&cluster).build().unwrap())
+        .await
+        .unwrap();
     cluster.set_leader(&partition(home), None);
-    let error = partition_of_key(&impatient(&cluster).build().unwrap()).await.unwrap_err();
+    let error = partition_of_key(&impatient(&cluster).build().unwrap())
+        .await
+        .unwrap_err();
     assert_eq!(error.partition(), Some(&partition(home)));
 }
 
@@ -198,7 +298,17 @@ async fn an_idle_topic_leaves_the_refreshes_and_keeps_its_sequences() {
     runtime::sleep(1000 * SECOND).await;
     producer.shared().network.refresh_metadata();
     runtime::sleep(SECOND).await;
-    assert_eq!(cluster.seen::<MetadataRequest>().pop().unwrap().request.topics.unwrap().len(), 0);
+    assert_eq!(
+        cluster
+            .seen::<MetadataRequest>()
+            .pop()
+            .unwrap()
+            .request
+            .topics
+            .unwrap()
+            .len(),
+        0
+    );
     send(&producer, "1").await.await.unwrap();
     assert_eq!(stamps(&cluster), [(0, 0), (0, 1)]);
 }
@@ -208,50 +318,100 @@ async fn settings_that_conflict_are_refused_and_defaults_give_way() {
     let cluster = cluster(1, 1);
     let builder = || Producer::builder(&cluster.config());
     let conflicts = [
-        (builder().delivery_timeout(30 * SECOND), "linger.ms (5) + request.timeout.ms (30000)"),
-        (builder().acks(Acks::Leader).set("enable.idempotence", true), "acks=1"),
-        (builder().transactional_id("t").set("retries", 0), "retries=0"),
-        (builder().compression(crate::Compression::Gzip).compression_level(10), "1 to 9"),
+        (
+            builder().delivery_timeout(30 * SECOND),
+            "linger.ms (5) + request.timeout.ms (30000)",
+        ),
+        (
+            builder().acks(Acks::Leader).set("enable.idempotence", true),
+            "acks=1",
+        ),
+        (
+            builder().transactional_id("t").set("retries", 0),
+            "retries=0",
+        ),
+        (
+            builder()
+                .compression(crate::Compression::Gzip)
+                .compression_level(10),
+            "1 to 9",
+        ),
     ];
     for (builder, cause) in conflicts {
         let error = builder.build().unwrap_err();
-        assert!(error.kind() == ErrorKind::Config && error.to_string().contains(cause), "{error}");
+        assert!(
+            error.kind() == ErrorKind::Config && error.to_string().contains(cause),
+            "{error}"
+        );
     }
-    let patient = builder().request_timeout(200 * SECOND).acks(Acks::Leader).build().unwrap();
-    assert_eq!(patient.shared().options.delivery_timeout, Duration::from_millis(200_005));
+    let patient = builder()
+        .request_timeout(200 * SECOND)
+        .acks(Acks::Leader)
+        .build()
+        .unwrap();
+    assert_eq!(
+        patient.shared().options.delivery_timeout,
+        Duration::from_millis(200_005)
+    );
     assert!(!patient.shared().options.idempotent);
 }
 
 #[tokio::test(start_paused = true)]
 async fn batches_stay_large_when_the_partitions_outnumber_those_that_memory_holds() {
     let cluster = cluster(1, 200);
-    let producer = impatient(&cluster).linger(Duration::ZERO).set("buffer.memory", 1 << 20).connect().await.unwrap();
+    let producer = impatient(&cluster)
+        .linger(Duration::ZERO)
+        .set("buffer.memory", 1 << 20)
+        .connect()
+        .await
+        .unwrap();
     cluster.delay_replies(1, SECOND / 100).unwrap();
     let mut quiet = None;
     for number in 0..50_000 {
-        producer.send(TOPIC, Record::new(&[0; 100]).partition(1 + number % 199)).await.unwrap();
+        producer
+            .send(TOPIC, Record::new(&[0; 100]).partition(1 + number % 199))
+            .await
+            .unwrap();
         if number == 20_000 {
             quiet = Some(send(&producer, "quiet").await);
         }
     }
-    assert!(quiet.unwrap().is_finished(), "a quiet partition waits only for what is older");
+    assert!(
+        quiet.unwrap().is_finished(),
+        "a quiet partition waits only for what is older"
+    );
     producer.close().await.unwrap();
-    let batches: usize = (0..200).map(|number| cluster.batches(&partition(number)).len()).sum();
+    let batches: usize = (0..200)
+        .map(|number| cluster.batches(&partition(number)).len())
+        .sum();
     assert!(batches < 50_000 / 10, "{batches}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_service_that_answers_requests_without_acks_keeps_its_connection() {
     let cluster = cluster(1, 1);
-    cluster.intercept::<ProduceRequest>(|_| Action::Raw(bytes::Bytes::from_static(&[0, 1, 0, 0, 0, 0, 0])));
-    let producer = impatient(&cluster).acks(Acks::None).batch_size(0).connect().await.unwrap();
+    cluster.intercept::<ProduceRequest>(|_| {
+        Action::Raw(bytes::Bytes::from_static(&[0, 1, 0, 0, 0, 0, 0]))
+    });
+    let producer = impatient(&cluster)
+        .acks(Acks::None)
+        .batch_size(0)
+        .connect()
+        .await
+        .unwrap();
     for _ in 0..5 {
         send_each(&producer, 0..10).await;
         producer.flush().await.unwrap();
         runtime::sleep(SECOND).await;
     }
     let seen = cluster.seen::<ProduceRequest>();
-    assert_eq!((seen.len(), producer.metrics().get(Metric::ConnectionFailures)), (50, 0));
+    assert_eq!(
+        (
+            seen.len(),
+            producer.metrics().get(Metric::ConnectionFailures)
+        ),
+        (50, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -259,8 +419,18 @@ async fn the_first_send_to_a_topic_asks_about_that_topic_alone() {
     let cluster = Cluster::in_memory(3);
     let producer = impatient(&cluster).connect().await.unwrap();
     for topic in numbers(0..100) {
-        producer.send(&topic, Record::new("x")).await.unwrap().await.unwrap();
+        producer
+            .send(&topic, Record::new("x"))
+            .await
+            .unwrap()
+            .await
+            .unwrap();
     }
-    let asked: usize = cluster.seen::<MetadataRequest>().iter().flat_map(|it| &it.request.topics).map(Vec::len).sum();
+    let asked: usize = cluster
+        .seen::<MetadataRequest>()
+        .iter()
+        .flat_map(|it| &it.request.topics)
+        .map(Vec::len)
+        .sum();
     assert!(asked <= 300, "{asked}");
 }

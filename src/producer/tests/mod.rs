@@ -41,7 +41,9 @@ fn partition(number: i32) -> TopicPartition {
 
 /// Requests time out after 2 seconds, and deliveries after 10.
 fn impatient(cluster: &Cluster) -> ProducerBuilder {
-    Producer::builder(&cluster.config()).request_timeout(2 * SECOND).delivery_timeout(10 * SECOND)
+    Producer::builder(&cluster.config())
+        .request_timeout(2 * SECOND)
+        .delivery_timeout(10 * SECOND)
 }
 
 /// A producer that puts each record in a batch of its own, and has written "0" to partition 0.
@@ -52,10 +54,16 @@ async fn warmed_up(cluster: &Cluster) -> Producer {
 }
 
 async fn send(producer: &Producer, value: &str) -> Delivery {
-    producer.send(TOPIC, Record::new(value).partition(0)).await.unwrap()
+    producer
+        .send(TOPIC, Record::new(value).partition(0))
+        .await
+        .unwrap()
 }
 
-async fn send_each(producer: &Producer, values: impl IntoIterator<Item = impl ToString>) -> Vec<Delivery> {
+async fn send_each(
+    producer: &Producer,
+    values: impl IntoIterator<Item = impl ToString>,
+) -> Vec<Delivery> {
     let mut deliveries = Vec::new();
     for value in values {
         deliveries.push(send(producer, &value.to_string()).await);
@@ -65,13 +73,19 @@ async fn send_each(producer: &Producer, values: impl IntoIterator<Item = impl To
 
 async fn offsets(deliveries: Vec<Delivery>) -> Vec<i64> {
     let outcomes = futures_util::future::join_all(deliveries).await;
-    outcomes.into_iter().map(|outcome| outcome.unwrap().offset().unwrap()).collect()
+    outcomes
+        .into_iter()
+        .map(|outcome| outcome.unwrap().offset().unwrap())
+        .collect()
 }
 
 /// The values in partition 0 that a `read_committed` consumer would get.
 fn log(cluster: &Cluster) -> Vec<String> {
     let records = cluster.committed_records(&partition(0));
-    records.into_iter().map(|record| String::from_utf8(record.value.unwrap().to_vec()).unwrap()).collect()
+    records
+        .into_iter()
+        .map(|record| String::from_utf8(record.value.unwrap().to_vec()).unwrap())
+        .collect()
 }
 
 fn numbers(range: std::ops::Range<usize>) -> Vec<String> {
@@ -81,7 +95,10 @@ fn numbers(range: std::ops::Range<usize>) -> Vec<String> {
 /// The epoch and first sequence of each batch in partition 0.
 fn stamps(cluster: &Cluster) -> Vec<(i16, i32)> {
     let batches = cluster.batches(&partition(0));
-    batches.iter().map(|batch| (batch.stamp().producer_epoch, batch.stamp().base_sequence)).collect()
+    batches
+        .iter()
+        .map(|batch| (batch.stamp().producer_epoch, batch.stamp().base_sequence))
+        .collect()
 }
 
 /// The warnings that are logged on this thread.
@@ -97,12 +114,20 @@ impl Warnings {
         let warnings = Self::default();
         let writer = warnings.clone();
         let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
-        (warnings, tracing::subscriber::set_default(subscriber.with_writer(move || writer.clone()).finish()))
+        (
+            warnings,
+            tracing::subscriber::set_default(
+                subscriber.with_writer(move || writer.clone()).finish(),
+            ),
+        )
     }
 
     fn containing(&self, text: &str) -> Vec<String> {
         let all = String::from_utf8_lossy(&self.0.lock().unwrap()).into_owned();
-        all.lines().filter(|line| line.contains(text)).map(String::from).collect()
+        all.lines()
+            .filter(|line| line.contains(text))
+            .map(String::from)
+            .collect()
     }
 }
 

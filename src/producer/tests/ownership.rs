@@ -16,7 +16,9 @@ fn every_cluster() -> impl Iterator<Item = Cluster> {
 async fn failure_of_a_transaction(producer: &Producer) -> Error {
     let attempt = async {
         let transaction = producer.begin_transaction().await?;
-        transaction.send(TOPIC, Record::new("zombie").partition(0)).await?;
+        transaction
+            .send(TOPIC, Record::new("zombie").partition(0))
+            .await?;
         transaction.commit().await
     };
     attempt.await.unwrap_err()
@@ -27,23 +29,39 @@ async fn a_replaced_producer_that_begins_does_not_abort_its_successors_transacti
     for cluster in every_cluster() {
         let (replaced, successor) = (transactional(&cluster), transactional(&cluster));
         let token = holding(&replaced, "a").await.prepare().await.unwrap();
-        assert_eq!(replaced.commit_prepared(&token).await.unwrap(), TransactionOutcome::Committed);
+        assert_eq!(
+            replaced.commit_prepared(&token).await.unwrap(),
+            TransactionOutcome::Committed
+        );
         let token = holding(&successor, "b").await.prepare().await.unwrap();
-        assert_eq!(failure_of_a_transaction(&replaced).await.kind(), ErrorKind::Fenced);
-        assert_eq!(successor.commit_prepared(&token).await.unwrap(), TransactionOutcome::Committed);
+        assert_eq!(
+            failure_of_a_transaction(&replaced).await.kind(),
+            ErrorKind::Fenced
+        );
+        assert_eq!(
+            successor.commit_prepared(&token).await.unwrap(),
+            TransactionOutcome::Committed
+        );
         assert_eq!(log(&cluster), ["a", "b"]);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_bump_that_is_retried_after_a_takeover_does_not_abort_the_successors_transaction() {
-    let faults: [fn() -> Action<InitProducerIdRequest>; 2] = [|| Action::DropRequest, || Action::DropReply];
+    let faults: [fn() -> Action<InitProducerIdRequest>; 2] =
+        [|| Action::DropRequest, || Action::DropReply];
     for fault in faults {
         for cluster in every_cluster() {
             let (replaced, successor) = (transactional(&cluster), transactional(&cluster));
             let token = holding(&replaced, "a").await.prepare().await.unwrap();
-            assert_eq!(successor.abort_prepared(&token).await.unwrap(), TransactionOutcome::Aborted);
-            assert_eq!(replaced.commit_prepared(&token).await.unwrap(), TransactionOutcome::Aborted);
+            assert_eq!(
+                successor.abort_prepared(&token).await.unwrap(),
+                TransactionOutcome::Aborted
+            );
+            assert_eq!(
+                replaced.commit_prepared(&token).await.unwrap(),
+                TransactionOutcome::Aborted
+            );
             cluster.on_next(fault());
             let bumps = cluster.seen::<InitProducerIdRequest>().len();
             let (error, token) = tokio::join!(failure_of_a_transaction(&replaced), async {
@@ -51,7 +69,10 @@ async fn a_bump_that_is_retried_after_a_takeover_does_not_abort_the_successors_t
                 holding(&successor, "b").await.prepare().await.unwrap()
             });
             assert_eq!(error.kind(), ErrorKind::Fenced);
-            assert_eq!(successor.commit_prepared(&token).await.unwrap(), TransactionOutcome::Committed);
+            assert_eq!(
+                successor.commit_prepared(&token).await.unwrap(),
+                TransactionOutcome::Committed
+            );
         }
     }
 }
@@ -61,7 +82,10 @@ async fn a_bump_whose_reply_is_lost_does_not_fence_its_own_producer() {
     for cluster in every_cluster() {
         let producer = transactional(&cluster);
         let token = holding(&producer, "a").await.prepare().await.unwrap();
-        assert_eq!(producer.commit_prepared(&token).await.unwrap(), TransactionOutcome::Committed);
+        assert_eq!(
+            producer.commit_prepared(&token).await.unwrap(),
+            TransactionOutcome::Committed
+        );
         cluster.on_next::<InitProducerIdRequest>(Action::DropReply);
         holding(&producer, "b").await.commit().await.unwrap();
         assert_eq!(log(&cluster), ["a", "b"]);
@@ -70,12 +94,20 @@ async fn a_bump_whose_reply_is_lost_does_not_fence_its_own_producer() {
 
 #[tokio::test(start_paused = true)]
 async fn an_id_that_expires_under_its_idle_owner_is_taken_again() {
-    for (idle, idle_after) in [(5 * SECOND, Duration::ZERO), (2 * HOUR, Duration::ZERO), (HOUR, HOUR)] {
+    for (idle, idle_after) in [
+        (5 * SECOND, Duration::ZERO),
+        (2 * HOUR, Duration::ZERO),
+        (HOUR, HOUR),
+    ] {
         for begins_early in [false, true] {
             for cluster in every_cluster() {
                 let producer = transactional(&cluster);
                 holding(&producer, "a").await.commit().await.unwrap();
-                let early = if begins_early { Some(producer.begin_transaction().await.unwrap()) } else { None };
+                let early = if begins_early {
+                    Some(producer.begin_transaction().await.unwrap())
+                } else {
+                    None
+                };
                 runtime::sleep(idle).await;
                 cluster.expire_transactional_id(ID);
                 runtime::sleep(idle_after).await;
@@ -85,7 +117,10 @@ async fn an_id_that_expires_under_its_idle_owner_is_taken_again() {
                     Some(transaction) => transaction,
                     None => producer.begin_transaction().await.unwrap(),
                 };
-                transaction.send(TOPIC, Record::new("b").partition(0)).await.unwrap();
+                transaction
+                    .send(TOPIC, Record::new("b").partition(0))
+                    .await
+                    .unwrap();
                 transaction.commit().await.unwrap();
                 assert!(runtime::now() - start < SECOND);
                 assert_eq!(log(&cluster), ["a", "b"]);
@@ -98,7 +133,10 @@ async fn an_id_that_expires_under_its_idle_owner_is_taken_again() {
 async fn pauses_between_transactions_keep_the_sequences() {
     for cluster in every_cluster() {
         let producer = transactional(&cluster);
-        for (value, pause) in numbers(0..4).iter().zip([2 * SECOND, 600 * SECOND, 2 * HOUR, SECOND]) {
+        for (value, pause) in numbers(0..4)
+            .iter()
+            .zip([2 * SECOND, 600 * SECOND, 2 * HOUR, SECOND])
+        {
             holding(&producer, value).await.commit().await.unwrap();
             runtime::sleep(pause).await;
         }
@@ -110,9 +148,16 @@ async fn pauses_between_transactions_keep_the_sequences() {
 async fn a_replaced_producer_does_not_revive_when_its_successors_id_expires() {
     for is_cut_off in [false, true] {
         for cluster in every_cluster() {
-            let replaced = impatient(&cluster).transactional_id(ID).set("client.id", "replaced").build().unwrap();
+            let replaced = impatient(&cluster)
+                .transactional_id(ID)
+                .set("client.id", "replaced")
+                .build()
+                .unwrap();
             let token = holding(&replaced, "a").await.prepare().await.unwrap();
-            assert_eq!(replaced.commit_prepared(&token).await.unwrap(), TransactionOutcome::Committed);
+            assert_eq!(
+                replaced.commit_prepared(&token).await.unwrap(),
+                TransactionOutcome::Committed
+            );
             let cut = cluster.intercept::<ApiVersionsRequest>(move |seen| match &*seen.client_id {
                 "replaced" if is_cut_off => Action::Close,
                 _ => Action::Pass,
@@ -126,8 +171,17 @@ async fn a_replaced_producer_does_not_revive_when_its_successors_id_expires() {
             cut.remove();
 
             let inits = cluster.seen::<InitProducerIdRequest>().len();
-            assert_eq!(failure_of_a_transaction(&replaced).await.kind(), ErrorKind::Fenced);
-            assert_eq!((cluster.seen::<InitProducerIdRequest>().len(), log(&cluster).len()), (inits, 2));
+            assert_eq!(
+                failure_of_a_transaction(&replaced).await.kind(),
+                ErrorKind::Fenced
+            );
+            assert_eq!(
+                (
+                    cluster.seen::<InitProducerIdRequest>().len(),
+                    log(&cluster).len()
+                ),
+                (inits, 2)
+            );
         }
     }
 }
@@ -150,7 +204,10 @@ async fn a_token_gives_the_same_outcome_after_a_quiet_spell() {
         let producer = transactional(&cluster);
         let token = holding(&producer, "a").await.prepare().await.unwrap();
         for _ in 0..2 {
-            assert_eq!(producer.commit_prepared(&token).await.unwrap(), TransactionOutcome::Committed);
+            assert_eq!(
+                producer.commit_prepared(&token).await.unwrap(),
+                TransactionOutcome::Committed
+            );
             runtime::sleep(2 * HOUR).await;
         }
     }

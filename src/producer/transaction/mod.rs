@@ -42,7 +42,10 @@ impl Producer {
     /// # Cancel safety
     /// Once polled, the takeover goes on without the future.
     pub async fn init_transactions(&self) -> Result<()> {
-        self.with_session("cannot initialize transactions", |it| Ok(it.is_initialized()?.then_some(()))).await
+        self.with_session("cannot initialize transactions", |it| {
+            Ok(it.is_initialized()?.then_some(()))
+        })
+        .await
     }
 
     /// Opens a transaction. If the last one is still being committed or aborted, this waits for its end.
@@ -54,14 +57,36 @@ impl Producer {
     /// # Cancel safety
     /// If the future is dropped before it ends, no transaction is open.
     pub async fn begin_transaction(&self) -> Result<Transaction> {
-        let (serial, end) = self.with_session("cannot begin a transaction", Transactions::begin).await?;
-        Ok(Transaction { producer: self.clone(), serial, end, prepared: false })
+        let (serial, end) = self
+            .with_session("cannot begin a transaction", Transactions::begin)
+            .await?;
+        Ok(Transaction {
+            producer: self.clone(),
+            serial,
+            end,
+            prepared: false,
+        })
     }
 
-    async fn with_session<T>(&self, action: &str, test: impl Fn(&mut Transactions) -> Result<Option<T>>) -> Result<T> {
+    async fn with_session<T>(
+        &self,
+        action: &str,
+        test: impl Fn(&mut Transactions) -> Result<Option<T>>,
+    ) -> Result<T> {
         let shared = self.shared();
-        shared.update(|state| state.check_open().and(transactions(state)).map(Transactions::want_session))?;
-        let test = |state: &mut State| state.check_open().and(transactions(state)).and_then(&test).transpose();
+        shared.update(|state| {
+            state
+                .check_open()
+                .and(transactions(state))
+                .map(Transactions::want_session)
+        })?;
+        let test = |state: &mut State| {
+            state
+                .check_open()
+                .and(transactions(state))
+                .and_then(&test)
+                .transpose()
+        };
         shared.wait_or_time_out(action, test).await?
     }
 }
@@ -105,10 +130,19 @@ impl Transaction {
     /// If the future is dropped before it ends, the record is not queued and the transaction goes on.
     #[inline]
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
-        let (shared, to) = (self.producer.shared(), Sending { transaction: Some(self.serial), topic });
+        let (shared, to) = (
+            self.producer.shared(),
+            Sending {
+                transaction: Some(self.serial),
+                topic,
+            },
+        );
         match shared.send_at_once(to, &record) {
             Some(delivery) => Ok(delivery),
-            None => shared.send(to, &record).await.map_err(|error| self.root_cause(error)),
+            None => shared
+                .send(to, &record)
+                .await
+                .map_err(|error| self.root_cause(error)),
         }
     }
 
@@ -119,16 +153,33 @@ impl Transaction {
         key: &K,
         value: &V,
     ) -> Result<Delivery> {
-        let encoded = encode_part("key", key).and_then(|key| Ok((key, encode_part("value", value)?)));
-        let (key, value) =
-            encoded.map_err(|error| self.producer.shared().fail_transaction(Some(self.serial), error))?;
-        self.send(topic, Record::from_parts(key.as_deref(), value.as_deref())).await
+        let encoded =
+            encode_part("key", key).and_then(|key| Ok((key, encode_part("value", value)?)));
+        let (key, value) = encoded.map_err(|error| {
+            self.producer
+                .shared()
+                .fail_transaction(Some(self.serial), error)
+        })?;
+        self.send(topic, Record::from_parts(key.as_deref(), value.as_deref()))
+            .await
     }
 
     /// Queues many records within the transaction. See [`Producer::send_all`] and [`send`](Self::send).
-    pub async fn send_all(&self, topic: &str, records: &[Record<'_>], deliveries: &mut Vec<Delivery>) -> Result<()> {
-        let to = Sending { transaction: Some(self.serial), topic };
-        self.producer.shared().send_all(to, records, deliveries).await.map_err(|error| self.root_cause(error))
+    pub async fn send_all(
+        &self,
+        topic: &str,
+        records: &[Record<'_>],
+        deliveries: &mut Vec<Delivery>,
+    ) -> Result<()> {
+        let to = Sending {
+            transaction: Some(self.serial),
+            topic,
+        };
+        self.producer
+            .shared()
+            .send_all(to, records, deliveries)
+            .await
+            .map_err(|error| self.root_cause(error))
     }
 
     /// Makes a group's offsets part of the transaction. Each is that of the **next** record to read.
@@ -146,13 +197,23 @@ impl Transaction {
         offsets: impl IntoIterator<Item = (TopicPartition, impl Into<OffsetAndMetadata>)>,
         group: &GroupMetadata,
     ) -> Result<()> {
-        let offsets = offsets.into_iter().map(|(partition, offset)| (partition, offset.into())).collect();
-        let job = Offsets { group: group.clone(), offsets, outcome: OnceLock::new() };
+        let offsets = offsets
+            .into_iter()
+            .map(|(partition, offset)| (partition, offset.into()))
+            .collect();
+        let job = Offsets {
+            group: group.clone(),
+            offsets,
+            outcome: OnceLock::new(),
+        };
         let (shared, job) = (self.producer.shared(), Arc::new(job));
-        let admitted =
-            shared.update(|state| transactions(state)?.add_offsets(self.serial, job.clone(), runtime::now()));
+        let admitted = shared.update(|state| {
+            transactions(state)?.add_offsets(self.serial, job.clone(), runtime::now())
+        });
         admitted.map_err(|error| self.root_cause(error))?;
-        let outcome = shared.wait_or_time_out("cannot send offsets", |_| job.outcome.get().cloned()).await;
+        let outcome = shared
+            .wait_or_time_out("cannot send offsets", |_| job.outcome.get().cloned())
+            .await;
         outcome.map_err(|timeout| shared.fail_transaction(Some(self.serial), timeout))?
     }
 
@@ -169,13 +230,23 @@ impl Transaction {
     pub async fn commit(&self) -> Result<()> {
         let shared = self.producer.shared();
         self.aim(Goal::Commit);
-        match shared.wait_or_time_out("cannot commit the transaction", |_| self.end.get()).await {
+        match shared
+            .wait_or_time_out("cannot commit the transaction", |_| self.end.get())
+            .await
+        {
             Ok(End::Committed) => Ok(()),
             Ok(end) => Err(not_committed(end)),
-            Err(timeout) if self.aim(Goal::Commit) || matches!(self.end.get(), Some(End::Committed)) => {
-                Err(timeout.maybe_written(true).advice("The commit goes on. Call commit again for its outcome."))
+            Err(timeout)
+                if self.aim(Goal::Commit) || matches!(self.end.get(), Some(End::Committed)) =>
+            {
+                Err(timeout
+                    .maybe_written(true)
+                    .advice("The commit goes on. Call commit again for its outcome."))
             }
-            Err(_) => Err(self.end.get().map_or_else(|| self.root_cause(aborted(None)), not_committed)),
+            Err(_) => Err(self
+                .end
+                .get()
+                .map_or_else(|| self.root_cause(aborted(None)), not_committed)),
         }
     }
 
@@ -188,12 +259,23 @@ impl Transaction {
     /// # Cancel safety
     /// Once polled, the abort goes on without the future.
     pub async fn abort(&self) -> Result<()> {
-        let too_late =
-            |why| Err(Error::new(ErrorKind::InvalidUse, format_args!("the transaction cannot abort: {why}")));
+        let too_late = |why| {
+            Err(Error::new(
+                ErrorKind::InvalidUse,
+                format_args!("the transaction cannot abort: {why}"),
+            ))
+        };
         if self.aim(Goal::Abort) {
-            return too_late("its commit has begun. Call commit again for the outcome, or close the producer");
+            return too_late(
+                "its commit has begun. Call commit again for the outcome, or close the producer",
+            );
         }
-        match self.producer.shared().wait_or_time_out("cannot abort the transaction", |_| self.end.get()).await? {
+        match self
+            .producer
+            .shared()
+            .wait_or_time_out("cannot abort the transaction", |_| self.end.get())
+            .await?
+        {
             End::Aborted(_) => Ok(()),
             End::Committed => too_late("it is committed"),
             End::Failed(error) => Err(error.clone()),
@@ -212,17 +294,31 @@ impl Transaction {
     /// # Cancel safety
     /// If the future is dropped before it ends, the transaction is aborted.
     pub async fn prepare(mut self) -> Result<PreparedTransaction> {
-        let too_late = || Error::new(ErrorKind::InvalidUse, "the transaction cannot be prepared: its commit has begun");
+        let too_late = || {
+            Error::new(
+                ErrorKind::InvalidUse,
+                "the transaction cannot be prepared: its commit has begun",
+            )
+        };
         if self.aim(Goal::Prepare) {
             return Err(too_late());
         }
         let test = |state: &mut State| match self.end.get() {
             Some(End::Committed) => Some(Err(too_late())),
             Some(end) => Some(Err(not_committed(end))),
-            None => state.transactions.as_mut()?.prepared(self.serial, state.accumulator.is_empty()).map(Ok),
+            None => state
+                .transactions
+                .as_mut()?
+                .prepared(self.serial, state.accumulator.is_empty())
+                .map(Ok),
         };
-        let token = self.producer.shared().wait_or_time_out("cannot prepare the transaction", test).await;
-        let token = token.map_err(|timeout| timeout.with_recovery(Recovery::AbortTransaction))??;
+        let token = self
+            .producer
+            .shared()
+            .wait_or_time_out("cannot prepare the transaction", test)
+            .await;
+        let token =
+            token.map_err(|timeout| timeout.with_recovery(Recovery::AbortTransaction))??;
         self.prepared = true;
         Ok(token)
     }
@@ -231,7 +327,10 @@ impl Transaction {
     fn aim(&self, goal: Goal) -> bool {
         self.producer.shared().update(|state| {
             let transactions = state.transactions.as_mut();
-            if transactions.as_ref().is_some_and(|it| it.admits(Some(self.serial))) {
+            if transactions
+                .as_ref()
+                .is_some_and(|it| it.admits(Some(self.serial)))
+            {
                 state.accumulator.seal_all();
             }
             transactions.is_some_and(|it| it.aim(self.serial, goal))
@@ -243,10 +342,15 @@ impl Transaction {
         let mut state = self.producer.shared().state();
         let failure = match self.end.get() {
             Some(End::Aborted(failure)) => failure.clone(),
-            _ => state.transactions.as_mut().and_then(|transactions| transactions.failure(self.serial)),
+            _ => state
+                .transactions
+                .as_mut()
+                .and_then(|transactions| transactions.failure(self.serial)),
         };
         // That failure may be about records in doubt. This call has queued nothing.
-        failure.filter(|_| error.recovery() != Recovery::Fatal).map_or(error, Error::without_doubt)
+        failure
+            .filter(|_| error.recovery() != Recovery::Fatal)
+            .map_or(error, Error::without_doubt)
     }
 }
 
@@ -261,33 +365,66 @@ impl Drop for Transaction {
 impl fmt::Debug for Transaction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let id = self.producer.transactional_id();
-        f.debug_struct("Transaction").field("transactional_id", &id).field("end", &self.end.get()).finish()
+        f.debug_struct("Transaction")
+            .field("transactional_id", &id)
+            .field("end", &self.end.get())
+            .finish()
     }
 }
 
 impl Shared {
     /// Waits up to `max.block.ms`. The timeout names what the coordinator or the oldest batch last ran into.
-    async fn wait_or_time_out<T>(&self, action: &str, test: impl FnMut(&mut State) -> Option<T>) -> Result<T> {
-        if let Some(answer) = runtime::timeout_at(runtime::now() + self.options.max_block, self.wait_for(test)).await {
+    async fn wait_or_time_out<T>(
+        &self,
+        action: &str,
+        test: impl FnMut(&mut State) -> Option<T>,
+    ) -> Result<T> {
+        if let Some(answer) =
+            runtime::timeout_at(runtime::now() + self.options.max_block, self.wait_for(test)).await
+        {
             return Ok(answer);
         }
         let state = self.state();
-        let last = state.transactions.as_ref().and_then(Transactions::last_failure);
-        let bottleneck = state.bottleneck.clone().filter(|trail| trail.is_telling(runtime::now()));
+        let last = state
+            .transactions
+            .as_ref()
+            .and_then(Transactions::last_failure);
+        let bottleneck = state
+            .bottleneck
+            .clone()
+            .filter(|trail| trail.is_telling(runtime::now()));
         drop(state);
-        let timeout = match (last, bottleneck.as_ref().and_then(|trail| Some((trail, trail.partition.as_ref()?)))) {
+        let timeout = match (
+            last,
+            bottleneck
+                .as_ref()
+                .and_then(|trail| Some((trail, trail.partition.as_ref()?))),
+        ) {
             (None, Some((trail, partition))) => {
-                let headline = format_args!("{action} in time: a batch for {partition} has no outcome");
-                trail.error(ErrorKind::Timeout, headline, runtime::now(), &self.network.metadata())
+                let headline =
+                    format_args!("{action} in time: a batch for {partition} has no outcome");
+                trail.error(
+                    ErrorKind::Timeout,
+                    headline,
+                    runtime::now(),
+                    &self.network.metadata(),
+                )
             }
             (last, _) => self.network.timed_out(action, last),
         };
-        Err(timeout.with_recovery(Recovery::Retry).advice("The limit is max.block.ms."))
+        Err(timeout
+            .with_recovery(Recovery::Retry)
+            .advice("The limit is max.block.ms."))
     }
 }
 
 fn transactions(state: &mut State) -> Result<&mut Transactions> {
-    let lacking = || Error::new(ErrorKind::InvalidUse, "transactions need a producer with a transactional.id");
+    let lacking = || {
+        Error::new(
+            ErrorKind::InvalidUse,
+            "transactions need a producer with a transactional.id",
+        )
+    };
     state.transactions.as_mut().ok_or_else(lacking)
 }
 
@@ -295,7 +432,10 @@ fn not_committed(end: &End) -> Error {
     match end {
         End::Failed(error) => error.clone(),
         // Whatever is in the log, no reader of committed records will see it.
-        End::Aborted(Some(failure)) => failure.clone().without_doubt().context("the transaction was aborted"),
+        End::Aborted(Some(failure)) => failure
+            .clone()
+            .without_doubt()
+            .context("the transaction was aborted"),
         _ => aborted(None),
     }
 }

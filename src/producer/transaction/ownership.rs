@@ -54,11 +54,17 @@ pub(super) struct Claim {
 impl Ownership {
     /// The coordinator has taken a request under the current epoch.
     pub(super) fn note_use(&mut self, at: Instant) {
-        self.history = Some(History { used_at: at, proven_at: at, checked_at: at });
+        self.history = Some(History {
+            used_at: at,
+            proven_at: at,
+            checked_at: at,
+        });
     }
 
     pub(super) fn note_check(&mut self, at: Instant, is_proven: bool) {
-        let Some(history) = &mut self.history else { return };
+        let Some(history) = &mut self.history else {
+            return;
+        };
         history.checked_at = at;
         if is_proven {
             history.proven_at = at;
@@ -81,14 +87,22 @@ impl Ownership {
         if self.lost.is_some() || self.epoch_in_doubt {
             return None;
         }
-        let History { used_at, checked_at, .. } = *self.history.as_ref()?;
+        let History {
+            used_at,
+            checked_at,
+            ..
+        } = *self.history.as_ref()?;
         Some(checked_at + ((checked_at - used_at) / 2).clamp(IDLE_AFTER, LONGEST_BETWEEN_CHECKS))
     }
 
     pub(super) fn claim(&self) -> Claim {
         // The expiration time is the broker's secret, but it is about as long as the id has been seen to last unused.
-        let until =
-            |history: &History| history.proven_at + (history.proven_at - history.used_at).max(SHORTEST_EXPIRATION);
-        Claim { epoch_in_doubt: self.epoch_in_doubt, renewable_until: self.history.as_ref().map(until) }
+        let until = |history: &History| {
+            history.proven_at + (history.proven_at - history.used_at).max(SHORTEST_EXPIRATION)
+        };
+        Claim {
+            epoch_in_doubt: self.epoch_in_doubt,
+            renewable_until: self.history.as_ref().map(until),
+        }
     }
 }

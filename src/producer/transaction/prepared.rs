@@ -39,7 +39,12 @@ pub enum TransactionOutcome {
 
 impl PreparedTransaction {
     pub(super) fn new(id: Arc<str>, session: Session, empty: bool) -> Self {
-        Self { id, producer: session.producer, protocol: session.protocol, empty }
+        Self {
+            id,
+            producer: session.producer,
+            protocol: session.protocol,
+            empty,
+        }
     }
 
     /// The `transactional.id` that it was prepared under.
@@ -90,7 +95,10 @@ impl Producer {
     pub async fn commit_prepared(&self, token: &PreparedTransaction) -> Result<TransactionOutcome> {
         let outcome = self.end_prepared(token, true).await?;
         if outcome != TransactionOutcome::Committed {
-            tracing::error!(id = &*token.id, "a prepared transaction could not be committed: {outcome}");
+            tracing::error!(
+                id = &*token.id,
+                "a prepared transaction could not be committed: {outcome}"
+            );
         }
         Ok(outcome)
     }
@@ -100,41 +108,74 @@ impl Producer {
         self.end_prepared(token, false).await
     }
 
-    async fn end_prepared(&self, token: &PreparedTransaction, commit: bool) -> Result<TransactionOutcome> {
+    async fn end_prepared(
+        &self,
+        token: &PreparedTransaction,
+        commit: bool,
+    ) -> Result<TransactionOutcome> {
         let shared = self.shared();
         shared.state().check_open()?;
-        let ended = |committed| if committed { TransactionOutcome::Committed } else { TransactionOutcome::Aborted };
+        let ended = |committed| {
+            if committed {
+                TransactionOutcome::Committed
+            } else {
+                TransactionOutcome::Aborted
+            }
+        };
         if token.empty {
             return Ok(ended(commit));
         }
         let (coordinators, network, id) = (&shared.coordinators, &shared.network, &*token.id);
         let started = runtime::now();
-        let (deadline, action) = (started + shared.options.max_block, "cannot end the prepared transaction");
+        let (deadline, action) = (
+            started + shared.options.max_block,
+            "cannot end the prepared transaction",
+        );
         let end = || coordinators.end(id, token.producer, token.protocol, commit);
         let (outcome, next) = match network.retry(deadline, action, end).await {
             Ok(next) => (ended(commit), Ok(next)),
             Err(error) => match error.code() {
                 // The epoch is right, and so the transaction went the other way.
                 Some(ErrorCode::INVALID_TXN_STATE) => (ended(!commit), Ok(None)),
-                Some(ErrorCode::INVALID_PRODUCER_ID_MAPPING) => (TransactionOutcome::Unknown, Err(error)),
+                Some(ErrorCode::INVALID_PRODUCER_ID_MAPPING) => {
+                    (TransactionOutcome::Unknown, Err(error))
+                }
                 Some(ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH) => {
-                    let state = match network.retry(deadline, action, || coordinators.describe(id)).await {
-                        Err(unknown) if unknown.is_retriable() => return Err(unknown.maybe_written(true)),
+                    let state = match network
+                        .retry(deadline, action, || coordinators.describe(id))
+                        .await
+                    {
+                        Err(unknown) if unknown.is_retriable() => {
+                            return Err(unknown.maybe_written(true));
+                        }
                         state => state.ok().flatten(),
                     };
                     // The coordinator aborts a transaction in the epoch after its own. Anything later has hidden it.
                     let aborted = state.is_some_and(|state| {
                         state.producer_id == token.producer.id
                             && state.producer_epoch.checked_sub(1) == Some(token.producer.epoch)
-                            && ["PrepareAbort", "CompleteAbort"].contains(&&*state.transaction_state)
+                            && ["PrepareAbort", "CompleteAbort"]
+                                .contains(&&*state.transaction_state)
                     });
-                    (if aborted { TransactionOutcome::Aborted } else { TransactionOutcome::Unknown }, Err(error))
+                    (
+                        if aborted {
+                            TransactionOutcome::Aborted
+                        } else {
+                            TransactionOutcome::Unknown
+                        },
+                        Err(error),
+                    )
                 }
                 _ => return Err(error),
             },
         };
         let committed = outcome == TransactionOutcome::Committed;
-        shared.update(|state| state.transactions.as_mut().map(|it| it.resolved(token, committed, next, started)));
+        shared.update(|state| {
+            state
+                .transactions
+                .as_mut()
+                .map(|it| it.resolved(token, committed, next, started))
+        });
         Ok(outcome)
     }
 }
@@ -144,7 +185,11 @@ impl fmt::Display for PreparedTransaction {
         let (ProducerId { id, epoch }, protocol) = (self.producer, self.protocol as u8);
         let content = if self.empty { "empty" } else { "filled" };
         // The fixed fields come last, so that a token that was cut short does not parse.
-        write!(f, "{PREFIX}:{FORMAT}:{}:{id}:{epoch}:{protocol}:{content}", self.id)
+        write!(
+            f,
+            "{PREFIX}:{FORMAT}:{}:{id}:{epoch}:{protocol}:{content}",
+            self.id
+        )
     }
 }
 
@@ -152,21 +197,46 @@ impl FromStr for PreparedTransaction {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let refuse = |why: &str| Error::new(ErrorKind::InvalidUse, format_args!("not a transaction's token: {why}"));
-        let fields = match text.trim_start_matches('\u{feff}').trim().splitn(3, ':').collect::<Vec<_>>()[..] {
+        let refuse = |why: &str| {
+            Error::new(
+                ErrorKind::InvalidUse,
+                format_args!("not a transaction's token: {why}"),
+            )
+        };
+        let fields = match text
+            .trim_start_matches('\u{feff}')
+            .trim()
+            .splitn(3, ':')
+            .collect::<Vec<_>>()[..]
+        {
             [PREFIX, FORMAT, fields] => fields,
             [PREFIX, _, _] => return Err(refuse("its format is newer than this release of ottla")),
             _ => return Err(refuse("it does not start with \"ottla-txn:1:\"")),
         };
         let parse = || {
-            let [content, protocol, epoch, producer_id, id] = fields.rsplitn(5, ':').collect::<Vec<_>>()[..] else {
+            let [content, protocol, epoch, producer_id, id] =
+                fields.rsplitn(5, ':').collect::<Vec<_>>()[..]
+            else {
                 return None;
             };
-            let producer = ProducerId { id: producer_id.parse().ok()?, epoch: epoch.parse().ok()? };
-            let protocol = [("1", Protocol::One), ("2", Protocol::Two)].into_iter().find(|it| it.0 == protocol)?.1;
-            let valid =
-                !id.is_empty() && producer.id >= 0 && producer.epoch >= 0 && ["empty", "filled"].contains(&content);
-            valid.then(|| Self { id: id.into(), producer, protocol, empty: content == "empty" })
+            let producer = ProducerId {
+                id: producer_id.parse().ok()?,
+                epoch: epoch.parse().ok()?,
+            };
+            let protocol = [("1", Protocol::One), ("2", Protocol::Two)]
+                .into_iter()
+                .find(|it| it.0 == protocol)?
+                .1;
+            let valid = !id.is_empty()
+                && producer.id >= 0
+                && producer.epoch >= 0
+                && ["empty", "filled"].contains(&content);
+            valid.then(|| Self {
+                id: id.into(),
+                producer,
+                protocol,
+                empty: content == "empty",
+            })
         };
         parse().ok_or_else(|| refuse("it is damaged or cut short"))
     }

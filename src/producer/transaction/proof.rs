@@ -22,26 +22,45 @@ pub(super) enum Standing {
 
 impl Coordinators {
     /// One attempt. A producer that is not the owner, or cannot know that it was the last one, gets a fencing code.
-    pub(super) async fn prove_ownership(&self, id: &str, session: Session, claim: Claim) -> Result<Standing> {
+    pub(super) async fn prove_ownership(
+        &self,
+        id: &str,
+        session: Session,
+        claim: Claim,
+    ) -> Result<Standing> {
         let standing = if session.can_describe {
             self.ask_by_describing(id, session.producer, claim).await?
         } else {
             self.ask_by_aborting(id, session.producer, claim).await?
         };
-        if standing == Standing::Expired && claim.renewable_until.is_none_or(|until| runtime::now() > until) {
+        if standing == Standing::Expired
+            && claim
+                .renewable_until
+                .is_none_or(|until| runtime::now() > until)
+        {
             return Err(refusal(ErrorCode::INVALID_PRODUCER_ID_MAPPING, id));
         }
         Ok(standing)
     }
 
-    async fn ask_by_describing(&self, id: &str, ours: ProducerId, claim: Claim) -> Result<Standing> {
+    async fn ask_by_describing(
+        &self,
+        id: &str,
+        ours: ProducerId,
+        claim: Claim,
+    ) -> Result<Standing> {
         let state = match self.describe(id).await {
             Ok(Some(state)) => state,
             Ok(None) => return Err(refusal(ErrorCode::COORDINATOR_NOT_AVAILABLE, id)),
-            Err(error) if error.code() == Some(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND) => return Ok(Standing::Expired),
+            Err(error) if error.code() == Some(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND) => {
+                return Ok(Standing::Expired);
+            }
             Err(error) => return Err(error.without_doubt()),
         };
-        let theirs = ProducerId { id: state.producer_id, epoch: state.producer_epoch };
+        let theirs = ProducerId {
+            id: state.producer_id,
+            epoch: state.producer_epoch,
+        };
         let is_next = theirs.id != ours.id || Some(theirs.epoch) == ours.epoch.checked_add(1);
         let code = match &*state.transaction_state {
             _ if theirs == ours => return Ok(Standing::Owner),
@@ -60,15 +79,23 @@ impl Coordinators {
     /// For brokers before 3.0. EndTxn checks the epoch first, and this producer has no transaction to lose.
     async fn ask_by_aborting(&self, id: &str, ours: ProducerId, claim: Claim) -> Result<Standing> {
         let is_fenced = |error: &Error| {
-            matches!(error.code(), Some(ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH))
+            matches!(
+                error.code(),
+                Some(ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH)
+            )
         };
         let mut outcome = self.end(id, ours, Protocol::One, false).await;
         if claim.epoch_in_doubt && outcome.as_ref().is_err_and(is_fenced) {
             // A successor leaves this epoch unused: see `Session::spare_epochs`.
-            let next = ProducerId { epoch: ours.epoch.saturating_add(1), ..ours };
+            let next = ProducerId {
+                epoch: ours.epoch.saturating_add(1),
+                ..ours
+            };
             outcome = self.end(id, next, Protocol::One, false).await;
         }
-        let Err(error) = outcome else { return Ok(Standing::Owner) };
+        let Err(error) = outcome else {
+            return Ok(Standing::Owner);
+        };
         match error.code() {
             Some(ErrorCode::INVALID_TXN_STATE) => Ok(Standing::Owner),
             // Or it has another producer id by now. InitProducerId then refuses this one, and aborts nothing.
@@ -79,5 +106,8 @@ impl Coordinators {
 }
 
 pub(super) fn refusal(code: ErrorCode, id: &str) -> Error {
-    Error::from_code(code, format_args!("cannot confirm that this producer owns {id:?}"))
+    Error::from_code(
+        code,
+        format_args!("cannot confirm that this producer owns {id:?}"),
+    )
 }

@@ -20,7 +20,9 @@ use crate::{
         messages::{
             add_partitions_to_txn_request::AddPartitionsToTxnTopic,
             describe_transactions_response::TransactionState,
-            txn_offset_commit_request::{TxnOffsetCommitRequestPartition, TxnOffsetCommitRequestTopic},
+            txn_offset_commit_request::{
+                TxnOffsetCommitRequestPartition, TxnOffsetCommitRequestTopic,
+            },
             *,
         },
     },
@@ -128,7 +130,10 @@ type Found = (String, i32);
 
 impl Coordinators {
     pub(in crate::producer) fn new(network: NetworkClient) -> Self {
-        Self { network, known: Arc::default() }
+        Self {
+            network,
+            known: Arc::default(),
+        }
     }
 
     /// A producer id for idempotence alone, which any broker gives.
@@ -138,21 +143,36 @@ impl Coordinators {
             self.network.distrust_informant();
             runtime::sleep(self.network.retry_wait(earlier)).await;
         }
-        let request = InitProducerIdRequest { transactional_id: None, ..Default::default() };
+        let request = InitProducerIdRequest {
+            transactional_id: None,
+            ..Default::default()
+        };
         // Whatever became of this request, no record was written by it.
-        let reply = self.network.call_any(&request).await.map_err(Error::without_doubt)?;
+        let reply = self
+            .network
+            .call_any(&request)
+            .await
+            .map_err(Error::without_doubt)?;
         let advice = "Grant Write on a topic (before Kafka 2.8, IdempotentWrite), or set enable.idempotence=false.";
-        reply.error_code.check("cannot get a producer id").map_err(|error| match error.kind() {
-            ErrorKind::Authorization => error.advice(advice),
-            _ => error,
-        })?;
+        reply
+            .error_code
+            .check("cannot get a producer id")
+            .map_err(|error| match error.kind() {
+                ErrorKind::Authorization => error.advice(advice),
+                _ => error,
+            })?;
         producer_id(reply.producer_id, reply.producer_epoch)
     }
 
     pub(in crate::producer) async fn perform(&self, request: Request) -> Answer {
         // The commonest failure is that the last transaction's markers are still being written, which takes a moment.
         if let Some(earlier) = request.failures {
-            runtime::sleep(self.network.retry_wait(earlier).min(Duration::from_millis(5 << earlier.min(16)))).await;
+            runtime::sleep(
+                self.network
+                    .retry_wait(earlier)
+                    .min(Duration::from_millis(5 << earlier.min(16))),
+            )
+            .await;
             if (earlier + 1).is_multiple_of(FAILURES_BETWEEN_LOOK_UPS) {
                 *lock(&self.known) = Default::default();
             }
@@ -160,28 +180,50 @@ impl Coordinators {
         let id = &*request.id;
         let outcome = match (&request.step, request.session) {
             (_, None) => self.init(id, request.timeout, None).await,
-            (Step::Init, Some(session)) => match self.prove_ownership(id, session, request.claim).await {
-                Ok(_) => self.init(id, request.timeout, Some(session)).await,
-                Err(error) => Err(error.without_doubt()),
-            },
-            (Step::CheckOwnership, Some(session)) => match self.prove_ownership(id, session, request.claim).await {
+            (Step::Init, Some(session)) => {
+                match self.prove_ownership(id, session, request.claim).await {
+                    Ok(_) => self.init(id, request.timeout, Some(session)).await,
+                    Err(error) => Err(error.without_doubt()),
+                }
+            }
+            (Step::CheckOwnership, Some(session)) => match self
+                .prove_ownership(id, session, request.claim)
+                .await
+            {
                 Ok(Standing::Owner) => Ok(session),
                 Ok(Standing::Expired) => Err(refusal(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND, id)),
                 Err(error) => Err(error),
             },
-            (Step::AddPartitions(partitions), Some(session)) => {
-                self.add_partitions(id, session.producer, partitions).await.map(|()| session)
-            }
-            (Step::Offsets(offsets), Some(session)) => self.send_offsets(id, session, offsets).await.map(|()| session),
+            (Step::AddPartitions(partitions), Some(session)) => self
+                .add_partitions(id, session.producer, partitions)
+                .await
+                .map(|()| session),
+            (Step::Offsets(offsets), Some(session)) => self
+                .send_offsets(id, session, offsets)
+                .await
+                .map(|()| session),
             (Step::End { commit }, Some(session)) => {
-                let next = self.end(id, session.producer, session.protocol, *commit).await;
-                next.map(|next| Session { producer: next.unwrap_or(session.producer), ..session })
+                let next = self
+                    .end(id, session.producer, session.protocol, *commit)
+                    .await;
+                next.map(|next| Session {
+                    producer: next.unwrap_or(session.producer),
+                    ..session
+                })
             }
         };
-        Answer { step: request.step, outcome }
+        Answer {
+            step: request.step,
+            outcome,
+        }
     }
 
-    async fn init(&self, id: &str, timeout: Duration, previous: Option<Session>) -> Result<Session> {
+    async fn init(
+        &self,
+        id: &str,
+        timeout: Duration,
+        previous: Option<Session>,
+    ) -> Result<Session> {
         let request = InitProducerIdRequest {
             transactional_id: Some(id.into()),
             transaction_timeout_ms: timeout.as_millis().try_into().unwrap_or(i32::MAX),
@@ -189,10 +231,24 @@ impl Coordinators {
             producer_epoch: previous.map_or(-1, |session| session.producer.epoch),
         };
         // Older versions would drop the old epoch from the request, and so take the id back from a successor.
-        let versions = if previous.is_some() { 3..=i16::MAX } else { 0..=i16::MAX };
-        let call = Call { kind: CoordinatorKind::Transaction, key: id, action: "cannot initialize", versions };
-        let (reply, offered) = self.call(call, &request, |reply| Ok(reply.error_code)).await?;
-        Ok(Session::new(producer_id(reply.producer_id, reply.producer_epoch)?, &offered))
+        let versions = if previous.is_some() {
+            3..=i16::MAX
+        } else {
+            0..=i16::MAX
+        };
+        let call = Call {
+            kind: CoordinatorKind::Transaction,
+            key: id,
+            action: "cannot initialize",
+            versions,
+        };
+        let (reply, offered) = self
+            .call(call, &request, |reply| Ok(reply.error_code))
+            .await?;
+        Ok(Session::new(
+            producer_id(reply.producer_id, reply.producer_epoch)?,
+            &offered,
+        ))
     }
 
     async fn add_partitions(
@@ -201,36 +257,61 @@ impl Coordinators {
         producer: ProducerId,
         added: &BTreeMap<Slot, TopicPartition>,
     ) -> Result<()> {
-        let topics = by_topic(added.values().map(|partition| (partition, partition.partition))).into_iter();
+        let topics = by_topic(
+            added
+                .values()
+                .map(|partition| (partition, partition.partition)),
+        )
+        .into_iter();
         let request = AddPartitionsToTxnRequest {
             v3_and_below_transactional_id: id.into(),
             v3_and_below_producer_id: producer.id,
             v3_and_below_producer_epoch: producer.epoch,
             v3_and_below_topics: topics
-                .map(|(name, partitions)| AddPartitionsToTxnTopic { name: name.into(), partitions })
+                .map(|(name, partitions)| AddPartitionsToTxnTopic {
+                    name: name.into(),
+                    partitions,
+                })
                 .collect(),
         };
         let call = Call::to_transaction(id, "cannot add partitions to the transaction of");
         let code = |reply: &AddPartitionsToTxnResponse| {
-            let rows = reply.results_by_topic_v3_and_below.iter().flat_map(|topic| {
-                topic
-                    .results_by_partition
-                    .iter()
-                    .map(|it| ((&*topic.name, it.partition_index), it.partition_error_code))
-            });
+            let rows = reply
+                .results_by_topic_v3_and_below
+                .iter()
+                .flat_map(|topic| {
+                    topic
+                        .results_by_partition
+                        .iter()
+                        .map(|it| ((&*topic.name, it.partition_index), it.partition_error_code))
+                });
             worst(added.values(), rows.collect())
         };
         self.call(call, &request, code).await.map(drop)
     }
 
-    async fn send_offsets(&self, id: &str, session: Session, Offsets { group, offsets, .. }: &Offsets) -> Result<()> {
-        let ProducerId { id: producer_id, epoch: producer_epoch } = session.producer;
+    async fn send_offsets(
+        &self,
+        id: &str,
+        session: Session,
+        Offsets { group, offsets, .. }: &Offsets,
+    ) -> Result<()> {
+        let ProducerId {
+            id: producer_id,
+            epoch: producer_epoch,
+        } = session.producer;
         let group_id = &group.group_id;
         if session.protocol == Protocol::One {
             let (transactional_id, group_id) = (id.into(), group_id.clone());
-            let request = AddOffsetsToTxnRequest { transactional_id, producer_id, producer_epoch, group_id };
+            let request = AddOffsetsToTxnRequest {
+                transactional_id,
+                producer_id,
+                producer_epoch,
+                group_id,
+            };
             let call = Call::to_transaction(id, "cannot add offsets to the transaction of");
-            self.call(call, &request, |reply| Ok(reply.error_code)).await?;
+            self.call(call, &request, |reply| Ok(reply.error_code))
+                .await?;
         }
         let rows = offsets.iter().map(|(partition, offset)| {
             let row = TxnOffsetCommitRequestPartition {
@@ -262,13 +343,25 @@ impl Coordinators {
         let action = "cannot send offsets in a transaction for group";
         let code = |reply: &TxnOffsetCommitResponse| {
             let rows = reply.topics.iter().flat_map(|topic| {
-                topic.partitions.iter().map(|row| ((&*topic.name, row.partition_index), row.error_code))
+                topic
+                    .partitions
+                    .iter()
+                    .map(|row| ((&*topic.name, row.partition_index), row.error_code))
             });
             worst(offsets.keys(), rows.collect())
         };
-        self.call(Call { kind: CoordinatorKind::Group, key: group_id, action, versions }, &request, code)
-            .await
-            .map(drop)
+        self.call(
+            Call {
+                kind: CoordinatorKind::Group,
+                key: group_id,
+                action,
+                versions,
+            },
+            &request,
+            code,
+        )
+        .await
+        .map(drop)
     }
 
     /// Returns the identity for the next transaction, under protocol 2.
@@ -285,36 +378,67 @@ impl Coordinators {
             producer_epoch: producer.epoch,
             committed: commit,
         };
-        let action = if commit { "cannot commit the transaction of" } else { "cannot abort the transaction of" };
-        let call = Call { versions: protocol.versions(5), ..Call::to_transaction(id, action) };
-        let (reply, _) = self.call(call, &request, |reply| Ok(reply.error_code)).await.map_err(|error| {
-            // The coordinator checks for a pending transition once more after its write.
-            let is_busy = error.code() == Some(ErrorCode::CONCURRENT_TRANSACTIONS);
-            error.maybe_written(is_busy)
-        })?;
-        let next = (protocol == Protocol::Two).then(|| producer_id(reply.producer_id, reply.producer_epoch));
+        let action = if commit {
+            "cannot commit the transaction of"
+        } else {
+            "cannot abort the transaction of"
+        };
+        let call = Call {
+            versions: protocol.versions(5),
+            ..Call::to_transaction(id, action)
+        };
+        let (reply, _) = self
+            .call(call, &request, |reply| Ok(reply.error_code))
+            .await
+            .map_err(|error| {
+                // The coordinator checks for a pending transition once more after its write.
+                let is_busy = error.code() == Some(ErrorCode::CONCURRENT_TRANSACTIONS);
+                error.maybe_written(is_busy)
+            })?;
+        let next = (protocol == Protocol::Two)
+            .then(|| producer_id(reply.producer_id, reply.producer_epoch));
         next.transpose().map_err(|error| error.maybe_written(true))
     }
 
     pub(super) async fn describe(&self, id: &str) -> Result<Option<TransactionState>> {
-        let request = DescribeTransactionsRequest { transactional_ids: vec![id.into()] };
-        let code = |reply: &DescribeTransactionsResponse| {
-            Ok(reply.transaction_states.first().map_or(ErrorCode::NONE, |state| state.error_code))
+        let request = DescribeTransactionsRequest {
+            transactional_ids: vec![id.into()],
         };
-        let (reply, _) = self.call(Call::to_transaction(id, "cannot describe"), &request, code).await?;
-        Ok(reply.transaction_states.into_iter().find(|state| state.transactional_id == id))
+        let code = |reply: &DescribeTransactionsResponse| {
+            Ok(reply
+                .transaction_states
+                .first()
+                .map_or(ErrorCode::NONE, |state| state.error_code))
+        };
+        let (reply, _) = self
+            .call(Call::to_transaction(id, "cannot describe"), &request, code)
+            .await?;
+        Ok(reply
+            .transaction_states
+            .into_iter()
+            .find(|state| state.transactional_id == id))
     }
 
     /// `code` picks the error code out of the reply.
     async fn call<R: protocol::Request>(
         &self,
-        Call { kind, key, action, versions }: Call<'_>,
+        Call {
+            kind,
+            key,
+            action,
+            versions,
+        }: Call<'_>,
         request: &R,
         code: impl FnOnce(&R::Response) -> Result<ErrorCode>,
     ) -> Result<(R::Response, Arc<Versions>)> {
         let attempt = async {
-            let (connection, offered) = self.connect(kind, key).await.map_err(Error::without_doubt)?;
-            let reply = connection.send(request, SendOptions::versions(versions)).await?;
+            let (connection, offered) = self
+                .connect(kind, key)
+                .await
+                .map_err(Error::without_doubt)?;
+            let reply = connection
+                .send(request, SendOptions::versions(versions))
+                .await?;
             code(&reply)?.check_change(format_args!("{action} {key:?}"))?;
             Ok((reply, offered))
         };
@@ -326,15 +450,24 @@ impl Coordinators {
         })
     }
 
-    async fn connect(&self, kind: CoordinatorKind, key: &str) -> Result<(Connection, Arc<Versions>)> {
-        let known = lock(&self.known)[kind as usize].clone().filter(|(known, _)| known == key);
+    async fn connect(
+        &self,
+        kind: CoordinatorKind,
+        key: &str,
+    ) -> Result<(Connection, Arc<Versions>)> {
+        let known = lock(&self.known)[kind as usize]
+            .clone()
+            .filter(|(known, _)| known == key);
         let node = match known {
             Some((_, node)) => node,
             None => self.network.find_coordinator(kind, key).await?,
         };
         lock(&self.known)[kind as usize] = Some((key.into(), node));
         let connection = self.network.connection(node, Lane::Coordinator);
-        connection.ready().await.map(|offered| (connection, offered))
+        connection
+            .ready()
+            .await
+            .map(|offered| (connection, offered))
     }
 }
 
@@ -348,7 +481,12 @@ struct Call<'a> {
 
 impl<'a> Call<'a> {
     fn to_transaction(id: &'a str, action: &'a str) -> Self {
-        Self { kind: CoordinatorKind::Transaction, key: id, action, versions: 0..=i16::MAX }
+        Self {
+            kind: CoordinatorKind::Transaction,
+            key: id,
+            action,
+            versions: 0..=i16::MAX,
+        }
     }
 }
 
@@ -357,20 +495,32 @@ fn worst<'a>(
     asked: impl Iterator<Item = &'a TopicPartition>,
     rows: BTreeMap<(&str, i32), ErrorCode>,
 ) -> Result<ErrorCode> {
-    let codes: Option<Vec<_>> = asked.map(|it| rows.get(&(it.topic(), it.partition)).copied()).collect();
+    let codes: Option<Vec<_>> = asked
+        .map(|it| rows.get(&(it.topic(), it.partition)).copied())
+        .collect();
     let gravity = |code: &ErrorCode| match *code {
         ErrorCode::NONE => 0,
         ErrorCode::OPERATION_NOT_ATTEMPTED => 1,
         code => 2 + u8::from(!code.is_retriable()),
     };
-    let incomplete =
-        || Error::new(ErrorKind::Protocol, "the coordinator's reply leaves a partition out").maybe_written(true);
-    Ok(codes.ok_or_else(incomplete)?.into_iter().max_by_key(gravity).unwrap_or_default())
+    let incomplete = || {
+        Error::new(
+            ErrorKind::Protocol,
+            "the coordinator's reply leaves a partition out",
+        )
+        .maybe_written(true)
+    };
+    Ok(codes
+        .ok_or_else(incomplete)?
+        .into_iter()
+        .max_by_key(gravity)
+        .unwrap_or_default())
 }
 
 fn producer_id(id: i64, epoch: i16) -> Result<ProducerId> {
     if id < 0 || epoch < 0 {
-        let cause = format_args!("the broker gave the impossible producer id {id} with epoch {epoch}");
+        let cause =
+            format_args!("the broker gave the impossible producer id {id} with epoch {epoch}");
         return Err(Error::new(ErrorKind::Protocol, cause));
     }
     Ok(ProducerId { id, epoch })

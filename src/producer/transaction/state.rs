@@ -113,7 +113,8 @@ impl Permit {
 
     /// The version tells the broker which protocol is meant.
     pub(in crate::producer) fn produce_versions(&self) -> RangeInclusive<i16> {
-        self.protocol.map_or(0..=i16::MAX, Protocol::produce_versions)
+        self.protocol
+            .map_or(0..=i16::MAX, Protocol::produce_versions)
     }
 }
 
@@ -156,9 +157,13 @@ impl Transactions {
     pub(super) fn begin(&mut self) -> Result<Option<(Serial, Arc<OnceLock<End>>)>> {
         match self.open.as_ref().map(|open| open.goal) {
             _ if !self.is_initialized()? => return Ok(None),
-            Some(None) => return Err(self.misuse("already has an open transaction, and can have only one")),
+            Some(None) => {
+                return Err(self.misuse("already has an open transaction, and can have only one"));
+            }
             Some(Some(Goal::Prepare)) => {
-                return Err(self.misuse("has a prepared transaction; commit or abort it, or use another id meanwhile"));
+                return Err(self.misuse(
+                    "has a prepared transaction; commit or abort it, or use another id meanwhile",
+                ));
             }
             Some(Some(_)) => return Ok(None),
             None => {}
@@ -184,7 +189,9 @@ impl Transactions {
 
     #[inline]
     pub(in crate::producer) fn admits(&self, serial: Option<Serial>) -> bool {
-        self.open.as_ref().is_some_and(|open| Some(open.serial) == serial && open.goal.is_none())
+        self.open
+            .as_ref()
+            .is_some_and(|open| Some(open.serial) == serial && open.goal.is_none())
     }
 
     pub(in crate::producer) fn check_admits(&self, serial: Option<Serial>) -> Result<()> {
@@ -192,28 +199,39 @@ impl Transactions {
         match serial {
             _ if self.admits(serial) => Ok(()),
             None => Err(self.misuse("sends only within transactions; call begin_transaction")),
-            Some(_) => {
-                Err(Error::new(ErrorKind::InvalidUse, "the transaction is ending or over, and takes no more work"))
-            }
+            Some(_) => Err(Error::new(
+                ErrorKind::InvalidUse,
+                "the transaction is ending or over, and takes no more work",
+            )),
         }
     }
 
-    pub(super) fn add_offsets(&mut self, serial: Serial, offsets: Arc<Offsets>, now: Instant) -> Result<()> {
+    pub(super) fn add_offsets(
+        &mut self,
+        serial: Serial,
+        offsets: Arc<Offsets>,
+        now: Instant,
+    ) -> Result<()> {
         self.check_admits(Some(serial))?;
         // A broker would answer an empty request without starting the transaction, and then refuse its commit.
         if offsets.offsets.is_empty() {
             _ = offsets.outcome.set(Ok(()));
         } else {
             self.start_clock(now);
-            self.open.iter_mut().for_each(|open| open.offsets.push_back(offsets.clone()));
+            self.open
+                .iter_mut()
+                .for_each(|open| open.offsets.push_back(offsets.clone()));
         }
         Ok(())
     }
 
     /// Sets the goal, unless the transaction is over or has one that binds it. Returns whether it is to commit.
     pub(super) fn aim(&mut self, serial: Serial, goal: Goal) -> bool {
-        self.unreported.take_if(|_| serial.0 + 1 == self.next_serial);
-        let Some(open) = self.open.as_mut().filter(|open| open.serial == serial) else { return false };
+        self.unreported
+            .take_if(|_| serial.0 + 1 == self.next_serial);
+        let Some(open) = self.open.as_mut().filter(|open| open.serial == serial) else {
+            return false;
+        };
         if open.goal.is_none() || (open.goal, goal) == (Some(Goal::Prepare), Goal::Abort) {
             open.goal = Some(goal);
         }
@@ -222,7 +240,11 @@ impl Transactions {
 
     /// Why the transaction is being aborted, if it is for a failure.
     pub(super) fn failure(&self, serial: Serial) -> Option<Error> {
-        self.open.as_ref().filter(|open| open.serial == serial)?.failure.clone()
+        self.open
+            .as_ref()
+            .filter(|open| open.serial == serial)?
+            .failure
+            .clone()
     }
 
     pub(super) fn last_failure(&self) -> Option<Error> {
@@ -230,8 +252,15 @@ impl Transactions {
     }
 
     /// The token, once all the transaction's work is with the brokers.
-    pub(super) fn prepared(&mut self, serial: Serial, flushed: bool) -> Option<PreparedTransaction> {
-        let open = self.open.as_ref().filter(|open| open.serial == serial && open.goal == Some(Goal::Prepare))?;
+    pub(super) fn prepared(
+        &mut self,
+        serial: Serial,
+        flushed: bool,
+    ) -> Option<PreparedTransaction> {
+        let open = self
+            .open
+            .as_ref()
+            .filter(|open| open.serial == serial && open.goal == Some(Goal::Prepare))?;
         if !flushed || !open.offsets.is_empty() || (open.has_work && self.busy_since.is_some()) {
             return None;
         }
@@ -251,12 +280,26 @@ impl Transactions {
         next: Result<Option<ProducerId>>,
         asked_at: Instant,
     ) {
-        let Some(session) = self.session.filter(|session| token.belongs_to(&self.id, session.producer)) else { return };
-        if self.open.as_ref().is_none_or(|open| open.goal != Some(Goal::Prepare)) {
+        let Some(session) = self
+            .session
+            .filter(|session| token.belongs_to(&self.id, session.producer))
+        else {
+            return;
+        };
+        if self
+            .open
+            .as_ref()
+            .is_none_or(|open| open.goal != Some(Goal::Prepare))
+        {
             return;
         }
         match next {
-            Ok(Some(producer)) => self.session = Some(Session { producer, ..session }),
+            Ok(Some(producer)) => {
+                self.session = Some(Session {
+                    producer,
+                    ..session
+                })
+            }
             // Left until the next transaction, so that the token can be used again till then.
             Ok(None) => {
                 (self.bumps_due, self.session_wanted) = (1 + session.spare_epochs(), false);
@@ -266,7 +309,11 @@ impl Transactions {
             Err(error) => return self.die(error),
         }
         self.ownership.note_use(asked_at);
-        self.finish(if committed { End::Committed } else { End::Aborted(None) });
+        self.finish(if committed {
+            End::Committed
+        } else {
+            End::Aborted(None)
+        });
     }
 
     /// Aborts the open transaction for `error`, and returns the error as the application should see it.
@@ -276,18 +323,24 @@ impl Transactions {
             ErrorCode::INVALID_PRODUCER_ID_MAPPING,
             ErrorCode::TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
         ];
-        if error.code().is_some_and(|code| fatal.contains(&code)) || error.kind() == ErrorKind::Closed {
+        if error.code().is_some_and(|code| fatal.contains(&code))
+            || error.kind() == ErrorKind::Closed
+        {
             self.die(error.clone());
             return self.explain_fatal(error);
         }
         let error = match error.code() {
-            Some(ErrorCode::INVALID_PRODUCER_EPOCH) => {
-                error.advice("The transaction outlived transaction.timeout.ms, or another producer has its id.")
-            }
+            Some(ErrorCode::INVALID_PRODUCER_EPOCH) => error.advice(
+                "The transaction outlived transaction.timeout.ms, or another producer has its id.",
+            ),
             _ => error,
         };
         let error = error.with_recovery(Recovery::AbortTransaction);
-        if let Some(open) = self.open.as_mut().filter(|open| open.goal != Some(Goal::Abort)) {
+        if let Some(open) = self
+            .open
+            .as_mut()
+            .filter(|open| open.goal != Some(Goal::Abort))
+        {
             self.unreported = open.goal.is_none().then(|| error.clone());
             (open.goal, open.failure) = (Some(Goal::Abort), Some(error.clone()));
         }
@@ -314,16 +367,26 @@ impl Transactions {
     }
 
     fn misuse(&self, what: &str) -> Error {
-        Error::new(ErrorKind::InvalidUse, format_args!("the producer with transactional.id {:?} {what}", self.id))
+        Error::new(
+            ErrorKind::InvalidUse,
+            format_args!("the producer with transactional.id {:?} {what}", self.id),
+        )
     }
 }
 
 /// The sender's side.
 impl Transactions {
     /// Notes that the transaction has a batch for this partition.
-    pub(in crate::producer) fn include(&mut self, slot: Slot, partition: &TopicPartition, now: Instant) {
+    pub(in crate::producer) fn include(
+        &mut self,
+        slot: Slot,
+        partition: &TopicPartition,
+        now: Instant,
+    ) {
         self.start_clock(now);
-        let Some((open, session)) = self.open.as_mut().zip(self.session) else { return };
+        let Some((open, session)) = self.open.as_mut().zip(self.session) else {
+            return;
+        };
         match session.protocol {
             Protocol::Two => open.started = true,
             Protocol::One if open.added.contains(&slot) => {}
@@ -332,7 +395,9 @@ impl Transactions {
     }
 
     fn start_clock(&mut self, now: Instant) {
-        let Some(open) = self.open.as_mut().filter(|open| !open.has_work) else { return };
+        let Some(open) = self.open.as_mut().filter(|open| !open.has_work) else {
+            return;
+        };
         open.has_work = true;
         open.warn_at = Some(now + self.timeout.mul_f64(0.8));
         if self.session.is_some_and(|session| session.can_bump) {
@@ -342,7 +407,9 @@ impl Transactions {
 
     /// Whether a partition's sequences can be forgotten now. If so, the next transaction is in a new epoch.
     pub(in crate::producer) fn release_sequences(&mut self) -> bool {
-        let Some(session) = self.session else { return true };
+        let Some(session) = self.session else {
+            return true;
+        };
         if self.open.is_some() || !session.can_bump {
             return false;
         }
@@ -354,27 +421,52 @@ impl Transactions {
 
     pub(in crate::producer) fn batch_failed(&mut self, error: Error, had_sequence: bool) -> Error {
         // Protocol 2 starts every transaction in a new epoch anyway.
-        if had_sequence && self.session.is_some_and(|session| session.protocol == Protocol::One) {
+        if had_sequence
+            && self
+                .session
+                .is_some_and(|session| session.protocol == Protocol::One)
+        {
             self.bumps_due = 1;
         }
-        if self.fatal.is_some() { error } else { self.fail(error) }
+        if self.fatal.is_some() {
+            error
+        } else {
+            self.fail(error)
+        }
     }
 
     pub(in crate::producer) fn permit(&self) -> Permit {
-        let aborting = self.open.as_ref().filter(|open| open.goal == Some(Goal::Abort));
+        let aborting = self
+            .open
+            .as_ref()
+            .filter(|open| open.goal == Some(Goal::Abort));
         Permit {
             producer: self.session.map(|session| session.producer),
             protocol: self.session.map(|session| session.protocol),
-            added: self.open.as_ref().map(|open| open.added.clone()).unwrap_or_default(),
+            added: self
+                .open
+                .as_ref()
+                .map(|open| open.added.clone())
+                .unwrap_or_default(),
             is_withheld: self.ownership.due.is_some(),
-            refusal: self.fatal.clone().or_else(|| aborting.map(|open| aborted(open.failure.as_ref()))),
+            refusal: self
+                .fatal
+                .clone()
+                .or_else(|| aborting.map(|open| aborted(open.failure.as_ref()))),
             last_failure: self.last_failure(),
         }
     }
 
     pub(in crate::producer) fn deadline(&self) -> Option<Instant> {
         let timeout_warning_at = self.open.as_ref().and_then(|open| open.warn_at);
-        [timeout_warning_at, self.stall_warning_at, self.next_idle_check()].into_iter().flatten().min()
+        [
+            timeout_warning_at,
+            self.stall_warning_at,
+            self.next_idle_check(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     fn has_work(&self) -> bool {
@@ -383,14 +475,29 @@ impl Transactions {
 
     /// Whether closing now would cut nothing short.
     pub(in crate::producer) fn is_at_rest(&self) -> bool {
-        self.open.as_ref().is_none_or(|open| open.goal == Some(Goal::Prepare))
+        self.open
+            .as_ref()
+            .is_none_or(|open| open.goal == Some(Goal::Prepare))
     }
 
     /// `flushed` says that every batch has its outcome.
-    pub(in crate::producer) fn next_request(&mut self, now: Instant, flushed: bool) -> Option<Request> {
-        if self.open.as_mut().and_then(|open| open.warn_at.take_if(|at| *at <= now)).is_some() {
+    pub(in crate::producer) fn next_request(
+        &mut self,
+        now: Instant,
+        flushed: bool,
+    ) -> Option<Request> {
+        if self
+            .open
+            .as_mut()
+            .and_then(|open| open.warn_at.take_if(|at| *at <= now))
+            .is_some()
+        {
             let (id, timeout_ms) = (&*self.id, self.timeout.as_millis());
-            tracing::warn!(id, timeout_ms, "a transaction has used 80% of transaction.timeout.ms, when it is aborted");
+            tracing::warn!(
+                id,
+                timeout_ms,
+                "a transaction has used 80% of transaction.timeout.ms, when it is aborted"
+            );
         }
         let request = self.start_request(now, flushed);
         self.warn_of_stall(now);
@@ -420,12 +527,15 @@ impl Transactions {
     }
 
     fn warn_of_stall(&mut self, now: Instant) {
-        let is_awaited = !self.is_idle_check || self.has_work() || (self.session_wanted && self.bumps_due > 0);
+        let is_awaited =
+            !self.is_idle_check || self.has_work() || (self.session_wanted && self.bumps_due > 0);
         if self.busy_since.is_none() || !is_awaited {
             self.stall_warning_at = None;
         } else if *self.stall_warning_at.get_or_insert(now + WARN_AFTER) <= now {
             self.stall_warning_at = Some(now + REPEAT_WARNING_AFTER);
-            let cause = self.last_failure().map_or("it does not answer".into(), |failure| failure.to_string());
+            let cause = self
+                .last_failure()
+                .map_or("it does not answer".into(), |failure| failure.to_string());
             tracing::warn!(id = &*self.id, %cause, "transactions are stuck waiting for their coordinator");
         }
     }
@@ -436,17 +546,24 @@ impl Transactions {
         }
         if let Some(open) = &mut self.open {
             if open.goal == Some(Goal::Abort) {
-                open.offsets.drain(..).for_each(|it| _ = it.outcome.set(Err(aborted(open.failure.as_ref()))));
+                open.offsets
+                    .drain(..)
+                    .for_each(|it| _ = it.outcome.set(Err(aborted(open.failure.as_ref()))));
             } else if !open.to_add.is_empty() {
                 return Some(Step::AddPartitions(open.to_add.clone()));
             } else if let Some(offsets) = open.offsets.front() {
                 return Some(Step::Offsets(offsets.clone()));
             }
-            let commit = open.goal.filter(|goal| flushed && *goal != Goal::Prepare)? == Goal::Commit;
+            let commit =
+                open.goal.filter(|goal| flushed && *goal != Goal::Prepare)? == Goal::Commit;
             if open.started {
                 return Some(Step::End { commit });
             }
-            let end = if commit { End::Committed } else { End::Aborted(open.failure.take()) };
+            let end = if commit {
+                End::Committed
+            } else {
+                End::Aborted(open.failure.take())
+            };
             self.finish(end);
             return self.next_step(flushed);
         }
@@ -455,7 +572,11 @@ impl Transactions {
             Some(_) if self.bumps_due == 0 => None,
             Some(session) if !session.can_bump => {
                 let cause = "needs a new epoch before its next transaction, which brokers give from Kafka 2.5 on";
-                self.die(self.misuse(cause).with_kind(ErrorKind::Unsupported).advice("Make a new producer."));
+                self.die(
+                    self.misuse(cause)
+                        .with_kind(ErrorKind::Unsupported)
+                        .advice("Make a new producer."),
+                );
                 None
             }
             _ => Some(Step::Init),
@@ -463,13 +584,17 @@ impl Transactions {
     }
 
     pub(in crate::producer) fn handle(&mut self, Answer { step, outcome }: Answer) {
-        let Some(asked_at) = self.busy_since.take() else { return };
+        let Some(asked_at) = self.busy_since.take() else {
+            return;
+        };
         let earlier_failures = self.retrying.take().map_or(0, |(failures, _)| failures + 1);
         if self.fatal.is_some() {
             return;
         }
         match (step, outcome) {
-            (Step::CheckOwnership, outcome) => self.ownership_checked(outcome.err(), asked_at, earlier_failures),
+            (Step::CheckOwnership, outcome) => {
+                self.ownership_checked(outcome.err(), asked_at, earlier_failures)
+            }
             (Step::Init, Err(error)) => self.init_failed(error, earlier_failures),
             (step, Err(error)) => self.step_failed(&step, error, earlier_failures),
             (step, Ok(session)) => {
@@ -499,7 +624,11 @@ impl Transactions {
                 _ = offsets.outcome.set(Ok(()));
             }
             (Step::End { commit }, Some(open)) => {
-                let end = if commit { End::Committed } else { End::Aborted(open.failure.take()) };
+                let end = if commit {
+                    End::Committed
+                } else {
+                    End::Aborted(open.failure.take())
+                };
                 self.finish(end);
             }
             _ => {}
@@ -509,15 +638,23 @@ impl Transactions {
     fn step_failed(&mut self, step: &Step, error: Error, earlier_failures: u32) {
         let retriable = is_worth_retrying(&error);
         let (Some(open), Some(session)) = (&mut self.open, self.session) else {
-            return if retriable { self.retrying = Some((earlier_failures, error)) } else { self.die(error) };
+            return if retriable {
+                self.retrying = Some((earlier_failures, error))
+            } else {
+                self.die(error)
+            };
         };
         // Under protocol 1, a request that got no answer could still arrive, in the middle of the next transaction.
         let unanswered = error.code().is_none() && error.may_have_been_written();
-        if unanswered && session.protocol == Protocol::One && (session.can_bump || matches!(step, Step::End { .. })) {
+        if unanswered
+            && session.protocol == Protocol::One
+            && (session.can_bump || matches!(step, Step::End { .. }))
+        {
             self.bumps_due = 1;
         }
         open.started |= error.may_have_been_written() || matches!(step, Step::Offsets(_));
-        open.commit_in_doubt |= matches!(step, Step::End { commit: true }) && error.may_have_been_written();
+        open.commit_in_doubt |=
+            matches!(step, Step::End { commit: true }) && error.may_have_been_written();
         match (step, error.code()) {
             _ if retriable => self.retrying = Some((earlier_failures, error)),
             // The coordinator has nothing to abort.
@@ -528,17 +665,24 @@ impl Transactions {
                 self.finish(end);
             }
             // A late copy of an earlier InitProducerId makes the coordinator forget a commit that it has made.
-            (Step::End { commit: true }, Some(ErrorCode::INVALID_TXN_STATE | ErrorCode::TRANSACTION_ABORTABLE))
-                if open.commit_in_doubt =>
-            {
-                self.die(error.advice("An earlier attempt may have committed it. Make a new producer."));
+            (
+                Step::End { commit: true },
+                Some(ErrorCode::INVALID_TXN_STATE | ErrorCode::TRANSACTION_ABORTABLE),
+            ) if open.commit_in_doubt => {
+                self.die(
+                    error.advice("An earlier attempt may have committed it. Make a new producer."),
+                );
             }
-            (Step::End { commit: true }, Some(ErrorCode::INVALID_TXN_STATE | ErrorCode::TRANSACTION_ABORTABLE)) => {
-                self.fail(error.advice("The broker has aborted the transaction, as after transaction.timeout.ms."));
+            (
+                Step::End { commit: true },
+                Some(ErrorCode::INVALID_TXN_STATE | ErrorCode::TRANSACTION_ABORTABLE),
+            ) => {
+                self.fail(error.advice(
+                    "The broker has aborted the transaction, as after transaction.timeout.ms.",
+                ));
             }
-            (Step::End { .. }, _) | (Step::AddPartitions(_), Some(ErrorCode::INVALID_PRODUCER_EPOCH)) => {
-                self.die(error)
-            }
+            (Step::End { .. }, _)
+            | (Step::AddPartitions(_), Some(ErrorCode::INVALID_PRODUCER_EPOCH)) => self.die(error),
             (Step::Offsets(offsets), _) => _ = offsets.outcome.set(Err(self.fail(error))),
             _ => _ = self.fail(error),
         }
@@ -550,13 +694,20 @@ impl Transactions {
         match &end {
             End::Committed => self.meter.add(Metric::TransactionsCommitted, 1),
             End::Aborted(_) => self.meter.add(Metric::TransactionsAborted, 1),
-            End::Failed(error) => open.offsets.iter().for_each(|offsets| _ = offsets.outcome.set(Err(error.clone()))),
+            End::Failed(error) => open
+                .offsets
+                .iter()
+                .for_each(|offsets| _ = offsets.outcome.set(Err(error.clone()))),
         }
         _ = open.end.set(end);
     }
 
     pub(in crate::producer) fn shut_down(&mut self, cause: Error) {
-        if let Some(open) = self.open.as_mut().filter(|open| open.goal == Some(Goal::Commit)) {
+        if let Some(open) = self
+            .open
+            .as_mut()
+            .filter(|open| open.goal == Some(Goal::Commit))
+        {
             open.commit_in_doubt |= self.busy_since.is_some() && open.has_work;
             let unfinished = cause.clone().context("a commit had not ended");
             self.unreported = Some(unfinished.maybe_written(open.commit_in_doubt));
@@ -597,7 +748,12 @@ fn is_worth_retrying(error: &Error) -> bool {
 }
 
 pub(super) fn aborted(failure: Option<&Error>) -> Error {
-    let cause = failure.map(|failure| format!(", because of this: {failure}")).unwrap_or_default();
-    Error::new(ErrorKind::Aborted, format_args!("the transaction was aborted{cause}"))
-        .with_recovery(Recovery::AbortTransaction)
+    let cause = failure
+        .map(|failure| format!(", because of this: {failure}"))
+        .unwrap_or_default();
+    Error::new(
+        ErrorKind::Aborted,
+        format_args!("the transaction was aborted{cause}"),
+    )
+    .with_recovery(Recovery::AbortTransaction)
 }

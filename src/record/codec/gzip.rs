@@ -9,7 +9,10 @@ pub(super) struct Encoder(Compress);
 impl Encoder {
     pub(super) fn new(level: Option<i32>) -> Self {
         let level = level.and_then(|level| u32::try_from(level).ok());
-        Self(Compress::new_gzip(level.map_or_else(Compression::default, Compression::new), 15))
+        Self(Compress::new_gzip(
+            level.map_or_else(Compression::default, Compression::new),
+            15,
+        ))
     }
 }
 
@@ -18,7 +21,9 @@ impl Encode for Encoder {
         self.0.reset();
         loop {
             let (read, written) = (self.0.total_in() as usize, self.0.total_out());
-            let status = self.0.compress(&plain[read..], out.room(64), FlushCompress::Finish)?;
+            let status = self
+                .0
+                .compress(&plain[read..], out.room(64), FlushCompress::Finish)?;
             out.advance((self.0.total_out() - written) as usize);
             if status == Status::StreamEnd {
                 return Ok(());

@@ -29,8 +29,13 @@ impl Encode for Encoder {
         out.extend(&MAGIC);
         out.extend(&DESCRIPTOR);
         for chunk in plain.chunks(BLOCK) {
-            let mode = self.level.filter(|level| *level != 9).map(CompressionMode::HIGHCOMPRESSION);
-            let (prefix, room) = out.room(4 + block::compress_bound(chunk.len())?).split_at_mut(4);
+            let mode = self
+                .level
+                .filter(|level| *level != 9)
+                .map(CompressionMode::HIGHCOMPRESSION);
+            let (prefix, room) = out
+                .room(4 + block::compress_bound(chunk.len())?)
+                .split_at_mut(4);
             let written = block::compress_to_buffer(chunk, mode, false, room)?;
             if written < chunk.len() {
                 prefix.copy_from_slice(&(written as u32).to_le_bytes());
@@ -51,17 +56,24 @@ pub(super) fn decode(mut packed: &[u8], out: &mut Buffer, limit: usize) -> io::R
     while !packed.is_empty() {
         let start = take(&mut packed, 6)?;
         let (flags, size_code) = (start[4], start[5] >> 4 & 7);
-        if start[..4] != MAGIC || flags & VERSION_AND_INDEPENDENCE != DESCRIPTOR[0] || size_code < 4 {
-            return Err(io::Error::other("it does not start a frame of independent blocks"));
+        if start[..4] != MAGIC || flags & VERSION_AND_INDEPENDENCE != DESCRIPTOR[0] || size_code < 4
+        {
+            return Err(io::Error::other(
+                "it does not start a frame of independent blocks",
+            ));
         }
         let max_block = 1usize << (8 + 2 * size_code);
         let optional = |flag: u8, len: usize| if flags & flag == 0 { 0 } else { len };
-        take(&mut packed, optional(CONTENT_SIZE, 8) + optional(DICTIONARY_ID, 4) + 1)?;
+        take(
+            &mut packed,
+            optional(CONTENT_SIZE, 8) + optional(DICTIONARY_ID, 4) + 1,
+        )?;
         while let prefix @ 1.. = take(&mut packed, 4)?.get_u32_le() {
             let block = take(&mut packed, (prefix & !STORED) as usize)?;
             if prefix & STORED == 0 {
                 let most = max_block.min(block.len().saturating_mul(MAX_EXPANSION));
-                let written = block::decompress_to_buffer(block, Some(most as i32), out.room(most))?;
+                let written =
+                    block::decompress_to_buffer(block, Some(most as i32), out.room(most))?;
                 out.advance(written);
             } else {
                 out.extend(block);

@@ -55,11 +55,17 @@ impl Compression {
             return Ok(());
         }
         let (least, most) = levels.into_inner();
-        Err(Error::new(ErrorKind::Config, format_args!("the {self} level must be {least} to {most}, not {level}")))
+        Err(Error::new(
+            ErrorKind::Config,
+            format_args!("the {self} level must be {least} to {most}, not {level}"),
+        ))
     }
 
     fn not_built(self) -> Error {
-        Error::new(ErrorKind::Unsupported, format_args!("this build of ottla lacks the `{self}` feature"))
+        Error::new(
+            ErrorKind::Unsupported,
+            format_args!("this build of ottla lacks the `{self}` feature"),
+        )
     }
 }
 
@@ -74,9 +80,15 @@ impl FromStr for Compression {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|codec| codec.name().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
-            Error::new(ErrorKind::Config, format_args!("{name:?} is not one of none, gzip, snappy, lz4 and zstd"))
-        })
+        Self::ALL
+            .into_iter()
+            .find(|codec| codec.name().eq_ignore_ascii_case(name.trim()))
+            .ok_or_else(|| {
+                Error::new(
+                    ErrorKind::Config,
+                    format_args!("{name:?} is not one of none, gzip, snappy, lz4 and zstd"),
+                )
+            })
     }
 }
 
@@ -110,7 +122,11 @@ impl Compressor {
         if encoder.is_none() && compression != Compression::None {
             return Err(compression.not_built());
         }
-        Ok(Self { compression, encoder, scratch: BufferPool::new(2 << 20) })
+        Ok(Self {
+            compression,
+            encoder,
+            scratch: BufferPool::new(2 << 20),
+        })
     }
 
     pub(super) fn compression(&self) -> Compression {
@@ -119,11 +135,18 @@ impl Compressor {
 
     /// `None` if there is no codec.
     pub(super) fn compress(&mut self, plain: &[u8]) -> Result<Option<Buffer>> {
-        let Some(encoder) = &mut self.encoder else { return Ok(None) };
-        let mut out = self.scratch.take((plain.len() + plain.len() / 4 + 128).next_power_of_two());
+        let Some(encoder) = &mut self.encoder else {
+            return Ok(None);
+        };
+        let mut out = self
+            .scratch
+            .take((plain.len() + plain.len() / 4 + 128).next_power_of_two());
         match encoder.encode(plain, &mut out) {
             Ok(()) => Ok(Some(out)),
-            Err(cause) => Err(Error::new(ErrorKind::Serialization, format_args!("{}: {cause}", self.compression))),
+            Err(cause) => Err(Error::new(
+                ErrorKind::Serialization,
+                format_args!("{}: {cause}", self.compression),
+            )),
         }
     }
 }
@@ -158,15 +181,23 @@ impl Decompressor {
         if compression == Compression::None || packed.is_empty() {
             return Ok(packed);
         }
-        self.decompress(compression, &packed, limit).map_err(|fault| fault.with_offset(batch.base_offset()))
+        self.decompress(compression, &packed, limit)
+            .map_err(|fault| fault.with_offset(batch.base_offset()))
     }
 
     pub(super) fn pool(&self) -> &BufferPool {
         &self.pool
     }
 
-    pub(super) fn decompress(&mut self, compression: Compression, packed: &[u8], limit: usize) -> Result<Bytes> {
-        let mut out = self.pool.take(self.last_size.max(packed.len()).next_power_of_two());
+    pub(super) fn decompress(
+        &mut self,
+        compression: Compression,
+        packed: &[u8],
+        limit: usize,
+    ) -> Result<Bytes> {
+        let mut out = self
+            .pool
+            .take(self.last_size.max(packed.len()).next_power_of_two());
         let decoded: Option<io::Result<()>> = match compression {
             #[cfg(feature = "gzip")]
             Compression::Gzip => Some(gzip::decode(packed, &mut out, limit)),
@@ -179,13 +210,18 @@ impl Decompressor {
             _ => None,
         };
         let decoded = decoded.ok_or_else(|| compression.not_built())?;
-        decoded.and_then(|()| within(out.len(), limit)).map_err(|cause| match cause.kind() {
-            io::ErrorKind::FileTooLarge => Error::new(
-                ErrorKind::TooLarge,
-                format_args!("the {compression} batch decompresses to more than {limit} bytes"),
-            ),
-            _ => Error::new(ErrorKind::Corrupt, format_args!("the batch is not valid {compression}: {cause}")),
-        })?;
+        decoded
+            .and_then(|()| within(out.len(), limit))
+            .map_err(|cause| match cause.kind() {
+                io::ErrorKind::FileTooLarge => Error::new(
+                    ErrorKind::TooLarge,
+                    format_args!("the {compression} batch decompresses to more than {limit} bytes"),
+                ),
+                _ => Error::new(
+                    ErrorKind::Corrupt,
+                    format_args!("the batch is not valid {compression}: {cause}"),
+                ),
+            })?;
         self.last_size = out.len();
         // Whoever holds a small result must not pin a large buffer, unseen by any budget.
         if out.len() < out.capacity() / 4 {
@@ -196,10 +232,16 @@ impl Decompressor {
 }
 
 fn within(size: usize, limit: usize) -> io::Result<()> {
-    if size <= limit { Ok(()) } else { Err(io::ErrorKind::FileTooLarge.into()) }
+    if size <= limit {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::FileTooLarge.into())
+    }
 }
 
 #[cfg(any(feature = "lz4", feature = "snappy"))]
 fn take<'a>(input: &mut &'a [u8], len: usize) -> io::Result<&'a [u8]> {
-    input.split_off(..len).ok_or_else(|| io::Error::other("it is cut off"))
+    input
+        .split_off(..len)
+        .ok_or_else(|| io::Error::other("it is cut off"))
 }

@@ -17,7 +17,9 @@ impl Encode for raw::Encoder {
         out.extend(XERIAL_MAGIC);
         out.extend(&XERIAL_VERSIONS);
         for chunk in plain.chunks(CHUNK) {
-            let (prefix, room) = out.room(4 + raw::max_compress_len(chunk.len())).split_at_mut(4);
+            let (prefix, room) = out
+                .room(4 + raw::max_compress_len(chunk.len()))
+                .split_at_mut(4);
             let written = self.compress(chunk, room)?;
             prefix.copy_from_slice(&(written as u32).to_be_bytes());
             out.advance(4 + written);

@@ -18,14 +18,29 @@ pub(crate) struct ForgedMessage {
 
 impl ForgedMessage {
     /// A compressed wrapper around `inner`. `None` if this build lacks the codec.
-    pub(crate) fn wrapper(magic: u8, offset: i64, compression: Compression, inner: &[u8]) -> Option<Self> {
-        let packed = Compressor::new(compression, None).ok()?.compress(inner).ok()??;
+    pub(crate) fn wrapper(
+        magic: u8,
+        offset: i64,
+        compression: Compression,
+        inner: &[u8],
+    ) -> Option<Self> {
+        let packed = Compressor::new(compression, None)
+            .ok()?
+            .compress(inner)
+            .ok()??;
         let mut value = packed.as_ref().to_vec();
         if magic == 0 && compression == Compression::Lz4 {
             // The header checksum as Kafka computed it before KIP-57, over the frame's magic number too.
             value[6] = 0x1a;
         }
-        Some(Self { offset, magic, attributes: compression as u8, timestamp: -1, key: None, value: Some(value) })
+        Some(Self {
+            offset,
+            magic,
+            attributes: compression as u8,
+            timestamp: -1,
+            key: None,
+            value: Some(value),
+        })
     }
 
     /// The message as it is in a log, with a right length and checksum.

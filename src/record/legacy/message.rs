@@ -32,13 +32,24 @@ impl<'a> Message<'a> {
     /// Splits the first message off `input`. `None` if `input` ends before it does, which leaves `input` as it was.
     pub(super) fn split_from(input: &mut &'a [u8]) -> Result<Option<Self>> {
         let mut rest = *input;
-        let (Ok(offset), Ok(length)) = (rest.try_get_i64(), rest.try_get_i32()) else { return Ok(None) };
+        let (Ok(offset), Ok(length)) = (rest.try_get_i64(), rest.try_get_i32()) else {
+            return Ok(None);
+        };
         if length < SMALLEST_LENGTH as i32 {
-            return Err(corrupt(format_args!("a message claims a length of {length} bytes")).with_offset(offset));
+            return Err(
+                corrupt(format_args!("a message claims a length of {length} bytes"))
+                    .with_offset(offset),
+            );
         }
-        let Some(mut body) = rest.split_off(..length as usize) else { return Ok(None) };
+        let Some(mut body) = rest.split_off(..length as usize) else {
+            return Ok(None);
+        };
         *input = rest;
-        Ok(Some(Self { offset, crc: body.get_u32(), body }))
+        Ok(Some(Self {
+            offset,
+            crc: body.get_u32(),
+            body,
+        }))
     }
 
     pub(super) fn magic(&self) -> u8 {
@@ -57,7 +68,9 @@ impl<'a> Message<'a> {
     pub(super) fn compression(&self) -> Result<Compression> {
         let (id, magic) = (self.attributes() & CODEC_MASK, self.magic());
         match Compression::from_id(id) {
-            Some(Compression::Zstd) | None => Err(corrupt(format_args!("message format {magic} has no codec {id}"))),
+            Some(Compression::Zstd) | None => Err(corrupt(format_args!(
+                "message format {magic} has no codec {id}"
+            ))),
             Some(compression) => Ok(compression),
         }
     }
@@ -71,7 +84,9 @@ impl<'a> Message<'a> {
         if stored == computed {
             return Ok(());
         }
-        Err(corrupt(format_args!("the message has the checksum {stored:08x}, but its bytes give {computed:08x}")))
+        Err(corrupt(format_args!(
+            "the message has the checksum {stored:08x}, but its bytes give {computed:08x}"
+        )))
     }
 
     /// As in Java, bytes after the value are passed over.
@@ -85,7 +100,12 @@ impl<'a> Message<'a> {
         };
         let key = take_field(&mut rest).ok_or_else(malformed)?;
         let value = take_field(&mut rest).ok_or_else(malformed)?;
-        Ok(RecordParts { timestamp, key, value, headers: &[] })
+        Ok(RecordParts {
+            timestamp,
+            key,
+            value,
+            headers: &[],
+        })
     }
 }
 

@@ -34,7 +34,9 @@ pub(crate) struct MessageSet {
 impl MessageSet {
     pub(super) fn split_from(log: &mut Bytes) -> Result<Option<Self>> {
         let mut rest = &log[..];
-        let Some(first) = Message::split_from(&mut rest)? else { return Ok(None) };
+        let Some(first) = Message::split_from(&mut rest)? else {
+            return Ok(None);
+        };
         let (mut size, mut last_offset) = (log.len() - rest.len(), first.offset);
         // Whatever ends the run, a fault too, is left for the next call.
         while !first.is_wrapper()
@@ -46,7 +48,10 @@ impl MessageSet {
             size = log.len() - rest.len();
             last_offset = last_offset.max(next.offset);
         }
-        Ok(Some(Self { bytes: log.split_to(size), last_offset }))
+        Ok(Some(Self {
+            bytes: log.split_to(size),
+            last_offset,
+        }))
     }
 
     pub(super) fn last_offset(&self) -> i64 {
@@ -59,7 +64,12 @@ impl MessageSet {
     }
 
     /// Decompresses a wrapper to at most `limit` bytes, unless it lies before `from`. An error has the wrapper's offset.
-    pub(crate) fn open(&self, from: i64, decompressor: &mut Decompressor, limit: usize) -> Result<Upconverter> {
+    pub(crate) fn open(
+        &self,
+        from: i64,
+        decompressor: &mut Decompressor,
+        limit: usize,
+    ) -> Result<Upconverter> {
         let mut opened = Upconverter {
             messages: Bytes::new(),
             wrapper: None,
@@ -71,7 +81,8 @@ impl MessageSet {
             Some(first) if !first.is_wrapper() => opened.messages = self.bytes.clone(),
             Some(wrapper) if wrapper.offset >= from => {
                 let unwrapped = Wrapper::open(&wrapper, decompressor, limit);
-                let (wrapper, messages) = unwrapped.map_err(|fault| fault.with_offset(self.last_offset))?;
+                let (wrapper, messages) =
+                    unwrapped.map_err(|fault| fault.with_offset(self.last_offset))?;
                 opened.wrapper = Some(wrapper);
                 opened.messages = messages;
             }
@@ -90,7 +101,11 @@ struct Wrapper {
 
 impl Wrapper {
     /// Gives the whole messages in it too. Java ignores a last one that is cut off.
-    fn open(wrapper: &Message<'_>, decompressor: &mut Decompressor, limit: usize) -> Result<(Self, Bytes)> {
+    fn open(
+        wrapper: &Message<'_>,
+        decompressor: &mut Decompressor,
+        limit: usize,
+    ) -> Result<(Self, Bytes)> {
         let empty = || corrupt("the compressed message holds no message");
         let (compression, parts) = (wrapper.compression()?, wrapper.parts()?);
         let plain = decompressor.decompress(compression, parts.value.ok_or_else(empty)?, limit)?;
@@ -108,10 +123,18 @@ impl Wrapper {
         } else if wrapper.offset >= last_inner {
             wrapper.offset.saturating_sub(last_inner)
         } else {
-            return Err(corrupt("the offset of the compressed message is below that of its last message"));
+            return Err(corrupt(
+                "the offset of the compressed message is below that of its last message",
+            ));
         };
         let log_append_time = wrapper.has_log_append_time().then_some(parts.timestamp);
-        Ok((Self { base_offset, log_append_time }, plain.slice(..plain.len() - rest.len())))
+        Ok((
+            Self {
+                base_offset,
+                log_append_time,
+            },
+            plain.slice(..plain.len() - rest.len()),
+        ))
     }
 }
 
@@ -135,7 +158,10 @@ impl Upconverter {
     ///
     /// A batch ends before a faulty message. The next call fails, with that message's offset.
     pub(crate) fn next_batch(&mut self, mut from: i64, check_crcs: bool) -> Result<Batch> {
-        let base_offset = self.wrapper.as_ref().map_or(0, |wrapper| wrapper.base_offset);
+        let base_offset = self
+            .wrapper
+            .as_ref()
+            .map_or(0, |wrapper| wrapper.base_offset);
         let mut draft = Draft::new(&self.pool, self.last_offset);
         let (mut rest, mut left) = (&self.messages[..], self.messages.len());
         while let Some(message) = Message::split_from(&mut rest)? {
@@ -160,12 +186,18 @@ impl Upconverter {
     }
 
     /// The record, and the broker's time if that stands in for the record's own.
-    fn read<'a>(&self, message: &Message<'a>, check_crcs: bool) -> Result<(RecordParts<'a>, Option<i64>)> {
+    fn read<'a>(
+        &self,
+        message: &Message<'a>,
+        check_crcs: bool,
+    ) -> Result<(RecordParts<'a>, Option<i64>)> {
         if check_crcs {
             message.check_crc()?;
         }
         if message.is_wrapper() {
-            return Err(corrupt("there is a compressed message inside a compressed message"));
+            return Err(corrupt(
+                "there is a compressed message inside a compressed message",
+            ));
         }
         let record = message.parts()?;
         let log_append_time = match &self.wrapper {
@@ -189,7 +221,12 @@ impl Draft {
     /// The batch is at `offset_if_empty` until it has a record.
     fn new(pool: &BufferPool, offset_if_empty: i64) -> Self {
         let builder = BatchBuilder::new(pool, FIRST_CAPACITY);
-        Self { builder, base_offset: offset_if_empty, last_offset_delta: 0, log_append_time: None }
+        Self {
+            builder,
+            base_offset: offset_if_empty,
+            last_offset_delta: 0,
+            log_append_time: None,
+        }
     }
 
     fn is_empty(&self) -> bool {
@@ -197,12 +234,19 @@ impl Draft {
     }
 
     /// Takes any first record. In format 2 the broker's time is that of the whole batch, and a delta has 32 bits.
-    fn try_append(&mut self, offset: i64, record: &RecordParts<'_>, log_append_time: Option<i64>) -> bool {
+    fn try_append(
+        &mut self,
+        offset: i64,
+        record: &RecordParts<'_>,
+        log_append_time: Option<i64>,
+    ) -> bool {
         if self.is_empty() {
             self.base_offset = offset;
             self.log_append_time = log_append_time;
         }
-        let Ok(offset_delta) = i32::try_from(offset.saturating_sub(self.base_offset)) else { return false };
+        let Ok(offset_delta) = i32::try_from(offset.saturating_sub(self.base_offset)) else {
+            return false;
+        };
         if self.builder.size() >= BATCH_BYTES || log_append_time != self.log_append_time {
             return false;
         }
@@ -215,7 +259,11 @@ impl Draft {
         let mut sealed = self.builder.seal();
         let header = sealed.0.as_mut();
         set(header, at::BASE_OFFSET, self.base_offset.to_be_bytes());
-        set(header, at::LAST_OFFSET_DELTA, self.last_offset_delta.to_be_bytes());
+        set(
+            header,
+            at::LAST_OFFSET_DELTA,
+            self.last_offset_delta.to_be_bytes(),
+        );
         if let Some(time) = self.log_append_time {
             set(header, at::MAX_TIMESTAMP, time.to_be_bytes());
             header[at::FLAGS] |= LOG_APPEND_TIME;

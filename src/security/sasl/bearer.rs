@@ -59,7 +59,11 @@ pub struct Token {
 impl Token {
     /// A token that serves one login, unless [`expires_in`](Self::expires_in) says more.
     pub fn new(value: impl Into<String>) -> Self {
-        Self { value: value.into(), lifetime: Duration::ZERO, extensions: Vec::new() }
+        Self {
+            value: value.into(),
+            lifetime: Duration::ZERO,
+            extensions: Vec::new(),
+        }
     }
 
     /// For how long from now the token is valid. The client uses it for four fifths of that.
@@ -78,7 +82,9 @@ impl Token {
 
 impl fmt::Debug for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Token").field("lifetime", &self.lifetime).finish_non_exhaustive()
+        f.debug_struct("Token")
+            .field("lifetime", &self.lifetime)
+            .finish_non_exhaustive()
     }
 }
 
@@ -99,7 +105,10 @@ impl<P: TokenProvider> Source for P {
     fn fetch<'a>(&'a self, _: &'a Runtime) -> BoxFuture<'a, Result<Token, Failure>> {
         const NAME: &str = "the token provider";
         Box::pin(async {
-            let error = match AssertUnwindSafe(async { self.token().await }).catch_unwind().await {
+            let error = match AssertUnwindSafe(async { self.token().await })
+                .catch_unwind()
+                .await
+            {
                 Ok(Ok(token)) => return Ok(token),
                 Ok(Err(cause)) => Error::from_application(NAME, cause),
                 Err(panic) => Error::from_panic(NAME, &*panic),
@@ -116,9 +125,14 @@ impl Source for TokenFile {
     fn fetch<'a>(&'a self, runtime: &'a Runtime) -> BoxFuture<'a, Result<Token, Failure>> {
         let path = self.0.clone();
         Box::pin(async move {
-            let bytes = runtime.spawn_blocking(move || read_file(&path)).await.map_err(no_token)?;
+            let bytes = runtime
+                .spawn_blocking(move || read_file(&path))
+                .await
+                .map_err(no_token)?;
             let path = self.0.to_string_lossy();
-            let bytes = bytes.map_err(|cause| no_token(format_args!("cannot read {}: {cause}", redacted(&path))))?;
+            let bytes = bytes.map_err(|cause| {
+                no_token(format_args!("cannot read {}: {cause}", redacted(&path)))
+            })?;
             Ok(Token::new(encoding_rs::UTF_8.decode(&bytes).0.trim()))
         })
     }
@@ -138,12 +152,27 @@ struct Kept {
 
 impl Bearer {
     pub(super) fn new(settings: &Settings, options: &Options) -> Result<Self> {
-        let from_jaas = options.iter().filter_map(|(name, value)| Some((name.strip_prefix("extension_")?, &**value)));
+        let from_jaas = options
+            .iter()
+            .filter_map(|(name, value)| Some((name.strip_prefix("extension_")?, &**value)));
         let listed = settings.get(keys::SASL_OAUTHBEARER_EXTENSIONS);
-        let pairs = from_jaas.chain(listed.iter().map(|pair| pair.split_once('=').unwrap_or((pair, ""))));
-        let extensions: Vec<_> = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-        extensions.iter().try_for_each(check_extension).map_err(invalid)?;
-        Ok(Self { source: source(settings, options)?, extensions, kept: Mutex::new(None) })
+        let pairs = from_jaas.chain(
+            listed
+                .iter()
+                .map(|pair| pair.split_once('=').unwrap_or((pair, ""))),
+        );
+        let extensions: Vec<_> = pairs
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .collect();
+        extensions
+            .iter()
+            .try_for_each(check_extension)
+            .map_err(invalid)?;
+        Ok(Self {
+            source: source(settings, options)?,
+            extensions,
+            kept: Mutex::new(None),
+        })
     }
 
     pub(super) async fn log_in(
@@ -155,33 +184,50 @@ impl Bearer {
         let (message, was_kept) = self.message(runtime, runtime::now() + patience).await?;
         let outcome = match channel.exchange(message).await {
             // A challenge means no. The broker gives its verdict once the client has acknowledged it.
-            Ok(challenge) if !challenge.is_empty() => channel.exchange(vec![1]).await.and_then(|_| {
-                let cause = format!("the broker rejected the token: {}", String::from_utf8_lossy(&challenge));
-                Err(no_token(cause))
-            }),
+            Ok(challenge) if !challenge.is_empty() => {
+                channel.exchange(vec![1]).await.and_then(|_| {
+                    let cause = format!(
+                        "the broker rejected the token: {}",
+                        String::from_utf8_lossy(&challenge)
+                    );
+                    Err(no_token(cause))
+                })
+            }
             other => other.map(drop),
         };
         match outcome {
             Err(rejection) if rejection.problem == Problem::WrongCredentials => {
                 *self.kept.lock().await = None;
                 // A kept token may have been revoked, so only the rejection of a fresh one is final.
-                Err(if was_kept { no_token(rejection.cause()) } else { rejection })
+                Err(if was_kept {
+                    no_token(rejection.cause())
+                } else {
+                    rejection
+                })
             }
             other => other,
         }
     }
 
     /// The first message, and whether its token was got earlier. A stale token serves while its source is down.
-    async fn message(&self, runtime: &Runtime, deadline: Instant) -> Result<(Vec<u8>, bool), Failure> {
+    async fn message(
+        &self,
+        runtime: &Runtime,
+        deadline: Instant,
+    ) -> Result<(Vec<u8>, bool), Failure> {
         let late = || no_token("no token came in time");
         let mut kept = self.kept.lock().await;
         let usable = |kept: &Option<Kept>, until: fn(&Kept) -> Instant| {
-            kept.as_ref().filter(|kept| runtime::now() < until(kept)).map(|kept| (kept.message.clone(), true))
+            kept.as_ref()
+                .filter(|kept| runtime::now() < until(kept))
+                .map(|kept| (kept.message.clone(), true))
         };
         if let Some(message) = usable(&kept, |kept| kept.stale_at) {
             return Ok(message);
         }
-        let fetched = runtime::timeout_at(deadline, self.source.fetch(runtime)).await.unwrap_or_else(|| Err(late()));
+        let fetched = runtime::timeout_at(deadline, self.source.fetch(runtime))
+            .await
+            .unwrap_or_else(|| Err(late()));
         match fetched.and_then(|token| self.keep(&token).map_err(no_token)) {
             Ok(fresh) => Ok((kept.insert(fresh).message.clone(), false)),
             Err(failure) => usable(&kept, |kept| kept.expires_at).ok_or(failure),
@@ -190,16 +236,23 @@ impl Bearer {
 
     fn keep(&self, token: &Token) -> Result<Kept, String> {
         if token.value.is_empty() || !token.value.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err("the token is empty, or holds spaces or other characters that no token has".into());
+            return Err(
+                "the token is empty, or holds spaces or other characters that no token has".into(),
+            );
         }
         token.extensions.iter().try_for_each(check_extension)?;
         let extensions = self.extensions.iter().chain(&token.extensions);
-        let extensions: String = extensions.map(|(name, value)| format!("{name}={value}\x01")).collect();
+        let extensions: String = extensions
+            .map(|(name, value)| format!("{name}={value}\x01"))
+            .collect();
         let expires_at = runtime::deadline_after(token.lifetime);
         let now = runtime::now();
         Ok(Kept {
             message: format!("n,,\x01auth=Bearer {}\x01{extensions}\x01", token.value).into(),
-            stale_at: now + expires_at.saturating_duration_since(now).mul_f64(SHARE_OF_LIFETIME_USED),
+            stale_at: now
+                + expires_at
+                    .saturating_duration_since(now)
+                    .mul_f64(SHARE_OF_LIFETIME_USED),
             expires_at,
         })
     }
@@ -214,17 +267,28 @@ fn source(settings: &Settings, options: &Options) -> Result<Arc<dyn Source>> {
         invalid("OAUTHBEARER needs tokens: set sasl.oauthbearer.token.endpoint.url, or call `Config::token_provider`")
     })?;
     match url.strip_prefix("file:") {
-        Some(path) => Ok(Arc::new(TokenFile(path.strip_prefix("//").unwrap_or(path).into()))),
+        Some(path) => Ok(Arc::new(TokenFile(
+            path.strip_prefix("//").unwrap_or(path).into(),
+        ))),
         #[cfg(feature = "oidc")]
-        None => Ok(Arc::new(super::oidc::Endpoint::new(&url, settings, options)?)),
+        None => Ok(Arc::new(super::oidc::Endpoint::new(
+            &url, settings, options,
+        )?)),
         #[cfg(not(feature = "oidc"))]
-        None => Err(crate::security::missing_feature("sasl.oauthbearer.token.endpoint.url", "oidc")),
+        None => Err(crate::security::missing_feature(
+            "sasl.oauthbearer.token.endpoint.url",
+            "oidc",
+        )),
     }
 }
 
 fn check_extension((name, value): &(String, String)) -> Result<(), String> {
-    let name_is_valid = !name.is_empty() && name != "auth" && name.bytes().all(|byte| byte.is_ascii_alphabetic());
-    let value_is_valid = !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ');
+    let name_is_valid =
+        !name.is_empty() && name != "auth" && name.bytes().all(|byte| byte.is_ascii_alphabetic());
+    let value_is_valid = !value.is_empty()
+        && value
+            .bytes()
+            .all(|byte| byte.is_ascii_graphic() || byte == b' ');
     if name_is_valid && value_is_valid {
         return Ok(());
     }
@@ -234,7 +298,9 @@ fn check_extension((name, value): &(String, String)) -> Result<(), String> {
     } else {
         format!("the SASL extension {:?}", redacted(name))
     };
-    Err(format!("{which} must have a name of letters and a value of printable ASCII"))
+    Err(format!(
+        "{which} must have a name of letters and a value of printable ASCII"
+    ))
 }
 
 pub(super) fn no_token(cause: impl fmt::Display) -> Failure {
@@ -258,7 +324,9 @@ mod tests {
     impl TokenProvider for TwoTokens {
         async fn token(&self) -> Result<Token, BoxError> {
             match self.0.fetch_add(1, Ordering::Relaxed) + 1 {
-                count @ ..=2 => Ok(Token::new(format!("t{count}")).expires_in(Duration::from_secs(100))),
+                count @ ..=2 => {
+                    Ok(Token::new(format!("t{count}")).expires_in(Duration::from_secs(100)))
+                }
                 3 | 4 => Err("the vault is sealed".into()),
                 _ => panic!("out of order"),
             }
@@ -273,7 +341,12 @@ mod tests {
     impl Channel for Broker {
         async fn exchange(&mut self, message: Vec<u8>) -> Result<Bytes, Failure> {
             self.heard = String::from_utf8(message).unwrap();
-            self.accepts.then(Bytes::new).ok_or(Failure::new(Stage::Sasl, Problem::WrongCredentials, "no", ""))
+            self.accepts.then(Bytes::new).ok_or(Failure::new(
+                Stage::Sasl,
+                Problem::WrongCredentials,
+                "no",
+                "",
+            ))
         }
     }
 
@@ -285,8 +358,18 @@ mod tests {
 
     async fn log_in(bearer: &Bearer, after_seconds: u64, accepts: bool) -> Result<String, Failure> {
         runtime::sleep(Duration::from_secs(after_seconds)).await;
-        let mut broker = Broker { accepts, heard: String::new() };
-        bearer.log_in(&mut broker, &Runtime::system().unwrap(), Duration::from_secs(1)).await.map(|()| broker.heard)
+        let mut broker = Broker {
+            accepts,
+            heard: String::new(),
+        };
+        bearer
+            .log_in(
+                &mut broker,
+                &Runtime::system().unwrap(),
+                Duration::from_secs(1),
+            )
+            .await
+            .map(|()| broker.heard)
     }
 
     #[tokio::test(start_paused = true)]
@@ -296,9 +379,15 @@ mod tests {
             let expected = format!("n,,\x01auth=Bearer {token}\x01logicalCluster=lkc-1\x01\x01");
             assert_eq!(log_in(&bearer, after, true).await.unwrap(), expected);
         }
-        for cause in ["the token provider failed: the vault is sealed", "the token provider panicked: out of order"] {
+        for cause in [
+            "the token provider failed: the vault is sealed",
+            "the token provider panicked: out of order",
+        ] {
             let failure = log_in(&bearer, 11, true).await.unwrap_err();
-            assert_eq!((failure.problem(), failure.cause()), (Problem::NoToken, cause));
+            assert_eq!(
+                (failure.problem(), failure.cause()),
+                (Problem::NoToken, cause)
+            );
         }
     }
 
@@ -306,22 +395,33 @@ mod tests {
     async fn only_the_rejection_of_a_fresh_token_is_final() {
         let bearer = bearer();
         log_in(&bearer, 0, true).await.unwrap();
-        assert_eq!(log_in(&bearer, 1, false).await.unwrap_err().problem(), Problem::NoToken);
-        assert_eq!(log_in(&bearer, 1, false).await.unwrap_err().problem(), Problem::WrongCredentials);
+        assert_eq!(
+            log_in(&bearer, 1, false).await.unwrap_err().problem(),
+            Problem::NoToken
+        );
+        assert_eq!(
+            log_in(&bearer, 1, false).await.unwrap_err().problem(),
+            Problem::WrongCredentials
+        );
     }
 
     #[tokio::test]
     async fn a_token_in_place_of_its_files_path_is_not_quoted() {
         let file = TokenFile("eyJhbGciOiJub25lIn0.eyJzdWIiOiJhIn0.hunter2".into());
         let failure = file.fetch(&Runtime::system().unwrap()).await.unwrap_err();
-        assert!(failure.cause().starts_with("cannot read [hidden]"), "{failure}");
+        assert!(
+            failure.cause().starts_with("cannot read [hidden]"),
+            "{failure}"
+        );
     }
 
     #[tokio::test]
     async fn nothing_in_a_token_can_add_fields_to_the_message() {
-        for token in
-            [Token::new("a\x01b=c"), Token::new("a").extension("b", "c\x01"), Token::new("a").extension("auth", "c")]
-        {
+        for token in [
+            Token::new("a\x01b=c"),
+            Token::new("a").extension("b", "c\x01"),
+            Token::new("a").extension("auth", "c"),
+        ] {
             assert!(bearer().keep(&token).is_err());
         }
     }

@@ -24,7 +24,8 @@ type Options = BTreeMap<String, String>;
 
 /// A broker that is ready for SASL messages.
 pub(crate) trait Channel: Send {
-    fn exchange(&mut self, message: Vec<u8>) -> impl Future<Output = Result<Bytes, Failure>> + Send;
+    fn exchange(&mut self, message: Vec<u8>)
+    -> impl Future<Output = Result<Bytes, Failure>> + Send;
 }
 
 /// A client's mechanism and credentials.
@@ -45,16 +46,24 @@ enum Method {
 
 impl Sasl {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
-        let options = settings.get(keys::SASL_JAAS_CONFIG).map_or(Ok(Options::new()), |text| jaas::options(&text))?;
+        let options = settings
+            .get(keys::SASL_JAAS_CONFIG)
+            .map_or(Ok(Options::new()), |text| jaas::options(&text))?;
         let mechanism = settings.get(keys::SASL_MECHANISM).to_ascii_uppercase();
         let method = match mechanism.as_str() {
             "OAUTHBEARER" => Method::Bearer(Bearer::new(settings, &options)?),
             "PLAIN" => {
                 let (user, password) = user_and_password(settings, &options)?;
-                Method::Plain { message: format!("\0{user}\0{password}").into() }
+                Method::Plain {
+                    message: format!("\0{user}\0{password}").into(),
+                }
             }
             #[cfg(feature = "scram")]
-            _ => Method::Scram(scram::Scram::new(&mechanism, user_and_password(settings, &options)?, &options)),
+            _ => Method::Scram(scram::Scram::new(
+                &mechanism,
+                user_and_password(settings, &options)?,
+                &options,
+            )),
             #[cfg(not(feature = "scram"))]
             _ => return Err(super::missing_feature(&mechanism, "scram")),
         };
@@ -79,18 +88,31 @@ impl Sasl {
     /// What to do when the broker rejects the credentials.
     pub(crate) fn remedy(&self) -> &'static str {
         match self.method {
-            Method::Bearer(_) => "Check the token's issuer, audience, scope and expiry against what the broker expects",
-            _ => "Check the user name and password in sasl.jaas.config, or in sasl.username and sasl.password",
+            Method::Bearer(_) => {
+                "Check the token's issuer, audience, scope and expiry against what the broker expects"
+            }
+            _ => {
+                "Check the user name and password in sasl.jaas.config, or in sasl.username and sasl.password"
+            }
         }
     }
 }
 
 fn user_and_password(settings: &Settings, options: &Options) -> Result<(String, String)> {
-    let part =
-        |key: keys::Key<Option<String>>, name: &str| match settings.get(key).or_else(|| options.get(name).cloned()) {
-            Some(text) if text.contains('\0') => Err(invalid(format_args!("the SASL {name} holds a NUL character"))),
-            Some(text) if !text.is_empty() => Ok(text),
-            _ => Err(invalid(format_args!("SASL needs a {name}: set sasl.{name}, or give it in sasl.jaas.config"))),
-        };
-    Ok((part(keys::SASL_USERNAME, "username")?, part(keys::SASL_PASSWORD, "password")?))
+    let part = |key: keys::Key<Option<String>>, name: &str| match settings
+        .get(key)
+        .or_else(|| options.get(name).cloned())
+    {
+        Some(text) if text.contains('\0') => Err(invalid(format_args!(
+            "the SASL {name} holds a NUL character"
+        ))),
+        Some(text) if !text.is_empty() => Ok(text),
+        _ => Err(invalid(format_args!(
+            "SASL needs a {name}: set sasl.{name}, or give it in sasl.jaas.config"
+        ))),
+    };
+    Ok((
+        part(keys::SASL_USERNAME, "username")?,
+        part(keys::SASL_PASSWORD, "password")?,
+    ))
 }

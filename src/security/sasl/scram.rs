@@ -32,79 +32,136 @@ struct Proof {
 }
 
 impl Scram {
-    pub(super) fn new(mechanism: &str, (user, password): (String, String), options: &Options) -> Self {
+    pub(super) fn new(
+        mechanism: &str,
+        (user, password): (String, String),
+        options: &Options,
+    ) -> Self {
         let (hash, stretch) = match mechanism {
             "SCRAM-SHA-256" => (hmac::HMAC_SHA256, pbkdf2::PBKDF2_HMAC_SHA256),
             _ => (hmac::HMAC_SHA512, pbkdf2::PBKDF2_HMAC_SHA512),
         };
-        let delegated = options.get("tokenauth").is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
-        Self { hash, stretch, user, password, delegated }
+        let delegated = options
+            .get("tokenauth")
+            .is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
+        Self {
+            hash,
+            stretch,
+            user,
+            password,
+            delegated,
+        }
     }
 
-    pub(super) async fn log_in(&self, channel: &mut impl Channel, runtime: &Runtime) -> Result<(), Failure> {
+    pub(super) async fn log_in(
+        &self,
+        channel: &mut impl Channel,
+        runtime: &Runtime,
+    ) -> Result<(), Failure> {
         let nonce = format!("{:016x}{:016x}", runtime.random(), runtime.random());
-        let challenge = channel.exchange(format!("n,,{}", self.greeting(&nonce)).into()).await?;
+        let challenge = channel
+            .exchange(format!("n,,{}", self.greeting(&nonce)).into())
+            .await?;
         let scram = self.clone();
-        let proof = runtime.spawn_blocking(move || scram.prove(&nonce, &String::from_utf8_lossy(&challenge))).await;
-        let proof = proof.unwrap_or(Err("could not be answered, as the runtime is shutting down")).map_err(|why| {
-            let cause = format_args!("the broker's SCRAM challenge {why}");
-            Failure::new(
-                Stage::Sasl,
-                Problem::Other,
-                cause,
-                "Check that the address is the broker's, and its SCRAM credentials",
-            )
-        })?;
+        let proof = runtime
+            .spawn_blocking(move || scram.prove(&nonce, &String::from_utf8_lossy(&challenge)))
+            .await;
+        let proof = proof
+            .unwrap_or(Err(
+                "could not be answered, as the runtime is shutting down",
+            ))
+            .map_err(|why| {
+                let cause = format_args!("the broker's SCRAM challenge {why}");
+                Failure::new(
+                    Stage::Sasl,
+                    Problem::Other,
+                    cause,
+                    "Check that the address is the broker's, and its SCRAM credentials",
+                )
+            })?;
         let verdict = channel.exchange(proof.message.clone().into()).await?;
-        proof.is_confirmed_by(&String::from_utf8_lossy(&verdict)).then_some(()).ok_or_else(|| {
-            let cause = "the broker could not prove that it knows the password";
-            Failure::new(
-                Stage::Sasl,
-                Problem::WrongCredentials,
-                cause,
-                "Check the password, and that the address is the broker's",
-            )
-        })
+        proof
+            .is_confirmed_by(&String::from_utf8_lossy(&verdict))
+            .then_some(())
+            .ok_or_else(|| {
+                let cause = "the broker could not prove that it knows the password";
+                Failure::new(
+                    Stage::Sasl,
+                    Problem::WrongCredentials,
+                    cause,
+                    "Check the password, and that the address is the broker's",
+                )
+            })
     }
 
     fn greeting(&self, nonce: &str) -> String {
         let user = self.user.replace('=', "=3D").replace(',', "=2C");
-        format!("n={user},r={nonce}{}", if self.delegated { ",tokenauth=true" } else { "" })
+        format!(
+            "n={user},r={nonce}{}",
+            if self.delegated {
+                ",tokenauth=true"
+            } else {
+                ""
+            }
+        )
     }
 
     fn prove(&self, nonce: &str, challenge: &str) -> Result<Proof, &'static str> {
-        let joint_nonce = field(challenge, "r=").filter(|joint| joint.len() > nonce.len() && joint.starts_with(nonce));
+        let joint_nonce = field(challenge, "r=")
+            .filter(|joint| joint.len() > nonce.len() && joint.starts_with(nonce));
         let joint_nonce = joint_nonce.ok_or("does not extend the client's nonce")?;
-        let salt = field(challenge, "s=").and_then(|salt| BASE64.decode(salt).ok()).ok_or("has no salt")?;
+        let salt = field(challenge, "s=")
+            .and_then(|salt| BASE64.decode(salt).ok())
+            .ok_or("has no salt")?;
         let iterations = field(challenge, "i=").and_then(|count| count.parse::<NonZeroU32>().ok());
         let iterations = iterations.filter(|count| ITERATIONS.contains(&count.get()));
-        let iterations = iterations.ok_or("asks for fewer than 4096 iterations, or more than a million")?;
+        let iterations =
+            iterations.ok_or("asks for fewer than 4096 iterations, or more than a million")?;
 
         let mut salted = vec![0; self.hash.digest_algorithm().output_len()];
-        pbkdf2::derive(self.stretch, iterations, &salt, self.password.as_bytes(), &mut salted);
-        let sign = |key: &[u8], text: &str| hmac::sign(&hmac::Key::new(self.hash, key), text.as_bytes());
+        pbkdf2::derive(
+            self.stretch,
+            iterations,
+            &salt,
+            self.password.as_bytes(),
+            &mut salted,
+        );
+        let sign =
+            |key: &[u8], text: &str| hmac::sign(&hmac::Key::new(self.hash, key), text.as_bytes());
         let client_key = sign(&salted, "Client Key");
         let stored_key = digest::digest(self.hash.digest_algorithm(), client_key.as_ref());
 
         let unproven = format!("c=biws,r={joint_nonce}");
         let transcript = format!("{},{challenge},{unproven}", self.greeting(nonce));
         let signature = sign(stored_key.as_ref(), &transcript);
-        let proof: Vec<u8> = client_key.as_ref().iter().zip(signature.as_ref()).map(|(a, b)| a ^ b).collect();
+        let proof: Vec<u8> = client_key
+            .as_ref()
+            .iter()
+            .zip(signature.as_ref())
+            .map(|(a, b)| a ^ b)
+            .collect();
         let server_key = hmac::Key::new(self.hash, sign(&salted, "Server Key").as_ref());
-        Ok(Proof { message: format!("{unproven},p={}", BASE64.encode(proof)), server_key, transcript })
+        Ok(Proof {
+            message: format!("{unproven},p={}", BASE64.encode(proof)),
+            server_key,
+            transcript,
+        })
     }
 }
 
 impl Proof {
     fn is_confirmed_by(&self, verdict: &str) -> bool {
         let signature = field(verdict, "v=").and_then(|signature| BASE64.decode(signature).ok());
-        signature
-            .is_some_and(|signature| hmac::verify(&self.server_key, self.transcript.as_bytes(), &signature).is_ok())
+        signature.is_some_and(|signature| {
+            hmac::verify(&self.server_key, self.transcript.as_bytes(), &signature).is_ok()
+        })
     }
 }
 
 fn field<'a>(message: &'a str, prefix: &str) -> Option<&'a str> {
-    message.split(',').find_map(|field| field.strip_prefix(prefix))
+    message
+        .split(',')
+        .find_map(|field| field.strip_prefix(prefix))
 }
 
 #[cfg(test)]
@@ -113,10 +170,15 @@ mod tests {
 
     // The example of RFC 7677.
     const NONCE: &str = "rOprNGfwEbeRWgbNEkqO";
-    const CHALLENGE: &str = "r=rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0,s=W22ZaJ0SNY7soEsUEjb6gQ==,i=4096";
+    const CHALLENGE: &str =
+        "r=rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0,s=W22ZaJ0SNY7soEsUEjb6gQ==,i=4096";
 
     fn scram(user: &str) -> Scram {
-        Scram::new("SCRAM-SHA-256", (user.into(), "pencil".into()), &Options::new())
+        Scram::new(
+            "SCRAM-SHA-256",
+            (user.into(), "pencil".into()),
+            &Options::new(),
+        )
     }
 
     #[test]
@@ -125,7 +187,12 @@ mod tests {
         let expected = "c=biws,r=rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0,p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ=";
         assert_eq!(proof.message, expected);
         assert!(proof.is_confirmed_by("v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4="));
-        for verdict in ["v=7rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=", "v=", "e=other-error", ""] {
+        for verdict in [
+            "v=7rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=",
+            "v=",
+            "e=other-error",
+            "",
+        ] {
             assert!(!proof.is_confirmed_by(verdict), "{verdict}");
         }
     }
@@ -143,7 +210,12 @@ mod tests {
             ("4096", "2000000000", "iterations"),
             ("s=W", "s=!", "salt"),
         ] {
-            assert!(scram("user").prove(NONCE, &CHALLENGE.replace(from, to)).is_err_and(|it| it.contains(why)), "{to}");
+            assert!(
+                scram("user")
+                    .prove(NONCE, &CHALLENGE.replace(from, to))
+                    .is_err_and(|it| it.contains(why)),
+                "{to}"
+            );
         }
     }
 }

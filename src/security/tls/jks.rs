@@ -21,22 +21,40 @@ struct Entry<'a> {
 /// As in Java, the checksum is verified only when there is a password.
 pub(super) fn open(bytes: &[u8], purpose: Purpose<'_>, password: Option<&str>) -> Result<Store> {
     let damaged = || invalid("the JKS store is damaged");
-    let (body, checksum) = bytes.split_last_chunk::<SHA1_OUTPUT_LEN>().ok_or_else(damaged)?;
+    let (body, checksum) = bytes
+        .split_last_chunk::<SHA1_OUTPUT_LEN>()
+        .ok_or_else(damaged)?;
     let entries = entries(body).ok_or_else(damaged)?;
-    if password.is_some_and(|password| keyed_hash(password, &[CHECKSUM_WORDS, body].concat()) != checksum) {
-        return Err(invalid(format_args!("{} is wrong, or the JKS store is damaged", purpose.password_setting())));
+    if password
+        .is_some_and(|password| keyed_hash(password, &[CHECKSUM_WORDS, body].concat()) != checksum)
+    {
+        return Err(invalid(format_args!(
+            "{} is wrong, or the JKS store is damaged",
+            purpose.password_setting()
+        )));
     }
     let Purpose::Identity { key_password } = purpose else {
-        let certificates = entries.into_iter().filter_map(|entry| entry.chain.into_iter().next()).collect();
-        return Ok(Store { key: None, certificates });
+        let certificates = entries
+            .into_iter()
+            .filter_map(|entry| entry.chain.into_iter().next())
+            .collect();
+        return Ok(Store {
+            key: None,
+            certificates,
+        });
     };
-    let Some((locked, certificates)) = entries.into_iter().find_map(|entry| Some((entry.locked_key?, entry.chain)))
+    let Some((locked, certificates)) = entries
+        .into_iter()
+        .find_map(|entry| Some((entry.locked_key?, entry.chain)))
     else {
         return Ok(Store::default());
     };
     let key = unlock(locked, key_password.unwrap_or_default());
     let key = key.ok_or_else(|| invalid("ssl.key.password does not unlock the private key"))?;
-    Ok(Store { key: Some(private_key(key)?), certificates })
+    Ok(Store {
+        key: Some(private_key(key)?),
+        certificates,
+    })
 }
 
 fn entries(mut input: &[u8]) -> Option<Vec<Entry<'_>>> {
@@ -59,7 +77,10 @@ fn entry<'a>(input: &mut &'a [u8]) -> Option<Entry<'a>> {
         let _type = sized(input, 2)?;
         Some(sized(input, 4)?.to_vec().into())
     };
-    Some(Entry { locked_key, chain: (0..certificates).map(certificate).collect::<Option<_>>()? })
+    Some(Entry {
+        locked_key,
+        chain: (0..certificates).map(certificate).collect::<Option<_>>()?,
+    })
 }
 
 fn sized<'a>(input: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
@@ -72,12 +93,22 @@ fn unlock(locked: &[u8], password: &str) -> Option<Vec<u8>> {
     let (_algorithm, rest) = split_der(split_der(locked)?.0)?;
     let (salt, rest) = split_der(rest)?.0.split_at_checked(SHA1_OUTPUT_LEN)?;
     let (hidden, checksum) = rest.split_last_chunk::<SHA1_OUTPUT_LEN>()?;
-    let hashes = std::iter::successors(Some(salt.to_vec()), |previous| Some(keyed_hash(password, previous)));
-    let key: Vec<u8> = hidden.iter().zip(hashes.skip(1).flatten()).map(|(a, b)| a ^ b).collect();
+    let hashes = std::iter::successors(Some(salt.to_vec()), |previous| {
+        Some(keyed_hash(password, previous))
+    });
+    let key: Vec<u8> = hidden
+        .iter()
+        .zip(hashes.skip(1).flatten())
+        .map(|(a, b)| a ^ b)
+        .collect();
     (keyed_hash(password, &key) == checksum).then_some(key)
 }
 
 fn keyed_hash(password: &str, data: &[u8]) -> Vec<u8> {
-    let input: Vec<u8> = password.encode_utf16().flat_map(u16::to_be_bytes).chain(data.iter().copied()).collect();
+    let input: Vec<u8> = password
+        .encode_utf16()
+        .flat_map(u16::to_be_bytes)
+        .chain(data.iter().copied())
+        .collect();
     digest(&SHA1_FOR_LEGACY_USE_ONLY, &input).as_ref().to_vec()
 }

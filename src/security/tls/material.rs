@@ -18,8 +18,11 @@ use crate::{
 
 type TextKey = Key<Option<String>>;
 
-const IDENTITY_FILES: [TextKey; 3] =
-    [keys::SSL_KEYSTORE_LOCATION, keys::SSL_KEY_LOCATION, keys::SSL_CERTIFICATE_LOCATION];
+const IDENTITY_FILES: [TextKey; 3] = [
+    keys::SSL_KEYSTORE_LOCATION,
+    keys::SSL_KEY_LOCATION,
+    keys::SSL_CERTIFICATE_LOCATION,
+];
 const IDENTITY_TEXTS: [TextKey; 2] = [keys::SSL_KEYSTORE_KEY, keys::SSL_KEYSTORE_CERTIFICATE_CHAIN];
 
 /// The bytes as they were read, so that a change shows without any being decrypted.
@@ -39,13 +42,20 @@ struct Piece {
 impl Material {
     pub(super) fn read(settings: &Settings) -> Result<Self> {
         Ok(Self {
-            trust: pieces(settings, [keys::SSL_TRUSTSTORE_LOCATION], [keys::SSL_TRUSTSTORE_CERTIFICATES])?,
+            trust: pieces(
+                settings,
+                [keys::SSL_TRUSTSTORE_LOCATION],
+                [keys::SSL_TRUSTSTORE_CERTIFICATES],
+            )?,
             identity: pieces(settings, IDENTITY_FILES, IDENTITY_TEXTS)?,
         })
     }
 
     pub(super) fn names_identity(settings: &Settings) -> bool {
-        IDENTITY_FILES.into_iter().chain(IDENTITY_TEXTS).any(|key| settings.get(key).is_some())
+        IDENTITY_FILES
+            .into_iter()
+            .chain(IDENTITY_TEXTS)
+            .any(|key| settings.get(key).is_some())
     }
 
     pub(super) fn trusted(&self, settings: &Settings) -> Result<Vec<CertificateDer<'static>>> {
@@ -57,20 +67,31 @@ impl Material {
         for piece in &self.trust {
             let store = piece.open(Purpose::Trust, password.as_deref())?;
             if store.certificates.is_empty() {
-                return Err(invalid(format_args!("{} holds no certificate", piece.origin)));
+                return Err(invalid(format_args!(
+                    "{} holds no certificate",
+                    piece.origin
+                )));
             }
             trusted.extend(store.certificates);
         }
         Ok(trusted)
     }
 
-    pub(super) fn identity(&self, settings: &Settings, provider: &CryptoProvider) -> Result<Option<CertifiedKey>> {
+    pub(super) fn identity(
+        &self,
+        settings: &Settings,
+        provider: &CryptoProvider,
+    ) -> Result<Option<CertifiedKey>> {
         if self.identity.is_empty() {
             return Ok(None);
         }
-        let (password, key_password) =
-            (settings.get(keys::SSL_KEYSTORE_PASSWORD), settings.get(keys::SSL_KEY_PASSWORD));
-        let purpose = Purpose::Identity { key_password: key_password.as_deref().or(password.as_deref()) };
+        let (password, key_password) = (
+            settings.get(keys::SSL_KEYSTORE_PASSWORD),
+            settings.get(keys::SSL_KEY_PASSWORD),
+        );
+        let purpose = Purpose::Identity {
+            key_password: key_password.as_deref().or(password.as_deref()),
+        };
         let (mut key, mut chain) = (None, Vec::new());
         for piece in &self.identity {
             let store = piece.open(purpose, password.as_deref())?;
@@ -79,18 +100,28 @@ impl Material {
                 chain = store.certificates;
             }
         }
-        let origins = self.identity.iter().map(|piece| &*piece.origin).collect::<Vec<_>>().join(" and ");
+        let origins = self
+            .identity
+            .iter()
+            .map(|piece| &*piece.origin)
+            .collect::<Vec<_>>()
+            .join(" and ");
         let fault = |what: &str| invalid(format_args!("{origins}: {what}"));
-        let key = provider.key_provider.load_private_key(key.ok_or_else(|| fault("there is no private key"))?);
-        let key =
-            key.map_err(|_| fault("the private key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519"))?;
+        let key = provider
+            .key_provider
+            .load_private_key(key.ok_or_else(|| fault("there is no private key"))?);
+        let key = key.map_err(|_| {
+            fault("the private key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519")
+        })?;
         let identity = CertifiedKey::new(chain, key);
         // A certificate that rustls cannot parse, such as one of version 1, is for the broker to judge.
         match identity.keys_match() {
-            Err(rustls::Error::NoCertificatesPresented) => Err(fault("there is no certificate for the private key")),
-            Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => {
-                Err(fault("the private key does not belong to the first certificate"))
+            Err(rustls::Error::NoCertificatesPresented) => {
+                Err(fault("there is no certificate for the private key"))
             }
+            Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => Err(fault(
+                "the private key does not belong to the first certificate",
+            )),
             _ => Ok(Some(identity)),
         }
     }
@@ -111,16 +142,25 @@ fn pieces(
     for key in files {
         let name = key.name();
         // To librdkafka, `probe` means the system's authorities.
-        let Some(path) = settings.get(key).filter(|path| path != "probe") else { continue };
+        let Some(path) = settings.get(key).filter(|path| path != "probe") else {
+            continue;
+        };
         if path.contains("-----BEGIN") {
-            return Err(invalid(format_args!("{name} must be a file's path, and not PEM text")));
+            return Err(invalid(format_args!(
+                "{name} must be a file's path, and not PEM text"
+            )));
         }
         let origin = format!("{name} ({})", redacted(&path));
-        let bytes =
-            read_all(Path::new(&path)).map_err(|cause| invalid(format_args!("cannot read {origin}: {cause}")))?;
+        let bytes = read_all(Path::new(&path))
+            .map_err(|cause| invalid(format_args!("cannot read {origin}: {cause}")))?;
         pieces.push(Piece { origin, bytes });
     }
-    let inline = |key: TextKey| Some(Piece { origin: key.name().into(), bytes: settings.get(key)?.into() });
+    let inline = |key: TextKey| {
+        Some(Piece {
+            origin: key.name().into(),
+            bytes: settings.get(key)?.into(),
+        })
+    };
     pieces.extend(texts.into_iter().filter_map(inline));
     Ok(pieces)
 }
@@ -130,9 +170,19 @@ fn read_all(path: &Path) -> io::Result<Vec<u8>> {
     if !path.is_dir() {
         return read_file(path);
     }
-    let mut files = path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    let mut files = path
+        .read_dir()?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<io::Result<Vec<_>>>()?;
     files.sort();
-    let contents =
-        files.iter().filter(|file| file.is_file()).map(|file| read_file(file)).collect::<io::Result<Vec<_>>>()?;
-    Ok(contents.into_iter().filter(|bytes| str::from_utf8(bytes).is_ok()).flatten().collect())
+    let contents = files
+        .iter()
+        .filter(|file| file.is_file())
+        .map(|file| read_file(file))
+        .collect::<io::Result<Vec<_>>>()?;
+    Ok(contents
+        .into_iter()
+        .filter(|bytes| str::from_utf8(bytes).is_ok())
+        .flatten()
+        .collect())
 }

@@ -27,13 +27,18 @@ pub(crate) struct Store {
 
 impl Store {
     pub(crate) fn open(bytes: &[u8], purpose: Purpose<'_>, password: Option<&str>) -> Result<Self> {
-        let first_field = split_der(bytes).filter(|_| bytes[0] == DER_SEQUENCE).map(|(fields, _)| fields);
+        let first_field = split_der(bytes)
+            .filter(|_| bytes[0] == DER_SEQUENCE)
+            .map(|(fields, _)| fields);
         match (bytes, first_field) {
             ([0xfe, 0xed, 0xfe, 0xed, ..], _) => jks::open(bytes, purpose, password),
             (_, Some([DER_INTEGER, 1, 3, ..])) | ([DER_SEQUENCE, 0x80, ..], _) => {
                 pkcs12::open(bytes, purpose, password)
             }
-            (_, Some([DER_SEQUENCE, ..])) => Ok(Self { key: None, certificates: vec![bytes.to_vec().into()] }),
+            (_, Some([DER_SEQUENCE, ..])) => Ok(Self {
+                key: None,
+                certificates: vec![bytes.to_vec().into()],
+            }),
             _ => from_pem(&encoding_rs::UTF_8.decode(bytes).0, purpose),
         }
     }
@@ -54,7 +59,11 @@ pub(super) fn split_der(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
         [_, length @ ..=0x7f, ref rest @ ..] => rest.split_at_checked(length.into()),
         [_, width @ 0x81..=0x84, ref rest @ ..] => {
             let (length, rest) = rest.split_at_checked(usize::from(width - 0x80))?;
-            rest.split_at_checked(length.iter().fold(0, |length, &byte| length << 8 | usize::from(byte)))
+            rest.split_at_checked(
+                length
+                    .iter()
+                    .fold(0, |length, &byte| length << 8 | usize::from(byte)),
+            )
         }
         _ => None,
     }
@@ -67,22 +76,32 @@ fn from_pem(text: &str, purpose: Purpose<'_>) -> Result<Store> {
     }
     let mut store = Store::default();
     for section in text.split("-----BEGIN ").skip(1) {
-        let parts =
-            section.split_once("-----").and_then(|(label, rest)| Some((label, rest.split_once("-----END ")?.0)));
+        let parts = section
+            .split_once("-----")
+            .and_then(|(label, rest)| Some((label, rest.split_once("-----END ")?.0)));
         let (label, body) = parts.ok_or_else(|| invalid("a PEM section has no END line"))?;
         let der = || {
             let digits: String = body.replace("\\n", "").split_whitespace().collect();
-            BASE64.decode(digits).map_err(|_| invalid("a PEM section is damaged"))
+            BASE64
+                .decode(digits)
+                .map_err(|_| invalid("a PEM section is damaged"))
         };
         match (label, purpose) {
             ("CERTIFICATE", _) => store.certificates.push(der()?.into()),
-            (_, Purpose::Identity { key_password }) if label.ends_with("PRIVATE KEY") && store.key.is_none() => {
+            (_, Purpose::Identity { key_password })
+                if label.ends_with("PRIVATE KEY") && store.key.is_none() =>
+            {
                 if body.contains("ENCRYPTED") {
                     let advice = "Convert it: openssl pkcs8 -topk8 -in old.pem -out new.pem";
-                    return Err(invalid("the private key has OpenSSL's old encryption").advice(advice));
+                    return Err(
+                        invalid("the private key has OpenSSL's old encryption").advice(advice)
+                    );
                 }
-                let der =
-                    if label.starts_with("ENCRYPTED") { pkcs12::decrypt_key(&der()?, key_password)? } else { der()? };
+                let der = if label.starts_with("ENCRYPTED") {
+                    pkcs12::decrypt_key(&der()?, key_password)?
+                } else {
+                    der()?
+                };
                 store.key = Some(private_key(der)?);
             }
             _ => {}
@@ -92,7 +111,8 @@ fn from_pem(text: &str, purpose: Purpose<'_>) -> Result<Store> {
 }
 
 pub(super) fn private_key(der: Vec<u8>) -> Result<PrivateKeyDer<'static>> {
-    der.try_into().map_err(|_| invalid("the private key is not PKCS#8, PKCS#1 or SEC1"))
+    der.try_into()
+        .map_err(|_| invalid("the private key is not PKCS#8, PKCS#1 or SEC1"))
 }
 
 #[cfg(not(feature = "pkcs12"))]
@@ -118,9 +138,19 @@ mod tests {
     #[test]
     fn pem_is_read_whatever_became_of_its_line_breaks() {
         for line_break in ["\n", "\r\n", " ", "", "\\n"] {
-            let text = "Bag Attributes|-----BEGIN CERTIFICATE-----|AQID|BA==|-----END CERTIFICATE-----|".repeat(2);
-            let store = Store::open(text.replace('|', line_break).as_bytes(), Purpose::Trust, None).unwrap();
-            assert_eq!(store.certificates, vec![CertificateDer::from(vec![1, 2, 3, 4]); 2]);
+            let text =
+                "Bag Attributes|-----BEGIN CERTIFICATE-----|AQID|BA==|-----END CERTIFICATE-----|"
+                    .repeat(2);
+            let store = Store::open(
+                text.replace('|', line_break).as_bytes(),
+                Purpose::Trust,
+                None,
+            )
+            .unwrap();
+            assert_eq!(
+                store.certificates,
+                vec![CertificateDer::from(vec![1, 2, 3, 4]); 2]
+            );
         }
     }
 

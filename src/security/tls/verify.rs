@@ -1,12 +1,15 @@
 //! Judges a broker's certificate, and puts the refusals of TLS into words.
 
 use tokio_rustls::rustls::{
-    AlertDescription as Alert, CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    AlertDescription as Alert, CertificateError, DigitallySignedStruct, Error, RootCertStore,
+    SignatureScheme,
     client::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
-    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
+    crypto::{
+        CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
+    },
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
 };
@@ -36,9 +39,16 @@ impl Verifier {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().cloned());
         if roots.is_empty() {
-            return Err(invalid("no usable certificate authority was found. Name one in ssl.truststore.location"));
+            return Err(invalid(
+                "no usable certificate authority was found. Name one in ssl.truststore.location",
+            ));
         }
-        Ok(Self { trusted, roots, check_name, algorithms: provider.signature_verification_algorithms })
+        Ok(Self {
+            trusted,
+            roots,
+            check_name,
+            algorithms: provider.signature_verification_algorithms,
+        })
     }
 }
 
@@ -52,9 +62,16 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let parsed = ParsedCertificate::try_from(own)?;
-        match verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, issuers, now, self.algorithms.all) {
+        match verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            &self.roots,
+            issuers,
+            now,
+            self.algorithms.all,
+        ) {
             // The dates are checked before the issuer, so a certificate that is trusted itself still expires.
-            Err(Error::InvalidCertificate(fault)) if lacks_issuer(&fault) && self.trusted.contains(own) => {}
+            Err(Error::InvalidCertificate(fault))
+                if lacks_issuer(&fault) && self.trusted.contains(own) => {}
             other => other?,
         }
         if self.check_name {
@@ -120,12 +137,17 @@ pub(super) fn explain(error: &Error, has_identity: bool) -> Option<Failure> {
                 "Set ssl.keystore.location and ssl.keystore.password",
             ),
         },
-        Error::PeerIncompatible(_) | Error::AlertReceived(Alert::HandshakeFailure | Alert::ProtocolVersion) => (
+        Error::PeerIncompatible(_)
+        | Error::AlertReceived(Alert::HandshakeFailure | Alert::ProtocolVersion) => (
             Problem::TlsMismatch,
             format!("the two sides could not agree ({error})"),
             "Compare ssl.enabled.protocols and ssl.cipher.suites with the broker's. If it demands a client certificate, set ssl.keystore.location",
         ),
-        _ => (Problem::Other, error.to_string(), "The broker's log may say more"),
+        _ => (
+            Problem::Other,
+            error.to_string(),
+            "The broker's log may say more",
+        ),
     };
     Some(Failure::new(Stage::Tls, problem, cause, remedy))
 }
@@ -141,23 +163,39 @@ fn explain_certificate(fault: &CertificateError) -> (Problem, String, &'static s
             about("is not signed by a trusted authority"),
             "Put the authority's certificate in ssl.truststore.location, and check that the broker sends its whole chain",
         ),
-        ExpiredContext { time, not_after } => {
-            (Problem::ExpiredCertificate, about(&format!("expired {} hours ago", hours(not_after, time))), renew)
-        }
-        NotValidYetContext { time, not_before } => (
+        ExpiredContext { time, not_after } => (
             Problem::ExpiredCertificate,
-            about(&format!("is not valid for another {} hours", hours(time, not_before))),
+            about(&format!("expired {} hours ago", hours(not_after, time))),
             renew,
         ),
-        Expired | NotValidYet => (Problem::ExpiredCertificate, about("is outside its dates"), renew),
+        NotValidYetContext { time, not_before } => (
+            Problem::ExpiredCertificate,
+            about(&format!(
+                "is not valid for another {} hours",
+                hours(time, not_before)
+            )),
+            renew,
+        ),
+        Expired | NotValidYet => (
+            Problem::ExpiredCertificate,
+            about("is outside its dates"),
+            renew,
+        ),
         NotValidForNameContext { presented, .. } if presented.is_empty() => (
             Problem::MisnamedCertificate,
             about("has no subject alternative name, and a common name (CN) alone is not accepted"),
             "Issue it again with a subjectAltName, or set ssl.endpoint.identification.algorithm to nothing to trust any name",
         ),
-        NotValidForNameContext { expected, presented } => (
+        NotValidForNameContext {
+            expected,
+            presented,
+        } => (
             Problem::MisnamedCertificate,
-            about(&format!("is not for {}, but for {}", expected.to_str(), presented.join(", "))),
+            about(&format!(
+                "is not for {}, but for {}",
+                expected.to_str(),
+                presented.join(", ")
+            )),
             "Use one of its names, or set ssl.endpoint.identification.algorithm to nothing to trust any name",
         ),
         _ if is_other(fault, "UnsupportedCertVersion") => (

@@ -6,9 +6,9 @@ use super::{Call, Checked, State, code_of, each, topics::CONFIGS};
 use crate::{
     error::ErrorCode,
     protocol::messages::{
-        create_partitions_response::*, create_topics_request::CreatableTopic, create_topics_response::*,
-        delete_records_response::*, delete_topics_response::*, describe_configs_request::DescribeConfigsResource,
-        describe_configs_response::*, *,
+        create_partitions_response::*, create_topics_request::CreatableTopic,
+        create_topics_response::*, delete_records_response::*, delete_topics_response::*,
+        describe_configs_request::DescribeConfigsResource, describe_configs_response::*, *,
     },
     types::TopicPartition,
 };
@@ -18,53 +18,112 @@ const SET_FOR_TOPIC: i8 = 1;
 const DEFAULT: i8 = 5;
 
 impl State {
-    pub fn create_topics(&mut self, call: &Call, request: CreateTopicsRequest) -> CreateTopicsResponse {
+    pub fn create_topics(
+        &mut self,
+        call: &Call,
+        request: CreateTopicsRequest,
+    ) -> CreateTopicsResponse {
         let topics = each(request.topics, |topic| {
-            let created = call.admit().and_then(|()| self.create(&topic, request.validate_only));
-            let failed = |error_code| CreatableTopicResult { error_code, ..Default::default() };
-            CreatableTopicResult { name: topic.name, error_message: None, ..created.unwrap_or_else(failed) }
+            let created = call
+                .admit()
+                .and_then(|()| self.create(&topic, request.validate_only));
+            let failed = |error_code| CreatableTopicResult {
+                error_code,
+                ..Default::default()
+            };
+            CreatableTopicResult {
+                name: topic.name,
+                error_message: None,
+                ..created.unwrap_or_else(failed)
+            }
         });
-        CreateTopicsResponse { topics, ..Default::default() }
+        CreateTopicsResponse {
+            topics,
+            ..Default::default()
+        }
     }
 
-    fn create(&mut self, asked: &CreatableTopic, validate_only: bool) -> Checked<CreatableTopicResult> {
+    fn create(
+        &mut self,
+        asked: &CreatableTopic,
+        validate_only: bool,
+    ) -> Checked<CreatableTopicResult> {
         require!(asked.assignments.is_empty(), INVALID_REPLICA_ASSIGNMENT);
-        let num_partitions = if asked.num_partitions == -1 { 1 } else { asked.num_partitions };
-        let replicas =
-            if asked.replication_factor == -1 { self.nodes.len() } else { asked.replication_factor as usize };
+        let num_partitions = if asked.num_partitions == -1 {
+            1
+        } else {
+            asked.num_partitions
+        };
+        let replicas = if asked.replication_factor == -1 {
+            self.nodes.len()
+        } else {
+            asked.replication_factor as usize
+        };
         self.check_new_topic(&asked.name, num_partitions, replicas)?;
-        let mut result =
-            CreatableTopicResult { num_partitions, replication_factor: replicas as i16, ..Default::default() };
+        let mut result = CreatableTopicResult {
+            num_partitions,
+            replication_factor: replicas as i16,
+            ..Default::default()
+        };
         if !validate_only {
             let topic = self.create_topic(&asked.name, num_partitions, replicas)?;
-            topic
-                .configs
-                .extend(asked.configs.iter().filter_map(|config| Some((config.name.clone(), config.value.clone()?))));
+            topic.configs.extend(
+                asked
+                    .configs
+                    .iter()
+                    .filter_map(|config| Some((config.name.clone(), config.value.clone()?))),
+            );
             result.topic_id = topic.id;
         }
         Ok(result)
     }
 
-    pub fn delete_topics(&mut self, call: &Call, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
+    pub fn delete_topics(
+        &mut self,
+        call: &Call,
+        request: DeleteTopicsRequest,
+    ) -> DeleteTopicsResponse {
         let responses = each(request.topic_names, |name| {
             let error_code = code_of(call.admit().and_then(|()| self.delete_topic(&name)));
-            DeletableTopicResult { name, error_code, ..Default::default() }
+            DeletableTopicResult {
+                name,
+                error_code,
+                ..Default::default()
+            }
         });
-        DeleteTopicsResponse { responses, ..Default::default() }
+        DeleteTopicsResponse {
+            responses,
+            ..Default::default()
+        }
     }
 
-    pub fn create_partitions(&mut self, call: &Call, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
+    pub fn create_partitions(
+        &mut self,
+        call: &Call,
+        request: CreatePartitionsRequest,
+    ) -> CreatePartitionsResponse {
         let results = each(request.topics, |topic| {
             let outcome = call.admit().and_then(|()| match request.validate_only {
                 true => self.check_growth(&topic.name, topic.count).map(drop),
                 false => self.grow_topic(&topic.name, topic.count),
             });
-            CreatePartitionsTopicResult { name: topic.name, error_code: code_of(outcome), error_message: None }
+            CreatePartitionsTopicResult {
+                name: topic.name,
+                error_code: code_of(outcome),
+                error_message: None,
+            }
         });
-        CreatePartitionsResponse { results, ..Default::default() }
+        CreatePartitionsResponse {
+            results,
+            ..Default::default()
+        }
     }
 
-    pub fn delete_records(&mut self, call: &Call, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
+    pub fn delete_records(
+        &mut self,
+        call: &Call,
+        request: DeleteRecordsRequest,
+    ) -> DeleteRecordsResponse {
         let mut delete = |name: &str, index, offset| {
             let end = self.topics.led_by(call, name, index, -1)?.end;
             require!((-1..=end).contains(&offset), OFFSET_OUT_OF_RANGE);
@@ -76,14 +135,25 @@ impl State {
             partitions: each(topic.partitions, |asked| {
                 let start = delete(&topic.name, asked.partition_index, asked.offset);
                 let (partition_index, low_watermark) = (asked.partition_index, start.unwrap_or(-1));
-                DeleteRecordsPartitionResult { partition_index, low_watermark, error_code: code_of(start) }
+                DeleteRecordsPartitionResult {
+                    partition_index,
+                    low_watermark,
+                    error_code: code_of(start),
+                }
             }),
             name: topic.name,
         });
-        DeleteRecordsResponse { topics, ..Default::default() }
+        DeleteRecordsResponse {
+            topics,
+            ..Default::default()
+        }
     }
 
-    pub fn describe_configs(&mut self, call: &Call, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
+    pub fn describe_configs(
+        &mut self,
+        call: &Call,
+        request: DescribeConfigsRequest,
+    ) -> DescribeConfigsResponse {
         let results = each(request.resources, |resource| {
             let configs = call.admit().and_then(|()| self.configs_of(&resource));
             DescribeConfigsResult {
@@ -94,22 +164,36 @@ impl State {
                 configs: configs.unwrap_or_default(),
             }
         });
-        DescribeConfigsResponse { results, ..Default::default() }
+        DescribeConfigsResponse {
+            results,
+            ..Default::default()
+        }
     }
 
-    fn configs_of(&self, resource: &DescribeConfigsResource) -> Checked<Vec<DescribeConfigsResourceResult>> {
+    fn configs_of(
+        &self,
+        resource: &DescribeConfigsResource,
+    ) -> Checked<Vec<DescribeConfigsResourceResult>> {
         require!(resource.resource_type == TOPIC_RESOURCE, INVALID_REQUEST);
         let set = self.topics.named(&resource.resource_name)?.configs.iter();
-        let mut configs: BTreeMap<_, _> = CONFIGS.iter().map(|&(name, value)| (name, (value, DEFAULT))).collect();
+        let mut configs: BTreeMap<_, _> = CONFIGS
+            .iter()
+            .map(|&(name, value)| (name, (value, DEFAULT)))
+            .collect();
         configs.extend(set.map(|(name, value)| (name.as_str(), (value.as_str(), SET_FOR_TOPIC))));
         configs.retain(|name, _| {
-            resource.configuration_keys.as_ref().is_none_or(|keys| keys.iter().any(|key| key == name))
+            resource
+                .configuration_keys
+                .as_ref()
+                .is_none_or(|keys| keys.iter().any(|key| key == name))
         });
-        Ok(each(configs, |(name, (value, config_source))| DescribeConfigsResourceResult {
-            name: name.to_owned(),
-            value: Some(value.to_owned()),
-            config_source,
-            ..Default::default()
+        Ok(each(configs, |(name, (value, config_source))| {
+            DescribeConfigsResourceResult {
+                name: name.to_owned(),
+                value: Some(value.to_owned()),
+                config_source,
+                ..Default::default()
+            }
         }))
     }
 }

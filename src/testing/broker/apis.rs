@@ -87,7 +87,10 @@ apis! {
 }
 
 pub(super) fn newest_versions() -> BTreeMap<i16, i16> {
-    VERSIONS.iter().map(|&(key, _, newest, _)| (key, newest)).collect()
+    VERSIONS
+        .iter()
+        .map(|&(key, _, newest, _)| (key, newest))
+        .collect()
 }
 
 impl State {
@@ -104,37 +107,83 @@ impl State {
         api_keys.retain(|api| api.max_version >= api.min_version);
         if !self.serves(ApiVersionsRequest::API_KEY, call.version) {
             // Only brokers that have version 3 say which versions to try instead.
-            api_keys.retain(|api| api.api_key == ApiVersionsRequest::API_KEY && api.max_version >= 3);
-            return ApiVersionsResponse { error_code: ErrorCode::UNSUPPORTED_VERSION, api_keys, ..Default::default() };
+            api_keys
+                .retain(|api| api.api_key == ApiVersionsRequest::API_KEY && api.max_version >= 3);
+            return ApiVersionsResponse {
+                error_code: ErrorCode::UNSUPPORTED_VERSION,
+                api_keys,
+                ..Default::default()
+            };
         }
         let check = || {
             call.admit()?;
-            require!(call.version < 3 || !request.client_software_name.is_empty(), INVALID_REQUEST);
-            require!(request.cluster_id.is_some() == (request.node_id >= 0), INVALID_REQUEST);
-            let is_meant = |cluster_id: &String| *cluster_id == self.cluster_id && request.node_id == call.node;
-            require!(request.cluster_id.as_ref().is_none_or(is_meant), REBOOTSTRAP_REQUIRED);
+            require!(
+                call.version < 3 || !request.client_software_name.is_empty(),
+                INVALID_REQUEST
+            );
+            require!(
+                request.cluster_id.is_some() == (request.node_id >= 0),
+                INVALID_REQUEST
+            );
+            let is_meant = |cluster_id: &String| {
+                *cluster_id == self.cluster_id && request.node_id == call.node
+            };
+            require!(
+                request.cluster_id.as_ref().is_none_or(is_meant),
+                REBOOTSTRAP_REQUIRED
+            );
             Ok(())
         };
         if let Err(error_code) = check() {
-            return ApiVersionsResponse { error_code, ..Default::default() };
+            return ApiVersionsResponse {
+                error_code,
+                ..Default::default()
+            };
         }
         let levels = [
-            ("group.version", i16::from(self.serves(ConsumerGroupHeartbeatRequest::API_KEY, 0))),
+            (
+                "group.version",
+                i16::from(self.serves(ConsumerGroupHeartbeatRequest::API_KEY, 0)),
+            ),
             ("transaction.version", self.settings.transaction_version),
         ];
-        let finalized_features = each(levels.into_iter().filter(|&(_, level)| level > 0), |(name, level)| {
-            FinalizedFeatureKey { name: name.into(), min_version_level: level, max_version_level: level }
-        });
-        let finalized_features_epoch = if finalized_features.is_empty() { -1 } else { self.next_id() };
-        ApiVersionsResponse { api_keys, finalized_features, finalized_features_epoch, ..Default::default() }
+        let finalized_features = each(
+            levels.into_iter().filter(|&(_, level)| level > 0),
+            |(name, level)| FinalizedFeatureKey {
+                name: name.into(),
+                min_version_level: level,
+                max_version_level: level,
+            },
+        );
+        let finalized_features_epoch = if finalized_features.is_empty() {
+            -1
+        } else {
+            self.next_id()
+        };
+        ApiVersionsResponse {
+            api_keys,
+            finalized_features,
+            finalized_features_epoch,
+            ..Default::default()
+        }
     }
 
     /// The cluster's listeners are plaintext, and answer SASL as Apache's do.
     fn sasl_handshake(&mut self, _: &Call, _: SaslHandshakeRequest) -> SaslHandshakeResponse {
-        SaslHandshakeResponse { error_code: ErrorCode::ILLEGAL_SASL_STATE, ..Default::default() }
+        SaslHandshakeResponse {
+            error_code: ErrorCode::ILLEGAL_SASL_STATE,
+            ..Default::default()
+        }
     }
 
-    fn sasl_authenticate(&mut self, _: &Call, _: SaslAuthenticateRequest) -> SaslAuthenticateResponse {
-        SaslAuthenticateResponse { error_code: ErrorCode::ILLEGAL_SASL_STATE, ..Default::default() }
+    fn sasl_authenticate(
+        &mut self,
+        _: &Call,
+        _: SaslAuthenticateRequest,
+    ) -> SaslAuthenticateResponse {
+        SaslAuthenticateResponse {
+            error_code: ErrorCode::ILLEGAL_SASL_STATE,
+            ..Default::default()
+        }
     }
 }

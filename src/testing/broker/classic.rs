@@ -67,7 +67,10 @@ impl ClassicGroup {
         }
         let is_new = request.member_id.is_empty();
         if is_new && request.group_instance_id.is_none() && call.version >= 4 {
-            self.promised.insert(new_id.clone(), call.now + millis(request.session_timeout_ms));
+            self.promised.insert(
+                new_id.clone(),
+                call.now + millis(request.session_timeout_ms),
+            );
             return reply.send(refused_join(ErrorCode::MEMBER_ID_REQUIRED, new_id));
         }
 
@@ -86,13 +89,21 @@ impl ClassicGroup {
             sync: None,
         };
         self.promised.remove(&member.id);
-        let Some(index) = self.members.iter().position(|old| old.is(&member.id, member.instance_id.as_deref())) else {
+        let Some(index) = self
+            .members
+            .iter()
+            .position(|old| old.is(&member.id, member.instance_id.as_deref()))
+        else {
             self.members.push(member);
             return self.rebalance(call.now);
         };
 
         let old = &mut self.members[index];
-        old.dismiss(if is_new { ErrorCode::FENCED_INSTANCE_ID } else { ErrorCode::REBALANCE_IN_PROGRESS });
+        old.dismiss(if is_new {
+            ErrorCode::FENCED_INSTANCE_ID
+        } else {
+            ErrorCode::REBALANCE_IN_PROGRESS
+        });
         let (same_protocols, old_leader) = (old.protocols == member.protocols, self.leader.clone());
         let leads = old.id == self.leader;
         if leads {
@@ -116,7 +127,11 @@ impl ClassicGroup {
             response.skip_assignment = leads;
         } else if is_new {
             // It cannot be told to skip the assignment, so it is not told that it leads.
-            response = JoinGroupResponse { leader: old_leader, members: Vec::new(), ..response };
+            response = JoinGroupResponse {
+                leader: old_leader,
+                members: Vec::new(),
+                ..response
+            };
         }
         if let Some(reply) = self.members[index].join.take() {
             reply.send(response);
@@ -124,17 +139,38 @@ impl ClassicGroup {
     }
 
     fn check_join(&self, request: &JoinGroupRequest) -> Checked {
-        require!((1..=MAX_SESSION_TIMEOUT_MS).contains(&request.session_timeout_ms), INVALID_SESSION_TIMEOUT);
-        let shared = |name: &str| self.members.iter().all(|member| member.metadata(name).is_some());
-        require!(request.protocols.iter().any(|protocol| shared(&protocol.name)), INCONSISTENT_GROUP_PROTOCOL);
-        require!(self.members.is_empty() || self.protocol_type == request.protocol_type, INCONSISTENT_GROUP_PROTOCOL);
+        require!(
+            (1..=MAX_SESSION_TIMEOUT_MS).contains(&request.session_timeout_ms),
+            INVALID_SESSION_TIMEOUT
+        );
+        let shared = |name: &str| {
+            self.members
+                .iter()
+                .all(|member| member.metadata(name).is_some())
+        };
+        require!(
+            request
+                .protocols
+                .iter()
+                .any(|protocol| shared(&protocol.name)),
+            INCONSISTENT_GROUP_PROTOCOL
+        );
+        require!(
+            self.members.is_empty() || self.protocol_type == request.protocol_type,
+            INCONSISTENT_GROUP_PROTOCOL
+        );
         if !request.member_id.is_empty() && !self.promised.contains_key(&request.member_id) {
             self.find(&request.member_id, request.group_instance_id.as_deref())?;
         }
         Ok(())
     }
 
-    pub fn sync(&mut self, call: &Call, request: SyncGroupRequest, reply: Responder<SyncGroupResponse>) {
+    pub fn sync(
+        &mut self,
+        call: &Call,
+        request: SyncGroupRequest,
+        reply: Responder<SyncGroupResponse>,
+    ) {
         let index = match self.check_sync(call, &request) {
             Ok(index) => index,
             Err(code) => return reply.send(refused_sync(code)),
@@ -143,8 +179,13 @@ impl ClassicGroup {
         self.members[index].sync_due = None;
         if self.phase == Phase::Syncing && request.member_id == self.leader {
             for member in &mut self.members {
-                let given = request.assignments.iter().find(|given| given.member_id == member.id);
-                member.assignment = given.map(|given| given.assignment.clone()).unwrap_or_default();
+                let given = request
+                    .assignments
+                    .iter()
+                    .find(|given| given.member_id == member.id);
+                member.assignment = given
+                    .map(|given| given.assignment.clone())
+                    .unwrap_or_default();
             }
             self.phase = Phase::Stable;
         }
@@ -152,7 +193,9 @@ impl ClassicGroup {
             return;
         }
         for member in &mut self.members {
-            let Some(reply) = member.sync.take() else { continue };
+            let Some(reply) = member.sync.take() else {
+                continue;
+            };
             member.last_heard = call.now;
             reply.send(SyncGroupResponse {
                 protocol_type: Some(self.protocol_type.clone()),
@@ -164,35 +207,70 @@ impl ClassicGroup {
     }
 
     fn check_sync(&mut self, call: &Call, request: &SyncGroupRequest) -> Checked<usize> {
-        let index = self.hear(call, &request.member_id, request.group_instance_id.as_deref(), request.generation_id)?;
-        for (named, actual) in [(&request.protocol_type, &self.protocol_type), (&request.protocol_name, &self.protocol)]
-        {
-            require!(named.as_ref().map_or(call.version < 5, |named| named == actual), INCONSISTENT_GROUP_PROTOCOL);
+        let index = self.hear(
+            call,
+            &request.member_id,
+            request.group_instance_id.as_deref(),
+            request.generation_id,
+        )?;
+        for (named, actual) in [
+            (&request.protocol_type, &self.protocol_type),
+            (&request.protocol_name, &self.protocol),
+        ] {
+            require!(
+                named
+                    .as_ref()
+                    .map_or(call.version < 5, |named| named == actual),
+                INCONSISTENT_GROUP_PROTOCOL
+            );
         }
-        require!(!matches!(self.phase, Phase::Joining(_)), REBALANCE_IN_PROGRESS);
+        require!(
+            !matches!(self.phase, Phase::Joining(_)),
+            REBALANCE_IN_PROGRESS
+        );
         Ok(index)
     }
 
     pub fn heartbeat(&mut self, call: &Call, request: &HeartbeatRequest) -> Checked {
-        self.hear(call, &request.member_id, request.group_instance_id.as_deref(), request.generation_id)?;
-        require!(!matches!(self.phase, Phase::Joining(_)), REBALANCE_IN_PROGRESS);
+        self.hear(
+            call,
+            &request.member_id,
+            request.group_instance_id.as_deref(),
+            request.generation_id,
+        )?;
+        require!(
+            !matches!(self.phase, Phase::Joining(_)),
+            REBALANCE_IN_PROGRESS
+        );
         Ok(())
     }
 
     pub fn leave(&mut self, now: Instant, id: &str, instance_id: Option<&str>) -> Checked {
         if self.promised.remove(id).is_none() {
             let index = match id {
-                "" => self.members.iter().position(|m| m.is(id, instance_id)).ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?,
+                "" => self
+                    .members
+                    .iter()
+                    .position(|m| m.is(id, instance_id))
+                    .ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?,
                 _ => self.find(id, instance_id)?,
             };
-            self.members.remove(index).dismiss(ErrorCode::UNKNOWN_MEMBER_ID);
+            self.members
+                .remove(index)
+                .dismiss(ErrorCode::UNKNOWN_MEMBER_ID);
             self.rebalance(now);
         }
         Ok(())
     }
 
     /// Checks that a member belongs to this generation, and renews its session.
-    pub fn hear(&mut self, call: &Call, id: &str, instance_id: Option<&str>, generation: i32) -> Checked<usize> {
+    pub fn hear(
+        &mut self,
+        call: &Call,
+        id: &str,
+        instance_id: Option<&str>,
+        generation: i32,
+    ) -> Checked<usize> {
         let index = self.find(id, instance_id)?;
         require!(generation == self.generation, ILLEGAL_GENERATION);
         self.members[index].last_heard = call.now;
@@ -200,7 +278,11 @@ impl ClassicGroup {
     }
 
     fn find(&self, id: &str, instance_id: Option<&str>) -> Checked<usize> {
-        let index = self.members.iter().position(|m| m.is(id, instance_id)).ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?;
+        let index = self
+            .members
+            .iter()
+            .position(|m| m.is(id, instance_id))
+            .ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?;
         require!(self.members[index].id == id, FENCED_INSTANCE_ID);
         Ok(index)
     }
@@ -218,20 +300,34 @@ impl ClassicGroup {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let join = if let Phase::Joining(deadline) = self.phase { Some(deadline) } else { None };
-        self.members.iter().filter_map(Member::deadline).chain(self.promised.values().copied()).chain(join).min()
+        let join = if let Phase::Joining(deadline) = self.phase {
+            Some(deadline)
+        } else {
+            None
+        };
+        self.members
+            .iter()
+            .filter_map(Member::deadline)
+            .chain(self.promised.values().copied())
+            .chain(join)
+            .min()
     }
 
     /// Drops whoever is overdue, and starts the next generation if it is ready.
     pub fn advance(&mut self, now: Instant) {
         self.promised.retain(|_, expires| *expires > now);
         let before = self.members.len();
-        self.members.retain(|member| member.deadline().is_none_or(|deadline| deadline > now));
+        self.members
+            .retain(|member| member.deadline().is_none_or(|deadline| deadline > now));
         if self.members.len() < before {
             self.rebalance(now);
         }
-        let Phase::Joining(deadline) = self.phase else { return };
-        if deadline <= now || self.promised.is_empty() && self.members.iter().all(|member| member.join.is_some()) {
+        let Phase::Joining(deadline) = self.phase else {
+            return;
+        };
+        if deadline <= now
+            || self.promised.is_empty() && self.members.iter().all(|member| member.join.is_some())
+        {
             self.next_generation(now);
         }
     }
@@ -252,9 +348,12 @@ impl ClassicGroup {
 
     fn next_generation(&mut self, now: Instant) {
         // A static member that is late keeps its place until its session ends.
-        self.members.retain(|member| member.join.is_some() || member.instance_id.is_some());
+        self.members
+            .retain(|member| member.join.is_some() || member.instance_id.is_some());
         let joined = || self.members.iter().filter(|member| member.join.is_some());
-        let leader = joined().find(|member| member.id == self.leader).or(joined().next());
+        let leader = joined()
+            .find(|member| member.id == self.leader)
+            .or(joined().next());
         match leader.map(|leader| leader.id.clone()) {
             Some(leader) => (self.leader, self.phase) = (leader, Phase::Syncing),
             None if self.members.is_empty() => self.phase = Phase::Empty,
@@ -266,7 +365,8 @@ impl ClassicGroup {
         for index in 0..self.members.len() {
             let response = self.joined(index);
             let member = &mut self.members[index];
-            (member.last_heard, member.sync_due, member.assignment) = (now, Some(sync_due), Bytes::new());
+            (member.last_heard, member.sync_due, member.assignment) =
+                (now, Some(sync_due), Bytes::new());
             if let Some(reply) = member.join.take() {
                 reply.send(response);
             }
@@ -277,21 +377,41 @@ impl ClassicGroup {
     fn elect_protocol(&self) -> String {
         let mut votes = BTreeMap::<&str, usize>::new();
         for member in &self.members {
-            let mut names = member.protocols.iter().map(|protocol| protocol.name.as_str());
-            if let Some(name) = names.find(|name| self.members.iter().all(|other| other.metadata(name).is_some())) {
+            let mut names = member
+                .protocols
+                .iter()
+                .map(|protocol| protocol.name.as_str());
+            if let Some(name) = names.find(|name| {
+                self.members
+                    .iter()
+                    .all(|other| other.metadata(name).is_some())
+            }) {
                 *votes.entry(name).or_default() += 1;
             }
         }
-        votes.into_iter().max_by_key(|&(_, count)| count).map(|(name, _)| name.to_owned()).unwrap_or_default()
+        votes
+            .into_iter()
+            .max_by_key(|&(_, count)| count)
+            .map(|(name, _)| name.to_owned())
+            .unwrap_or_default()
     }
 
     fn rebalance_timeout(&self) -> Duration {
-        self.members.iter().map(|member| member.rebalance_timeout).max().unwrap_or_default().max(millis(1))
+        self.members
+            .iter()
+            .map(|member| member.rebalance_timeout)
+            .max()
+            .unwrap_or_default()
+            .max(millis(1))
     }
 
     fn joined(&self, index: usize) -> JoinGroupResponse {
         let member_id = self.members[index].id.clone();
-        let shown = if member_id == self.leader { &self.members[..] } else { &[] };
+        let shown = if member_id == self.leader {
+            &self.members[..]
+        } else {
+            &[]
+        };
         let show = |member: &Member| JoinGroupResponseMember {
             member_id: member.id.clone(),
             group_instance_id: member.instance_id.clone(),
@@ -321,18 +441,27 @@ impl ClassicGroup {
 impl Member {
     /// An instance id, where there is one, decides who is meant.
     fn is(&self, id: &str, instance_id: Option<&str>) -> bool {
-        if instance_id.is_some() { self.instance_id.as_deref() == instance_id } else { self.id == id }
+        if instance_id.is_some() {
+            self.instance_id.as_deref() == instance_id
+        } else {
+            self.id == id
+        }
     }
 
     pub fn metadata(&self, protocol: &str) -> Option<&Bytes> {
-        self.protocols.iter().find(|offered| offered.name == protocol).map(|offered| &offered.metadata)
+        self.protocols
+            .iter()
+            .find(|offered| offered.name == protocol)
+            .map(|offered| &offered.metadata)
     }
 
     /// A member cannot time out while the coordinator owes it an answer.
     fn deadline(&self) -> Option<Instant> {
         let session_end = self.last_heard + self.session_timeout;
-        (self.join.is_none() && self.sync.is_none())
-            .then(|| self.sync_due.map_or(session_end, |due| due.min(session_end)))
+        (self.join.is_none() && self.sync.is_none()).then(|| {
+            self.sync_due
+                .map_or(session_end, |due| due.min(session_end))
+        })
     }
 
     fn dismiss(&mut self, code: ErrorCode) {
@@ -346,9 +475,17 @@ impl Member {
 }
 
 pub(super) fn refused_join(error_code: ErrorCode, member_id: String) -> JoinGroupResponse {
-    JoinGroupResponse { error_code, member_id, protocol_name: Some(String::new()), ..Default::default() }
+    JoinGroupResponse {
+        error_code,
+        member_id,
+        protocol_name: Some(String::new()),
+        ..Default::default()
+    }
 }
 
 pub(super) fn refused_sync(error_code: ErrorCode) -> SyncGroupResponse {
-    SyncGroupResponse { error_code, ..Default::default() }
+    SyncGroupResponse {
+        error_code,
+        ..Default::default()
+    }
 }

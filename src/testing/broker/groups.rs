@@ -36,10 +36,26 @@ impl Default for Members {
 }
 
 impl State {
-    pub fn join_group(&mut self, call: &Call, request: JoinGroupRequest, reply: Responder<JoinGroupResponse>) {
-        let new_id = format!("{}-{}", request.group_instance_id.as_ref().unwrap_or(&call.client_id), self.next_id());
+    pub fn join_group(
+        &mut self,
+        call: &Call,
+        request: JoinGroupRequest,
+        reply: Responder<JoinGroupResponse>,
+    ) {
+        let new_id = format!(
+            "{}-{}",
+            request
+                .group_instance_id
+                .as_ref()
+                .unwrap_or(&call.client_id),
+            self.next_id()
+        );
         if request.member_id.is_empty() && self.check_group(call, &request.group_id).is_ok() {
-            let members = &mut self.groups.entry(request.group_id.clone()).or_default().members;
+            let members = &mut self
+                .groups
+                .entry(request.group_id.clone())
+                .or_default()
+                .members;
             if matches!(members, Members::Modern(group) if group.members.is_empty()) {
                 *members = Members::default();
             }
@@ -50,7 +66,12 @@ impl State {
         }
     }
 
-    pub fn sync_group(&mut self, call: &Call, request: SyncGroupRequest, reply: Responder<SyncGroupResponse>) {
+    pub fn sync_group(
+        &mut self,
+        call: &Call,
+        request: SyncGroupRequest,
+        reply: Responder<SyncGroupResponse>,
+    ) {
         match self.classic_group(call, &request.group_id) {
             Ok(group) => group.sync(call, request, reply),
             Err(code) => reply.send(refused_sync(code)),
@@ -58,8 +79,13 @@ impl State {
     }
 
     pub fn heartbeat(&mut self, call: &Call, request: HeartbeatRequest) -> HeartbeatResponse {
-        let outcome = self.classic_group(call, &request.group_id).and_then(|group| group.heartbeat(call, &request));
-        HeartbeatResponse { error_code: code_of(outcome), ..Default::default() }
+        let outcome = self
+            .classic_group(call, &request.group_id)
+            .and_then(|group| group.heartbeat(call, &request));
+        HeartbeatResponse {
+            error_code: code_of(outcome),
+            ..Default::default()
+        }
     }
 
     pub fn leave_group(&mut self, call: &Call, request: LeaveGroupRequest) -> LeaveGroupResponse {
@@ -69,18 +95,29 @@ impl State {
             Ok(group) if call.version < 3 => {
                 response.error_code = code_of(group.leave(call.now, &request.member_id, None))
             }
-            Ok(group) => response.members.extend(request.members.into_iter().map(|member| MemberResponse {
-                error_code: code_of(group.leave(call.now, &member.member_id, member.group_instance_id.as_deref())),
-                member_id: member.member_id,
-                group_instance_id: member.group_instance_id,
-            })),
+            Ok(group) => response
+                .members
+                .extend(request.members.into_iter().map(|member| MemberResponse {
+                    error_code: code_of(group.leave(
+                        call.now,
+                        &member.member_id,
+                        member.group_instance_id.as_deref(),
+                    )),
+                    member_id: member.member_id,
+                    group_instance_id: member.group_instance_id,
+                })),
         }
         response
     }
 
     fn classic_group(&mut self, call: &Call, id: &str) -> Checked<&mut ClassicGroup> {
         self.check_group(call, id)?;
-        match &mut self.groups.get_mut(id).ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?.members {
+        match &mut self
+            .groups
+            .get_mut(id)
+            .ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?
+            .members
+        {
             Members::Classic(group) => Ok(group),
             Members::Modern(_) => Err(ErrorCode::INCONSISTENT_GROUP_PROTOCOL),
         }
@@ -98,17 +135,30 @@ impl State {
             self.check_group(call, &request.group_id)?;
             modern::validate(&request)?;
             if request.member_epoch == 0 {
-                let members = &mut self.groups.entry(request.group_id.clone()).or_default().members;
+                let members = &mut self
+                    .groups
+                    .entry(request.group_id.clone())
+                    .or_default()
+                    .members;
                 if matches!(members, Members::Classic(group) if group.members.is_empty()) {
                     *members = Members::Modern(ModernGroup::default());
                 }
             }
-            match self.groups.get_mut(&request.group_id).map(|group| &mut group.members) {
-                Some(Members::Modern(group)) => group.heartbeat(call, &request, &self.topics, &self.settings),
+            match self
+                .groups
+                .get_mut(&request.group_id)
+                .map(|group| &mut group.members)
+            {
+                Some(Members::Modern(group)) => {
+                    group.heartbeat(call, &request, &self.topics, &self.settings)
+                }
                 _ => Err(ErrorCode::GROUP_ID_NOT_FOUND),
             }
         };
-        beat().unwrap_or_else(|error_code| ConsumerGroupHeartbeatResponse { error_code, ..Default::default() })
+        beat().unwrap_or_else(|error_code| ConsumerGroupHeartbeatResponse {
+            error_code,
+            ..Default::default()
+        })
     }
 
     pub(super) fn check_group(&self, call: &Call, id: &str) -> Checked {

@@ -52,22 +52,41 @@ impl Log {
             return Ok(None);
         }
         let Some(producer) = self.producers.get(&stamp.producer_id) else {
-            return unknown_must_start_at_zero.filter(|_| stamp.base_sequence != 0).map_or(Ok(None), Err);
+            return unknown_must_start_at_zero
+                .filter(|_| stamp.base_sequence != 0)
+                .map_or(Ok(None), Err);
         };
-        require!(stamp.producer_epoch >= producer.epoch, INVALID_PRODUCER_EPOCH);
-        let mut recent = producer.recent.iter().filter(|_| stamp.producer_epoch == producer.epoch);
-        let expected =
-            recent.clone().next_back().map_or(0, |last| sequence_after(last.stamp().base_sequence, last.count()));
-        let first_copy =
-            recent.find(|old| old.stamp().base_sequence == stamp.base_sequence && old.count() == batch.count());
-        require!(first_copy.is_some() || stamp.base_sequence == expected, OUT_OF_ORDER_SEQUENCE_NUMBER);
-        require!(stamp.transactional || !self.open.contains_key(&stamp.producer_id), INVALID_TXN_STATE);
+        require!(
+            stamp.producer_epoch >= producer.epoch,
+            INVALID_PRODUCER_EPOCH
+        );
+        let mut recent = producer
+            .recent
+            .iter()
+            .filter(|_| stamp.producer_epoch == producer.epoch);
+        let expected = recent.clone().next_back().map_or(0, |last| {
+            sequence_after(last.stamp().base_sequence, last.count())
+        });
+        let first_copy = recent.find(|old| {
+            old.stamp().base_sequence == stamp.base_sequence && old.count() == batch.count()
+        });
+        require!(
+            first_copy.is_some() || stamp.base_sequence == expected,
+            OUT_OF_ORDER_SEQUENCE_NUMBER
+        );
+        require!(
+            stamp.transactional || !self.open.contains_key(&stamp.producer_id),
+            INVALID_TXN_STATE
+        );
         Ok(first_copy)
     }
 
     pub fn has_open_transaction(&self, producer: ProducerId) -> bool {
         self.open.contains_key(&producer.id)
-            && self.producers.get(&producer.id).is_some_and(|p| p.epoch == producer.epoch)
+            && self
+                .producers
+                .get(&producer.id)
+                .is_some_and(|p| p.epoch == producer.epoch)
     }
 
     pub fn append(&mut self, batch: &Batch, log_append_time: Option<i64>) -> Batch {
@@ -77,7 +96,10 @@ impl Log {
     }
 
     pub fn append_marker(&mut self, producer: ProducerId, commit: bool, timestamp: i64) {
-        self.append(&Batch::marker(producer.id, producer.epoch, commit, timestamp), None);
+        self.append(
+            &Batch::marker(producer.id, producer.epoch, commit, timestamp),
+            None,
+        );
     }
 
     /// Adds a batch that already has its offsets.
@@ -86,13 +108,20 @@ impl Log {
         if stamp.producer_id >= 0 {
             let producer = self.producers.entry(stamp.producer_id).or_default();
             if producer.epoch != stamp.producer_epoch {
-                *producer = Producer { epoch: stamp.producer_epoch, recent: VecDeque::new() };
+                *producer = Producer {
+                    epoch: stamp.producer_epoch,
+                    recent: VecDeque::new(),
+                };
             }
             if !batch.is_control() {
                 producer.recent.push_back(batch.clone());
-                producer.recent.drain(..producer.recent.len().saturating_sub(REMEMBERED_BATCHES));
+                producer
+                    .recent
+                    .drain(..producer.recent.len().saturating_sub(REMEMBERED_BATCHES));
                 if stamp.transactional {
-                    self.open.entry(stamp.producer_id).or_insert(batch.base_offset());
+                    self.open
+                        .entry(stamp.producer_id)
+                        .or_insert(batch.base_offset());
                 }
             } else if let Some(first_offset) = self.open.remove(&stamp.producer_id)
                 && matches!(batch.control_type(), Ok(Some(ControlType::Abort)))
@@ -110,14 +139,24 @@ impl Log {
 
     /// How far a reader may go: to the end, or under `read_committed` to the oldest open transaction.
     pub fn readable_end(&self, isolation_level: i8) -> i64 {
-        self.open.values().min().filter(|_| isolation_level == 1).map_or(self.end, |&first| first.max(self.start))
+        self.open
+            .values()
+            .min()
+            .filter(|_| isolation_level == 1)
+            .map_or(self.end, |&first| first.max(self.start))
     }
 
     /// The bytes from the batch that holds `offset`, cut at `limit` wherever that falls, and the offset that they reach.
     pub fn read(&self, offset: i64, end: i64, limit: usize, at_least_one: bool) -> (Bytes, i64) {
-        let batches = &self.batches[self.batches.partition_point(|batch| batch.last_offset() < offset)..];
+        let batches = &self.batches[self
+            .batches
+            .partition_point(|batch| batch.last_offset() < offset)..];
         let first = batches.first().map_or(0, |batch| batch.bytes().len());
-        let limit = if first <= limit { limit } else { first * usize::from(at_least_one) };
+        let limit = if first <= limit {
+            limit
+        } else {
+            first * usize::from(at_least_one)
+        };
         let (mut bytes, mut reached) = (Vec::new(), offset);
         for batch in batches.iter().take_while(|batch| batch.base_offset() < end) {
             if bytes.len() == limit {
@@ -132,9 +171,14 @@ impl Log {
     /// The offset and time of the first record whose time is at least `time`.
     pub fn search(&self, time: i64) -> Option<(i64, i64)> {
         let mut found = None;
-        for batch in self.batches.iter().filter(|batch| batch.max_timestamp() >= time) {
+        for batch in self
+            .batches
+            .iter()
+            .filter(|batch| batch.max_timestamp() >= time)
+        {
             let _ = visit_records(batch, |offset, timestamp, _| {
-                found = found.or((timestamp >= time && offset >= self.start).then_some((offset, timestamp)));
+                found = found
+                    .or((timestamp >= time && offset >= self.start).then_some((offset, timestamp)));
             });
             if found.is_some() {
                 break;
@@ -148,7 +192,10 @@ impl Log {
     }
 
     pub fn epoch_at(&self, offset: i64) -> i32 {
-        self.epochs.iter().rfind(|&&(_, start)| start <= offset).map_or(0, |&(epoch, _)| epoch)
+        self.epochs
+            .iter()
+            .rfind(|&&(_, start)| start <= offset)
+            .map_or(0, |&(epoch, _)| epoch)
     }
 
     pub fn start_epoch(&mut self, epoch: i32) {
@@ -159,9 +206,13 @@ impl Log {
 
     /// The last epoch up to `epoch` that this log knows, and where it ends. `None` for an epoch yet to come.
     pub fn end_of_epoch(&self, epoch: i32) -> Option<(i32, i64)> {
-        let (earlier, later) = self.epochs.split_at(self.epochs.partition_point(|&(known, _)| known <= epoch));
-        let found =
-            (earlier.last().map_or(0, |&(known, _)| known), later.first().map_or(self.end, |&(_, start)| start));
+        let (earlier, later) = self
+            .epochs
+            .split_at(self.epochs.partition_point(|&(known, _)| known <= epoch));
+        let found = (
+            earlier.last().map_or(0, |&(known, _)| known),
+            later.first().map_or(self.end, |&(_, start)| start),
+        );
         (0..=self.epoch()).contains(&epoch).then_some(found)
     }
 
@@ -174,15 +225,27 @@ impl Log {
     #[cfg(test)]
     pub fn truncate(&mut self, offset: i64) {
         let old = std::mem::take(self);
-        *self = Self { start: old.start, end: old.start, epochs: old.epochs, ..Self::default() };
-        old.batches.into_iter().filter(|batch| batch.last_offset() < offset).for_each(|batch| self.push(batch));
+        *self = Self {
+            start: old.start,
+            end: old.start,
+            epochs: old.epochs,
+            ..Self::default()
+        };
+        old.batches
+            .into_iter()
+            .filter(|batch| batch.last_offset() < offset)
+            .for_each(|batch| self.push(batch));
     }
 }
 
 /// Shows each record with its offset and time.
-pub(crate) fn visit_records(batch: &Batch, mut visit: impl FnMut(i64, i64, RecordView<'_>)) -> Checked {
-    let plain =
-        Decompressor::default().records(batch, MAX_DECOMPRESSED_BYTES).map_err(|_| ErrorCode::CORRUPT_MESSAGE)?;
+pub(crate) fn visit_records(
+    batch: &Batch,
+    mut visit: impl FnMut(i64, i64, RecordView<'_>),
+) -> Checked {
+    let plain = Decompressor::default()
+        .records(batch, MAX_DECOMPRESSED_BYTES)
+        .map_err(|_| ErrorCode::CORRUPT_MESSAGE)?;
     let mut rest = &plain[..];
     for _ in 0..batch.count() {
         let record = split_record(&mut rest).ok_or(ErrorCode::INVALID_RECORD)?;
@@ -190,7 +253,11 @@ pub(crate) fn visit_records(batch: &Batch, mut visit: impl FnMut(i64, i64, Recor
             true => batch.max_timestamp(),
             false => batch.base_timestamp().wrapping_add(record.timestamp_delta),
         };
-        visit(batch.base_offset().wrapping_add(record.offset_delta.into()), timestamp, record);
+        visit(
+            batch.base_offset().wrapping_add(record.offset_delta.into()),
+            timestamp,
+            record,
+        );
     }
     require!(rest.is_empty(), INVALID_RECORD);
     Ok(())

@@ -108,8 +108,12 @@ pub(crate) struct Responder<T>(pub oneshot::Sender<T>);
 
 impl State {
     pub fn new(runtime: Runtime, nodes: impl IntoIterator<Item = (String, SocketAddr)>) -> Self {
-        let nodes =
-            nodes.into_iter().map(|(host, address)| Node { host, address, is_up: true, reply_delay: Duration::ZERO });
+        let nodes = nodes.into_iter().map(|(host, address)| Node {
+            host,
+            address,
+            is_up: true,
+            reply_delay: Duration::ZERO,
+        });
         Self {
             cluster_id: format!("embedded-{:013x}", runtime.random() >> 12),
             runtime,
@@ -141,7 +145,9 @@ impl State {
 
     /// Does whatever the last change, or the passing of time, has made due.
     pub fn advance(&mut self, now: Instant) {
-        self.groups.values_mut().for_each(|group| group.members.advance(now));
+        self.groups
+            .values_mut()
+            .for_each(|group| group.members.advance(now));
         self.advance_transactions(now);
         self.advance_fetches(now);
         #[cfg(test)]
@@ -151,10 +157,16 @@ impl State {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let groups = self.groups.values().filter_map(|group| group.members.deadline());
+        let groups = self
+            .groups
+            .values()
+            .filter_map(|group| group.members.deadline());
         #[cfg(test)]
         let groups = groups.chain(self.stale.as_ref().and_then(|stale| stale.state.deadline()));
-        groups.chain(self.transactions.values().filter_map(Transaction::deadline)).chain(self.fetches.deadline()).min()
+        groups
+            .chain(self.transactions.values().filter_map(Transaction::deadline))
+            .chain(self.fetches.deadline())
+            .min()
     }
 
     /// Stops or starts a node. Partitions without a live leader elect one, and coordinators move.
@@ -162,10 +174,14 @@ impl State {
         self.move_coordinators(now, |state| {
             state.nodes.entry(id).and_modify(|node| node.is_up = is_up);
         });
-        self.fetches.sessions.retain(|_, session| session.node != id);
+        self.fetches
+            .sessions
+            .retain(|_, session| session.node != id);
         let is_live = |id: &i32| self.nodes[id].is_up;
-        for partition in
-            self.topics.partitions_mut().filter(|partition| !partition.leader.as_ref().is_some_and(is_live))
+        for partition in self
+            .topics
+            .partitions_mut()
+            .filter(|partition| !partition.leader.as_ref().is_some_and(is_live))
         {
             partition.elect(partition.replicas.iter().copied().find(is_live));
         }
@@ -177,7 +193,10 @@ impl State {
         change(self);
         for (id, coordinator) in before {
             if self.coordinator(&id) != coordinator
-                && let Some(Group { members: Members::Classic(group), .. }) = self.groups.get_mut(&id)
+                && let Some(Group {
+                    members: Members::Classic(group),
+                    ..
+                }) = self.groups.get_mut(&id)
             {
                 group.change_coordinator(now);
             }
@@ -186,9 +205,12 @@ impl State {
 
     /// The node for a group or a transactional id: its own, or while that is down the next one that is up.
     pub fn coordinator(&self, key: &str) -> Option<i32> {
-        let by_name = || (key.bytes().map(usize::from).sum::<usize>() % self.nodes.len()) as i32 + 1;
+        let by_name =
+            || (key.bytes().map(usize::from).sum::<usize>() % self.nodes.len()) as i32 + 1;
         let own = self.coordinators.get(key).copied().unwrap_or_else(by_name);
-        self.live_nodes().map(|(id, _)| id).min_by_key(|&id| id < own)
+        self.live_nodes()
+            .map(|(id, _)| id)
+            .min_by_key(|&id| id < own)
     }
 
     fn check_coordinator(&self, call: &Call, key: &str) -> Checked {
@@ -198,11 +220,17 @@ impl State {
     }
 
     pub fn live_nodes(&self) -> impl Iterator<Item = (i32, &Node)> {
-        self.nodes.iter().filter(|(_, node)| node.is_up).map(|(&id, node)| (id, node))
+        self.nodes
+            .iter()
+            .filter(|(_, node)| node.is_up)
+            .map(|(&id, node)| (id, node))
     }
 
     pub fn node_listening_at(&self, address: SocketAddr) -> Option<i32> {
-        let (&id, node) = self.nodes.iter().find(|(_, node)| node.address == address)?;
+        let (&id, node) = self
+            .nodes
+            .iter()
+            .find(|(_, node)| node.address == address)?;
         #[cfg(test)]
         if self.is_cut_off(id) {
             return Some(id);

@@ -60,7 +60,10 @@ impl ModernGroup {
         settings: &Settings,
     ) -> Checked<ConsumerGroupHeartbeatResponse> {
         let owned = request.topic_partitions.as_ref().map(|topics| {
-            topics.iter().flat_map(|t| t.partitions.iter().map(|&index| (t.topic_id, index))).collect::<BTreeSet<_>>()
+            topics
+                .iter()
+                .flat_map(|t| t.partitions.iter().map(|&index| (t.topic_id, index)))
+                .collect::<BTreeSet<_>>()
         });
         let index = self.admit(call, request, owned.as_ref())?;
         let mut response = ConsumerGroupHeartbeatResponse {
@@ -71,7 +74,10 @@ impl ModernGroup {
         let member = &mut self.members[index];
         match request.member_epoch {
             LEAVE => self.remove(|member| member.id == request.member_id),
-            STEP_OUT => (member.epoch, member.revoking, member.revoke_due) = (STEP_OUT, BTreeMap::new(), None),
+            STEP_OUT => {
+                (member.epoch, member.revoking, member.revoke_due) =
+                    (STEP_OUT, BTreeMap::new(), None)
+            }
             _ => {
                 member.session_end = call.now + settings.session_timeout;
                 if member.update(request) {
@@ -82,12 +88,16 @@ impl ModernGroup {
                 self.reconcile(index, owned.as_ref(), call.now);
 
                 let member = &self.members[index];
-                let subscribes = request.subscribed_topic_names.is_some() || request.subscribed_topic_regex.is_some();
+                let subscribes = request.subscribed_topic_names.is_some()
+                    || request.subscribed_topic_regex.is_some();
                 let is_full = request.rebalance_timeout_ms != -1 && subscribes && owned.is_some();
                 // An assignment is sent once. A member that may have missed it asks with a full request.
                 response.assignment = (is_full || before != member.assigned).then(|| Assignment {
                     topic_partitions: by_topic_id(member.assigned.keys())
-                        .map(|(topic_id, partitions)| TopicPartitions { topic_id, partitions })
+                        .map(|(topic_id, partitions)| TopicPartitions {
+                            topic_id,
+                            partitions,
+                        })
                         .collect(),
                 });
                 response.member_epoch = member.epoch;
@@ -104,10 +114,13 @@ impl ModernGroup {
         request: &ConsumerGroupHeartbeatRequest,
         owned: Option<&BTreeSet<Slot>>,
     ) -> Checked<usize> {
-        let found = self.members.iter().position(|member| match request.instance_id {
-            Some(_) => member.instance_id == request.instance_id,
-            None => member.id == request.member_id,
-        });
+        let found = self
+            .members
+            .iter()
+            .position(|member| match request.instance_id {
+                Some(_) => member.instance_id == request.instance_id,
+                None => member.id == request.member_id,
+            });
         let Some(index) = found else {
             require!(request.member_epoch == 0, UNKNOWN_MEMBER_ID);
             self.members.push(Member::new(call, request));
@@ -127,7 +140,8 @@ impl ModernGroup {
         require!(member.id == request.member_id, FENCED_INSTANCE_ID);
         let missed_a_reply = request.member_epoch == member.previous_epoch
             && request.member_epoch < member.epoch
-            && owned.is_some_and(|owned| owned.iter().all(|slot| member.assigned.contains_key(slot)));
+            && owned
+                .is_some_and(|owned| owned.iter().all(|slot| member.assigned.contains_key(slot)));
         require!(
             request.member_epoch < 0 || request.member_epoch == member.epoch || missed_a_reply,
             FENCED_MEMBER_EPOCH
@@ -144,28 +158,48 @@ impl ModernGroup {
         self.assigned_for = Some(topics.changes);
         for member in &mut self.members {
             let pattern = whole_name(&member.pattern);
-            let wanted =
-                |name: &String| member.names.contains(name) || pattern.as_ref().is_ok_and(|p| p.is_match(name));
+            let wanted = |name: &String| {
+                member.names.contains(name) || pattern.as_ref().is_ok_and(|p| p.is_match(name))
+            };
             let matching = topics.by_name.iter().filter(|(name, _)| wanted(name));
-            let matching = matching.map(|(_, topic)| (topic.id, topic.partitions.len() as i32)).collect();
+            let matching = matching
+                .map(|(_, topic)| (topic.id, topic.partitions.len() as i32))
+                .collect();
             changed |= member.topics != matching;
             member.topics = matching;
         }
         if changed {
             self.epoch += 1;
-            let topics = self.members.iter().flat_map(|member| member.topics.clone()).collect();
-            if self.assignor() == "range" { self.assign_ranges(&topics) } else { self.assign_uniformly(&topics) }
+            let topics = self
+                .members
+                .iter()
+                .flat_map(|member| member.topics.clone())
+                .collect();
+            if self.assignor() == "range" {
+                self.assign_ranges(&topics)
+            } else {
+                self.assign_uniformly(&topics)
+            }
         }
     }
 
     pub fn assignor(&self) -> &str {
-        self.members.iter().find_map(|member| member.assignor.as_deref()).unwrap_or("uniform")
+        self.members
+            .iter()
+            .find_map(|member| member.assignor.as_deref())
+            .unwrap_or("uniform")
     }
 
     fn assign_ranges(&mut self, topics: &BTreeMap<Uuid, i32>) {
-        self.members.iter_mut().for_each(|member| member.target.clear());
+        self.members
+            .iter_mut()
+            .for_each(|member| member.target.clear());
         for (&topic, &count) in topics {
-            let mut readers: Vec<_> = self.members.iter_mut().filter(|m| m.topics.contains_key(&topic)).collect();
+            let mut readers: Vec<_> = self
+                .members
+                .iter_mut()
+                .filter(|m| m.topics.contains_key(&topic))
+                .collect();
             for partition in 0..count {
                 let reader = partition as usize * readers.len() / count as usize;
                 readers[reader].target.insert((topic, partition));
@@ -176,15 +210,26 @@ impl ModernGroup {
     /// Moves a partition only if it has no owner, or if that makes the group more even.
     fn assign_uniformly(&mut self, topics: &BTreeMap<Uuid, i32>) {
         for member in &mut self.members {
-            member.target.retain(|(topic, _)| member.topics.contains_key(topic));
+            member
+                .target
+                .retain(|(topic, _)| member.topics.contains_key(topic));
         }
         let mut moved = true;
         while std::mem::take(&mut moved) {
-            for slot in topics.iter().flat_map(|(&topic, &count)| (0..count).map(move |index| (topic, index))) {
+            for slot in topics
+                .iter()
+                .flat_map(|(&topic, &count)| (0..count).map(move |index| (topic, index)))
+            {
                 let load = |index: usize| self.members[index].target.len();
-                let readers = (0..self.members.len()).filter(|&index| self.members[index].topics.contains_key(&slot.0));
-                let Some(lightest) = readers.min_by_key(|&index| load(index)) else { continue };
-                let owner = self.members.iter().position(|member| member.target.contains(&slot));
+                let readers = (0..self.members.len())
+                    .filter(|&index| self.members[index].topics.contains_key(&slot.0));
+                let Some(lightest) = readers.min_by_key(|&index| load(index)) else {
+                    continue;
+                };
+                let owner = self
+                    .members
+                    .iter()
+                    .position(|member| member.target.contains(&slot));
                 if owner.is_none_or(|owner| load(owner) > load(lightest) + 1) {
                     owner.map(|owner| self.members[owner].target.remove(&slot));
                     moved |= self.members[lightest].target.insert(slot);
@@ -195,22 +240,38 @@ impl ModernGroup {
 
     /// Takes a member one step towards its target: it gives up first, and gains only what others have let go.
     fn reconcile(&mut self, index: usize, owned: Option<&BTreeSet<Slot>>, now: Instant) {
-        let is_free = |slot: &Slot| self.members.iter().all(|member| member.held_since(slot).is_none());
-        let free: Vec<Slot> = self.members[index].target.iter().copied().filter(is_free).collect();
-        let still_owns = |slots: &BTreeMap<Slot, i32>| slots.keys().any(|slot| owned.is_none_or(|o| o.contains(slot)));
+        let is_free = |slot: &Slot| {
+            self.members
+                .iter()
+                .all(|member| member.held_since(slot).is_none())
+        };
+        let free: Vec<Slot> = self.members[index]
+            .target
+            .iter()
+            .copied()
+            .filter(is_free)
+            .collect();
+        let still_owns = |slots: &BTreeMap<Slot, i32>| {
+            slots
+                .keys()
+                .any(|slot| owned.is_none_or(|o| o.contains(slot)))
+        };
         let member = &mut self.members[index];
         if still_owns(&member.revoking) {
             return;
         }
         let has_revoked = !member.revoking.is_empty();
         let assigned = std::mem::take(&mut member.assigned).into_iter();
-        (member.assigned, member.revoking) = assigned.partition(|(slot, _)| member.target.contains(slot));
+        (member.assigned, member.revoking) =
+            assigned.partition(|(slot, _)| member.target.contains(slot));
         let epoch = if still_owns(&member.revoking) {
             member.revoke_due = Some(now + member.rebalance_timeout);
             member.epoch + i32::from(has_revoked)
         } else {
             (member.revoking, member.revoke_due) = (BTreeMap::new(), None);
-            member.assigned.extend(free.into_iter().map(|slot| (slot, self.epoch)));
+            member
+                .assigned
+                .extend(free.into_iter().map(|slot| (slot, self.epoch)));
             self.epoch
         };
         if epoch != member.epoch {
@@ -219,7 +280,10 @@ impl ModernGroup {
     }
 
     pub fn member(&self, id: &str) -> Checked<&Member> {
-        self.members.iter().find(|member| member.id == id).ok_or(ErrorCode::UNKNOWN_MEMBER_ID)
+        self.members
+            .iter()
+            .find(|member| member.id == id)
+            .ok_or(ErrorCode::UNKNOWN_MEMBER_ID)
     }
 
     pub fn remove(&mut self, goes: impl Fn(&Member) -> bool) {
@@ -237,11 +301,20 @@ impl ModernGroup {
     }
 
     pub fn state_name(&self) -> &'static str {
-        let settled = |member: &Member| member.revoking.is_empty() && member.assigned.keys().eq(&member.target);
+        let settled = |member: &Member| {
+            member.revoking.is_empty() && member.assigned.keys().eq(&member.target)
+        };
         match self.assigned_for {
             _ if self.members.is_empty() => "Empty",
             None => "Assigning",
-            Some(_) if self.members.iter().all(|member| member.epoch == self.epoch && settled(member)) => "Stable",
+            Some(_)
+                if self
+                    .members
+                    .iter()
+                    .all(|member| member.epoch == self.epoch && settled(member)) =>
+            {
+                "Stable"
+            }
             Some(_) => "Reconciling",
         }
     }
@@ -274,8 +347,14 @@ impl Member {
             self.rebalance_timeout = millis(request.rebalance_timeout_ms);
         }
         self.assignor = request.server_assignor.clone().or(self.assignor.take());
-        let names = request.subscribed_topic_names.clone().unwrap_or_else(|| self.names.clone());
-        let pattern = request.subscribed_topic_regex.clone().unwrap_or_else(|| self.pattern.clone());
+        let names = request
+            .subscribed_topic_names
+            .clone()
+            .unwrap_or_else(|| self.names.clone());
+        let pattern = request
+            .subscribed_topic_regex
+            .clone()
+            .unwrap_or_else(|| self.pattern.clone());
         let changed = names != self.names || pattern != self.pattern;
         (self.names, self.pattern) = (names, pattern);
         changed
@@ -286,23 +365,48 @@ impl Member {
     }
 
     fn deadline(&self) -> Instant {
-        self.revoke_due.map_or(self.session_end, |due| due.min(self.session_end))
+        self.revoke_due
+            .map_or(self.session_end, |due| due.min(self.session_end))
     }
 }
 
 /// The rules that a heartbeat must keep whatever the state of its group.
 pub(super) fn validate(request: &ConsumerGroupHeartbeatRequest) -> Checked {
-    require!(!request.member_id.is_empty() && request.member_epoch >= STEP_OUT, INVALID_REQUEST);
-    require!(request.instance_id.as_deref() != Some("") && request.rack_id.as_deref() != Some(""), INVALID_REQUEST);
-    require!(request.member_epoch != STEP_OUT || request.instance_id.is_some(), INVALID_REQUEST);
+    require!(
+        !request.member_id.is_empty() && request.member_epoch >= STEP_OUT,
+        INVALID_REQUEST
+    );
+    require!(
+        request.instance_id.as_deref() != Some("") && request.rack_id.as_deref() != Some(""),
+        INVALID_REQUEST
+    );
+    require!(
+        request.member_epoch != STEP_OUT || request.instance_id.is_some(),
+        INVALID_REQUEST
+    );
     if request.member_epoch == 0 {
         require!(request.rebalance_timeout_ms != -1, INVALID_REQUEST);
-        require!(request.topic_partitions.as_ref().is_some_and(Vec::is_empty), INVALID_REQUEST);
-        require!(request.subscribed_topic_names.is_some() || request.subscribed_topic_regex.is_some(), INVALID_REQUEST);
+        require!(
+            request.topic_partitions.as_ref().is_some_and(Vec::is_empty),
+            INVALID_REQUEST
+        );
+        require!(
+            request.subscribed_topic_names.is_some() || request.subscribed_topic_regex.is_some(),
+            INVALID_REQUEST
+        );
     }
-    require!(matches!(request.server_assignor.as_deref(), None | Some("uniform" | "range")), UNSUPPORTED_ASSIGNOR);
     require!(
-        request.subscribed_topic_regex.as_deref().is_none_or(|p| whole_name(p).is_ok()),
+        matches!(
+            request.server_assignor.as_deref(),
+            None | Some("uniform" | "range")
+        ),
+        UNSUPPORTED_ASSIGNOR
+    );
+    require!(
+        request
+            .subscribed_topic_regex
+            .as_deref()
+            .is_none_or(|p| whole_name(p).is_ok()),
         INVALID_REGULAR_EXPRESSION
     );
     Ok(())
@@ -312,7 +416,9 @@ fn whole_name(pattern: &str) -> Result<Regex, regex::Error> {
     Regex::new(&format!("^(?:{pattern})$"))
 }
 
-pub(super) fn by_topic_id<'a>(slots: impl IntoIterator<Item = &'a Slot>) -> impl Iterator<Item = (Uuid, Vec<i32>)> {
+pub(super) fn by_topic_id<'a>(
+    slots: impl IntoIterator<Item = &'a Slot>,
+) -> impl Iterator<Item = (Uuid, Vec<i32>)> {
     let mut topics = BTreeMap::<_, Vec<_>>::new();
     for &(topic, partition) in slots {
         topics.entry(topic).or_default().push(partition);

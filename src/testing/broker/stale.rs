@@ -33,20 +33,31 @@ impl State {
             last_id: self.last_id,
             ..Self::new(self.runtime.clone(), [])
         });
-        self.stale = Some(StaleView { node, staleness, state });
+        self.stale = Some(StaleView {
+            node,
+            staleness,
+            state,
+        });
         if staleness == Staleness::CutOff {
             self.set_up(node, false, now);
         }
     }
 
     pub fn end_staleness(&mut self, now: Instant) {
-        if let Some(StaleView { node, staleness: Staleness::CutOff, .. }) = self.stale.take() {
+        if let Some(StaleView {
+            node,
+            staleness: Staleness::CutOff,
+            ..
+        }) = self.stale.take()
+        {
             self.set_up(node, true, now);
         }
     }
 
     pub fn is_cut_off(&self, node: i32) -> bool {
-        self.stale.as_ref().is_some_and(|stale| stale.node == node && stale.staleness == Staleness::CutOff)
+        self.stale
+            .as_ref()
+            .is_some_and(|stale| stale.node == node && stale.staleness == Staleness::CutOff)
     }
 
     /// The state from which a node answers a request, and the code that it refuses the request with.
@@ -56,7 +67,11 @@ impl State {
         api_key: i16,
         refusal: Option<ErrorCode>,
     ) -> (&mut Self, Option<ErrorCode>) {
-        let staleness = self.stale.as_ref().filter(|stale| stale.node == node).map(|stale| stale.staleness);
+        let staleness = self
+            .stale
+            .as_ref()
+            .filter(|stale| stale.node == node)
+            .map(|stale| stale.staleness);
         let stale_refusal = match (staleness, api_key) {
             (Some(_), MetadataRequest::API_KEY | FindCoordinatorRequest::API_KEY) => None,
             (None | Some(Staleness::Metadata), _) => return (self, refusal),
@@ -67,6 +82,9 @@ impl State {
             // The same befalls a coordinator's write, which it reports with this code.
             _ => Some(ErrorCode::COORDINATOR_NOT_AVAILABLE),
         };
-        (&mut self.stale.as_mut().expect("the node is stale").state, refusal.or(stale_refusal))
+        (
+            &mut self.stale.as_mut().expect("the node is stale").state,
+            refusal.or(stale_refusal),
+        )
     }
 }

@@ -48,39 +48,74 @@ pub(crate) struct Partition {
 impl State {
     pub fn check_new_topic(&self, name: &str, partitions: i32, replicas: usize) -> Checked {
         require!(is_legal_name(name), INVALID_TOPIC_EXCEPTION);
-        require!(!self.topics.by_name.contains_key(name), TOPIC_ALREADY_EXISTS);
-        require!((1..=MAX_PARTITIONS).contains(&partitions), INVALID_PARTITIONS);
-        require!((1..=self.nodes.len()).contains(&replicas), INVALID_REPLICATION_FACTOR);
+        require!(
+            !self.topics.by_name.contains_key(name),
+            TOPIC_ALREADY_EXISTS
+        );
+        require!(
+            (1..=MAX_PARTITIONS).contains(&partitions),
+            INVALID_PARTITIONS
+        );
+        require!(
+            (1..=self.nodes.len()).contains(&replicas),
+            INVALID_REPLICATION_FACTOR
+        );
         Ok(())
     }
 
-    pub fn create_topic(&mut self, name: &str, partitions: i32, replicas: usize) -> Checked<&mut Topic> {
+    pub fn create_topic(
+        &mut self,
+        name: &str,
+        partitions: i32,
+        replicas: usize,
+    ) -> Checked<&mut Topic> {
         self.check_new_topic(name, partitions, replicas)?;
         let id = Uuid(u128::from(self.runtime.random()) << 64 | self.next_id() as u128);
-        let partitions = (0..partitions).map(|index| self.new_partition(index, replicas)).collect();
+        let partitions = (0..partitions)
+            .map(|index| self.new_partition(index, replicas))
+            .collect();
         self.topics.names.insert(id, name.to_owned());
         self.topics.changes += 1;
-        Ok(self.topics.by_name.entry(name.to_owned()).or_insert(Topic { id, partitions, configs: BTreeMap::new() }))
+        Ok(self.topics.by_name.entry(name.to_owned()).or_insert(Topic {
+            id,
+            partitions,
+            configs: BTreeMap::new(),
+        }))
     }
 
     pub fn check_growth(&self, name: &str, total: i32) -> Checked<&Topic> {
         let topic = self.topics.named(name)?;
-        require!((topic.partitions.len() as i32 + 1..=MAX_PARTITIONS).contains(&total), INVALID_PARTITIONS);
+        require!(
+            (topic.partitions.len() as i32 + 1..=MAX_PARTITIONS).contains(&total),
+            INVALID_PARTITIONS
+        );
         Ok(topic)
     }
 
     pub fn grow_topic(&mut self, name: &str, total: i32) -> Checked {
         let old = &self.check_growth(name, total)?.partitions;
-        let new = super::each(old.len() as i32..total, |index| self.new_partition(index, old[0].replicas.len()));
+        let new = super::each(old.len() as i32..total, |index| {
+            self.new_partition(index, old[0].replicas.len())
+        });
         self.topics.named_mut(name)?.partitions.extend(new);
         self.topics.changes += 1;
         Ok(())
     }
 
     fn new_partition(&self, index: i32, replicas: usize) -> Partition {
-        let replicas: Vec<_> =
-            self.nodes.keys().copied().cycle().skip(index as usize % self.nodes.len()).take(replicas).collect();
-        Partition { leader: replicas.iter().copied().find(|id| self.nodes[id].is_up), replicas, ..Default::default() }
+        let replicas: Vec<_> = self
+            .nodes
+            .keys()
+            .copied()
+            .cycle()
+            .skip(index as usize % self.nodes.len())
+            .take(replicas)
+            .collect();
+        Partition {
+            leader: replicas.iter().copied().find(|id| self.nodes[id].is_up),
+            replicas,
+            ..Default::default()
+        }
     }
 
     pub fn delete_topic(&mut self, name: &str) -> Checked {
@@ -88,7 +123,9 @@ impl State {
         self.topics.by_name.remove(name);
         self.topics.names.remove(&id);
         self.topics.changes += 1;
-        self.groups.values_mut().for_each(|group| group.forget_topic(name));
+        self.groups
+            .values_mut()
+            .for_each(|group| group.forget_topic(name));
         Ok(())
     }
 }
@@ -96,38 +133,58 @@ impl State {
 impl Topics {
     /// A request names a topic by its name or by its id, according to its version.
     pub fn find(&self, name: &str, id: Uuid, index: i32) -> Checked<TopicPartition> {
-        let name = if name.is_empty() { self.names.get(&id).ok_or(ErrorCode::UNKNOWN_TOPIC_ID)? } else { name };
+        let name = if name.is_empty() {
+            self.names.get(&id).ok_or(ErrorCode::UNKNOWN_TOPIC_ID)?
+        } else {
+            name
+        };
         let partition = TopicPartition::new(name, index);
         self.get(&partition)?;
         Ok(partition)
     }
 
     pub fn named(&self, name: &str) -> Checked<&Topic> {
-        self.by_name.get(name).ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
+        self.by_name
+            .get(name)
+            .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
     }
 
     pub fn named_mut(&mut self, name: &str) -> Checked<&mut Topic> {
         self.touched = true;
-        self.by_name.get_mut(name).ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
+        self.by_name
+            .get_mut(name)
+            .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
     }
 
     pub fn get(&self, partition: &TopicPartition) -> Checked<&Partition> {
         let partitions = &self.named(partition.topic())?.partitions;
-        partitions.get(partition.partition as usize).ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
+        partitions
+            .get(partition.partition as usize)
+            .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
     }
 
     pub fn get_mut(&mut self, partition: &TopicPartition) -> Checked<&mut Partition> {
         let partitions = &mut self.named_mut(partition.topic())?.partitions;
-        partitions.get_mut(partition.partition as usize).ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
+        partitions
+            .get_mut(partition.partition as usize)
+            .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
     }
 
     pub fn partitions_mut(&mut self) -> impl Iterator<Item = &mut Partition> {
         self.touched = true;
-        self.by_name.values_mut().flat_map(|topic| &mut topic.partitions)
+        self.by_name
+            .values_mut()
+            .flat_map(|topic| &mut topic.partitions)
     }
 
     /// The log, for a request that only the leader answers.
-    pub fn led_by(&self, call: &Call, name: &str, index: i32, believed_epoch: i32) -> Checked<&Log> {
+    pub fn led_by(
+        &self,
+        call: &Call,
+        name: &str,
+        index: i32,
+        believed_epoch: i32,
+    ) -> Checked<&Log> {
         call.admit()?;
         let partition = self.get(&TopicPartition::new(name, index))?;
         partition.check_access(call.node, believed_epoch, false)?;
@@ -137,7 +194,12 @@ impl Topics {
 
 impl Topic {
     pub fn config(&self, key: &str) -> &str {
-        let default = || CONFIGS.iter().find(|(name, _)| *name == key).map_or("", |(_, value)| value);
+        let default = || {
+            CONFIGS
+                .iter()
+                .find(|(name, _)| *name == key)
+                .map_or("", |(_, value)| value)
+        };
         self.configs.get(key).map_or_else(default, String::as_str)
     }
 }
@@ -156,16 +218,28 @@ impl Partition {
 
     pub fn check_access(&self, node: i32, believed_epoch: i32, follower_will_do: bool) -> Checked {
         require!(self.replicas.contains(&node), NOT_LEADER_OR_FOLLOWER);
-        require!(believed_epoch < 0 || believed_epoch >= self.log.epoch(), FENCED_LEADER_EPOCH);
+        require!(
+            believed_epoch < 0 || believed_epoch >= self.log.epoch(),
+            FENCED_LEADER_EPOCH
+        );
         require!(believed_epoch <= self.log.epoch(), UNKNOWN_LEADER_EPOCH);
-        require!(self.leader.is_some_and(|leader| leader == node || follower_will_do), NOT_LEADER_OR_FOLLOWER);
+        require!(
+            self.leader
+                .is_some_and(|leader| leader == node || follower_will_do),
+            NOT_LEADER_OR_FOLLOWER
+        );
         Ok(())
     }
 
     /// The leader and its epoch, for a reply with a code that says that the client is behind (KIP-951).
     pub fn hint(&self, code: ErrorCode) -> Option<(i32, i32)> {
-        let is_behind = matches!(code, ErrorCode::NOT_LEADER_OR_FOLLOWER | ErrorCode::FENCED_LEADER_EPOCH);
-        self.leader.filter(|_| is_behind).map(|leader| (leader, self.log.epoch()))
+        let is_behind = matches!(
+            code,
+            ErrorCode::NOT_LEADER_OR_FOLLOWER | ErrorCode::FENCED_LEADER_EPOCH
+        );
+        self.leader
+            .filter(|_| is_behind)
+            .map(|leader| (leader, self.log.epoch()))
     }
 }
 

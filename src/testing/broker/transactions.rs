@@ -54,28 +54,55 @@ pub(crate) enum Participant {
 }
 
 impl State {
-    pub fn init_producer_id(&mut self, call: &Call, request: InitProducerIdRequest) -> InitProducerIdResponse {
+    pub fn init_producer_id(
+        &mut self,
+        call: &Call,
+        request: InitProducerIdRequest,
+    ) -> InitProducerIdResponse {
         let outcome = self.init(call, &request);
         let ProducerId { id, epoch } = outcome.unwrap_or(ProducerId::NONE);
         let error_code = fencing_code(outcome, call.version >= 4);
-        InitProducerIdResponse { error_code, producer_id: id, producer_epoch: epoch, ..Default::default() }
+        InitProducerIdResponse {
+            error_code,
+            producer_id: id,
+            producer_epoch: epoch,
+            ..Default::default()
+        }
     }
 
     fn init(&mut self, call: &Call, request: &InitProducerIdRequest) -> Checked<ProducerId> {
         call.admit()?;
-        require!((request.producer_id < 0) == (request.producer_epoch < 0), INVALID_REQUEST);
-        let fresh = ProducerId { id: self.next_id(), epoch: self.settings.first_producer_epoch };
-        let Some(name) = &request.transactional_id else { return Ok(fresh) };
+        require!(
+            (request.producer_id < 0) == (request.producer_epoch < 0),
+            INVALID_REQUEST
+        );
+        let fresh = ProducerId {
+            id: self.next_id(),
+            epoch: self.settings.first_producer_epoch,
+        };
+        let Some(name) = &request.transactional_id else {
+            return Ok(fresh);
+        };
         require!(!name.is_empty(), INVALID_REQUEST);
-        require!((1..=MAX_TIMEOUT_MS).contains(&request.transaction_timeout_ms), INVALID_TRANSACTION_TIMEOUT);
+        require!(
+            (1..=MAX_TIMEOUT_MS).contains(&request.transaction_timeout_ms),
+            INVALID_TRANSACTION_TIMEOUT
+        );
         self.check_coordinator(call, name)?;
 
-        let claimed = Some(ProducerId { id: request.producer_id, epoch: request.producer_epoch }).filter(|p| p.id >= 0);
+        let claimed = Some(ProducerId {
+            id: request.producer_id,
+            epoch: request.producer_epoch,
+        })
+        .filter(|p| p.id >= 0);
         let mut producer = fresh;
         if let Some(known) = self.transactions.get(name) {
             require!(!known.is_ending(), CONCURRENT_TRANSACTIONS);
             let is_retry = claimed.is_some() && claimed == known.previous;
-            require!(is_retry || claimed.is_none_or(|claimed| claimed.id == known.producer.id), PRODUCER_FENCED);
+            require!(
+                is_retry || claimed.is_none_or(|claimed| claimed.id == known.producer.id),
+                PRODUCER_FENCED
+            );
             match known.phase {
                 Phase::Ongoing { .. } => {
                     self.fence(name, call.now);
@@ -106,30 +133,70 @@ impl State {
         call: &Call,
         request: AddPartitionsToTxnRequest,
     ) -> AddPartitionsToTxnResponse {
-        let (name, topics) = (&request.v3_and_below_transactional_id, &request.v3_and_below_topics);
-        let producer = ProducerId { id: request.v3_and_below_producer_id, epoch: request.v3_and_below_producer_epoch };
-        let asked = topics.iter().flat_map(|t| t.partitions.iter().map(|&index| TopicPartition::new(&*t.name, index)));
+        let (name, topics) = (
+            &request.v3_and_below_transactional_id,
+            &request.v3_and_below_topics,
+        );
+        let producer = ProducerId {
+            id: request.v3_and_below_producer_id,
+            epoch: request.v3_and_below_producer_epoch,
+        };
+        let asked = topics.iter().flat_map(|t| {
+            t.partitions
+                .iter()
+                .map(|&index| TopicPartition::new(&*t.name, index))
+        });
         let outcome = self.check_coordinator(call, name).and_then(|()| {
-            require!(asked.clone().all(|partition| self.topics.get(&partition).is_ok()), OPERATION_NOT_ATTEMPTED);
+            require!(
+                asked
+                    .clone()
+                    .all(|partition| self.topics.get(&partition).is_ok()),
+                OPERATION_NOT_ATTEMPTED
+            );
             self.enlist(call, name, producer, asked.map(Participant::Partition))
         });
         let results = each(topics, |topic| AddPartitionsToTxnTopicResult {
             name: topic.name.clone(),
             results_by_partition: each(&topic.partitions, |&partition_index| {
-                let exists = self.topics.get(&TopicPartition::new(&*topic.name, partition_index));
+                let exists = self
+                    .topics
+                    .get(&TopicPartition::new(&*topic.name, partition_index));
                 let partition_error_code = fencing_code(exists.and(outcome), call.version >= 2);
-                AddPartitionsToTxnPartitionResult { partition_index, partition_error_code }
+                AddPartitionsToTxnPartitionResult {
+                    partition_index,
+                    partition_error_code,
+                }
             }),
         });
-        AddPartitionsToTxnResponse { results_by_topic_v3_and_below: results, ..Default::default() }
+        AddPartitionsToTxnResponse {
+            results_by_topic_v3_and_below: results,
+            ..Default::default()
+        }
     }
 
-    pub fn add_offsets_to_txn(&mut self, call: &Call, request: AddOffsetsToTxnRequest) -> AddOffsetsToTxnResponse {
-        let producer = ProducerId { id: request.producer_id, epoch: request.producer_epoch };
-        let outcome = self.check_coordinator(call, &request.transactional_id).and_then(|()| {
-            self.enlist(call, &request.transactional_id, producer, [Participant::Group(request.group_id)])
-        });
-        AddOffsetsToTxnResponse { error_code: fencing_code(outcome, call.version >= 2), ..Default::default() }
+    pub fn add_offsets_to_txn(
+        &mut self,
+        call: &Call,
+        request: AddOffsetsToTxnRequest,
+    ) -> AddOffsetsToTxnResponse {
+        let producer = ProducerId {
+            id: request.producer_id,
+            epoch: request.producer_epoch,
+        };
+        let outcome = self
+            .check_coordinator(call, &request.transactional_id)
+            .and_then(|()| {
+                self.enlist(
+                    call,
+                    &request.transactional_id,
+                    producer,
+                    [Participant::Group(request.group_id)],
+                )
+            });
+        AddOffsetsToTxnResponse {
+            error_code: fencing_code(outcome, call.version >= 2),
+            ..Default::default()
+        }
     }
 
     /// Checks a transactional write to a partition or a group. `era` is the request's version, counted from the
@@ -145,7 +212,10 @@ impl State {
         let outcome = match era > 0 {
             true => self.enlist(call, name, producer, [to]),
             false => self.open_to(name, producer).and_then(|transaction| {
-                require!(transaction.participants.contains(&to), TRANSACTION_ABORTABLE);
+                require!(
+                    transaction.participants.contains(&to),
+                    TRANSACTION_ABORTABLE
+                );
                 Ok(())
             }),
         };
@@ -166,7 +236,9 @@ impl State {
         let now_ms = self.runtime.wall_clock_ms();
         let transaction = self.open_to(name, producer)?;
         if !matches!(transaction.phase, Phase::Ongoing { .. }) {
-            transaction.phase = Phase::Ongoing { expires: call.now + millis(transaction.timeout_ms) };
+            transaction.phase = Phase::Ongoing {
+                expires: call.now + millis(transaction.timeout_ms),
+            };
             transaction.started_ms = now_ms;
         }
         transaction.participants.extend(participants);
@@ -174,9 +246,15 @@ impl State {
     }
 
     fn open_to(&mut self, name: &str, producer: ProducerId) -> Checked<&mut Transaction> {
-        let transaction = self.transactions.get_mut(name).ok_or(ErrorCode::INVALID_PRODUCER_ID_MAPPING)?;
+        let transaction = self
+            .transactions
+            .get_mut(name)
+            .ok_or(ErrorCode::INVALID_PRODUCER_ID_MAPPING)?;
         require!(!transaction.is_ending(), CONCURRENT_TRANSACTIONS);
-        require!(transaction.producer.id == producer.id, INVALID_PRODUCER_ID_MAPPING);
+        require!(
+            transaction.producer.id == producer.id,
+            INVALID_PRODUCER_ID_MAPPING
+        );
         require!(transaction.producer == producer, PRODUCER_FENCED);
         Ok(transaction)
     }
@@ -185,20 +263,38 @@ impl State {
         let outcome = self.end(call, &request);
         let ProducerId { id, epoch } = outcome.unwrap_or(ProducerId::NONE);
         let error_code = fencing_code(outcome, call.version >= 2);
-        EndTxnResponse { error_code, producer_id: id, producer_epoch: epoch, ..Default::default() }
+        EndTxnResponse {
+            error_code,
+            producer_id: id,
+            producer_epoch: epoch,
+            ..Default::default()
+        }
     }
 
     fn end(&mut self, call: &Call, request: &EndTxnRequest) -> Checked<ProducerId> {
         let (name, bumps) = (&request.transactional_id, call.version >= 5);
         self.check_coordinator(call, name)?;
-        let producer = ProducerId { id: request.producer_id, epoch: request.producer_epoch };
-        let known = self.transactions.get(name).ok_or(ErrorCode::INVALID_PRODUCER_ID_MAPPING)?;
+        let producer = ProducerId {
+            id: request.producer_id,
+            epoch: request.producer_epoch,
+        };
+        let known = self
+            .transactions
+            .get(name)
+            .ok_or(ErrorCode::INVALID_PRODUCER_ID_MAPPING)?;
         require!(!(bumps && known.is_ending()), CONCURRENT_TRANSACTIONS);
         let rotated = bumps && known.previous == Some(producer) && producer.id != known.producer.id;
-        require!(rotated || producer.id == known.producer.id, INVALID_PRODUCER_ID_MAPPING);
+        require!(
+            rotated || producer.id == known.producer.id,
+            INVALID_PRODUCER_ID_MAPPING
+        );
         // Under protocol 2 a repeat comes with the epoch before the current one; under protocol 1 with the same.
         let is_current = producer == known.producer;
-        let may_repeat = if bumps { rotated || producer.bumped() == known.producer } else { is_current };
+        let may_repeat = if bumps {
+            rotated || producer.bumped() == known.producer
+        } else {
+            is_current
+        };
         match known.phase {
             Phase::Ended { commit } if may_repeat => {
                 require!(commit == request.committed, INVALID_TXN_STATE);
@@ -208,13 +304,26 @@ impl State {
             Phase::Ending { .. } => return Err(ErrorCode::CONCURRENT_TRANSACTIONS),
             Phase::Ongoing { .. } => {}
             // Protocol 2 cannot tell the client whether a transaction began, so it may always abort.
-            Phase::Empty | Phase::Ended { .. } => require!(bumps && !request.committed, INVALID_TXN_STATE),
+            Phase::Empty | Phase::Ended { .. } => {
+                require!(bumps && !request.committed, INVALID_TXN_STATE)
+            }
         }
         let writer = if bumps { producer.bumped() } else { producer };
-        let next = if writer.epoch > LAST_USABLE_EPOCH { ProducerId { id: self.next_id(), epoch: 0 } } else { writer };
+        let next = if writer.epoch > LAST_USABLE_EPOCH {
+            ProducerId {
+                id: self.next_id(),
+                epoch: 0,
+            }
+        } else {
+            writer
+        };
         let due = call.now + self.settings.marker_delay;
         if let Some(transaction) = self.transactions.get_mut(name) {
-            transaction.phase = Phase::Ending { commit: request.committed, writer, due };
+            transaction.phase = Phase::Ending {
+                commit: request.committed,
+                writer,
+                due,
+            };
             if bumps {
                 (transaction.previous, transaction.producer) = (Some(producer), next);
             }
@@ -224,17 +333,31 @@ impl State {
 
     /// Aborts an open transaction without its producer's consent.
     fn fence(&mut self, name: &str, now: Instant) {
-        let Some(transaction) = self.transactions.get_mut(name) else { return };
-        transaction.previous = (self.settings.transaction_version >= 2).then_some(transaction.producer);
+        let Some(transaction) = self.transactions.get_mut(name) else {
+            return;
+        };
+        transaction.previous =
+            (self.settings.transaction_version >= 2).then_some(transaction.producer);
         transaction.producer = transaction.producer.bumped();
         let due = now + self.settings.marker_delay;
-        transaction.phase = Phase::Ending { commit: false, writer: transaction.producer, due };
+        transaction.phase = Phase::Ending {
+            commit: false,
+            writer: transaction.producer,
+            due,
+        };
     }
 
     /// Aborts the transactions that have timed out, and writes the markers that are due.
     pub(super) fn advance_transactions(&mut self, now: Instant) {
-        let is_due = |transaction: &Transaction| transaction.deadline().is_some_and(|deadline| deadline <= now);
-        while let Some((name, transaction)) = self.transactions.iter_mut().find(|(_, transaction)| is_due(transaction))
+        let is_due = |transaction: &Transaction| {
+            transaction
+                .deadline()
+                .is_some_and(|deadline| deadline <= now)
+        };
+        while let Some((name, transaction)) = self
+            .transactions
+            .iter_mut()
+            .find(|(_, transaction)| is_due(transaction))
         {
             let Phase::Ending { commit, writer, .. } = transaction.phase else {
                 let name = name.clone();
@@ -246,7 +369,11 @@ impl State {
                 match participant {
                     Participant::Partition(partition) => {
                         if let Ok(partition) = self.topics.get_mut(&partition) {
-                            partition.log.append_marker(writer, commit, self.runtime.wall_clock_ms());
+                            partition.log.append_marker(
+                                writer,
+                                commit,
+                                self.runtime.wall_clock_ms(),
+                            );
                         }
                     }
                     Participant::Group(id) => {
@@ -266,11 +393,18 @@ impl State {
     ) -> DescribeTransactionsResponse {
         let describe = |name: &str| {
             self.check_coordinator(call, name)?;
-            let transaction = self.transactions.get(name).ok_or(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND)?;
-            let partitions = transaction.participants.iter().filter_map(|participant| match participant {
-                Participant::Partition(partition) => Some((partition, partition.partition)),
-                Participant::Group(_) => None,
-            });
+            let transaction = self
+                .transactions
+                .get(name)
+                .ok_or(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND)?;
+            let partitions =
+                transaction
+                    .participants
+                    .iter()
+                    .filter_map(|participant| match participant {
+                        Participant::Partition(partition) => Some((partition, partition.partition)),
+                        Participant::Group(_) => None,
+                    });
             Ok(TransactionState {
                 transaction_state: transaction.phase.name().to_owned(),
                 transaction_timeout_ms: transaction.timeout_ms,
@@ -286,10 +420,19 @@ impl State {
         };
         let transaction_states = each(request.transactional_ids, |transactional_id| {
             let state = describe(&transactional_id);
-            let state = state.unwrap_or_else(|error_code| TransactionState { error_code, ..Default::default() });
-            TransactionState { transactional_id, ..state }
+            let state = state.unwrap_or_else(|error_code| TransactionState {
+                error_code,
+                ..Default::default()
+            });
+            TransactionState {
+                transactional_id,
+                ..state
+            }
         });
-        DescribeTransactionsResponse { transaction_states, ..Default::default() }
+        DescribeTransactionsResponse {
+            transaction_states,
+            ..Default::default()
+        }
     }
 }
 
@@ -300,7 +443,9 @@ impl Transaction {
 
     pub fn deadline(&self) -> Option<Instant> {
         match self.phase {
-            Phase::Ongoing { expires: deadline } | Phase::Ending { due: deadline, .. } => Some(deadline),
+            Phase::Ongoing { expires: deadline } | Phase::Ending { due: deadline, .. } => {
+                Some(deadline)
+            }
             Phase::Empty | Phase::Ended { .. } => None,
         }
     }
@@ -323,7 +468,10 @@ impl ProducerId {
     const NONE: Self = Self { id: -1, epoch: -1 };
 
     fn bumped(self) -> Self {
-        Self { epoch: self.epoch.saturating_add(1), ..self }
+        Self {
+            epoch: self.epoch.saturating_add(1),
+            ..self
+        }
     }
 }
 

@@ -24,21 +24,41 @@ pub(super) async fn audit(world: World) {
         let partitions = world.partitions(INPUT);
         consumer.assign(partitions.clone())?;
         for partition in partitions.iter().map(plain) {
-            world.note(Event::Sought { consumer: process.id, partition, to: 0 });
+            world.note(Event::Sought {
+                consumer: process.id,
+                partition,
+                to: 0,
+            });
         }
-        let (mut records, mut last_values) = (consumer.stream(), BTreeMap::<TopicPartition, u64>::new());
+        let (mut records, mut last_values) =
+            (consumer.stream(), BTreeMap::<TopicPartition, u64>::new());
         loop {
             let is_read = |partition| {
-                world.log(partition).values().last().is_none_or(|last| last_values.get(partition) == Some(last))
+                world
+                    .log(partition)
+                    .values()
+                    .last()
+                    .is_none_or(|last| last_values.get(partition) == Some(last))
             };
-            if process.must_stop(Stage::Over) && (world.stage() < Stage::Over || partitions.iter().all(is_read)) {
+            if process.must_stop(Stage::Over)
+                && (world.stage() < Stage::Over || partitions.iter().all(is_read))
+            {
                 return Ok(());
             }
             let deadline = runtime::now() + Duration::from_secs(1);
             while let Some(record) = runtime::timeout_at(deadline, records.next()).await {
                 let record = record.expect("the stream ends only after an error")?;
-                let (partition, offset, value) = (record.topic_partition(), record.offset(), value_of(record.value()));
-                world.note(Event::Polled { consumer: process.id, partition: plain(partition), offset, value });
+                let (partition, offset, value) = (
+                    record.topic_partition(),
+                    record.offset(),
+                    value_of(record.value()),
+                );
+                world.note(Event::Polled {
+                    consumer: process.id,
+                    partition: plain(partition),
+                    offset,
+                    value,
+                });
                 last_values.insert(partition.clone(), value);
             }
         }
@@ -62,9 +82,18 @@ pub(super) async fn operate(world: World) {
         while !process.must_stop(Stage::Calm) {
             use Change::*;
 
-            let change = world.dice.pick(&[CreateTopic, AddPartitions, DeleteTopic, AlterOffsets]);
+            let change = world
+                .dice
+                .pick(&[CreateTopic, AddPartitions, DeleteTopic, AlterOffsets]);
             let name = format!("changed-{}", world.next_id());
-            if let Some(outcome) = world.call(API_TIMEOUT, "an admin call", change.make(&world, &admin, &name)).await {
+            if let Some(outcome) = world
+                .call(
+                    API_TIMEOUT,
+                    "an admin call",
+                    change.make(&world, &admin, &name),
+                )
+                .await
+            {
                 outcomes.borrow_mut().push((change, name, outcome));
             }
             runtime::sleep(world.dice.millis(0..1000)).await;
@@ -77,9 +106,13 @@ pub(super) async fn operate(world: World) {
     }
     for (change, name, outcome) in outcomes.take() {
         match (&outcome, change.is_made(&world, &name)) {
-            (Ok(()), false) => world.complain(format_args!("lost change: {change:?} of {name} said Ok")),
+            (Ok(()), false) => {
+                world.complain(format_args!("lost change: {change:?} of {name} said Ok"))
+            }
             (Err(error), true) if !Error::may_have_been_written(error) => {
-                world.complain(format_args!("false denial: {change:?} of {name} was made, and said {error}"));
+                world.complain(format_args!(
+                    "false denial: {change:?} of {name} was made, and said {error}"
+                ));
             }
             _ => {}
         }
@@ -92,12 +125,16 @@ impl Change {
             world.cluster.create_topic(name, 1)?;
         }
         match self {
-            Self::CreateTopic => {
-                admin.create_topics([NewTopic::new(name).partitions(1).replication_factor(1)]).await.only()
-            }
+            Self::CreateTopic => admin
+                .create_topics([NewTopic::new(name).partitions(1).replication_factor(1)])
+                .await
+                .only(),
             Self::AddPartitions => admin.add_partitions([(name, 2)]).await.only(),
             Self::DeleteTopic => admin.delete_topics([name]).await.only(),
-            Self::AlterOffsets => admin.alter_group_offsets(name, [(TopicPartition::new(name, 0), 0)]).await.only(),
+            Self::AlterOffsets => admin
+                .alter_group_offsets(name, [(TopicPartition::new(name, 0), 0)])
+                .await
+                .only(),
         }
     }
 

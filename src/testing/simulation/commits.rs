@@ -49,31 +49,54 @@ pub(super) fn watch(world: &World) {
                 partition: plain(partition),
                 offset: next.offset(),
             });
-            lock(&observer.commits).stored.entry(partition.clone()).or_default().push(next.clone());
+            lock(&observer.commits)
+                .stored
+                .entry(partition.clone())
+                .or_default()
+                .push(next.clone());
         }
     };
-    world.cluster.with(|state| state.on_commit = Some(Box::new(observe)));
+    world
+        .cluster
+        .with(|state| state.on_commit = Some(Box::new(observe)));
 
     let world = world.clone();
-    world.cluster.clone().intercept::<OffsetCommitRequest>(move |seen| {
-        // A member that does not know of its eviction may find a later start than the group's, and is refused.
-        if world.plan.start != Start::Earliest && world.is_hindered(&ClientId::parse(&seen.client_id)) {
-            return Action::Pass;
-        }
-        for topic in seen.request.topics.iter().filter(|_| seen.request.group_id == GROUP) {
-            for row in &topic.partitions {
-                let found =
-                    world.cluster.with(|state| state.topics.find(&topic.name, topic.topic_id, row.partition_index));
-                if let Ok(partition) = found
-                    && world.plan.inputs().contains(&partition.topic())
-                {
-                    let (partition, offset) = (plain(&partition), row.committed_offset);
-                    world.note(Event::CommitSent { group: GROUP.into(), partition, offset });
+    world
+        .cluster
+        .clone()
+        .intercept::<OffsetCommitRequest>(move |seen| {
+            // A member that does not know of its eviction may find a later start than the group's, and is refused.
+            if world.plan.start != Start::Earliest
+                && world.is_hindered(&ClientId::parse(&seen.client_id))
+            {
+                return Action::Pass;
+            }
+            for topic in seen
+                .request
+                .topics
+                .iter()
+                .filter(|_| seen.request.group_id == GROUP)
+            {
+                for row in &topic.partitions {
+                    let found = world.cluster.with(|state| {
+                        state
+                            .topics
+                            .find(&topic.name, topic.topic_id, row.partition_index)
+                    });
+                    if let Ok(partition) = found
+                        && world.plan.inputs().contains(&partition.topic())
+                    {
+                        let (partition, offset) = (plain(&partition), row.committed_offset);
+                        world.note(Event::CommitSent {
+                            group: GROUP.into(),
+                            partition,
+                            offset,
+                        });
+                    }
                 }
             }
-        }
-        Action::Pass
-    });
+            Action::Pass
+        });
 }
 
 impl Commits {
@@ -83,17 +106,34 @@ impl Commits {
 
     /// For the end of the run, when no request is on its way any more.
     pub fn false_denials(&self) -> Vec<String> {
-        let is_stored = |tag: &str| self.stored.values().flatten().any(|next| next.metadata() == tag);
+        let is_stored = |tag: &str| {
+            self.stored
+                .values()
+                .flatten()
+                .any(|next| next.metadata() == tag)
+        };
         let false_denials = self.denied.iter().filter(|(tag, _)| is_stored(tag));
-        false_denials.map(|(tag, error)| format!("false denial: commit {tag} is stored, and said {error}")).collect()
+        false_denials
+            .map(|(tag, error)| format!("false denial: commit {tag} is stored, and said {error}"))
+            .collect()
     }
 }
 
 impl Promise {
     pub fn new(world: &World, client: &ClientId, progress: Progress, tag: Option<String>) -> Self {
         let commits = lock(&world.commits);
-        let current = commits.stored.iter().map(|(partition, stored)| (partition.clone(), stored.len() - 1)).collect();
-        Self { world: world.clone(), client: client.clone(), progress, tag, current }
+        let current = commits
+            .stored
+            .iter()
+            .map(|(partition, stored)| (partition.clone(), stored.len() - 1))
+            .collect();
+        Self {
+            world: world.clone(),
+            client: client.clone(),
+            progress,
+            tag,
+            current,
+        }
     }
 
     pub fn check(self, outcome: &Result<()>) {
@@ -101,22 +141,40 @@ impl Promise {
         // The offsets of a log that the cluster has lost may be dropped or refused.
         let is_void = |value: &u64| world.is_lost(*value);
         let Err(error) = outcome else {
-            for (partition, (next, _)) in self.progress.iter().filter(|(_, (_, value))| !is_void(value)) {
+            for (partition, (next, _)) in self
+                .progress
+                .iter()
+                .filter(|(_, (_, value))| !is_void(value))
+            {
                 if !self.is_stored(partition, next.offset()) {
-                    world.complain(format_args!("lost commit: {:?} of {partition} {next:?} said Ok", self.client));
+                    world.complain(format_args!(
+                        "lost commit: {:?} of {partition} {next:?} said Ok",
+                        self.client
+                    ));
                 }
             }
             return;
         };
-        tracing::info!(?error, doubt = error.may_have_been_written(), "a commit failed");
-        world.note(Event::CommitFailed { consumer: self.client.process });
+        tracing::info!(
+            ?error,
+            doubt = error.may_have_been_written(),
+            "a commit failed"
+        );
+        world.note(Event::CommitFailed {
+            consumer: self.client.process,
+        });
         let has_void_offset = self.progress.values().any(|(_, value)| is_void(value));
         let names_lost_log = error.partition().is_some_and(|partition| {
-            let is_recent = world.time_since_loss(partition).is_some_and(|time| time < API_TIMEOUT);
+            let is_recent = world
+                .time_since_loss(partition)
+                .is_some_and(|time| time < API_TIMEOUT);
             is_recent || world.partitions(partition.topic()).is_empty()
         });
         if !has_void_offset && !names_lost_log && !world.is_hindered(&self.client) {
-            world.complain(format_args!("needless failure: a commit of {:?} gave {error:?}", self.client));
+            world.complain(format_args!(
+                "needless failure: a commit of {:?} gave {error:?}",
+                self.client
+            ));
         }
         if let Some(tag) = self.tag.filter(|_| !error.may_have_been_written()) {
             lock(&world.commits).denied.push((tag, error.to_string()));
@@ -127,6 +185,8 @@ impl Promise {
     fn is_stored(&self, partition: &TopicPartition, offset: i64) -> bool {
         let commits = lock(&self.world.commits);
         let stored = commits.stored.get(partition).map_or(&[][..], Vec::as_slice);
-        stored[self.current.get(partition).copied().unwrap_or(0)..].iter().any(|next| next.offset() >= offset)
+        stored[self.current.get(partition).copied().unwrap_or(0)..]
+            .iter()
+            .any(|next| next.offset() >= offset)
     }
 }

@@ -15,7 +15,8 @@ use super::{
     world::{SESSION_TIMEOUT, Stage, World, plain},
 };
 use crate::{
-    Config, ConsumerEvent, ExactlyOnce, Order, Output, OwnedRecord, Processor, Record, Records, Result,
+    Config, ConsumerEvent, ExactlyOnce, Order, Output, OwnedRecord, Processor, Record, Records,
+    Result,
     runtime::{self, lock},
     testing::Release,
 };
@@ -47,8 +48,21 @@ impl Readers {
     pub fn choose(dice: &Dice, release: Release) -> Self {
         use Readers::*;
 
-        let all = [AutoCommit, Recv, CommitSync, CommitAsync, CommitOffsets, Acks, Processor, Processor];
-        if release > Release::V2_1 && dice.one_in(5) { ExactlyOnce } else { dice.pick(&all) }
+        let all = [
+            AutoCommit,
+            Recv,
+            CommitSync,
+            CommitAsync,
+            CommitOffsets,
+            Acks,
+            Processor,
+            Processor,
+        ];
+        if release > Release::V2_1 && dice.one_in(5) {
+            ExactlyOnce
+        } else {
+            dice.pick(&all)
+        }
     }
 }
 
@@ -88,20 +102,46 @@ pub(super) fn all(world: &World) -> impl Iterator<Item = impl Future<Output = ()
 
 pub(super) fn settings(world: &World, process: &Process) -> Config {
     let (dice, plan) = (&world.dice, &world.plan);
-    let config = (process.config.clone().set("isolation.level", "read_committed"))
-        .set("group.instance.id", if plan.static_members { &process.client.name } else { "" })
-        .set("client.rack", dice.pick(&["", "east"]))
-        .set("max.poll.interval.ms", (MAX_POLL_INTERVAL * dice.pick(&[1, 1, 2])).as_millis())
-        .set("auto.commit.interval.ms", dice.pick(&[100, 1500]))
-        .set("max.poll.records", dice.pick(&[1, 3, 500]))
-        .set("max.partition.fetch.bytes", dice.pick(&[100, 700, 1 << 20]))
-        .set("fetch.buffer.bytes", dice.pick(&[2000, 1 << 20]));
-    let config = if plan.start == Start::Earliest { config.set("auto.offset.reset", "earliest") } else { config };
-    let config = if plan.needs_routine_refreshes() { config } else { config.set("metadata.max.age.ms", 300_000) };
+    let config = (process
+        .config
+        .clone()
+        .set("isolation.level", "read_committed"))
+    .set(
+        "group.instance.id",
+        if plan.static_members {
+            &process.client.name
+        } else {
+            ""
+        },
+    )
+    .set("client.rack", dice.pick(&["", "east"]))
+    .set(
+        "max.poll.interval.ms",
+        (MAX_POLL_INTERVAL * dice.pick(&[1, 1, 2])).as_millis(),
+    )
+    .set("auto.commit.interval.ms", dice.pick(&[100, 1500]))
+    .set("max.poll.records", dice.pick(&[1, 3, 500]))
+    .set("max.partition.fetch.bytes", dice.pick(&[100, 700, 1 << 20]))
+    .set("fetch.buffer.bytes", dice.pick(&[2000, 1 << 20]));
+    let config = if plan.start == Start::Earliest {
+        config.set("auto.offset.reset", "earliest")
+    } else {
+        config
+    };
+    let config = if plan.needs_routine_refreshes() {
+        config
+    } else {
+        config.set("metadata.max.age.ms", 300_000)
+    };
     match plan.protocol {
-        Protocol::Consumer(assignor) => config.set("group.protocol", "consumer").set("group.remote.assignor", assignor),
+        Protocol::Consumer(assignor) => config
+            .set("group.protocol", "consumer")
+            .set("group.remote.assignor", assignor),
         Protocol::Classic(assignor) => (config.set("partition.assignment.strategy", assignor))
-            .set("session.timeout.ms", SESSION_TIMEOUT.as_millis() + dice.pick(&[0, 0, 1000]))
+            .set(
+                "session.timeout.ms",
+                SESSION_TIMEOUT.as_millis() + dice.pick(&[0, 0, 1000]),
+            )
             .set("heartbeat.interval.ms", SESSION_TIMEOUT.as_millis() / 6),
     }
 }
@@ -110,7 +150,9 @@ pub(super) fn settings(world: &World, process: &Process) -> Config {
 pub(super) async fn work(world: &World, client: &ClientId) {
     let mut time = world.dice.millis(0..8);
     if world.strikes(Fault::SlowHandlers, 25) {
-        time = world.dice.millis(0..2 * MAX_POLL_INTERVAL.as_millis() as u64);
+        time = world
+            .dice
+            .millis(0..2 * MAX_POLL_INTERVAL.as_millis() as u64);
         world.hinder(Some(client), Reach::Group, time);
     }
     runtime::sleep(time).await;
@@ -125,7 +167,10 @@ pub(super) fn note_event(world: &World, consumer: u64, event: ConsumerEvent) {
         _ => return,
     };
     for partition in forfeited {
-        world.note(Event::Forfeited { consumer, partition: plain(&partition) });
+        world.note(Event::Forfeited {
+            consumer,
+            partition: plain(&partition),
+        });
     }
 }
 
@@ -157,8 +202,21 @@ async fn process_records(world: &World, process: &Process, config: &Config) -> R
         }
     };
     match dice.one_in(3) {
-        true => processor.run_batches(dice.pick(&[2, 10]), dice.millis(0..200), handle, process.stop_signal()).await,
-        false => processor.run(move |record| handle(vec![record]), process.stop_signal()).await,
+        true => {
+            processor
+                .run_batches(
+                    dice.pick(&[2, 10]),
+                    dice.millis(0..200),
+                    handle,
+                    process.stop_signal(),
+                )
+                .await
+        }
+        false => {
+            processor
+                .run(move |record| handle(vec![record]), process.stop_signal())
+                .await
+        }
     }
 }
 
@@ -169,14 +227,23 @@ async fn copy_records(world: &World, process: &Process, config: &Config) -> Resu
             world.note_started(process.id, record.topic_partition(), record.offset());
         }
         for record in records {
-            output.send(OUTPUT, Record::from_parts(record.key(), record.value())).await?;
+            output
+                .send(OUTPUT, Record::from_parts(record.key(), record.value()))
+                .await?;
         }
         work(world, &process.client).await;
-        if world.strikes(Fault::FailingHandlers, 4) { Err("the lookup failed".into()) } else { Ok(()) }
+        if world.strikes(Fault::FailingHandlers, 4) {
+            Err("the lookup failed".into())
+        } else {
+            Ok(())
+        }
     };
-    let config = (config.clone().set("transaction.timeout.ms", world.transaction_timeout().as_millis()))
-        .set("delivery.timeout.ms", 5000)
-        .set("max.block.ms", 3000);
+    let config = (config.clone().set(
+        "transaction.timeout.ms",
+        world.transaction_timeout().as_millis(),
+    ))
+    .set("delivery.timeout.ms", 5000)
+    .set("max.block.ms", 3000);
     ExactlyOnce::new(&config, GROUP, world.plan.inputs().iter().copied())
         .transactional_id(&process.client.name)
         .retries(1000)

@@ -43,19 +43,33 @@ pub(super) struct Hindrances {
 impl ClientId {
     pub fn parse(client_id: &str) -> Self {
         let (name, process) = client_id.rsplit_once('.').expect("a client id has a dot");
-        Self { name: name.into(), process: process.parse().expect("a client id ends in a number") }
+        Self {
+            name: name.into(),
+            process: process.parse().expect("a client id ends in a number"),
+        }
     }
 }
 
 impl Hindrances {
-    pub fn add(&mut self, client: Option<&ClientId>, reach: Reach, from: Duration, length: Duration) {
+    pub fn add(
+        &mut self,
+        client: Option<&ClientId>,
+        reach: Reach,
+        from: Duration,
+        length: Duration,
+    ) {
         let during = from..from.saturating_add(length).saturating_add(AFTERMATH);
-        self.all.push(Hindrance { client: client.cloned(), reach, during });
+        self.all.push(Hindrance {
+            client: client.cloned(),
+            reach,
+            during,
+        });
     }
 
     /// A join or a sync may take a whole rebalance, so a client waits that long for one that gets no reply.
     pub fn add_unanswered(&mut self, client: &ClientId, request: &'static str, from: Duration) {
-        self.unanswered.insert((client.clone(), request), self.all.len());
+        self.unanswered
+            .insert((client.clone(), request), self.all.len());
         self.add(Some(client), Reach::Group, from, Duration::MAX);
     }
 
@@ -66,11 +80,17 @@ impl Hindrances {
     }
 
     pub fn add_static_member(&mut self, client: &ClientId) {
-        self.static_members.entry(client.name.clone()).or_default().push(client.process);
+        self.static_members
+            .entry(client.name.clone())
+            .or_default()
+            .push(client.process);
     }
 
     pub fn end_process(&mut self, client: &ClientId, now: Duration) {
-        for (_, index) in self.unanswered.extract_if(.., |(waiting, _), _| waiting == client) {
+        for (_, index) in self
+            .unanswered
+            .extract_if(.., |(waiting, _), _| waiting == client)
+        {
             self.all[index].during.end = now + AFTERMATH;
         }
     }
@@ -86,12 +106,22 @@ impl Hindrances {
 
     pub fn of_groups(&self) -> Vec<history::Hindrance> {
         let mut found = Vec::new();
-        for Hindrance { client, during, .. } in self.all.iter().filter(|hindrance| hindrance.reach == Reach::Group) {
-            let consumers = match client.as_ref().and_then(|client| self.static_members.get(&client.name)) {
+        for Hindrance { client, during, .. } in self
+            .all
+            .iter()
+            .filter(|hindrance| hindrance.reach == Reach::Group)
+        {
+            let consumers = match client
+                .as_ref()
+                .and_then(|client| self.static_members.get(&client.name))
+            {
                 Some(processes) => processes.iter().copied().map(Some).collect(),
                 None => vec![client.as_ref().map(|client| client.process)],
             };
-            found.extend(consumers.into_iter().map(|consumer| history::Hindrance { consumer, during: during.clone() }));
+            found.extend(consumers.into_iter().map(|consumer| history::Hindrance {
+                consumer,
+                during: during.clone(),
+            }));
         }
         found
     }

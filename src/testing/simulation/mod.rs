@@ -51,27 +51,44 @@ const OUTPUT: &str = "out";
 #[test]
 fn every_seed_keeps_the_invariants() {
     let seeds = env::var("OTTLA_TEST_SEEDS").map_or(FIXED_SEEDS, |range| {
-        let bounds = range.split_once("..").and_then(|(from, to)| Some(from.parse().ok()?..to.parse().ok()?));
-        bounds.filter(|seeds| !seeds.is_empty()).expect("OTTLA_TEST_SEEDS is FROM..TO, with FROM below TO")
+        let bounds = range
+            .split_once("..")
+            .and_then(|(from, to)| Some(from.parse().ok()?..to.parse().ok()?));
+        bounds
+            .filter(|seeds| !seeds.is_empty())
+            .expect("OTTLA_TEST_SEEDS is FROM..TO, with FROM below TO")
     });
     let wanted = env::var("OTTLA_TEST_UNTIL").ok();
     let mut failed = Vec::new();
     let mut traces = 0;
     for (seed, mut report) in run_all(seeds.clone()) {
         traces = crc32c::crc32c_append(traces, &report.trace.to_be_bytes());
-        report.violations.retain(|violation| wanted.as_ref().is_none_or(|wanted| violation.contains(wanted)));
+        report.violations.retain(|violation| {
+            wanted
+                .as_ref()
+                .is_none_or(|wanted| violation.contains(wanted))
+        });
         if report.violations.is_empty() {
             continue;
         }
         println!("seed {seed}: {}", report.plan);
-        report.violations.dedup_by(|later, first| later.split(':').next() == first.split(':').next());
-        report.violations.iter().take(4).for_each(|violation| println!("    {violation:.500}"));
+        report
+            .violations
+            .dedup_by(|later, first| later.split(':').next() == first.split(':').next());
+        report
+            .violations
+            .iter()
+            .take(4)
+            .for_each(|violation| println!("    {violation:.500}"));
         failed.push(seed);
         if wanted.is_some() {
             break;
         }
     }
-    println!("{} of the seeds {seeds:?} failed; the checksum of their traces is {traces:08x}", failed.len());
+    println!(
+        "{} of the seeds {seeds:?} failed; the checksum of their traces is {traces:08x}",
+        failed.len()
+    );
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }
 
@@ -80,7 +97,11 @@ fn a_seed_replays_exactly() {
     let traces = || BTreeSet::from_iter(run_all(0..20).map(|(seed, report)| (report.trace, seed)));
     let first = traces();
     assert_eq!(first, traces());
-    assert_eq!(BTreeSet::from_iter(first.iter().map(|(trace, _)| trace)).len(), 20, "each seed has its own trace");
+    assert_eq!(
+        BTreeSet::from_iter(first.iter().map(|(trace, _)| trace)).len(),
+        20,
+        "each seed has its own trace"
+    );
 }
 
 #[derive(Default)]
@@ -101,8 +122,17 @@ fn run_all(seeds: Range<u64>) -> impl Iterator<Item = (u64, Report)> {
         let (waiting, reports) = (waiting.clone(), reports.clone());
         std::thread::spawn(move || {
             for seed in std::iter::from_fn(|| lock(&waiting).next()) {
-                let panicked = |_| Report { violations: vec!["panicked".into()], ..Report::default() };
-                if reports.send((seed, std::panic::catch_unwind(|| run(seed)).unwrap_or_else(panicked))).is_err() {
+                let panicked = |_| Report {
+                    violations: vec!["panicked".into()],
+                    ..Report::default()
+                };
+                if reports
+                    .send((
+                        seed,
+                        std::panic::catch_unwind(|| run(seed)).unwrap_or_else(panicked),
+                    ))
+                    .is_err()
+                {
                     return;
                 }
             }
@@ -121,23 +151,38 @@ fn run_all(seeds: Range<u64>) -> impl Iterator<Item = (u64, Report)> {
 }
 
 fn run(seed: u64) -> Report {
-    let tasks = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let tasks = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
     let mut report = LocalSet::new().block_on(&tasks, async {
         let warnings = Warnings::default();
         let _listening = warnings.listen();
         let world = World::new(seed, warnings);
         let history = stages::run(&world).await;
-        let violations = [world.take_complaints(), lock(&world.commits).false_denials(), history.violations()].concat();
+        let violations = [
+            world.take_complaints(),
+            lock(&world.commits).false_denials(),
+            history.violations(),
+        ]
+        .concat();
         // These hold the world, which holds the cluster.
         world.cluster.with(|state| state.on_commit = None);
         world.cluster.0.server.shut_down();
         world.cluster.0.server.script.clear();
-        Report { plan: format!("{:?}", world.plan), trace: world.trace(), violations }
+        Report {
+            plan: format!("{:?}", world.plan),
+            trace: world.trace(),
+            violations,
+        }
     });
     tasks.block_on(async { runtime::sleep(RECOVERY).await });
     match tasks.metrics().num_alive_tasks() {
         0 => {}
-        alive => report.violations.push(format!("leak: {alive} tasks outlive their clients")),
+        alive => report
+            .violations
+            .push(format!("leak: {alive} tasks outlive their clients")),
     }
     report
 }

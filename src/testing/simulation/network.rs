@@ -29,7 +29,12 @@ pub(super) struct Link {
 
 impl Link {
     pub fn new(world: World, client: ClientId) -> Self {
-        Self { cluster: world.cluster.transport(), world, client, cut_until: Arc::new(Mutex::new(runtime::now())) }
+        Self {
+            cluster: world.cluster.transport(),
+            world,
+            client,
+            cut_until: Arc::new(Mutex::new(runtime::now())),
+        }
     }
 
     /// Cuts the process off now and then. It ends if the process crashes, after which nothing more gets out.
@@ -40,7 +45,10 @@ impl Link {
                 return *lock(&self.cut_until) = runtime::deadline_after(Duration::MAX);
             }
             if self.world.strikes(Fault::Isolation, 6) {
-                let length = self.world.dice.millis(0..2 * LONGEST_DELAY.as_millis() as u64);
+                let length = self
+                    .world
+                    .dice
+                    .millis(0..2 * LONGEST_DELAY.as_millis() as u64);
                 *lock(&self.cut_until) = runtime::now() + length;
                 self.world.hinder(Some(&self.client), Reach::Group, length);
                 tracing::info!(?self.client, ?length, "is cut off");
@@ -51,13 +59,24 @@ impl Link {
 }
 
 impl Transport for Link {
-    fn resolve<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
+    fn resolve<'a>(
+        &'a self,
+        host: &'a str,
+        port: u16,
+    ) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
         self.cluster.resolve(host, port)
     }
 
-    fn connect(&self, address: SocketAddr, buffers: SocketBuffers) -> BoxFuture<'_, io::Result<Socket>> {
+    fn connect(
+        &self,
+        address: SocketAddr,
+        buffers: SocketBuffers,
+    ) -> BoxFuture<'_, io::Result<Socket>> {
         Box::pin(async move {
-            let (socket, world) = (self.cluster.connect(address, buffers).await?, self.world.clone());
+            let (socket, world) = (
+                self.cluster.connect(address, buffers).await?,
+                self.world.clone(),
+            );
             Ok(Box::new(Flaky {
                 socket,
                 world,
@@ -82,7 +101,12 @@ const WRITING: usize = 1;
 
 impl Flaky {
     /// How many of the wanted bytes may pass now.
-    fn admit(&mut self, direction: usize, wanted: usize, context: &mut Context<'_>) -> Poll<io::Result<usize>> {
+    fn admit(
+        &mut self,
+        direction: usize,
+        wanted: usize,
+        context: &mut Context<'_>,
+    ) -> Poll<io::Result<usize>> {
         let cut_until = *lock(&self.cut_until);
         if cut_until > runtime::now() {
             self.stalls[direction] = Some(runtime::sleep_until(cut_until).boxed());
@@ -96,7 +120,11 @@ impl Flaky {
             return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
         }
         let splits = self.world.strikes(Fault::SplitSockets, 4);
-        Poll::Ready(Ok(if splits { wanted.min(self.world.dice.roll(1..40) as usize) } else { wanted }))
+        Poll::Ready(Ok(if splits {
+            wanted.min(self.world.dice.roll(1..40) as usize)
+        } else {
+            wanted
+        }))
     }
 
     fn passed(&mut self, direction: usize, bytes: &[u8]) {
@@ -124,7 +152,11 @@ impl AsyncRead for Flaky {
 }
 
 impl AsyncWrite for Flaky {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let limit = ready!(self.admit(WRITING, bytes.len(), context))?;
         let written = ready!(Pin::new(&mut self.socket).poll_write(context, &bytes[..limit]))?;
         self.passed(WRITING, &bytes[..written]);

@@ -50,11 +50,19 @@ impl Ordeal {
         use Ordeal::*;
 
         let of_topics = [DeletedTopic, RecreatedTopic, LeaderlessTopic, SilentBroker];
-        let ordeal = dice.pick(&[of_topics, [CutOffBroker, StaleBroker, AbsentMember, QuietSpell]].concat());
+        let ordeal = dice.pick(
+            &[
+                of_topics,
+                [CutOffBroker, StaleBroker, AbsentMember, QuietSpell],
+            ]
+            .concat(),
+        );
         // Only leader epochs tell a stale broker from a current one, and Kafka 2.1's cannot be trusted.
         let has_epochs = plan.release > Release::V2_1;
         let is_possible = match ordeal {
-            RecreatedTopic => plan.release == Release::V4_4 && plan.start == Start::Earliest && !plan.patterns,
+            RecreatedTopic => {
+                plan.release == Release::V4_4 && plan.start == Start::Earliest && !plan.patterns
+            }
             SilentBroker => plan.nodes > 1,
             CutOffBroker => plan.nodes > 1 && has_epochs,
             StaleBroker => plan.nodes > 2 && has_epochs,
@@ -65,12 +73,18 @@ impl Ordeal {
     }
 
     pub fn strikes_one_topic(self) -> bool {
-        matches!(self, Self::DeletedTopic | Self::RecreatedTopic | Self::LeaderlessTopic | Self::SilentBroker)
+        matches!(
+            self,
+            Self::DeletedTopic | Self::RecreatedTopic | Self::LeaderlessTopic | Self::SilentBroker
+        )
     }
 
     /// Breaks the thing, watches the clients, and mends it.
     pub async fn undergo(self, world: &World) {
-        let (cluster, node) = (&world.cluster, world.dice.roll(1..world.plan.nodes + 1) as i32);
+        let (cluster, node) = (
+            &world.cluster,
+            world.dice.roll(1..world.plan.nodes + 1) as i32,
+        );
         let next_node = node % world.plan.nodes as i32 + 1;
         let sick = world.partitions(SICK);
         if self.strikes_one_topic() {
@@ -96,13 +110,16 @@ impl Ordeal {
                 }
             }
             Self::LeaderlessTopic => {
-                sick.iter().for_each(|partition| cluster.set_leader(partition, None));
+                sick.iter()
+                    .for_each(|partition| cluster.set_leader(partition, None));
                 watch_sick_topic(world).await;
-                sick.iter().for_each(|partition| cluster.set_leader(partition, Some(node)));
+                sick.iter()
+                    .for_each(|partition| cluster.set_leader(partition, Some(node)));
             }
             Self::SilentBroker => {
                 evacuate(world, node, next_node);
-                sick.iter().for_each(|partition| cluster.set_leader(partition, Some(node)));
+                sick.iter()
+                    .for_each(|partition| cluster.set_leader(partition, Some(node)));
                 cluster.delay_replies(node, 60 * MINUTE).unwrap();
                 // Clients lose the requests that they send there before they notice.
                 world.hinder(None, Reach::Group, Duration::ZERO);
@@ -112,7 +129,10 @@ impl Ordeal {
             }
             Self::CutOffBroker => {
                 // A leader sends readers only to replicas that are in sync.
-                world.partitions(INPUT).iter().for_each(|partition| cluster.prefer_replica(partition, None));
+                world
+                    .partitions(INPUT)
+                    .iter()
+                    .for_each(|partition| cluster.prefer_replica(partition, None));
                 cluster.make_stale(node, Staleness::CutOff);
                 watch_progress(world, 2 * STALL).await;
                 cluster.end_staleness();
@@ -134,13 +154,20 @@ impl Ordeal {
 /// Moves the healthy topics' leaders and every coordinator from one broker to another.
 fn evacuate(world: &World, from: i32, to: i32) {
     let cluster = &world.cluster;
-    for partition in [INPUT, OUTPUT].into_iter().flat_map(|topic| world.partitions(topic)) {
+    for partition in [INPUT, OUTPUT]
+        .into_iter()
+        .flat_map(|topic| world.partitions(topic))
+    {
         cluster.prefer_replica(&partition, None);
         if cluster.leader(&partition) == Some(from) {
             cluster.set_leader(&partition, Some(to));
         }
     }
-    for key in client_names(world).iter().map(String::as_str).chain([GROUP]) {
+    for key in client_names(world)
+        .iter()
+        .map(String::as_str)
+        .chain([GROUP])
+    {
         if cluster.coordinator(key) == from {
             cluster.move_coordinator(key, to);
         }
@@ -149,7 +176,10 @@ fn evacuate(world: &World, from: i32, to: i32) {
 
 fn client_names(world: &World) -> Vec<String> {
     let writers = (0..world.plan.writers.len()).map(producers::name);
-    (0..world.plan.members).map(consumers::name).chain(writers).collect()
+    (0..world.plan.members)
+        .map(consumers::name)
+        .chain(writers)
+        .collect()
 }
 
 fn restart_a_client(world: &World) {
@@ -168,8 +198,13 @@ async fn watch_sick_topic(world: &World) {
         return;
     }
     // Only a process that lives for the whole minute owes a warning.
-    let is_told =
-        || world.warnings.since(start).iter().any(|it| it.starts_with("ottla::consumer") && it.contains(SICK));
+    let is_told = || {
+        world
+            .warnings
+            .since(start)
+            .iter()
+            .any(|it| it.starts_with("ottla::consumer") && it.contains(SICK))
+    };
     let deadline = runtime::now() + MINUTE;
     while !is_told() {
         if runtime::now() > deadline {
@@ -190,19 +225,29 @@ async fn watch_progress(world: &World, length: Duration) {
             restart_a_client(world);
         }
         for name in (0..world.plan.writers.len()).map(producers::name) {
-            let last = world.client(&name, |notes| notes.last_full_write).unwrap_or(start).max(start);
+            let last = world
+                .client(&name, |notes| notes.last_full_write)
+                .unwrap_or(start)
+                .max(start);
             if now - last > STALL {
-                return world.complain(format_args!("stalled writes: {name} has not written for {STALL:?}"));
+                return world.complain(format_args!(
+                    "stalled writes: {name} has not written for {STALL:?}"
+                ));
             }
         }
         for partition in world.partitions(INPUT) {
             world.append(&partition, 1);
-            let committed = world.cluster.committed(GROUP, &partition).map(|next| next.offset());
+            let committed = world
+                .cluster
+                .committed(GROUP, &partition)
+                .map(|next| next.offset());
             let (known, since) = commits.entry(partition.clone()).or_insert((committed, now));
             if *known != committed {
                 (*known, *since) = (committed, now);
             } else if now - *since > STALL {
-                return world.complain(format_args!("stalled reads: {partition} has had no commit for {STALL:?}"));
+                return world.complain(format_args!(
+                    "stalled reads: {partition} has had no commit for {STALL:?}"
+                ));
             }
         }
     }
@@ -211,11 +256,18 @@ async fn watch_progress(world: &World, length: Duration) {
 /// The broker holds every join for the longest rebalance timeout in the group. The others must keep what they have.
 async fn hold_up_a_rebalance(world: &World) {
     // A processor's rebalance timeout is 30 s longer than its drain.
-    let absence = Duration::from_secs(if world.plan.readers == Readers::Processor { 45 } else { 18 });
+    let absence = Duration::from_secs(if world.plan.readers == Readers::Processor {
+        45
+    } else {
+        18
+    });
     world.cluster.create_topic("spare", 1).unwrap();
     let join = async |process: &Process| {
         let config = consumers::settings(world, process).set("group.instance.id", "");
-        let mut consumer = Consumer::builder(&config).group(GROUP).max_poll_interval(5 * MINUTE).build()?;
+        let mut consumer = Consumer::builder(&config)
+            .group(GROUP)
+            .max_poll_interval(5 * MINUTE)
+            .build()?;
         consumer.subscribe(["spare"])?;
         while consumer.handle().member_state() != MemberState::Joined {
             consumer.poll(Duration::from_millis(200)).await?;
@@ -234,22 +286,45 @@ async fn hold_up_a_rebalance(world: &World) {
             consumer.poll(Duration::ZERO).await?;
             consumer.close().await
         };
-        tokio::join!(stay_away, supervise(world, "newcomer", Stage::Ordeal, newcomer)).0
+        tokio::join!(
+            stay_away,
+            supervise(world, "newcomer", Stage::Ordeal, newcomer)
+        )
+        .0
     };
-    world.within(3 * MINUTE, "a held rebalance", supervise(world, "absentee", Stage::Ordeal, absentee)).await;
+    world
+        .within(
+            3 * MINUTE,
+            "a held rebalance",
+            supervise(world, "absentee", Stage::Ordeal, absentee),
+        )
+        .await;
 }
 
 async fn keep_quiet(world: &World) {
     // Past the defaults of `metadata.max.idle.ms` and `connections.max.idle.ms`, or past the short ones of the run.
-    let length = if world.dice.one_in(10) { 6 * MINUTE } else { MINUTE / 2 };
+    let length = if world.dice.one_in(10) {
+        6 * MINUTE
+    } else {
+        MINUTE / 2
+    };
     runtime::sleep(length / 2).await;
     let start = runtime::now();
-    world.cluster.with(|state| state.transactions.retain(|_, transaction| transaction.deadline().is_some()));
-    for partition in [INPUT, OUTPUT].into_iter().flat_map(|topic| world.partitions(topic)) {
+    world.cluster.with(|state| {
+        state
+            .transactions
+            .retain(|_, transaction| transaction.deadline().is_some())
+    });
+    for partition in [INPUT, OUTPUT]
+        .into_iter()
+        .flat_map(|topic| world.partitions(topic))
+    {
         world.cluster.forget_producers(&partition);
     }
     runtime::sleep(length / 2).await;
     if let Some(warning) = world.warnings.since(start).first() {
-        world.complain(format_args!("needless warning: an idle client logged {warning}"));
+        world.complain(format_args!(
+            "needless warning: an idle client logged {warning}"
+        ));
     }
 }

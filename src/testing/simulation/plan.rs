@@ -54,7 +54,11 @@ impl Plan {
             protocol: Protocol::choose(dice, release),
             static_members: release > V2_1 && dice.one_in(4),
             patterns: dice.one_in(3),
-            start: if dice.one_in(4) { dice.pick(&[Start::Latest, Start::LatestInQuiet]) } else { Start::Earliest },
+            start: if dice.one_in(4) {
+                dice.pick(&[Start::Latest, Start::LatestInQuiet])
+            } else {
+                Start::Earliest
+            },
             splits: dice.one_in(2),
             mild: dice.one_in(4),
             faults: Vec::new(),
@@ -69,14 +73,17 @@ impl Plan {
     }
 
     pub fn has_transactions(&self) -> bool {
-        self.readers == Readers::ExactlyOnce || self.writers.iter().any(|writer| writer.is_transactional())
+        self.readers == Readers::ExactlyOnce
+            || self.writers.iter().any(|writer| writer.is_transactional())
     }
 
     /// Whether anything happens that a consumer can learn of only by a routine refresh of its metadata.
     pub fn needs_routine_refreshes(&self) -> bool {
         let has = |fault| self.faults.contains(&fault);
         self.patterns
-            || self.ordeal.is_some_and(|ordeal| ordeal != Ordeal::RecreatedTopic)
+            || self
+                .ordeal
+                .is_some_and(|ordeal| ordeal != Ordeal::RecreatedTopic)
             || has(Fault::Growth)
             || has(Fault::StaleMetadata)
     }
@@ -87,6 +94,10 @@ impl Plan {
 
     /// The topics that the group reads.
     pub fn inputs(&self) -> &'static [&'static str] {
-        if self.has_sick_topic() { &[super::INPUT, super::SICK] } else { &[super::INPUT] }
+        if self.has_sick_topic() {
+            &[super::INPUT, super::SICK]
+        } else {
+            &[super::INPUT]
+        }
     }
 }

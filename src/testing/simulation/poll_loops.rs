@@ -18,8 +18,8 @@ use super::{
     world::{API_TIMEOUT, Stage, World, plain, value_of},
 };
 use crate::{
-    Ack, BoxError, Config, Consumer, Error, ErrorKind, OffsetAndMetadata, OwnedRecord, Rebalance, RebalanceListener,
-    Result, TopicPartition,
+    Ack, BoxError, Config, Consumer, Error, ErrorKind, OffsetAndMetadata, OwnedRecord, Rebalance,
+    RebalanceListener, Result, TopicPartition,
     runtime::{self, AbortOnDrop, lock},
 };
 
@@ -43,15 +43,26 @@ struct PollLoop {
 
 pub(super) async fn run(world: &World, process: &Process, config: &Config) -> Result<()> {
     let (dice, style, id) = (&world.dice, world.plan.readers, process.id);
-    let application = Application { world: world.clone(), client: process.client.clone(), progress: Arc::default() };
-    let builder = Consumer::builder(config).group(GROUP).listener(application.clone());
+    let application = Application {
+        world: world.clone(),
+        client: process.client.clone(),
+        progress: Arc::default(),
+    };
+    let builder = Consumer::builder(config)
+        .group(GROUP)
+        .listener(application.clone());
     let builder = match style {
-        Readers::Acks => {
-            builder.manual_acks().max_unfinished_records(dice.pick(&[5, 1000])).drain_timeout(MAX_POLL_INTERVAL / 2)
-        }
+        Readers::Acks => builder
+            .manual_acks()
+            .max_unfinished_records(dice.pick(&[5, 1000]))
+            .drain_timeout(MAX_POLL_INTERVAL / 2),
         _ => builder.auto_commit(!application.commits_by_hand()),
     };
-    let mut consumer = if dice.one_in(2) { builder.connect().await? } else { builder.build()? };
+    let mut consumer = if dice.one_in(2) {
+        builder.connect().await?
+    } else {
+        builder.build()?
+    };
     let (mut events, listener) = (consumer.events(), world.clone());
     spawn_local(async move {
         while let Some(event) = events.recv().await {
@@ -64,7 +75,11 @@ pub(super) async fn run(world: &World, process: &Process, config: &Config) -> Re
         consumer.subscribe(world.plan.inputs())?;
     }
 
-    let mut poll_loop = PollLoop { application, consumer, workers: Vec::new() };
+    let mut poll_loop = PollLoop {
+        application,
+        consumer,
+        workers: Vec::new(),
+    };
     while !process.must_stop(Stage::Over) {
         match poll_loop.turn().await {
             Err(error) if error.kind() == ErrorKind::Application && style == Readers::Acks => {
@@ -72,7 +87,8 @@ pub(super) async fn run(world: &World, process: &Process, config: &Config) -> Re
             }
             // The commit before a handover.
             Err(error)
-                if matches!(error.kind(), ErrorKind::NotAssigned | ErrorKind::Timeout) && process.is_hindered() =>
+                if matches!(error.kind(), ErrorKind::NotAssigned | ErrorKind::Timeout)
+                    && process.is_hindered() =>
             {
                 world.note(Event::CommitFailed { consumer: id });
             }
@@ -82,12 +98,19 @@ pub(super) async fn run(world: &World, process: &Process, config: &Config) -> Re
     // Auto-commit leaves the last poll's records out.
     drop(poll_loop.consumer.commit_async());
     let closing = poll_loop.consumer.close_within(CLOSE_TIMEOUT);
-    world.within(CLOSE_TIMEOUT, "closing a consumer", closing).await.unwrap_or(Ok(()))
+    world
+        .within(CLOSE_TIMEOUT, "closing a consumer", closing)
+        .await
+        .unwrap_or(Ok(()))
 }
 
 impl PollLoop {
     async fn turn(&mut self) -> Result<()> {
-        let Application { world, client, progress } = self.application.clone();
+        let Application {
+            world,
+            client,
+            progress,
+        } = self.application.clone();
         let wait = world.dice.millis(0..600);
         let records: Vec<OwnedRecord> = match world.plan.readers {
             Readers::Recv => {
@@ -95,7 +118,9 @@ impl PollLoop {
                 record.transpose()?.into_iter().collect()
             }
             style => {
-                let Some(records) = world.call(wait, "poll", self.consumer.poll(wait)).await else { return Ok(()) };
+                let Some(records) = world.call(wait, "poll", self.consumer.poll(wait)).await else {
+                    return Ok(());
+                };
                 if style == Readers::Acks {
                     self.hand_out(records?.with_acks()?);
                     Vec::new()
@@ -106,13 +131,18 @@ impl PollLoop {
                 }
             }
         };
-        records.iter().for_each(|record| self.application.note_polled(record));
+        records
+            .iter()
+            .for_each(|record| self.application.note_polled(record));
         if !records.is_empty() {
             work(&world, &client).await;
         }
         for record in &records {
             world.note_finished(record.topic_partition(), record.offset(), record.value());
-            lock(&progress).insert(record.topic_partition().clone(), (record.next_offset(), value_of(record.value())));
+            lock(&progress).insert(
+                record.topic_partition().clone(),
+                (record.next_offset(), value_of(record.value())),
+            );
         }
         if let Some(first) = records.first()
             && world.strikes(Fault::Seeks, 5)
@@ -139,7 +169,11 @@ impl PollLoop {
                 work(&world, &client).await;
                 if world.strikes(Fault::DroppedAcks, 5) {
                     let partition = plain(record.topic_partition());
-                    return world.note(Event::Rewound { group: GROUP.into(), partition, to: record.offset() });
+                    return world.note(Event::Rewound {
+                        group: GROUP.into(),
+                        partition,
+                        to: record.offset(),
+                    });
                 }
                 world.note_finished(record.topic_partition(), record.offset(), record.value());
                 ack.done();
@@ -149,7 +183,9 @@ impl PollLoop {
 
     /// Does as the error of a dropped ack says.
     async fn redo(&mut self, error: Error) -> Result<()> {
-        let (Some(partition), Some(offset)) = (error.partition(), error.offset()) else { return Err(error) };
+        let (Some(partition), Some(offset)) = (error.partition(), error.offset()) else {
+            return Err(error);
+        };
         // Other workers drop theirs meanwhile.
         runtime::sleep(self.application.world.dice.millis(0..8)).await;
         self.seek(partition, offset);
@@ -157,11 +193,25 @@ impl PollLoop {
     }
 
     fn seek(&mut self, partition: &TopicPartition, to: i64) {
-        let Application { world, client, progress } = &self.application;
+        let Application {
+            world,
+            client,
+            progress,
+        } = &self.application;
         if self.consumer.seek(partition, to).is_ok() {
-            world.note(Event::Sought { consumer: client.process, partition: plain(partition), to });
-            world.note(Event::Rewound { group: GROUP.into(), partition: plain(partition), to });
-            lock(progress).entry(partition.clone()).and_modify(|(next, _)| *next = to.into());
+            world.note(Event::Sought {
+                consumer: client.process,
+                partition: plain(partition),
+                to,
+            });
+            world.note(Event::Rewound {
+                group: GROUP.into(),
+                partition: plain(partition),
+                to,
+            });
+            lock(progress)
+                .entry(partition.clone())
+                .and_modify(|(next, _)| *next = to.into());
         }
     }
 
@@ -170,24 +220,33 @@ impl PollLoop {
         match world.plan.readers {
             Readers::CommitSync => {
                 let promise = self.application.promise(None);
-                if let Some(outcome) = world.call(API_TIMEOUT, "a commit", self.consumer.commit_sync()).await {
+                if let Some(outcome) = world
+                    .call(API_TIMEOUT, "a commit", self.consumer.commit_sync())
+                    .await
+                {
                     promise.check(&outcome);
                 }
             }
             Readers::CommitOffsets => {
                 let tag = world.next_id().to_string();
-                let (offsets, promise) = (self.application.offsets(&tag), self.application.promise(Some(tag)));
+                let (offsets, promise) = (
+                    self.application.offsets(&tag),
+                    self.application.promise(Some(tag)),
+                );
                 let commit = self.consumer.commit_offsets_sync(offsets);
                 if let Some(outcome) = world.call(API_TIMEOUT, "a commit", commit).await {
                     promise.check(&outcome);
                 }
             }
             // A later seek lowers what an asynchronous commit stores.
-            Readers::CommitAsync if world.plan.faults.contains(&Fault::Seeks) || world.dice.one_in(2) => {
+            Readers::CommitAsync
+                if world.plan.faults.contains(&Fault::Seeks) || world.dice.one_in(2) =>
+            {
                 drop(self.consumer.commit_async());
             }
             Readers::CommitAsync => {
-                let (promise, commit) = (self.application.promise(None), self.consumer.commit_async());
+                let (promise, commit) =
+                    (self.application.promise(None), self.consumer.commit_async());
                 self.workers.retain(|worker| !worker.0.is_finished());
                 self.workers.push(AbortOnDrop(spawn_local(async move {
                     if let Some(outcome) = world.within(API_TIMEOUT, "a commit", commit).await {
@@ -202,7 +261,10 @@ impl PollLoop {
 
 impl Application {
     fn commits_by_hand(&self) -> bool {
-        matches!(self.world.plan.readers, Readers::CommitSync | Readers::CommitAsync | Readers::CommitOffsets)
+        matches!(
+            self.world.plan.readers,
+            Readers::CommitSync | Readers::CommitAsync | Readers::CommitOffsets
+        )
     }
 
     fn promise(&self, tag: Option<String>) -> Promise {
@@ -213,13 +275,21 @@ impl Application {
     fn offsets(&self, tag: &str) -> Vec<(TopicPartition, OffsetAndMetadata)> {
         let mut progress = lock(&self.progress);
         progress.retain(|partition, (next, value)| {
-            !self.world.is_lost(*value) || self.world.log(partition).get(&(next.offset() - 1)) == Some(value)
+            !self.world.is_lost(*value)
+                || self.world.log(partition).get(&(next.offset() - 1)) == Some(value)
         });
-        progress.iter().map(|(partition, (next, _))| (partition.clone(), next.clone().with_metadata(tag))).collect()
+        progress
+            .iter()
+            .map(|(partition, (next, _))| (partition.clone(), next.clone().with_metadata(tag)))
+            .collect()
     }
 
     fn note_polled(&self, record: &OwnedRecord) {
-        let (consumer, partition, offset) = (self.client.process, record.topic_partition(), record.offset());
+        let (consumer, partition, offset) = (
+            self.client.process,
+            record.topic_partition(),
+            record.offset(),
+        );
         self.world.note(Event::Polled {
             consumer,
             partition: plain(partition),
@@ -233,7 +303,11 @@ impl Application {
         for partition in partitions {
             lock(&self.progress).remove(partition);
             let (consumer, partition) = (self.client.process, plain(partition));
-            self.world.note(Event::Released { group: GROUP.into(), consumer, partition });
+            self.world.note(Event::Released {
+                group: GROUP.into(),
+                consumer,
+                partition,
+            });
         }
     }
 }
@@ -242,7 +316,11 @@ impl Application {
 impl RebalanceListener for Application {
     async fn on_partitions_assigned(&mut self, rebalance: &Rebalance) -> Result<(), BoxError> {
         for partition in rebalance.partitions().iter().map(plain) {
-            self.world.note(Event::Assigned { group: GROUP.into(), consumer: self.client.process, partition });
+            self.world.note(Event::Assigned {
+                group: GROUP.into(),
+                consumer: self.client.process,
+                partition,
+            });
         }
         runtime::sleep(self.world.dice.millis(0..20)).await;
         Ok(())

@@ -44,7 +44,10 @@ pub(super) async fn supervise(
 ) {
     loop {
         runtime::sleep(world.dice.millis(0..1000)).await;
-        let client = ClientId { name: name.into(), process: world.next_id() };
+        let client = ClientId {
+            name: name.into(),
+            process: world.next_id(),
+        };
         let link = Arc::new(Link::new(world.clone(), client.clone()));
         let process = Process::new(world, client, link.clone());
         tracing::info!(name, process.id, "starts");
@@ -59,31 +62,46 @@ pub(super) async fn supervise(
             Some(Ok(())) if world.stage() >= last_stage && !process.is_restarting() => return,
             Some(Ok(())) => continue,
             Some(Err(error)) if !process.may_fail_with(&error) => {
-                world.complain(format_args!("needless failure: {name} ended with {error:?}"));
+                world.complain(format_args!(
+                    "needless failure: {name} ended with {error:?}"
+                ));
                 if world.stage() >= last_stage {
-                    return world.note(Event::Died { consumer: process.id });
+                    return world.note(Event::Died {
+                        consumer: process.id,
+                    });
                 }
             }
             Some(Err(_)) => {}
             // Its last requests are still on their way, and its group waits for it.
             None => world.hinder(Some(&process.client), Reach::Data, Duration::ZERO),
         }
-        world.note(Event::Died { consumer: process.id });
+        world.note(Event::Died {
+            consumer: process.id,
+        });
     }
 }
 
 impl Process {
     fn new(world: &World, client: ClientId, link: Arc<Link>) -> Self {
         let (dice, id) = (&world.dice, client.process);
-        let mut config = (world.cluster.config().attach(Runtime::replayable(link, dice.roll(0..u64::MAX)).unwrap()))
-            .set("client.id", format!("{}.{id}", client.name))
-            .set("request.timeout.ms", REQUEST_TIMEOUT.as_millis())
-            .set("socket.connection.setup.timeout.ms", REQUEST_TIMEOUT.as_millis())
-            .set("socket.connection.setup.timeout.max.ms", REQUEST_TIMEOUT.as_millis())
-            .set("default.api.timeout.ms", API_TIMEOUT.as_millis())
-            .set("metadata.max.age.ms", 4000)
-            .set("retry.backoff.ms", dice.pick(&[10, 100]))
-            .set("retry.backoff.max.ms", 400);
+        let mut config = (world
+            .cluster
+            .config()
+            .attach(Runtime::replayable(link, dice.roll(0..u64::MAX)).unwrap()))
+        .set("client.id", format!("{}.{id}", client.name))
+        .set("request.timeout.ms", REQUEST_TIMEOUT.as_millis())
+        .set(
+            "socket.connection.setup.timeout.ms",
+            REQUEST_TIMEOUT.as_millis(),
+        )
+        .set(
+            "socket.connection.setup.timeout.max.ms",
+            REQUEST_TIMEOUT.as_millis(),
+        )
+        .set("default.api.timeout.ms", API_TIMEOUT.as_millis())
+        .set("metadata.max.age.ms", 4000)
+        .set("retry.backoff.ms", dice.pick(&[10, 100]))
+        .set("retry.backoff.max.ms", 400);
         if world.plan.ordeal == Some(Ordeal::QuietSpell) {
             config = config.set("connections.max.idle.ms", 15_000);
         }
@@ -105,7 +123,9 @@ impl Process {
     }
 
     fn is_restarting(&self) -> bool {
-        let is_asked = self.world.client(&self.client.name, |notes| notes.restarted_process == self.id);
+        let is_asked = self.world.client(&self.client.name, |notes| {
+            notes.restarted_process == self.id
+        });
         is_asked || runtime::now() >= self.restarts_at
     }
 
@@ -125,8 +145,10 @@ impl Process {
     }
 
     pub fn note_transaction(&self) {
-        self.transactions_began.set([self.transactions_began.get()[1], self.world.age()]);
-        self.world.client(&self.client.name, |notes| notes.transaction_owner = self.id);
+        self.transactions_began
+            .set([self.transactions_began.get()[1], self.world.age()]);
+        self.world
+            .client(&self.client.name, |notes| notes.transaction_owner = self.id);
     }
 
     /// Whether it may have been fenced: its transaction timed out, or a request of an earlier life arrived late.
@@ -137,7 +159,8 @@ impl Process {
 
     fn may_fail_with(&self, error: &Error) -> bool {
         // Before Kafka 2.5 a transactional producer cannot bump its epoch, so after any doubt only a new one is safe.
-        let cannot_bump = self.world.plan.release == Release::V2_1 && self.world.plan.has_transactions();
+        let cannot_bump =
+            self.world.plan.release == Release::V2_1 && self.world.plan.has_transactions();
         let has_expired = error.code() == Some(ErrorCode::INVALID_PRODUCER_ID_MAPPING)
             && self.world.plan.ordeal == Some(Ordeal::QuietSpell);
         match error.kind() {

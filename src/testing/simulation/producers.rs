@@ -39,7 +39,15 @@ impl Writer {
     pub fn choose(dice: &Dice) -> Self {
         use Writer::*;
 
-        dice.pick(&[Idempotent, Idempotent, Idempotent, Plain, Transactional, Transactional, TwoPhase])
+        dice.pick(&[
+            Idempotent,
+            Idempotent,
+            Idempotent,
+            Plain,
+            Transactional,
+            Transactional,
+            TwoPhase,
+        ])
     }
 
     pub fn is_transactional(self) -> bool {
@@ -56,7 +64,12 @@ pub(super) fn all(world: &World) -> impl Iterator<Item = impl Future<Output = ()
         let world = world.clone();
         async move {
             let checkpoint = RefCell::default();
-            let life = async |process: &Process| Writing::start(&world, process, kind, &checkpoint).await?.run().await;
+            let life = async |process: &Process| {
+                Writing::start(&world, process, kind, &checkpoint)
+                    .await?
+                    .run()
+                    .await
+            };
             supervise(&world, &name(index), Stage::LastWrites, life).await;
         }
     })
@@ -84,34 +97,73 @@ struct Draft {
 type Outcome = Option<JoinHandle<bool>>;
 
 impl<'a> Writing<'a> {
-    async fn start(world: &'a World, process: &'a Process, kind: Writer, checkpoint: &'a Checkpoint) -> Result<Self> {
+    async fn start(
+        world: &'a World,
+        process: &'a Process,
+        kind: Writer,
+        checkpoint: &'a Checkpoint,
+    ) -> Result<Self> {
         let dice = &world.dice;
         let delivery_timeout = Duration::from_millis(dice.pick(&[1200, 3000, 20_000]));
         // The quarter that is kept for healthy partitions must outlast one batch of each sick one.
-        let buffer_memory = dice.pick(&[if world.plan.has_sick_topic() { 16 << 10 } else { 8 << 10 }, 1 << 20]);
-        let codecs = Compression::ALL.into_iter().filter(|&codec| crate::record::Compressor::new(codec, None).is_ok());
+        let buffer_memory = dice.pick(&[
+            if world.plan.has_sick_topic() {
+                16 << 10
+            } else {
+                8 << 10
+            },
+            1 << 20,
+        ]);
+        let codecs = Compression::ALL
+            .into_iter()
+            .filter(|&codec| crate::record::Compressor::new(codec, None).is_ok());
         let mut builder = Producer::builder(&process.config)
             .delivery_timeout(delivery_timeout)
             .max_block(MAX_BLOCK)
             .buffer_memory(buffer_memory as usize)
             .batch_size(dice.pick(&[0, 200, 2000]))
             .linger(Duration::from_millis(dice.pick(&[0, 5, 100])))
-            .compression(if dice.one_in(4) { dice.pick(&Vec::from_iter(codecs)) } else { Compression::None })
-            .set("max.in.flight.requests.per.connection", dice.pick(&[1, 2, 5, 5]))
+            .compression(if dice.one_in(4) {
+                dice.pick(&Vec::from_iter(codecs))
+            } else {
+                Compression::None
+            })
+            .set(
+                "max.in.flight.requests.per.connection",
+                dice.pick(&[1, 2, 5, 5]),
+            )
             .set("enable.idempotence", kind != Writer::Plain);
         match world.plan.ordeal {
-            Some(Ordeal::QuietSpell) => builder = builder.set("metadata.max.idle.ms", dice.pick(&[10_000, 300_000])),
+            Some(Ordeal::QuietSpell) => {
+                builder = builder.set("metadata.max.idle.ms", dice.pick(&[10_000, 300_000]))
+            }
             // The default, so that only failures make it ask.
-            Some(Ordeal::CutOffBroker | Ordeal::StaleBroker) => builder = builder.set("metadata.max.age.ms", 300_000),
+            Some(Ordeal::CutOffBroker | Ordeal::StaleBroker) => {
+                builder = builder.set("metadata.max.age.ms", 300_000)
+            }
             _ => {}
         }
         if kind.is_transactional() {
-            builder = builder.transactional_id(&process.client.name).transaction_timeout(world.transaction_timeout());
+            builder = builder
+                .transactional_id(&process.client.name)
+                .transaction_timeout(world.transaction_timeout());
         }
         // To connect is to abort what an earlier life has prepared.
         let connects = checkpoint.borrow().is_none() && dice.one_in(2);
-        let producer = if connects { builder.connect().await? } else { builder.build()? };
-        Ok(Self { world, process, kind, producer, checkpoint, delivery_timeout, buffer_memory })
+        let producer = if connects {
+            builder.connect().await?
+        } else {
+            builder.build()?
+        };
+        Ok(Self {
+            world,
+            process,
+            kind,
+            producer,
+            checkpoint,
+            delivery_timeout,
+            buffer_memory,
+        })
     }
 
     async fn run(self) -> Result<()> {
@@ -123,11 +175,21 @@ impl<'a> Writing<'a> {
             error = self.flood_sick_topic() => return Err(error),
         };
         if is_replaced {
-            spawn_local(transactions::wake_up_later(world.clone(), self.process.client.clone(), self.producer));
+            spawn_local(transactions::wake_up_later(
+                world.clone(),
+                self.process.client.clone(),
+                self.producer,
+            ));
             return Ok(());
         }
         let limit = Duration::from_millis(world.dice.pick(&[0, 100, 5000]));
-        world.within(limit, "closing a producer", self.producer.close_within(limit)).await;
+        world
+            .within(
+                limit,
+                "closing a producer",
+                self.producer.close_within(limit),
+            )
+            .await;
         Ok(())
     }
 
@@ -139,10 +201,17 @@ impl<'a> Writing<'a> {
         while !self.process.must_stop(Stage::LastWrites) {
             match world.stage() {
                 Stage::Storm => {
-                    let some_partition = || dice.one_in(3).then(|| dice.pick(&world.partitions(INPUT)).partition());
-                    let partitions = Vec::from_iter((0..dice.roll(1..10)).map(|_| some_partition()));
+                    let some_partition = || {
+                        dice.one_in(3)
+                            .then(|| dice.pick(&world.partitions(INPUT)).partition())
+                    };
+                    let partitions =
+                        Vec::from_iter((0..dice.roll(1..10)).map(|_| some_partition()));
                     let is_written = self.burst(partitions, dice.one_in(4)).await?;
-                    if is_written && self.kind.is_transactional() && world.strikes(Fault::Zombies, 4) {
+                    if is_written
+                        && self.kind.is_transactional()
+                        && world.strikes(Fault::Zombies, 4)
+                    {
                         return Ok(true);
                     }
                 }
@@ -151,7 +220,9 @@ impl<'a> Writing<'a> {
                     was_idle = true;
                 }
                 Stage::Ordeal if !is_quiet && self.write_everywhere().await? => {
-                    world.client(&self.process.client.name, |notes| notes.last_full_write = Some(runtime::now()));
+                    world.client(&self.process.client.name, |notes| {
+                        notes.last_full_write = Some(runtime::now())
+                    });
                     runtime::sleep(Duration::from_secs(2)).await;
                 }
                 _ => runtime::sleep(Duration::from_millis(300)).await,
@@ -175,9 +246,15 @@ impl<'a> Writing<'a> {
             return std::future::pending().await;
         }
         loop {
-            let count = if world.stage() == Stage::Ordeal { 3 } else { u64::from(world.dice.one_in(4)) };
+            let count = if world.stage() == Stage::Ordeal {
+                3
+            } else {
+                u64::from(world.dice.one_in(4))
+            };
             if (Stage::Storm..=Stage::Ordeal).contains(&world.stage())
-                && let Err(error) = self.send(SICK, (0..count).map(|_| None).collect(), None).await
+                && let Err(error) = self
+                    .send(SICK, (0..count).map(|_| None).collect(), None)
+                    .await
             {
                 return error;
             }
@@ -186,8 +263,15 @@ impl<'a> Writing<'a> {
     }
 
     async fn write_everywhere(&self) -> Result<bool> {
-        self.burst(self.world.partitions(INPUT).iter().map(|partition| Some(partition.partition())).collect(), true)
-            .await
+        self.burst(
+            self.world
+                .partitions(INPUT)
+                .iter()
+                .map(|partition| Some(partition.partition()))
+                .collect(),
+            true,
+        )
+        .await
     }
 
     /// Sends a record to each of the partitions, or by key. It says whether all are surely written.
@@ -207,7 +291,10 @@ impl<'a> Writing<'a> {
             Some(task) => task.await.unwrap(),
             None => false,
         };
-        Ok(join_all(outcomes.into_iter().map(is_written)).await.into_iter().all(|is_written| is_written))
+        Ok(join_all(outcomes.into_iter().map(is_written))
+            .await
+            .into_iter()
+            .all(|is_written| is_written))
     }
 
     pub async fn send(
@@ -217,24 +304,43 @@ impl<'a> Writing<'a> {
         to: Option<(u64, &Transaction)>,
     ) -> Result<Vec<Outcome>> {
         let (world, transaction) = (self.world, to.map(|(id, _)| id));
-        let drafts = Vec::from_iter(partitions.into_iter().map(|partition| Draft::new(world, partition)));
+        let drafts = Vec::from_iter(
+            partitions
+                .into_iter()
+                .map(|partition| Draft::new(world, partition)),
+        );
         let mut outcomes = Vec::new();
         if world.dice.one_in(4) {
-            let (records, mut deliveries) = (Vec::from_iter(drafts.iter().map(Draft::record)), Vec::new());
+            let (records, mut deliveries) =
+                (Vec::from_iter(drafts.iter().map(Draft::record)), Vec::new());
             let send_all = async {
                 match to {
-                    Some((_, transaction)) => transaction.send_all(topic, &records, &mut deliveries).await,
-                    None => self.producer.send_all(topic, &records, &mut deliveries).await,
+                    Some((_, transaction)) => {
+                        transaction.send_all(topic, &records, &mut deliveries).await
+                    }
+                    None => {
+                        self.producer
+                            .send_all(topic, &records, &mut deliveries)
+                            .await
+                    }
                 }
             };
-            let sent = world.call(MAX_BLOCK * drafts.len() as u32, "send_all", send_all).await;
+            let sent = world
+                .call(MAX_BLOCK * drafts.len() as u32, "send_all", send_all)
+                .await;
             let mut deliveries = deliveries.into_iter();
-            outcomes.extend(drafts.iter().map(|draft| self.follow(topic, draft.value, deliveries.next(), transaction)));
+            outcomes.extend(
+                drafts
+                    .iter()
+                    .map(|draft| self.follow(topic, draft.value, deliveries.next(), transaction)),
+            );
             self.survive(sent)?;
             return Ok(outcomes);
         }
         for draft in drafts {
-            let sent = self.send_one(topic, &draft, to.map(|(_, transaction)| transaction)).await;
+            let sent = self
+                .send_one(topic, &draft, to.map(|(_, transaction)| transaction))
+                .await;
             let delivery = self.survive(sent)?.and_then(Result::ok);
             outcomes.push(self.follow(topic, draft.value, delivery, transaction));
             if world.dice.one_in(3) {
@@ -244,14 +350,28 @@ impl<'a> Writing<'a> {
         Ok(outcomes)
     }
 
-    async fn send_one(&self, topic: &str, draft: &Draft, to: Option<&Transaction>) -> Option<Result<Delivery>> {
+    async fn send_one(
+        &self,
+        topic: &str,
+        draft: &Draft,
+        to: Option<&Transaction>,
+    ) -> Option<Result<Delivery>> {
         let (world, record) = (self.world, draft.record());
-        let typed_key = draft.key.as_ref().filter(|_| draft.partition.is_none() && world.dice.one_in(3));
+        let typed_key = draft
+            .key
+            .as_ref()
+            .filter(|_| draft.partition.is_none() && world.dice.one_in(3));
         let send = async {
             match (to, typed_key) {
-                (Some(transaction), Some(key)) => transaction.send_as(topic, &key[..], &draft.bytes[..]).await,
+                (Some(transaction), Some(key)) => {
+                    transaction.send_as(topic, &key[..], &draft.bytes[..]).await
+                }
                 (Some(transaction), None) => transaction.send(topic, record).await,
-                (None, Some(key)) => self.producer.send_as(topic, &key[..], &draft.bytes[..]).await,
+                (None, Some(key)) => {
+                    self.producer
+                        .send_as(topic, &key[..], &draft.bytes[..])
+                        .await
+                }
                 (None, None) if world.dice.one_in(3) => self.producer.try_send(topic, record),
                 (None, None) => self.producer.send(topic, record).await,
             }
@@ -259,25 +379,47 @@ impl<'a> Writing<'a> {
         world.call(MAX_BLOCK, "a send", send).await
     }
 
-    fn follow(&self, topic: &'static str, value: u64, delivery: Option<Delivery>, transaction: Option<u64>) -> Outcome {
+    fn follow(
+        &self,
+        topic: &'static str,
+        value: u64,
+        delivery: Option<Delivery>,
+        transaction: Option<u64>,
+    ) -> Outcome {
         let world = self.world.clone();
         let used = self.producer.metrics().get(Metric::BufferBytes);
         // Each half of a batch that was split has a header and bookkeeping of its own.
         if used > self.buffer_memory + if world.plan.splits { 4096 } else { 0 } {
-            world.complain(format_args!("over budget: a producer holds {used} bytes of {}", self.buffer_memory));
+            world.complain(format_args!(
+                "over budget: a producer holds {used} bytes of {}",
+                self.buffer_memory
+            ));
         }
         let Some(delivery) = delivery else {
             world.note(Event::NotWritten { value });
             return None;
         };
-        let (producer, idempotent, limit) = (self.process.id, self.kind != Writer::Plain, self.delivery_timeout);
-        world.note(Event::Sent { producer, value, idempotent, transaction });
+        let (producer, idempotent, limit) = (
+            self.process.id,
+            self.kind != Writer::Plain,
+            self.delivery_timeout,
+        );
+        world.note(Event::Sent {
+            producer,
+            value,
+            idempotent,
+            transaction,
+        });
         Some(spawn_local(async move {
-            let outcome = world.within(limit, &format!("the delivery of {value}"), delivery).await;
+            let outcome = world
+                .within(limit, &format!("the delivery of {value}"), delivery)
+                .await;
             match &outcome {
-                Some(Ok(at)) => {
-                    world.note(Event::Written { value, partition: (topic.into(), at.partition()), offset: at.offset() })
-                }
+                Some(Ok(at)) => world.note(Event::Written {
+                    value,
+                    partition: (topic.into(), at.partition()),
+                    offset: at.offset(),
+                }),
                 Some(Err(error)) => {
                     tracing::info!(value, ?error, doubt = error.may_have_been_written());
                     if !error.may_have_been_written() {
@@ -291,8 +433,16 @@ impl<'a> Writing<'a> {
     }
 
     /// A call that may have to wait for records and then for a coordinator. `None` if it was dropped.
-    pub async fn step<T>(&self, what: &str, call: impl Future<Output = Result<T>>) -> Result<Option<Result<T>>> {
-        self.survive(self.world.call(self.delivery_timeout + API_TIMEOUT, what, call).await)
+    pub async fn step<T>(
+        &self,
+        what: &str,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<Option<Result<T>>> {
+        self.survive(
+            self.world
+                .call(self.delivery_timeout + API_TIMEOUT, what, call)
+                .await,
+        )
     }
 
     /// Only a fatal error ends the process.
@@ -312,7 +462,12 @@ impl Draft {
     fn new(world: &World, partition: Option<i32>) -> Self {
         let (dice, value) = (&world.dice, world.next_id());
         let bytes = value.to_be_bytes().repeat(dice.roll(1..16) as usize);
-        Self { value, bytes, key: dice.one_in(2).then(|| [dice.roll(0..8) as u8]), partition }
+        Self {
+            value,
+            bytes,
+            key: dice.one_in(2).then(|| [dice.roll(0..8) as u8]),
+            partition,
+        }
     }
 
     fn record(&self) -> Record<'_> {

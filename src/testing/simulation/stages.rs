@@ -48,17 +48,26 @@ pub(super) async fn run(world: &World) -> History {
         ordeal.undergo(world).await;
     }
     world.enter(Stage::LastWrites);
-    let written = world.within(RECOVERY, "the last writes", join_all(producers)).await;
+    let written = world
+        .within(RECOVERY, "the last writes", join_all(producers))
+        .await;
     catch_up(world).await;
     world.enter(Stage::Over);
-    let closed = world.within(RECOVERY, "closing the consumers", join_all(consumers)).await;
-    [written, closed].into_iter().flatten().flatten().for_each(Result::unwrap);
+    let closed = world
+        .within(RECOVERY, "closing the consumers", join_all(consumers))
+        .await;
+    [written, closed]
+        .into_iter()
+        .flatten()
+        .flatten()
+        .for_each(Result::unwrap);
     history(world, &first_partitions)
 }
 
 async fn outlast_hindrances(world: &World) {
     let deadline = world.age() + RECOVERY;
-    while world.age() < deadline && lock(&world.hindrances).any(world.age()..world.age(), |_| true) {
+    while world.age() < deadline && lock(&world.hindrances).any(world.age()..world.age(), |_| true)
+    {
         runtime::sleep(Duration::from_secs(1)).await;
     }
 }
@@ -69,10 +78,21 @@ async fn catch_up(world: &World) {
     let (mut last_commits, mut last_progress) = (Vec::new(), runtime::now());
     loop {
         let partitions = world.input_partitions();
-        let commits = Vec::from_iter(partitions.iter().map(|partition| world.cluster.committed(GROUP, partition)));
-        let mut is_behind = world.cluster.with(|state| state.transactions.values().any(|it| it.deadline().is_some()));
+        let commits = Vec::from_iter(
+            partitions
+                .iter()
+                .map(|partition| world.cluster.committed(GROUP, partition)),
+        );
+        let mut is_behind = world.cluster.with(|state| {
+            state
+                .transactions
+                .values()
+                .any(|it| it.deadline().is_some())
+        });
         for (partition, commit) in partitions.iter().zip(&commits) {
-            let Some((last, value)) = world.log(partition).pop_last() else { continue };
+            let Some((last, value)) = world.log(partition).pop_last() else {
+                continue;
+            };
             // A commit from before a loss of records can be past the end, so the last record must be finished too.
             let is_read = commit.as_ref().is_some_and(|next| next.offset() > last)
                 && (world.is_finished(last, value) || world.time_since_loss(partition).is_none());
@@ -88,11 +108,17 @@ async fn catch_up(world: &World) {
         if !is_behind {
             return;
         }
-        let offsets = Vec::from_iter(commits.iter().map(|commit| commit.as_ref().map(|next| next.offset())));
+        let offsets = Vec::from_iter(
+            commits
+                .iter()
+                .map(|commit| commit.as_ref().map(|next| next.offset())),
+        );
         if offsets != last_commits {
             (last_commits, last_progress) = (offsets, runtime::now());
         } else if runtime::now() > last_progress + RECOVERY {
-            return world.complain(format_args!("stalled reads: the group stands at {last_commits:?}"));
+            return world.complain(format_args!(
+                "stalled reads: the group stands at {last_commits:?}"
+            ));
         }
         runtime::sleep(Duration::from_millis(500)).await;
     }
@@ -105,14 +131,19 @@ fn history(world: &World, first_partitions: &[TopicPartition]) -> History {
         starts: starts(world, &events, first_partitions),
         events,
         hindrances: lock(&world.hindrances).of_groups(),
-        logs: partitions.iter().map(|partition| (plain(partition), world.log(partition))).collect(),
+        logs: partitions
+            .iter()
+            .map(|partition| (plain(partition), world.log(partition)))
+            .collect(),
         ..History::default()
     };
     let inputs = world.plan.inputs().iter().map(|&topic| topic.to_owned());
     if world.plan.readers == Readers::ExactlyOnce {
         history.copies.push((inputs.collect(), OUTPUT.into()));
     } else {
-        history.drained.extend(inputs.map(|topic| (GROUP.into(), topic)));
+        history
+            .drained
+            .extend(inputs.map(|topic| (GROUP.into(), topic)));
     }
     history
 }
@@ -128,16 +159,28 @@ fn starts(
     if world.plan.start == Start::Earliest {
         return starts;
     }
-    let commits_its_start = matches!(world.plan.readers, Readers::Processor | Readers::ExactlyOnce);
+    let commits_its_start = matches!(
+        world.plan.readers,
+        Readers::Processor | Readers::ExactlyOnce
+    );
     for partition in first_partitions.iter().chain(&world.input_partitions()) {
-        let is_settled = world.plan.start == Start::LatestInQuiet && first_partitions.contains(partition);
-        let start =
-            if commits_its_start && is_settled { Some(0) } else { lock(&world.commits).first_stored(partition) };
+        let is_settled =
+            world.plan.start == Start::LatestInQuiet && first_partitions.contains(partition);
+        let start = if commits_its_start && is_settled {
+            Some(0)
+        } else {
+            lock(&world.commits).first_stored(partition)
+        };
         starts.insert(plain(partition), start.unwrap_or(i64::MAX));
     }
     for (_, event) in events.iter().filter(|_| commits_its_start) {
-        if let Event::Started { partition, offset, .. } = event {
-            starts.entry(partition.clone()).and_modify(|start| *start = (*start).min(*offset));
+        if let Event::Started {
+            partition, offset, ..
+        } = event
+        {
+            starts
+                .entry(partition.clone())
+                .and_modify(|start| *start = (*start).min(*offset));
         }
     }
     starts

@@ -25,12 +25,17 @@ impl Warnings {
     /// Listens on this thread until the guard is dropped.
     pub fn listen(&self) -> DefaultGuard {
         // With only one subscriber in the process, a thread that has none turns a call site off for all threads.
-        static SECOND: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(tracing::subscriber::NoSubscriber::new()));
+        static SECOND: LazyLock<Dispatch> =
+            LazyLock::new(|| Dispatch::new(tracing::subscriber::NoSubscriber::new()));
         LazyLock::force(&SECOND);
 
         let printed = env::var("OTTLA_TEST_LOG").ok();
-        let printed = printed.map_or(LevelFilter::OFF, |level| level.parse().expect("OTTLA_TEST_LOG is not a level"));
-        let printer = tracing_subscriber::fmt::layer().with_timer(Since(runtime::now())).with_target(false);
+        let printed = printed.map_or(LevelFilter::OFF, |level| {
+            level.parse().expect("OTTLA_TEST_LOG is not a level")
+        });
+        let printer = tracing_subscriber::fmt::layer()
+            .with_timer(Since(runtime::now()))
+            .with_target(false);
         let subscriber = tracing_subscriber::registry()
             .with(printer.with_test_writer().with_filter(printed))
             .with(self.clone().with_filter(LevelFilter::WARN));
@@ -38,7 +43,11 @@ impl Warnings {
     }
 
     pub fn since(&self, start: Instant) -> Vec<String> {
-        lock(&self.0).iter().filter(|(at, _)| *at >= start).map(|(_, text)| text.clone()).collect()
+        lock(&self.0)
+            .iter()
+            .filter(|(at, _)| *at >= start)
+            .map(|(_, text)| text.clone())
+            .collect()
     }
 }
 
@@ -46,7 +55,9 @@ impl<S: Subscriber> Layer<S> for Warnings {
     fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
         if *event.metadata().level() == Level::WARN {
             let mut text = event.metadata().target().to_owned();
-            event.record(&mut |field: &Field, value: &dyn fmt::Debug| _ = write!(text, " {field}={value:?}"));
+            event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+                _ = write!(text, " {field}={value:?}")
+            });
             lock(&self.0).push((runtime::now(), text));
         }
     }

@@ -101,16 +101,23 @@ impl World {
             settings.transaction_version = settings.transaction_version.min(dice.pick(&[1, 2, 2]));
             settings.auto_create_topics = false;
             settings.accepts_older_member_epochs = dice.one_in(2);
-            (settings.heartbeat_interval, settings.session_timeout) = (SESSION_TIMEOUT / 6, SESSION_TIMEOUT);
+            (settings.heartbeat_interval, settings.session_timeout) =
+                (SESSION_TIMEOUT / 6, SESSION_TIMEOUT);
             settings.marker_delay = Duration::from_millis(dice.pick(&[0, 5, 150]));
             settings.first_producer_epoch = dice.pick(&[0, 0, 0, i16::MAX - 3]);
         });
         for topic in plan.inputs() {
             let is_single = *topic == SICK && plan.ordeal == Some(Ordeal::RecreatedTopic);
-            cluster.create_topic(topic, if is_single { 1 } else { dice.roll(1..5) as i32 }).unwrap();
+            cluster
+                .create_topic(topic, if is_single { 1 } else { dice.roll(1..5) as i32 })
+                .unwrap();
         }
         cluster.create_topic(OUTPUT, 2).unwrap();
-        cluster.set_topic_config(INPUT, "max.message.bytes", if plan.splits { 400 } else { 1 << 20 });
+        cluster.set_topic_config(
+            INPUT,
+            "max.message.bytes",
+            if plan.splits { 400 } else { 1 << 20 },
+        );
         tracing::info!(?plan);
         Self(Arc::new(Shared {
             plan,
@@ -140,7 +147,9 @@ impl World {
 
     /// Whether a fault of the plan strikes now, which it does once in so many times.
     pub fn strikes(&self, fault: Fault, one_in: u64) -> bool {
-        self.stage() == Stage::Storm && self.plan.faults.contains(&fault) && self.dice.one_in(one_in)
+        self.stage() == Stage::Storm
+            && self.plan.faults.contains(&fault)
+            && self.dice.one_in(one_in)
     }
 
     /// Notes that a fault holds up one client, or all, from now for `length`.
@@ -149,8 +158,9 @@ impl World {
     }
 
     pub fn is_hindered(&self, client: &ClientId) -> bool {
-        let is_meant =
-            |hindered: &ClientId| hindered == client || (self.plan.static_members && hindered.name == client.name);
+        let is_meant = |hindered: &ClientId| {
+            hindered == client || (self.plan.static_members && hindered.name == client.name)
+        };
         lock(&self.hindrances).any(self.age()..self.age(), is_meant)
     }
 
@@ -160,8 +170,13 @@ impl World {
 
     /// A short one runs out behind a hindrance.
     pub fn transaction_timeout(&self) -> Duration {
-        let may_be_short = !self.plan.mild && self.stage() == Stage::Storm && self.plan.ordeal.is_none();
-        Duration::from_secs(if may_be_short { self.dice.pick(&[4, 20]) } else { 20 })
+        let may_be_short =
+            !self.plan.mild && self.stage() == Stage::Storm && self.plan.ordeal.is_none();
+        Duration::from_secs(if may_be_short {
+            self.dice.pick(&[4, 20])
+        } else {
+            20
+        })
     }
 
     /// A number for a record, a transaction or a process.
@@ -178,30 +193,53 @@ impl World {
     }
 
     pub fn note_started(&self, consumer: u64, partition: &TopicPartition, offset: i64) {
-        self.note(Event::Started { group: GROUP.into(), consumer, partition: plain(partition), offset });
+        self.note(Event::Started {
+            group: GROUP.into(),
+            consumer,
+            partition: plain(partition),
+            offset,
+        });
     }
 
     pub fn note_finished(&self, partition: &TopicPartition, offset: i64, value: Option<&[u8]>) {
         let value = value_of(value);
         lock(&self.notes).finished_records.insert((offset, value));
-        self.note(Event::Finished { group: GROUP.into(), partition: plain(partition), offset, value });
+        self.note(Event::Finished {
+            group: GROUP.into(),
+            partition: plain(partition),
+            offset,
+            value,
+        });
     }
 
     pub fn is_finished(&self, offset: i64, value: u64) -> bool {
-        lock(&self.notes).finished_records.contains(&(offset, value))
+        lock(&self.notes)
+            .finished_records
+            .contains(&(offset, value))
     }
 
     /// Notes that the cluster has lost `log` from an offset on.
     pub fn note_loss(&self, partition: &TopicPartition, log: &Log, from: i64) {
         let records = Vec::from_iter(log.range(from..).map(|(&offset, &value)| (offset, value)));
-        lock(&self.notes).lost_values.extend(records.iter().map(|&(_, value)| value));
-        lock(&self.notes).last_losses.insert(partition.clone(), self.age());
-        self.note(Event::RecordsLost { partition: plain(partition), from, records });
+        lock(&self.notes)
+            .lost_values
+            .extend(records.iter().map(|&(_, value)| value));
+        lock(&self.notes)
+            .last_losses
+            .insert(partition.clone(), self.age());
+        self.note(Event::RecordsLost {
+            partition: plain(partition),
+            from,
+            records,
+        });
     }
 
     /// How long ago the partition last lost records, if ever.
     pub fn time_since_loss(&self, partition: &TopicPartition) -> Option<Duration> {
-        lock(&self.notes).last_losses.get(partition).map(|&at| self.age() - at)
+        lock(&self.notes)
+            .last_losses
+            .get(partition)
+            .map(|&at| self.age() - at)
     }
 
     pub fn is_lost(&self, value: u64) -> bool {
@@ -218,7 +256,9 @@ impl World {
     /// A complaint starts with the name of the rule that was broken.
     pub fn complain(&self, complaint: impl fmt::Display) {
         tracing::error!(%complaint);
-        lock(&self.notes).complaints.push(format!("{complaint} (at {:.3?})", self.age()));
+        lock(&self.notes)
+            .complaints
+            .push(format!("{complaint} (at {:.3?})", self.age()));
     }
 
     pub fn trace(&self) -> u32 {
@@ -235,26 +275,43 @@ impl World {
 
     /// A deleted topic has none.
     pub fn partitions(&self, topic: &str) -> Vec<TopicPartition> {
-        let count = self.cluster.with(|state| state.topics.named(topic).map_or(0, |topic| topic.partitions.len()));
-        (0..count as i32).map(|index| TopicPartition::new(topic, index)).collect()
+        let count = self.cluster.with(|state| {
+            state
+                .topics
+                .named(topic)
+                .map_or(0, |topic| topic.partitions.len())
+        });
+        (0..count as i32)
+            .map(|index| TopicPartition::new(topic, index))
+            .collect()
     }
 
     pub fn input_partitions(&self) -> Vec<TopicPartition> {
-        self.plan.inputs().iter().flat_map(|topic| self.partitions(topic)).collect()
+        self.plan
+            .inputs()
+            .iter()
+            .flat_map(|topic| self.partitions(topic))
+            .collect()
     }
 
     /// A deleted topic's are empty.
     pub fn log(&self, partition: &TopicPartition) -> Log {
-        if self.cluster.with(|state| state.topics.get(partition).is_err()) {
+        if self
+            .cluster
+            .with(|state| state.topics.get(partition).is_err())
+        {
             return Log::new();
         }
         let records = self.cluster.committed_records(partition).into_iter();
-        records.map(|record| (record.offset, value_of(record.value.as_deref()))).collect()
+        records
+            .map(|record| (record.offset, value_of(record.value.as_deref())))
+            .collect()
     }
 
     /// Writes records past the clients.
     pub fn append(&self, partition: &TopicPartition, count: u64) {
-        self.cluster.append(partition, (0..count).map(|_| self.next_id().to_be_bytes()));
+        self.cluster
+            .append(partition, (0..count).map(|_| self.next_id().to_be_bytes()));
     }
 
     pub fn delete_topic(&self, topic: &str) {
@@ -265,7 +322,12 @@ impl World {
     }
 
     /// Complains if `work` takes longer than it may.
-    pub async fn within<T>(&self, limit: Duration, what: &str, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn within<T>(
+        &self,
+        limit: Duration,
+        what: &str,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
         let outcome = runtime::timeout_at(runtime::now() + limit + GRACE, work).await;
         if outcome.is_none() {
             self.complain(format_args!("missed deadline: {what} took over {limit:?}"));
@@ -274,7 +336,12 @@ impl World {
     }
 
     /// As [`within`](Self::within), but the future may be dropped at one of its awaits, as in a `select!`.
-    pub async fn call<T>(&self, limit: Duration, what: &str, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn call<T>(
+        &self,
+        limit: Duration,
+        what: &str,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
         if !self.strikes(Fault::DroppedFutures, 6) {
             return self.within(limit, what, work).await;
         }
@@ -286,7 +353,9 @@ impl World {
                 polled => polled.map(Some),
             }
         });
-        runtime::timeout_at(runtime::now() + self.dice.millis(0..30), cut_short).await.flatten()
+        runtime::timeout_at(runtime::now() + self.dice.millis(0..30), cut_short)
+            .await
+            .flatten()
     }
 }
 
@@ -304,5 +373,9 @@ pub(super) fn plain(partition: &TopicPartition) -> Partition {
 
 /// A record's value starts with its number.
 pub(super) fn value_of(bytes: Option<&[u8]>) -> u64 {
-    u64::from_be_bytes(*bytes.and_then(<[u8]>::first_chunk).expect("a value has at least eight bytes"))
+    u64::from_be_bytes(
+        *bytes
+            .and_then(<[u8]>::first_chunk)
+            .expect("a value has at least eight bytes"),
+    )
 }

@@ -15,7 +15,12 @@ const OTTLA: &str = env!("CARGO_BIN_EXE_ottla");
 /// The command on `bed`, with `words` as its first arguments.
 fn ottla(bed: &Bed, words: &str) -> Command {
     let mut command = Command::new(OTTLA);
-    command.args(["--bootstrap-server", bed.bootstrap_servers(), "-X", "default.api.timeout.ms=100000"]);
+    command.args([
+        "--bootstrap-server",
+        bed.bootstrap_servers(),
+        "-X",
+        "default.api.timeout.ms=100000",
+    ]);
     command.args(words.split(' '));
     command
 }
@@ -33,7 +38,12 @@ async fn ended(command: &mut Command, input: &[u8], status: i32) -> Process {
     let mut process = Process::spawn(command);
     process.write(input);
     process.close_stdin();
-    assert_eq!(process.wait().await.code(), Some(status), "{command:?}: {}", process.stderr());
+    assert_eq!(
+        process.wait().await.code(),
+        Some(status),
+        "{command:?}: {}",
+        process.stderr()
+    );
     process
 }
 
@@ -45,7 +55,13 @@ async fn complaint(command: &mut Command) -> String {
 /// Runs a shell script in which `ottla` is the command on `bed`.
 fn shell(bed: &Bed, script: &str) -> Command {
     let mut shell = Command::new("sh");
-    shell.arg("-c").arg(format!(r#"ottla() {{ "$0" -b {} "$@"; }}; {script}"#, bed.bootstrap_servers())).arg(OTTLA);
+    shell
+        .arg("-c")
+        .arg(format!(
+            r#"ottla() {{ "$0" -b {} "$@"; }}; {script}"#,
+            bed.bootstrap_servers()
+        ))
+        .arg(OTTLA);
     shell
 }
 
@@ -55,5 +71,9 @@ fn words(line: &str) -> Vec<&str> {
 
 /// One field of each object in an array.
 fn column(rows: &Value, field: &str) -> Value {
-    rows.as_array().unwrap().iter().map(|row| row[field].clone()).collect()
+    rows.as_array()
+        .unwrap()
+        .iter()
+        .map(|row| row[field].clone())
+        .collect()
 }

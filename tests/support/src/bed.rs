@@ -38,15 +38,21 @@ impl Bed {
     /// Three embedded nodes on loopback, for this test alone.
     pub async fn start_embedded() -> Self {
         let cluster = Cluster::start(3).await.unwrap();
-        Self::new(cluster.bootstrap_servers().to_string(), Backing::Embedded(cluster))
+        Self::new(
+            cluster.bootstrap_servers().to_string(),
+            Backing::Embedded(cluster),
+        )
     }
 
     /// Three Apache brokers: those that the environment names, or else ones that this test binary starts once.
     pub async fn apache() -> Self {
-        static STARTED: LazyLock<Kafka> = LazyLock::new(|| Kafka::builder().brokers(3).steady().start().unwrap());
+        static STARTED: LazyLock<Kafka> =
+            LazyLock::new(|| Kafka::builder().brokers(3).steady().start().unwrap());
         let bootstrap_servers = match env::var(variables::BOOTSTRAP) {
             Ok(servers) => servers,
-            Err(_) => spawn_blocking(|| STARTED.bootstrap_servers()).await.unwrap(),
+            Err(_) => spawn_blocking(|| STARTED.bootstrap_servers())
+                .await
+                .unwrap(),
         };
         Self::new(bootstrap_servers, Backing::Shared)
     }
@@ -59,7 +65,10 @@ impl Bed {
 
     fn new(bootstrap_servers: String, cluster: Backing) -> Self {
         show_events();
-        Self { bootstrap_servers, cluster }
+        Self {
+            bootstrap_servers,
+            cluster,
+        }
     }
 
     pub fn config(&self) -> Config {
@@ -96,9 +105,19 @@ impl Bed {
     /// Returns when the leader of every partition serves it.
     pub async fn create_topic(&self, name: &str, partitions: i32, configs: &[(&str, &str)]) {
         let admin = self.admin().await;
-        let replicas = admin.describe_cluster().await.unwrap().brokers().len().min(3);
-        let topic = NewTopic::new(name).partitions(partitions).replication_factor(replicas as i16);
-        let topic = configs.iter().fold(topic, |topic, (key, value)| topic.config(*key, value));
+        let replicas = admin
+            .describe_cluster()
+            .await
+            .unwrap()
+            .brokers()
+            .len()
+            .min(3);
+        let topic = NewTopic::new(name)
+            .partitions(partitions)
+            .replication_factor(replicas as i16);
+        let topic = configs
+            .iter()
+            .fold(topic, |topic, (key, value)| topic.config(*key, value));
         admin.create_topics([topic]).await.all().unwrap();
         wait_for_leaders(&admin, name, partitions).await;
     }
@@ -110,25 +129,52 @@ impl Bed {
     }
 
     pub async fn delete_topic(&self, name: &str) {
-        self.admin().await.delete_topics([name]).await.all().unwrap();
+        self.admin()
+            .await
+            .delete_topics([name])
+            .await
+            .all()
+            .unwrap();
     }
 
     pub async fn admin(&self) -> Admin {
-        Admin::builder(&self.config()).timeout(PATIENCE).connect().await.unwrap()
+        Admin::builder(&self.config())
+            .timeout(PATIENCE)
+            .connect()
+            .await
+            .unwrap()
     }
 
     /// Every record that a reader at this `isolation.level` gets, once no transaction is open.
     pub async fn read_all(&self, topic: &str, isolation: &str) -> Vec<OwnedRecord> {
-        let reader = |isolation| Consumer::builder(&self.config()).set("isolation.level", isolation);
-        let mut consumer = reader(isolation).offset_reset(OffsetReset::Earliest).connect().await.unwrap();
-        let count = wait_for("the topic", async || consumer.partitions_for(topic).await.ok()).await.len();
-        let partitions = Vec::from_iter((0..count as i32).map(|number| TopicPartition::new(topic, number)));
-        let ends = reader("read_uncommitted").build().unwrap().end_offsets(&partitions).await.unwrap();
+        let reader =
+            |isolation| Consumer::builder(&self.config()).set("isolation.level", isolation);
+        let mut consumer = reader(isolation)
+            .offset_reset(OffsetReset::Earliest)
+            .connect()
+            .await
+            .unwrap();
+        let count = wait_for("the topic", async || {
+            consumer.partitions_for(topic).await.ok()
+        })
+        .await
+        .len();
+        let partitions =
+            Vec::from_iter((0..count as i32).map(|number| TopicPartition::new(topic, number)));
+        let ends = reader("read_uncommitted")
+            .build()
+            .unwrap()
+            .end_offsets(&partitions)
+            .await
+            .unwrap();
         consumer.assign(partitions).unwrap();
         let (mut records, deadline) = (Vec::new(), Instant::now() + PATIENCE);
         for (partition, end) in ends {
             while consumer.position(&partition).await.unwrap() < end {
-                assert!(Instant::now() < deadline, "cannot read {partition} up to {end}");
+                assert!(
+                    Instant::now() < deadline,
+                    "cannot read {partition} up to {end}"
+                );
                 records.extend(consumer.poll(Duration::from_millis(50)).await.unwrap());
             }
         }
@@ -139,7 +185,12 @@ impl Bed {
     /// The sum of a group's committed offsets.
     pub async fn committed(&self, group: &str) -> i64 {
         let offsets = self.admin().await.list_group_offsets(group).await.unwrap();
-        offsets.all().unwrap().values().map(|next| next.offset()).sum()
+        offsets
+            .all()
+            .unwrap()
+            .values()
+            .map(|next| next.offset())
+            .sum()
     }
 
     /// Waits until every partition of the topic has this many replicas in sync.
@@ -147,8 +198,11 @@ impl Bed {
         let admin = self.admin().await;
         wait_until("replicas to be in sync", async || {
             let described = admin.describe_topics([topic]).await.only();
-            described
-                .is_ok_and(|it| it.partitions().iter().all(|partition| partition.in_sync_replicas().len() == count))
+            described.is_ok_and(|it| {
+                it.partitions()
+                    .iter()
+                    .all(|partition| partition.in_sync_replicas().len() == count)
+            })
         })
         .await;
     }
@@ -164,7 +218,10 @@ impl Bed {
     /// Shuts a broker down in good order, and waits until it is gone.
     pub async fn terminate(&self, id: i32) {
         let kafka = self.kafka().clone();
-        spawn_blocking(move || kafka.terminate(id)).await.unwrap().unwrap();
+        spawn_blocking(move || kafka.terminate(id))
+            .await
+            .unwrap()
+            .unwrap();
     }
 
     /// Starts a broker again on its old ports and data, and waits until it serves.
@@ -175,11 +232,19 @@ impl Bed {
     /// For when most brokers are down: none can serve until a majority is back.
     pub async fn restart_together(&self, ids: &[i32]) {
         let (kafka, ids) = (self.kafka().clone(), ids.to_vec());
-        spawn_blocking(move || kafka.restart(&ids)).await.unwrap().unwrap();
+        spawn_blocking(move || kafka.restart(&ids))
+            .await
+            .unwrap()
+            .unwrap();
     }
 }
 
 async fn wait_for_leaders(admin: &Admin, topic: &str, count: i32) {
-    let partitions: Vec<_> = (0..count).map(|number| TopicPartition::new(topic, number)).collect();
-    wait_until("the topic's leaders", async || admin.beginning_offsets(&partitions).await.all().is_ok()).await;
+    let partitions: Vec<_> = (0..count)
+        .map(|number| TopicPartition::new(topic, number))
+        .collect();
+    wait_until("the topic's leaders", async || {
+        admin.beginning_offsets(&partitions).await.all().is_ok()
+    })
+    .await;
 }

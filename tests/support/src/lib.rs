@@ -68,9 +68,17 @@ macro_rules! test_on {
 /// Runs a test on a runtime of its own, and fails it rather than let it hang.
 #[doc(hidden)]
 pub fn run<T>(test: impl Future<Output = T>) -> T {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build()
+        .unwrap();
     let limit = PATIENCE * if full() { 30 } else { 5 };
-    runtime.block_on(async { tokio::time::timeout(limit, test).await.expect("the test hangs") })
+    runtime.block_on(async {
+        tokio::time::timeout(limit, test)
+            .await
+            .expect("the test hangs")
+    })
 }
 
 /// Whether the long matrices are wanted (`cargo xtask test --full`).
@@ -90,7 +98,9 @@ pub async fn wait_until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 
 /// Asks until `probe` gives a value.
 pub async fn wait_for<T>(what: &str, probe: impl AsyncFnMut() -> Option<T>) -> T {
-    try_wait_for(probe).await.unwrap_or_else(|| panic!("gave up waiting for {what}"))
+    try_wait_for(probe)
+        .await
+        .unwrap_or_else(|| panic!("gave up waiting for {what}"))
 }
 
 async fn try_wait_for<T>(mut probe: impl AsyncFnMut() -> Option<T>) -> Option<T> {
@@ -99,14 +109,21 @@ async fn try_wait_for<T>(mut probe: impl AsyncFnMut() -> Option<T>) -> Option<T>
         if let Some(value) = probe().await {
             return Some(value);
         }
-        tokio::time::sleep((start.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(200))).await;
+        tokio::time::sleep(
+            (start.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(200)),
+        )
+        .await;
     }
     None
 }
 
 fn show_events() {
     if let Ok(level) = env::var("OTTLA_TEST_LOG") {
-        let level: tracing_subscriber::filter::LevelFilter = level.parse().expect("OTTLA_TEST_LOG is not a level");
-        let _ = tracing_subscriber::fmt().with_max_level(level).with_test_writer().try_init();
+        let level: tracing_subscriber::filter::LevelFilter =
+            level.parse().expect("OTTLA_TEST_LOG is not a level");
+        let _ = tracing_subscriber::fmt()
+            .with_max_level(level)
+            .with_test_writer()
+            .try_init();
     }
 }

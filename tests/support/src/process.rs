@@ -25,8 +25,17 @@ pub fn java(source: impl AsRef<Path>) -> Command {
 
 /// One of this crate's examples. `cargo test` builds them, but not when `--test` picks one target.
 pub fn example(name: &str) -> Command {
-    let path = env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
-    assert!(path.exists(), "build the example first: cargo build --all-features --example {name}");
+    let path = env::current_exe()
+        .unwrap()
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .join("examples")
+        .join(name);
+    assert!(
+        path.exists(),
+        "build the example first: cargo build --all-features --example {name}"
+    );
     Command::new(path)
 }
 
@@ -42,7 +51,11 @@ pub async fn output(command: &mut Command) -> String {
     let mut process = Process::spawn(command);
     process.close_stdin();
     let status = process.wait().await;
-    assert!(status.success(), "{}", process.report(&format!("ended with {status}")));
+    assert!(
+        status.success(),
+        "{}",
+        process.report(&format!("ended with {status}"))
+    );
     String::from_utf8_lossy(&process.stdout()).into_owned()
 }
 
@@ -58,11 +71,24 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
-        let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let piped = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         let mut child = Guarded::spawn(piped).unwrap();
         let (stdin, stdout, stderr) = child.take_pipes();
-        let (stdout, stderr) = (Collected::from(stdout.unwrap()), Collected::from(stderr.unwrap()));
-        Self { command_line: format!("{command:?}"), child, stdin, stdout, stderr, lines_taken: 0 }
+        let (stdout, stderr) = (
+            Collected::from(stdout.unwrap()),
+            Collected::from(stderr.unwrap()),
+        );
+        Self {
+            command_line: format!("{command:?}"),
+            child,
+            stdin,
+            stdout,
+            stderr,
+            lines_taken: 0,
+        }
     }
 
     /// The next line of standard output, or `None` at its end.
@@ -72,7 +98,9 @@ impl Process {
             let line = self.stdout.output().line(self.lines_taken);
             (line.is_some() || ended).then_some(line)
         });
-        let line = next.await.unwrap_or_else(|| panic!("{}", self.report("prints no further line")))?;
+        let line = next
+            .await
+            .unwrap_or_else(|| panic!("{}", self.report("prints no further line")))?;
         self.lines_taken += 1;
         Some(line)
     }
@@ -85,13 +113,18 @@ impl Process {
             }
         }
         let status = self.wait().await;
-        panic!("{}", self.report(&format!("ended with {status} before printing {needle:?}")))
+        panic!(
+            "{}",
+            self.report(&format!("ended with {status} before printing {needle:?}"))
+        )
     }
 
     /// Every line of standard output so far, those taken too.
     pub fn lines(&self) -> Vec<String> {
         let output = self.stdout.output();
-        (0..output.line_ends.len()).filter_map(|number| output.line(number)).collect()
+        (0..output.line_ends.len())
+            .filter_map(|number| output.line(number))
+            .collect()
     }
 
     /// The exact bytes of standard output so far.
@@ -109,7 +142,12 @@ impl Process {
     }
 
     pub fn write(&mut self, bytes: impl AsRef<[u8]>) {
-        if let Err(error) = self.stdin.as_mut().expect("standard input was closed").write_all(bytes.as_ref()) {
+        if let Err(error) = self
+            .stdin
+            .as_mut()
+            .expect("standard input was closed")
+            .write_all(bytes.as_ref())
+        {
             panic!("{}", self.report(&format!("takes no input: {error}")));
         }
     }
@@ -119,7 +157,9 @@ impl Process {
     }
 
     pub fn signal(&mut self, signal: Signal) {
-        self.child.signal(signal).unwrap_or_else(|error| panic!("{}", self.report(&error.to_string())));
+        self.child
+            .signal(signal)
+            .unwrap_or_else(|error| panic!("{}", self.report(&error.to_string())));
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -129,15 +169,24 @@ impl Process {
     /// Waits until the child has ended and all of its output is in.
     pub async fn wait(&mut self) -> ExitStatus {
         let ended = try_wait_for(async || {
-            self.child.status().unwrap().filter(|_| self.stdout.has_ended() && self.stderr.has_ended())
+            self.child
+                .status()
+                .unwrap()
+                .filter(|_| self.stdout.has_ended() && self.stderr.has_ended())
         });
-        ended.await.unwrap_or_else(|| panic!("{}", self.report("does not end")))
+        ended
+            .await
+            .unwrap_or_else(|| panic!("{}", self.report("does not end")))
     }
 
     fn report(&self, problem: &str) -> String {
         let lines = self.lines();
         let last = lines[lines.len().saturating_sub(20)..].join("\n");
-        format!("{} {problem}\n--- end of its output\n{last}\n--- its errors\n{}", self.command_line, self.stderr())
+        format!(
+            "{} {problem}\n--- end of its output\n{last}\n--- its errors\n{}",
+            self.command_line,
+            self.stderr()
+        )
     }
 }
 
@@ -156,7 +205,11 @@ struct Output {
 impl Output {
     fn line(&self, number: usize) -> Option<String> {
         let end = *self.line_ends.get(number)?;
-        Some(text(&self.bytes[number.checked_sub(1).map_or(0, |before| self.line_ends[before])..end]))
+        Some(text(
+            &self.bytes[number
+                .checked_sub(1)
+                .map_or(0, |before| self.line_ends[before])..end],
+        ))
     }
 }
 
@@ -168,11 +221,20 @@ impl Collected {
             let mut chunk = vec![0; 64 << 10];
             while let Ok(length @ 1..) = pipe.read(&mut chunk) {
                 let Output { bytes, line_ends } = &mut *sink.lock().unwrap();
-                line_ends.extend((1..=length).filter(|end| chunk[end - 1] == b'\n').map(|end| bytes.len() + end));
+                line_ends.extend(
+                    (1..=length)
+                        .filter(|end| chunk[end - 1] == b'\n')
+                        .map(|end| bytes.len() + end),
+                );
                 bytes.extend_from_slice(&chunk[..length]);
             }
             let Output { bytes, line_ends } = &mut *sink.lock().unwrap();
-            line_ends.extend(bytes.last().filter(|last| **last != b'\n').map(|_| bytes.len()));
+            line_ends.extend(
+                bytes
+                    .last()
+                    .filter(|last| **last != b'\n')
+                    .map(|_| bytes.len()),
+            );
         });
         Self { output, reader }
     }

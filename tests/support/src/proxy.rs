@@ -27,18 +27,37 @@ pub struct Proxied {
 
 impl Proxied {
     pub async fn start(builder: Builder, brokers: i32, round_trip: Duration) -> Self {
-        let (mut builder, mut doors) = (builder.brokers(brokers).listener(LISTENER, "PLAINTEXT"), Vec::new());
+        let (mut builder, mut doors) = (
+            builder.brokers(brokers).listener(LISTENER, "PLAINTEXT"),
+            Vec::new(),
+        );
         for id in 1..=brokers {
             let door = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
             builder = builder.advertise(id, LISTENER, door.local_addr().unwrap().port());
             doors.push(door);
         }
-        let addresses = Vec::from_iter(doors.iter().map(|door| door.local_addr().unwrap().to_string()));
-        let (bed, cuts) = (Bed::start(builder).await, Vec::from_iter(doors.iter().map(|_| Arc::<Notify>::default())));
+        let addresses = Vec::from_iter(
+            doors
+                .iter()
+                .map(|door| door.local_addr().unwrap().to_string()),
+        );
+        let (bed, cuts) = (
+            Bed::start(builder).await,
+            Vec::from_iter(doors.iter().map(|_| Arc::<Notify>::default())),
+        );
         for ((door, cut), id) in doors.into_iter().zip(&cuts).zip(1..) {
-            tokio::spawn(serve(door, bed.kafka().port(id, LISTENER), round_trip / 2, cut.clone()));
+            tokio::spawn(serve(
+                door,
+                bed.kafka().port(id, LISTENER),
+                round_trip / 2,
+                cut.clone(),
+            ));
         }
-        Self { bed, bootstrap_servers: addresses.join(","), cuts }
+        Self {
+            bed,
+            bootstrap_servers: addresses.join(","),
+            cuts,
+        }
     }
 
     /// Closes every client connection to one broker, and drops the bytes that are on their way.
@@ -53,7 +72,8 @@ async fn serve(door: TcpListener, port: u16, delay: Duration, cut: Arc<Notify>) 
         tokio::spawn(async move {
             let broker = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
             client.set_nodelay(true).and(broker.set_nodelay(true))?;
-            let ((requests, to_client), (replies, to_broker)) = (client.into_split(), broker.into_split());
+            let ((requests, to_client), (replies, to_broker)) =
+                (client.into_split(), broker.into_split());
             tokio::select! {
                 () = cut.notified() => Ok(()),
                 ended = relay(requests, to_broker, delay) => ended,
@@ -64,7 +84,11 @@ async fn serve(door: TcpListener, port: u16, delay: Duration, cut: Arc<Notify>) 
 }
 
 /// Reads on while earlier bytes wait, as a long wire does.
-async fn relay(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, delay: Duration) -> std::io::Result<()> {
+async fn relay(
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+    delay: Duration,
+) -> std::io::Result<()> {
     let (wire, mut arrivals) = mpsc::unbounded_channel();
     let read = async move {
         let mut buffer = vec![0; 256 << 10];

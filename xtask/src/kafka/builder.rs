@@ -76,7 +76,10 @@ impl Builder {
 
     /// The release to run. Those before 3.3 get a ZooKeeper.
     pub fn version(self, version: &str) -> Self {
-        Self { version: version.to_owned(), ..self }
+        Self {
+            version: version.to_owned(),
+            ..self
+        }
     }
 
     /// How many brokers to run. Their ids start at 1, and topics have a replica on each of up to three.
@@ -98,7 +101,8 @@ impl Builder {
 
     /// Adds a listener on a free port. One named `PLAINTEXT` is always there, and brokers use it among themselves.
     pub fn listener(mut self, name: &str, security_protocol: &str) -> Self {
-        self.listeners.push((name.to_owned(), security_protocol.to_owned()));
+        self.listeners
+            .push((name.to_owned(), security_protocol.to_owned()));
         self
     }
 
@@ -111,7 +115,10 @@ impl Builder {
 
     /// Calls `hook` when the ports are chosen, before any broker starts.
     pub fn before_start(self, hook: impl Fn(&Kafka) + Send + Sync + 'static) -> Self {
-        Self { before_start: Some(Arc::new(hook)), ..self }
+        Self {
+            before_start: Some(Arc::new(hook)),
+            ..self
+        }
     }
 
     /// Passes a flag to each broker's JVM.
@@ -136,8 +143,16 @@ impl Builder {
 
     /// Starts the cluster, and returns once every broker knows of all the others.
     pub fn start(self) -> Result<Kafka> {
-        ensure!((1..=9).contains(&self.brokers), "a cluster has 1 to 9 brokers, not {}", self.brokers);
-        ensure!(self.format_args.is_empty() || !self.needs_zookeeper()?, "Kafka {} formats no storage", self.version);
+        ensure!(
+            (1..=9).contains(&self.brokers),
+            "a cluster has 1 to 9 brokers, not {}",
+            self.brokers
+        );
+        ensure!(
+            self.format_args.is_empty() || !self.needs_zookeeper()?,
+            "Kafka {} formats no storage",
+            self.version
+        );
         Kafka::start(self)
     }
 
@@ -146,7 +161,10 @@ impl Builder {
     }
 
     pub(super) fn port_names(&self) -> impl Iterator<Item = &str> {
-        self.listeners.iter().map(|(name, _)| name.as_str()).chain([CONTROLLER])
+        self.listeners
+            .iter()
+            .map(|(name, _)| name.as_str())
+            .chain([CONTROLLER])
     }
 
     /// The properties file of broker `id`. Of two lines for one key, the later counts.
@@ -159,12 +177,22 @@ impl Builder {
     ) -> String {
         let listener = |name: &str| format!("{name}://127.0.0.1:{{{name}}}");
         let listeners = join(self.listeners.iter().map(|(name, _)| listener(name)));
-        let advertised_port =
-            |id: i32, name: &str| self.advertised.get(&(id, name.to_owned())).copied().unwrap_or(ports[&id][name]);
-        let names =
-            self.port_names().filter(|&name| name != CONTROLLER || self.advertised.contains_key(&(id, name.into())));
-        let advertised = join(names.map(|name| format!("{name}://127.0.0.1:{}", advertised_port(id, name))));
-        let protocols = join(self.listeners.iter().map(|(name, protocol)| format!("{name}:{protocol}")));
+        let advertised_port = |id: i32, name: &str| {
+            self.advertised
+                .get(&(id, name.to_owned()))
+                .copied()
+                .unwrap_or(ports[&id][name])
+        };
+        let names = self
+            .port_names()
+            .filter(|&name| name != CONTROLLER || self.advertised.contains_key(&(id, name.into())));
+        let advertised =
+            join(names.map(|name| format!("{name}://127.0.0.1:{}", advertised_port(id, name))));
+        let protocols = join(
+            self.listeners
+                .iter()
+                .map(|(name, protocol)| format!("{name}:{protocol}")),
+        );
         let replicas = self.brokers.min(3);
         let mut lines = vec![
             TUNING.to_owned(),
@@ -182,21 +210,31 @@ impl Builder {
                 format!("listeners={listeners}"),
                 format!("zookeeper.connect=127.0.0.1:{port}"),
             ]),
-            None => lines.extend([
-                format!("node.id={id}"),
-                format!("listeners={listeners},{}", listener(CONTROLLER)),
-                format!("controller.listener.names={CONTROLLER}"),
-                "process.roles=broker,controller".to_owned(),
-                format!(
-                    "controller.quorum.voters={}",
-                    join(ports.keys().map(|&id| format!("{id}@127.0.0.1:{}", advertised_port(id, CONTROLLER))))
-                ),
-            ]),
+            None => {
+                lines.extend([
+                    format!("node.id={id}"),
+                    format!("listeners={listeners},{}", listener(CONTROLLER)),
+                    format!("controller.listener.names={CONTROLLER}"),
+                    "process.roles=broker,controller".to_owned(),
+                    format!(
+                        "controller.quorum.voters={}",
+                        join(ports.keys().map(|&id| format!(
+                            "{id}@127.0.0.1:{}",
+                            advertised_port(id, CONTROLLER)
+                        )))
+                    ),
+                ])
+            }
         }
-        let overrides = self.settings.iter().filter(|(only, _)| only.is_none_or(|only| only == id));
+        let overrides = self
+            .settings
+            .iter()
+            .filter(|(only, _)| only.is_none_or(|only| only == id));
         lines.extend(overrides.map(|(_, line)| line.clone()));
         let text = lines.join("\n").replace("{id}", &id.to_string());
-        ports[&id].iter().fold(text, |text, (name, port)| text.replace(&format!("{{{name}}}"), &port.to_string()))
+        ports[&id].iter().fold(text, |text, (name, port)| {
+            text.replace(&format!("{{{name}}}"), &port.to_string())
+        })
     }
 }
 

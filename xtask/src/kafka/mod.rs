@@ -61,11 +61,23 @@ impl Kafka {
         let mut ports = BTreeMap::<i32, Ports>::new();
         for id in 1..=builder.brokers {
             for name in builder.port_names() {
-                ports.entry(id).or_default().insert(name.to_owned(), reserve_port(&mut reserved)?);
+                ports
+                    .entry(id)
+                    .or_default()
+                    .insert(name.to_owned(), reserve_port(&mut reserved)?);
             }
         }
-        let zookeeper = builder.needs_zookeeper()?.then(|| reserve_port(&mut reserved)).transpose()?;
-        let kafka = Self { builder, ports, running: Mutex::default(), home: Scratch::new()?, _reservations: reserved };
+        let zookeeper = builder
+            .needs_zookeeper()?
+            .then(|| reserve_port(&mut reserved))
+            .transpose()?;
+        let kafka = Self {
+            builder,
+            ports,
+            running: Mutex::default(),
+            home: Scratch::new()?,
+            _reservations: reserved,
+        };
         if let Some(port) = zookeeper {
             let data = kafka.path(ZOOKEEPER, "data");
             let fixed = "clientPortAddress=127.0.0.1\nadmin.enableServer=false\nforceSync=no\npreAllocSize=1024";
@@ -76,7 +88,10 @@ impl Kafka {
         let cluster_id = format!("{:021x}A", random());
         for id in kafka.ids() {
             let data = kafka.path(id, "data");
-            fs::write(kafka.path(id, "properties"), kafka.builder.properties(id, &kafka.ports, zookeeper, &data))?;
+            fs::write(
+                kafka.path(id, "properties"),
+                kafka.builder.properties(id, &kafka.ports, zookeeper, &data),
+            )?;
             if zookeeper.is_none() {
                 storage::format(&kafka.builder, &cluster_id, id, &data)?;
             }
@@ -92,7 +107,8 @@ impl Kafka {
             self.spawn(ZOOKEEPER)?;
         }
         self.ids().try_for_each(|id| self.spawn(id))?;
-        self.ids().try_for_each(|id| self.wait_until_serving(id, self.ports.len()))
+        self.ids()
+            .try_for_each(|id| self.wait_until_serving(id, self.ports.len()))
     }
 
     fn lost_a_port(&self) -> bool {
@@ -111,7 +127,10 @@ impl Kafka {
 
     /// The addresses of the listeners called `name`, as a bootstrap list.
     pub fn listener(&self, name: &str) -> String {
-        join(self.ids().map(|id| format!("127.0.0.1:{}", self.port(id, name))))
+        join(
+            self.ids()
+                .map(|id| format!("127.0.0.1:{}", self.port(id, name))),
+        )
     }
 
     /// The port of one broker's listener.
@@ -126,23 +145,31 @@ impl Kafka {
 
     /// Ends a broker as a crash would. Panics if it is not running, as do `freeze` and `thaw`.
     pub fn kill(&self, id: i32) {
-        assert!(self.running().remove(&id).is_some(), "broker {id} is not running");
+        assert!(
+            self.running().remove(&id).is_some(),
+            "broker {id} is not running"
+        );
     }
 
     /// Stops a broker's process, which leaves its connections open and silent.
     pub fn freeze(&self, id: i32) {
-        self.signal(id, Signal::Stop).expect("cannot freeze the broker");
+        self.signal(id, Signal::Stop)
+            .expect("cannot freeze the broker");
     }
 
     /// Lets a frozen broker go on.
     pub fn thaw(&self, id: i32) {
-        self.signal(id, Signal::Cont).expect("cannot thaw the broker");
+        self.signal(id, Signal::Cont)
+            .expect("cannot thaw the broker");
     }
 
     /// Shuts a broker down in good order, and waits until it is gone.
     pub fn terminate(&self, id: i32) -> Result<()> {
         self.signal(id, Signal::Term)?;
-        let mut broker = self.running().remove(&id).context("the broker was killed meanwhile")?;
+        let mut broker = self
+            .running()
+            .remove(&id)
+            .context("the broker was killed meanwhile")?;
         self.wait(id, "shut down", || Ok(broker.status()?.is_some()))
     }
 
@@ -167,16 +194,32 @@ impl Kafka {
         self.running().remove(&id);
         let log = File::create(self.path(id, "log"))?;
         let mut command = java::jvm(&self.builder.version, None)?;
-        command.arg("-Dzookeeper.jmx.log4j.disable=true").args(&self.builder.jvm_flags);
-        command.arg(if id == ZOOKEEPER { "org.apache.zookeeper.server.ZooKeeperServerMain" } else { "kafka.Kafka" });
-        command.arg(self.path(id, "properties")).current_dir(self.home.path());
-        let process = Guarded::spawn(command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log))?;
+        command
+            .arg("-Dzookeeper.jmx.log4j.disable=true")
+            .args(&self.builder.jvm_flags);
+        command.arg(if id == ZOOKEEPER {
+            "org.apache.zookeeper.server.ZooKeeperServerMain"
+        } else {
+            "kafka.Kafka"
+        });
+        command
+            .arg(self.path(id, "properties"))
+            .current_dir(self.home.path());
+        let process = Guarded::spawn(
+            command
+                .stdin(Stdio::null())
+                .stdout(log.try_clone()?)
+                .stderr(log),
+        )?;
         self.running().insert(id, process);
         Ok(())
     }
 
     fn signal(&self, id: i32, signal: Signal) -> Result<()> {
-        self.running().get_mut(&id).with_context(|| format!("broker {id} is not running"))?.signal(signal)
+        self.running()
+            .get_mut(&id)
+            .with_context(|| format!("broker {id} is not running"))?
+            .signal(signal)
     }
 
     fn wait_until_serving(&self, id: i32, brokers: usize) -> Result<()> {
@@ -184,7 +227,10 @@ impl Kafka {
             for (&node, process) in self.running().iter_mut() {
                 // A node that is being restarted is looked at in its own turn.
                 if let Some(status) = process.status()?.filter(|_| node == id || brokers > 1) {
-                    bail!("node {node} ended with {status}:\n{}", self.end_of_log(node));
+                    bail!(
+                        "node {node} ended with {status}:\n{}",
+                        self.end_of_log(node)
+                    );
                 }
             }
             Ok(known_brokers(self.port(id, PLAINTEXT)).is_ok_and(|known| known >= brokers))
@@ -194,7 +240,11 @@ impl Kafka {
     fn wait(&self, id: i32, action: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
         let deadline = Instant::now() + PATIENCE;
         while !done()? {
-            ensure!(Instant::now() < deadline, "broker {id} did not {action} in time:\n{}", self.end_of_log(id));
+            ensure!(
+                Instant::now() < deadline,
+                "broker {id} did not {action} in time:\n{}",
+                self.end_of_log(id)
+            );
             thread::sleep(Duration::from_millis(50));
         }
         Ok(())

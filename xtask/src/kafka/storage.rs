@@ -20,16 +20,31 @@ log.dirs=data
 ";
 
 pub(super) fn format(builder: &Builder, cluster_id: &str, node: i32, data: &Path) -> Result<()> {
-    let template = jars::home(&builder.version)?.join("formatted").join(java::fingerprint(&builder.format_args));
+    let template = jars::home(&builder.version)?
+        .join("formatted")
+        .join(java::fingerprint(&builder.format_args));
     jars::once(&template, || {
         let _ = fs::remove_dir_all(template.join("data"));
         fs::write(template.join("node.properties"), TEMPLATE_NODE)?;
         let mut formatter = java::jvm(&builder.version, None)?;
-        formatter.args(["kafka.tools.StorageTool", "format", "-c", "node.properties", "-t", cluster_id]);
-        run(formatter.args(&builder.format_args).current_dir(&template).stdout(Stdio::null()))
+        formatter.args([
+            "kafka.tools.StorageTool",
+            "format",
+            "-c",
+            "node.properties",
+            "-t",
+            cluster_id,
+        ]);
+        run(formatter
+            .args(&builder.format_args)
+            .current_dir(&template)
+            .stdout(Stdio::null()))
     })?;
     copy_tree(&template.join("data"), data)?;
-    Ok(fs::write(data.join("meta.properties"), format!("version=1\ncluster.id={cluster_id}\nnode.id={node}\n"))?)
+    Ok(fs::write(
+        data.join("meta.properties"),
+        format!("version=1\ncluster.id={cluster_id}\nnode.id={node}\n"),
+    )?)
 }
 
 fn copy_tree(from: &Path, to: &Path) -> Result<()> {

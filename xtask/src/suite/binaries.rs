@@ -59,17 +59,36 @@ struct Profile {
 
 /// Builds the examples too, which tests run.
 pub fn build() -> Result<Vec<Binary>> {
-    let messages = stdout(cargo().args(CARGO_TEST).args(["--no-run", "--message-format=json-render-diagnostics"]))?;
+    let messages = stdout(
+        cargo()
+            .args(CARGO_TEST)
+            .args(["--no-run", "--message-format=json-render-diagnostics"]),
+    )?;
     let mut binaries = Vec::new();
     for line in messages.lines() {
-        if let Message::CompilerArtifact { manifest_path, target, profile, executable: Some(executable) } =
-            serde_json::from_str(line)?
+        if let Message::CompilerArtifact {
+            manifest_path,
+            target,
+            profile,
+            executable: Some(executable),
+        } = serde_json::from_str(line)?
             && profile.test
         {
             let kind = target.kind.join("-");
-            let name = if kind == "test" { target.name } else { format!("{}-{kind}", target.name) };
-            let directory = manifest_path.parent().context("a manifest has no directory")?.to_owned();
-            binaries.push(Binary { name, executable, directory });
+            let name = if kind == "test" {
+                target.name
+            } else {
+                format!("{}-{kind}", target.name)
+            };
+            let directory = manifest_path
+                .parent()
+                .context("a manifest has no directory")?
+                .to_owned();
+            binaries.push(Binary {
+                name,
+                executable,
+                directory,
+            });
         }
     }
     ensure!(!binaries.is_empty(), "cargo names no test binary");
@@ -82,14 +101,29 @@ impl Binary {
     pub fn tests(&self, filters: &[String]) -> Result<Vec<Test>> {
         let ignored = self.list(&["--ignored"], filters)?;
         let all = self.list(&[], filters)?;
-        Ok(all.into_iter().map(|name| Test { is_ignored: ignored.contains(&name), name }).collect())
+        Ok(all
+            .into_iter()
+            .map(|name| Test {
+                is_ignored: ignored.contains(&name),
+                name,
+            })
+            .collect())
     }
 
     fn list(&self, flags: &[&str], filters: &[String]) -> Result<Vec<String>> {
         let mut command = Command::new(&self.executable);
-        let listing =
-            stdout(command.args(["--list", "--format=terse"]).args(flags).args(filters).stdin(Stdio::null()))?;
-        Ok(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect())
+        let listing = stdout(
+            command
+                .args(["--list", "--format=terse"])
+                .args(flags)
+                .args(filters)
+                .stdin(Stdio::null()),
+        )?;
+        Ok(listing
+            .lines()
+            .filter_map(|line| line.strip_suffix(": test"))
+            .map(String::from)
+            .collect())
     }
 }
 
@@ -99,8 +133,18 @@ mod tests {
 
     #[test]
     fn only_ignored_tests_whose_function_or_module_starts_with_full_wait_for_the_full_run() {
-        let waits = |name: &str, is_ignored| Test { name: name.into(), is_ignored }.is_for_the_full_run();
-        assert!(waits("full_matrix", true) && waits("sasl::full_login", true) && waits("a::full_matrix::apache", true));
+        let waits = |name: &str, is_ignored| {
+            Test {
+                name: name.into(),
+                is_ignored,
+            }
+            .is_for_the_full_run()
+        };
+        assert!(
+            waits("full_matrix", true)
+                && waits("sasl::full_login", true)
+                && waits("a::full_matrix::apache", true)
+        );
         assert!(!waits("full_matrix::embedded", false));
         assert!(!waits("a_full_buffer_blocks::apache", true) && !waits("fully_read::apache", true));
     }

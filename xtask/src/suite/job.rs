@@ -57,23 +57,34 @@ pub struct Outcome {
 
 impl Job {
     pub fn doctests(filters: &[String]) -> Self {
-        Self::Doctests { filters: filters.to_vec() }
+        Self::Doctests {
+            filters: filters.to_vec(),
+        }
     }
 
     /// `None` if there is no test.
-    pub fn new(binary: &Binary, tests: Vec<Test>, brokers: &Arc<Brokers>, full: bool) -> Option<Self> {
+    pub fn new(
+        binary: &Binary,
+        tests: Vec<Test>,
+        brokers: &Arc<Brokers>,
+        full: bool,
+    ) -> Option<Self> {
         if tests.is_empty() {
             return None;
         }
-        let (selected, skipped): (Vec<_>, Vec<_>) =
-            tests.into_iter().partition(|test| full || !test.is_for_the_full_run());
+        let (selected, skipped): (Vec<_>, Vec<_>) = tests
+            .into_iter()
+            .partition(|test| full || !test.is_for_the_full_run());
         let names = |tests: &[Test]| tests.iter().map(|test| test.name.clone()).collect();
         Some(Self::Tests(Tests {
             binary: binary.clone(),
             selected: names(&selected),
             skipped: names(&skipped),
             version: brokers.version.clone(),
-            brokers: selected.iter().any(|test| test.is_ignored).then(|| brokers.clone()),
+            brokers: selected
+                .iter()
+                .any(|test| test.is_ignored)
+                .then(|| brokers.clone()),
             simulates: binary.name == "ottla-lib" && selected.iter().any(|test| !test.is_ignored),
             full,
         }))
@@ -102,15 +113,24 @@ impl Job {
         let log = root().join(LOGS).join(format!("{name}.{round}.log"));
         let result = self.run_into(&log);
         let output = String::from_utf8_lossy(&fs::read(&log).unwrap_or_default()).into_owned();
-        Outcome { name, output, log, result }
+        Outcome {
+            name,
+            output,
+            log,
+            result,
+        }
     }
 
     fn run_into(&self, log: &Path) -> Result<()> {
         let log = File::create(log)?;
         match self {
-            Self::Doctests { filters } => {
-                run_logged(cargo().args(CARGO_TEST).args(["--doc", "--no-fail-fast", "--"]).args(filters), &log)
-            }
+            Self::Doctests { filters } => run_logged(
+                cargo()
+                    .args(CARGO_TEST)
+                    .args(["--doc", "--no-fail-fast", "--"])
+                    .args(filters),
+                &log,
+            ),
             Self::Tests(tests) => tests.run(&log),
         }
     }
@@ -136,13 +156,24 @@ impl Tests {
     fn command(&self) -> Command {
         // The simulation's clock is paused, so it can give way to tests and brokers whose timeouts are real.
         let mut command = Command::new("nice");
-        command.args(["-n", if self.simulates { "5" } else { "0" }]).arg(&self.binary.executable).arg("--exact");
-        command.current_dir(&self.binary.directory).env(variables::KAFKA, &self.version);
-        command.env("RUST_TEST_THREADS", env::var_os("RUST_TEST_THREADS").unwrap_or_else(|| THREADS.into()));
+        command
+            .args(["-n", if self.simulates { "5" } else { "0" }])
+            .arg(&self.binary.executable)
+            .arg("--exact");
+        command
+            .current_dir(&self.binary.directory)
+            .env(variables::KAFKA, &self.version);
+        command.env(
+            "RUST_TEST_THREADS",
+            env::var_os("RUST_TEST_THREADS").unwrap_or_else(|| THREADS.into()),
+        );
         if self.full {
             command.env(variables::FULL, "1");
         } else {
-            command.env(variables::SEEDS, env::var_os(variables::SEEDS).unwrap_or_else(|| SEEDS.into()));
+            command.env(
+                variables::SEEDS,
+                env::var_os(variables::SEEDS).unwrap_or_else(|| SEEDS.into()),
+            );
         }
         command
     }
@@ -150,7 +181,10 @@ impl Tests {
 
 /// The log is a file, since a pipe would stay open for as long as any child of a test lives.
 fn run_logged(command: &mut Command, log: &File) -> Result<()> {
-    command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
+    command
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log.try_clone()?);
     let status = Guarded::spawn(command)?.wait()?;
     ensure!(status.success(), "ended with {status}");
     Ok(())

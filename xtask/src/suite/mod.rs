@@ -87,13 +87,18 @@ fn build_and_fetch(options: &Options) -> Result<Vec<Binary>> {
     thread::scope(|scope| {
         let fetching = scope.spawn(|| {
             // Apache's tools are those of the newest release, whatever the brokers run.
-            for version in [KAFKA_VERSION, &options.kafka].iter().chain(options.old_releases()) {
+            for version in [KAFKA_VERSION, &options.kafka]
+                .iter()
+                .chain(options.old_releases())
+            {
                 xtask::jars::directory(version)?;
             }
             anyhow::Ok(())
         });
         let binaries = binaries::build();
-        fetching.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?;
+        fetching
+            .join()
+            .unwrap_or_else(|cause| panic::resume_unwind(cause))?;
         binaries
     })
 }
@@ -103,7 +108,12 @@ fn run_once(options: &Options, binaries: &[Binary]) -> Result<()> {
     // The jobs alone hold the brokers, which so stop with the last job that needs them.
     let brokers = Arc::new(Brokers::new(&options.kafka));
     for binary in binaries {
-        jobs.extend(Job::new(binary, binary.tests(&options.filters)?, &brokers, options.full));
+        jobs.extend(Job::new(
+            binary,
+            binary.tests(&options.filters)?,
+            &brokers,
+            options.full,
+        ));
     }
     drop(brokers);
     if options.kafka == KAFKA_VERSION {
@@ -111,8 +121,16 @@ fn run_once(options: &Options, binaries: &[Binary]) -> Result<()> {
     }
     for version in options.old_releases() {
         let brokers = Arc::new(Brokers::new(version));
-        for binary in binaries.iter().filter(|binary| FOR_OLD_BROKERS.contains(&&*binary.name)) {
-            jobs.extend(Job::new(binary, binary.tests(&["::apache".into()])?, &brokers, options.full));
+        for binary in binaries
+            .iter()
+            .filter(|binary| FOR_OLD_BROKERS.contains(&&*binary.name))
+        {
+            jobs.extend(Job::new(
+                binary,
+                binary.tests(&["::apache".into()])?,
+                &brokers,
+                options.full,
+            ));
         }
     }
     let outcomes = run_side_by_side(jobs, options.lanes(), 1, report::in_full);
@@ -138,7 +156,10 @@ fn run_repeatedly(options: &Options, binaries: &[Binary], rounds: u32) -> Result
             }
         }
         let seconds = start.elapsed().as_secs();
-        println!("Round {round} of {rounds} took {seconds} s. Tests that have failed so far: {}", failures.len());
+        println!(
+            "Round {round} of {rounds} took {seconds} s. Tests that have failed so far: {}",
+            failures.len()
+        );
         // The rounds so far must still be reported.
         if let Err(error) = brokers.delete_topics() {
             eprintln!("Cannot delete the topics of round {round}: {error:#}");
@@ -148,13 +169,32 @@ fn run_repeatedly(options: &Options, binaries: &[Binary], rounds: u32) -> Result
 }
 
 fn check_each_feature_alone() -> Result<()> {
-    let metadata = cargo().args(["metadata", "--no-deps", "--format-version", "1"]).output()?;
+    let metadata = cargo()
+        .args(["metadata", "--no-deps", "--format-version", "1"])
+        .output()?;
     let metadata: serde_json::Value = serde_json::from_slice(&metadata.stdout)?;
-    let ottla = metadata["packages"].as_array().into_iter().flatten().find(|package| package["name"] == "ottla");
-    let features = ottla.and_then(|ottla| ottla["features"].as_object()).context("cargo lists no features of ottla")?;
+    let ottla = metadata["packages"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .find(|package| package["name"] == "ottla");
+    let features = ottla
+        .and_then(|ottla| ottla["features"].as_object())
+        .context("cargo lists no features of ottla")?;
     for feature in features.keys() {
-        let alone = ["--package", "ottla", "--no-default-features", "--features", feature];
-        run_command(cargo().args(["clippy", "--locked"]).args(alone).args(["--", "-Dwarnings"]))?;
+        let alone = [
+            "--package",
+            "ottla",
+            "--no-default-features",
+            "--features",
+            feature,
+        ];
+        run_command(
+            cargo()
+                .args(["clippy", "--locked"])
+                .args(alone)
+                .args(["--", "-Dwarnings"]),
+        )?;
     }
     Ok(())
 }

@@ -9,12 +9,17 @@ use super::job::Outcome;
 impl Outcome {
     /// A line for each test that failed, or one for the binary if it failed without naming any.
     pub fn failures(&self) -> Vec<String> {
-        let Err(error) = &self.result else { return Vec::new() };
+        let Err(error) = &self.result else {
+            return Vec::new();
+        };
         let tests = failed_tests(&self.output);
         if tests.is_empty() {
             return vec![format!("{}: {error:#}", self.name)];
         }
-        tests.iter().map(|test| format!("{}: {test}", self.name)).collect()
+        tests
+            .iter()
+            .map(|test| format!("{}: {test}", self.name))
+            .collect()
     }
 
     fn print(&self) {
@@ -24,19 +29,30 @@ impl Outcome {
 
 /// Reads the list that the harness prints above its result. A panic's message may quote the output of a child.
 fn failed_tests(output: &str) -> Vec<&str> {
-    let Some((_, list)) = output.rsplit_once("\nfailures:\n") else { return Vec::new() };
-    list.lines().map_while(|line| line.strip_prefix("    ")).collect()
+    let Some((_, list)) = output.rsplit_once("\nfailures:\n") else {
+        return Vec::new();
+    };
+    list.lines()
+        .map_while(|line| line.strip_prefix("    "))
+        .collect()
 }
 
 pub fn in_full(outcome: &Outcome) {
     match outcome.result {
         Ok(()) => outcome.print(),
-        Err(_) => println!("==== {} FAILED; its output follows at the end\n", outcome.name),
+        Err(_) => println!(
+            "==== {} FAILED; its output follows at the end\n",
+            outcome.name
+        ),
     }
 }
 
 pub fn in_short(outcome: &Outcome) {
-    for line in outcome.output.lines().filter(|line| line.starts_with("test result:")) {
+    for line in outcome
+        .output
+        .lines()
+        .filter(|line| line.starts_with("test result:"))
+    {
         println!("{line} ({})", outcome.name);
     }
     for failure in outcome.failures() {
@@ -50,7 +66,11 @@ pub fn conclude(outcomes: &[Outcome]) -> Result<()> {
         outcome.print();
         failures.extend(outcome.failures());
     }
-    ensure!(failures.is_empty(), "these failed:\n    {}", failures.join("\n    "));
+    ensure!(
+        failures.is_empty(),
+        "these failed:\n    {}",
+        failures.join("\n    ")
+    );
     Ok(())
 }
 
@@ -60,9 +80,16 @@ pub fn conclude_rounds(failures: &BTreeMap<String, Vec<u32>>, rounds: u32) -> Re
         println!("No test failed in {rounds} rounds");
         return Ok(());
     }
-    let line =
-        |(test, failed): (_, &Vec<u32>)| format!("\n    {} of {rounds}: {test} (rounds {failed:?})", failed.len());
-    bail!("these failed:{}", String::from_iter(failures.iter().map(line)))
+    let line = |(test, failed): (_, &Vec<u32>)| {
+        format!(
+            "\n    {} of {rounds}: {test} (rounds {failed:?})",
+            failed.len()
+        )
+    };
+    bail!(
+        "these failed:{}",
+        String::from_iter(failures.iter().map(line))
+    )
 }
 
 #[cfg(test)]
@@ -72,7 +99,12 @@ mod tests {
     use super::*;
 
     fn failed(output: &str) -> Outcome {
-        Outcome { name: "admin".into(), output: output.into(), log: "log".into(), result: Err(anyhow!("was killed")) }
+        Outcome {
+            name: "admin".into(),
+            output: output.into(),
+            log: "log".into(),
+            result: Err(anyhow!("was killed")),
+        }
     }
 
     #[test]

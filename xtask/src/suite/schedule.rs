@@ -15,8 +15,14 @@ const LONG: [&str; 2] = ["processing", "security"];
 type Queue = Mutex<VecDeque<Job>>;
 
 /// Runs `lanes` jobs at a time. Those that compute get a further lane, where they take the CPU that the rest leave.
-pub fn run_side_by_side(jobs: Vec<Job>, lanes: usize, round: u32, show: fn(&Outcome)) -> Vec<Outcome> {
-    let (mut computing, mut heavy, mut others) = (VecDeque::new(), VecDeque::new(), VecDeque::new());
+pub fn run_side_by_side(
+    jobs: Vec<Job>,
+    lanes: usize,
+    round: u32,
+    show: fn(&Outcome),
+) -> Vec<Outcome> {
+    let (mut computing, mut heavy, mut others) =
+        (VecDeque::new(), VecDeque::new(), VecDeque::new());
     for job in jobs {
         let name = job.binary_name().unwrap_or_default();
         if job.mostly_computes() {

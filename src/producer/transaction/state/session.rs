@@ -15,7 +15,11 @@ impl Transactions {
     /// Brokers before 2.5 cannot tell an id's last owner from anyone else, so there an expired id stays lost.
     pub(super) fn next_idle_check(&self) -> Option<Instant> {
         let is_idle = self.busy_since.is_none() && self.fatal.is_none() && !self.has_work();
-        if is_idle && self.session?.can_bump { self.ownership.next_check() } else { None }
+        if is_idle && self.session?.can_bump {
+            self.ownership.next_check()
+        } else {
+            None
+        }
     }
 
     /// The check or renewal of the id that comes before anything else.
@@ -40,7 +44,12 @@ impl Transactions {
         }
     }
 
-    pub(super) fn ownership_checked(&mut self, failure: Option<Error>, asked_at: Instant, earlier_failures: u32) {
+    pub(super) fn ownership_checked(
+        &mut self,
+        failure: Option<Error>,
+        asked_at: Instant,
+        earlier_failures: u32,
+    ) {
         self.ownership.note_check(asked_at, failure.is_none());
         let Some(error) = failure else {
             self.ownership.due.take_if(|due| *due == Due::Check);
@@ -50,11 +59,16 @@ impl Transactions {
         let is_unanswered = error.code().is_none() && error.may_have_been_written();
         match error.code() {
             Some(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND) => {
-                tracing::info!(id = &*self.id, "the transactional id has expired while idle, and is taken again");
+                tracing::info!(
+                    id = &*self.id,
+                    "the transactional id has expired while idle, and is taken again"
+                );
                 self.ownership.due = Some(Due::Renewal);
             }
             Some(
-                ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH | ErrorCode::INVALID_PRODUCER_ID_MAPPING,
+                ErrorCode::PRODUCER_FENCED
+                | ErrorCode::INVALID_PRODUCER_EPOCH
+                | ErrorCode::INVALID_PRODUCER_ID_MAPPING,
             ) => self.lose_ownership(error),
             _ if is_unanswered && self.open.is_some() => self.ownership.due = Some(Due::Renewal),
             _ if is_unanswered => self.bumps_due = self.bumps_due.max(1),

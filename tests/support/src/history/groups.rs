@@ -33,7 +33,13 @@ struct Check<'a> {
 }
 
 pub(super) fn check<'a>(history: &'a History, logs: &'a LogVersions<'a>) -> Vec<String> {
-    let mut check = Check { history, logs, work: BTreeMap::new(), dead: BTreeSet::new(), violations: Vec::new() };
+    let mut check = Check {
+        history,
+        logs,
+        work: BTreeMap::new(),
+        dead: BTreeSet::new(),
+        violations: Vec::new(),
+    };
     for (at, event) in &history.events {
         check.take(*at, event);
     }
@@ -42,7 +48,11 @@ pub(super) fn check<'a>(history: &'a History, logs: &'a LogVersions<'a>) -> Vec<
         for ((offset, value), times) in &work.finished {
             // A record that the cluster lost may have been sent again, and have got the same offset.
             let places = [logs.places(*value), logs.lost_places(*value)].concat();
-            let copies = places.into_iter().filter(|&place| place == (*partition, *offset)).count().max(1);
+            let copies = places
+                .into_iter()
+                .filter(|&place| place == (*partition, *offset))
+                .count()
+                .max(1);
             let is_allowed = times.len() <= copies + work.repeats_allowed.get(offset).unwrap_or(&0);
             demand!(
                 check.violations,
@@ -54,9 +64,16 @@ pub(super) fn check<'a>(history: &'a History, logs: &'a LogVersions<'a>) -> Vec<
     for (group, topic) in &history.drained {
         let mut unseen = Vec::from_iter(history.owed(topic));
         unseen.retain(|&(partition, offset, value)| {
-            !check.work(group, partition).finished.contains_key(&(offset, value))
+            !check
+                .work(group, partition)
+                .finished
+                .contains_key(&(offset, value))
         });
-        demand!(check.violations, unseen.is_empty(), "unseen: group {group} never finished {unseen:?}");
+        demand!(
+            check.violations,
+            unseen.is_empty(),
+            "unseen: group {group} never finished {unseen:?}"
+        );
     }
     check.violations
 }
@@ -66,27 +83,59 @@ impl<'a> Check<'a> {
         self.work.entry((group, partition)).or_default()
     }
 
-    fn check_commit(&mut self, at: Duration, group: &'a str, partition: &'a Partition, offset: i64) {
+    fn check_commit(
+        &mut self,
+        at: Duration,
+        group: &'a str,
+        partition: &'a Partition,
+        offset: i64,
+    ) {
         let (versions, start) = (self.logs.versions(partition), self.history.start(partition));
-        let is_safe = self.work(group, partition).has_finished(start..offset, versions);
-        demand!(self.violations, is_safe, "early commit: {group} committed {partition:?} {offset} at {at:.3?}");
+        let is_safe = self
+            .work(group, partition)
+            .has_finished(start..offset, versions);
+        demand!(
+            self.violations,
+            is_safe,
+            "early commit: {group} committed {partition:?} {offset} at {at:.3?}"
+        );
     }
 
     fn take(&mut self, at: Duration, event: &'a Event) {
         let history = self.history;
         match *event {
-            Event::Assigned { ref group, consumer, ref partition } => {
+            Event::Assigned {
+                ref group,
+                consumer,
+                ref partition,
+            } => {
                 let owners = &mut self.work(group, partition).owners;
-                let rivals = Vec::from_iter(owners.iter().copied().filter(|&owner| !history.is_hindered(owner, at)));
+                let rivals = Vec::from_iter(
+                    owners
+                        .iter()
+                        .copied()
+                        .filter(|&owner| !history.is_hindered(owner, at)),
+                );
                 owners.insert(consumer);
                 // A hindered member hears late of what it was given, too.
                 let is_alone = rivals.is_empty() || history.is_hindered(consumer, at);
-                demand!(self.violations, is_alone, "two owners: {partition:?} went to {consumer} beside {rivals:?}");
+                demand!(
+                    self.violations,
+                    is_alone,
+                    "two owners: {partition:?} went to {consumer} beside {rivals:?}"
+                );
             }
-            Event::Released { ref group, consumer, ref partition } => {
+            Event::Released {
+                ref group,
+                consumer,
+                ref partition,
+            } => {
                 self.work(group, partition).owners.remove(&consumer);
             }
-            Event::Forfeited { consumer, ref partition } if !self.dead.contains(&consumer) => {
+            Event::Forfeited {
+                consumer,
+                ref partition,
+            } if !self.dead.contains(&consumer) => {
                 demand!(
                     self.violations,
                     history.is_hindered(consumer, at),
@@ -108,7 +157,11 @@ impl<'a> Check<'a> {
                     work.forgive(consumer);
                 }
             }
-            Event::RecordsLost { ref partition, from, .. } => {
+            Event::RecordsLost {
+                ref partition,
+                from,
+                ..
+            } => {
                 for (_, work) in self.work.iter_mut().filter(|(key, _)| key.1 == partition) {
                     // Under KIP-848 a recreated topic's partitions are others, and are given out at once.
                     if from == 0 {
@@ -117,26 +170,55 @@ impl<'a> Check<'a> {
                     // A member that was evicted may give the partition up for this, and never hear that it had lost it.
                     let mut consumers = Vec::from_iter(work.uncommitted.keys().copied());
                     consumers.retain(|&consumer| history.is_hindered(consumer, at));
-                    consumers.into_iter().for_each(|consumer| work.forgive(consumer));
+                    consumers
+                        .into_iter()
+                        .for_each(|consumer| work.forgive(consumer));
                 }
             }
-            Event::Rewound { ref group, ref partition, to } => {
+            Event::Rewound {
+                ref group,
+                ref partition,
+                to,
+            } => {
                 let work = self.work(group, partition);
                 work.lowest_rewind = Some(to.min(work.lowest_rewind.unwrap_or(to)));
                 work.allow_repeats(to..i64::MAX);
             }
-            Event::Started { ref group, consumer, ref partition, offset } => {
+            Event::Started {
+                ref group,
+                consumer,
+                ref partition,
+                offset,
+            } => {
                 let work = self.work(group, partition);
                 work.uncommitted.entry(consumer).or_default().insert(offset);
                 work.repeats_allowed.entry(offset).or_default();
             }
-            Event::Finished { ref group, ref partition, offset, value } => {
-                self.work(group, partition).finished.entry((offset, value)).or_default().push(at);
+            Event::Finished {
+                ref group,
+                ref partition,
+                offset,
+                value,
+            } => {
+                self.work(group, partition)
+                    .finished
+                    .entry((offset, value))
+                    .or_default()
+                    .push(at);
             }
-            Event::CommitSent { ref group, ref partition, offset } => self.check_commit(at, group, partition, offset),
-            Event::CommitStored { ref group, ref partition, offset } => {
+            Event::CommitSent {
+                ref group,
+                ref partition,
+                offset,
+            } => self.check_commit(at, group, partition, offset),
+            Event::CommitStored {
+                ref group,
+                ref partition,
+                offset,
+            } => {
                 self.check_commit(at, group, partition, offset);
-                self.work(group, partition).store(offset, |consumer| history.is_hindered(consumer, at));
+                self.work(group, partition)
+                    .store(offset, |consumer| history.is_hindered(consumer, at));
             }
             _ => {}
         }
@@ -159,7 +241,10 @@ impl Work {
 
     fn store(&mut self, offset: i64, is_hindered: impl Fn(u64) -> bool) {
         // A commit that the network held up lands after its successors, and the broker takes it.
-        let is_late = self.uncommitted.keys().any(|&consumer| is_hindered(consumer));
+        let is_late = self
+            .uncommitted
+            .keys()
+            .any(|&consumer| is_hindered(consumer));
         let is_asked_for = self.lowest_rewind.is_some_and(|lowest| lowest <= offset);
         if let Some(before) = self.stored.replace(offset)
             && before > offset

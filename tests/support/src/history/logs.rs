@@ -22,24 +22,65 @@ pub(super) struct Version {
 
 impl<'a> LogVersions<'a> {
     pub fn of(history: &'a History) -> Self {
-        let mut logs = Self { versions: BTreeMap::new(), places: BTreeMap::new(), lost_places: BTreeMap::new() };
+        let mut logs = Self {
+            versions: BTreeMap::new(),
+            places: BTreeMap::new(),
+            lost_places: BTreeMap::new(),
+        };
         for (partition, log) in &history.logs {
-            logs.versions.insert(partition, vec![Version { log: log.clone(), lost_from: None }]);
-            if history.copies.iter().all(|(_, output)| *output != partition.0) {
+            logs.versions.insert(
+                partition,
+                vec![Version {
+                    log: log.clone(),
+                    lost_from: None,
+                }],
+            );
+            if history
+                .copies
+                .iter()
+                .all(|(_, output)| *output != partition.0)
+            {
                 for (&offset, &value) in log {
-                    logs.places.entry(value).or_default().push((partition, offset));
+                    logs.places
+                        .entry(value)
+                        .or_default()
+                        .push((partition, offset));
                 }
             }
         }
         for (_, event) in history.events.iter().rev() {
-            let Event::RecordsLost { partition, from, records } = event else { continue };
-            let deleted = || vec![Version { log: Log::new(), lost_from: None }];
+            let Event::RecordsLost {
+                partition,
+                from,
+                records,
+            } = event
+            else {
+                continue;
+            };
+            let deleted = || {
+                vec![Version {
+                    log: Log::new(),
+                    lost_from: None,
+                }]
+            };
             let versions = logs.versions.entry(partition).or_insert_with(deleted);
-            let kept = versions[0].log.range(..from).map(|(&offset, &value)| (offset, value));
+            let kept = versions[0]
+                .log
+                .range(..from)
+                .map(|(&offset, &value)| (offset, value));
             let log = kept.chain(records.iter().copied()).collect();
-            versions.insert(0, Version { log, lost_from: Some(*from) });
+            versions.insert(
+                0,
+                Version {
+                    log,
+                    lost_from: Some(*from),
+                },
+            );
             for &(offset, value) in records {
-                logs.lost_places.entry(value).or_default().push((partition, offset));
+                logs.lost_places
+                    .entry(value)
+                    .or_default()
+                    .push((partition, offset));
             }
         }
         logs
@@ -63,7 +104,10 @@ impl<'a> LogVersions<'a> {
 impl Version {
     /// The offset and value of the first record at or after `offset`.
     pub fn next(&self, offset: i64) -> Option<(i64, u64)> {
-        self.log.range(offset..).next().map(|(&offset, &value)| (offset, value))
+        self.log
+            .range(offset..)
+            .next()
+            .map(|(&offset, &value)| (offset, value))
     }
 
     pub fn has(&self, (offset, value): (i64, u64)) -> bool {

@@ -75,8 +75,14 @@ impl History {
     }
 
     fn is_hindered(&self, consumer: u64, at: Duration) -> bool {
-        let applies = |hindrance: &Hindrance| hindrance.consumer.is_none_or(|hindered| hindered == consumer);
-        self.hindrances.iter().any(|hindrance| applies(hindrance) && hindrance.during.contains(&at))
+        let applies = |hindrance: &Hindrance| {
+            hindrance
+                .consumer
+                .is_none_or(|hindered| hindered == consumer)
+        };
+        self.hindrances
+            .iter()
+            .any(|hindrance| applies(hindrance) && hindrance.during.contains(&at))
     }
 
     fn start(&self, partition: &Partition) -> i64 {
@@ -85,9 +91,13 @@ impl History {
 
     /// The partition, offset and value of each record of the topic that a group must handle.
     fn owed<'a>(&'a self, topic: &'a str) -> impl Iterator<Item = (&'a Partition, i64, u64)> {
-        self.logs.iter().filter(move |(partition, _)| partition.0 == topic).flat_map(|(partition, log)| {
-            log.range(self.start(partition)..).map(move |(&offset, &value)| (partition, offset, value))
-        })
+        self.logs
+            .iter()
+            .filter(move |(partition, _)| partition.0 == topic)
+            .flat_map(|(partition, log)| {
+                log.range(self.start(partition)..)
+                    .map(move |(&offset, &value)| (partition, offset, value))
+            })
     }
 
     fn check_copies(&self, logs: &LogVersions<'_>) -> Vec<String> {
@@ -101,7 +111,9 @@ impl History {
                 *surplus.entry(value).or_default() += 1;
             }
             // An input that the cluster lost may or may not have been copied by then.
-            surplus.retain(|&value, surplus| !(0..=logs.lost_places(value).len() as isize).contains(surplus));
+            surplus.retain(|&value, surplus| {
+                !(0..=logs.lost_places(value).len() as isize).contains(surplus)
+            });
             demand!(
                 violations,
                 surplus.is_empty(),

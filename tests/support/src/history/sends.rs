@@ -13,7 +13,11 @@ fn records(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
     let mut acknowledged = BTreeMap::new();
     for event in history.events() {
         match event {
-            Event::Written { value, partition, offset } => _ = acknowledged.insert(*value, (partition, *offset)),
+            Event::Written {
+                value,
+                partition,
+                offset,
+            } => _ = acknowledged.insert(*value, (partition, *offset)),
             &Event::NotWritten { value } => {
                 let places = [logs.places(value), logs.lost_places(value)].concat();
                 demand!(
@@ -28,17 +32,37 @@ fn records(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
 
     let mut last_in_partition = BTreeMap::new();
     for event in history.events() {
-        let &Event::Sent { producer, value, idempotent, transaction } = event else { continue };
+        let &Event::Sent {
+            producer,
+            value,
+            idempotent,
+            transaction,
+        } = event
+        else {
+            continue;
+        };
         let places = logs.places(value);
-        demand!(violations, !idempotent || places.len() <= 1, "duplicate: {value} is at {places:?}");
-        let Some(&(partition, offset)) = acknowledged.get(&value) else { continue };
-        let is_as_told = |place: &Place<'_>| place.0 == partition && offset.is_none_or(|offset| offset == place.1);
+        demand!(
+            violations,
+            !idempotent || places.len() <= 1,
+            "duplicate: {value} is at {places:?}"
+        );
+        let Some(&(partition, offset)) = acknowledged.get(&value) else {
+            continue;
+        };
+        let is_as_told = |place: &Place<'_>| {
+            place.0 == partition && offset.is_none_or(|offset| offset == place.1)
+        };
         if logs.lost_places(value).iter().any(is_as_told) {
             continue;
         }
         let Some(&(_, at)) = places.first() else {
             let is_excused = transaction.is_some();
-            demand!(violations, is_excused, "lost write: {value} was acknowledged at {partition:?} {offset:?}");
+            demand!(
+                violations,
+                is_excused,
+                "lost write: {value} was acknowledged at {partition:?} {offset:?}"
+            );
             continue;
         };
         demand!(
@@ -46,8 +70,15 @@ fn records(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
             places.iter().any(is_as_told),
             "inconsistent offset: {value} was acknowledged at {partition:?} {offset:?}, and is at {places:?}"
         );
-        if idempotent && let Some((earlier, before)) = last_in_partition.insert((producer, partition), (value, at)) {
-            demand!(violations, before < at, "send order: {earlier} at {before} was sent before {value} at {places:?}");
+        if idempotent
+            && let Some((earlier, before)) =
+                last_in_partition.insert((producer, partition), (value, at))
+        {
+            demand!(
+                violations,
+                before < at,
+                "send order: {earlier} at {before} was sent before {value} at {places:?}"
+            );
         }
     }
     violations
@@ -61,7 +92,11 @@ fn transactions(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
     let (mut committing, mut outcomes) = (BTreeSet::new(), BTreeMap::new());
     for event in history.events() {
         match *event {
-            Event::Sent { value, transaction: Some(transaction), .. } => {
+            Event::Sent {
+                value,
+                transaction: Some(transaction),
+                ..
+            } => {
                 writer.insert(value, transaction);
                 members.entry(transaction).or_default().push(value);
             }
@@ -69,7 +104,9 @@ fn transactions(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
             Event::Committed { transaction } => _ = outcomes.insert(transaction, true),
             Event::Aborted { transaction } => _ = outcomes.insert(transaction, false),
             Event::Polled { value, .. } => {
-                let open = writer.get(&value).filter(|transaction| !committing.contains(*transaction));
+                let open = writer
+                    .get(&value)
+                    .filter(|transaction| !committing.contains(*transaction));
                 demand!(
                     violations,
                     open.is_none(),
@@ -80,13 +117,21 @@ fn transactions(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
         }
     }
     for (transaction, values) in members {
-        let (absent, present): (Vec<u64>, Vec<u64>) = values.iter().partition(|&&value| logs.places(value).is_empty());
+        let (absent, present): (Vec<u64>, Vec<u64>) = values
+            .iter()
+            .partition(|&&value| logs.places(value).is_empty());
         let (is_kept, rule) = match outcomes.get(&transaction) {
             Some(true) => (absent.is_empty(), "lost write"),
-            None if committing.contains(&transaction) => (present.is_empty() || absent.is_empty(), "torn transaction"),
+            None if committing.contains(&transaction) => {
+                (present.is_empty() || absent.is_empty(), "torn transaction")
+            }
             Some(false) | None => (present.is_empty(), "aborted read"),
         };
-        demand!(violations, is_kept, "{rule}: transaction {transaction} has {present:?} and lacks {absent:?}");
+        demand!(
+            violations,
+            is_kept,
+            "{rule}: transaction {transaction} has {present:?} and lacks {absent:?}"
+        );
     }
     violations
 }
