@@ -10,8 +10,8 @@ use crate::{
     consumer::assignor::Assignors,
     protocol::{Message, Request, frame, messages::*},
     record::{
-        BATCH_HEADER_LEN, Batch, BatchBuilder, BufferPool, Compression, Compressor, Decompressor,
-        RecordParts,
+        BATCH_HEADER_LEN, BatchBuilder, BufferPool, Compression, Compressor, Decompressor,
+        RecordBatch, RecordParts,
     },
     record::{ForgedMessage, LogEntry, MessageSet, Stamp, split_record},
     security::tls::store::{Purpose, Store},
@@ -196,7 +196,7 @@ fn read_messages(set: &MessageSet, decompressor: &mut Decompressor, check_crcs: 
     count
 }
 
-fn read_batch(batch: &Batch, decompressor: &mut Decompressor) -> usize {
+fn read_batch(batch: &RecordBatch, decompressor: &mut Decompressor) -> usize {
     black_box((batch.check_crc().is_ok(), batch.control_type().is_ok()));
     let plain = decompressor
         .records(batch, DECOMPRESSED_LIMIT)

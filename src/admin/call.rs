@@ -147,7 +147,7 @@ impl<'a> Call<'a> {
                 }
             }
             if !open.is_empty() {
-                self.network.distrust_informant();
+                self.network.distrust_last_lookup_broker();
                 runtime::sleep_until(resume).await;
                 failures += 1;
             }

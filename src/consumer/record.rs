@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::{
     error::Result,
-    record::{Batch, Headers, RecordView, split_record},
+    record::{Headers, RecordBatch, RecordView, split_record},
     typed::{Decode, decode_part},
     types::{OffsetAndMetadata, TopicPartition},
 };
@@ -23,7 +23,7 @@ pub(super) struct Origin {
 }
 
 impl Origin {
-    pub(super) fn new(partition: &TopicPartition, assignment: u64, batch: &Batch) -> Self {
+    pub(super) fn new(partition: &TopicPartition, assignment: u64, batch: &RecordBatch) -> Self {
         let has_log_append_time = batch.has_log_append_time();
         Self {
             partition: partition.clone(),

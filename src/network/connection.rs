@@ -13,7 +13,7 @@ use std::{
 use bytes::Bytes;
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::{Address, Context, closed, pipeline, versions::Versions};
+use super::{Address, Context, closed, pipeline, versions::NodeApiVersions};
 use crate::{
     error::{Error, ErrorKind, Result},
     metrics::Metric,
@@ -36,7 +36,7 @@ pub(crate) struct Connection {
 pub(crate) enum ConnectionState {
     /// Waiting out the reconnect backoff, dialling, or in the handshake.
     Connecting,
-    Ready(Arc<Versions>),
+    Ready(Arc<NodeApiVersions>),
     Closed(Error),
 }
 
@@ -159,7 +159,7 @@ impl Connection {
     }
 
     /// Ends within the reconnect backoff and the setup timeout of each address.
-    pub(crate) async fn ready(&self) -> Result<Arc<Versions>> {
+    pub(crate) async fn ready(&self) -> Result<Arc<NodeApiVersions>> {
         self.link
             .wait_for(|state| match state {
                 ConnectionState::Connecting => None,
@@ -266,7 +266,7 @@ impl Link {
         }
     }
 
-    pub(super) fn set_ready(&self, versions: Arc<Versions>) {
+    pub(super) fn set_ready(&self, versions: Arc<NodeApiVersions>) {
         let mut status = lock(&self.status);
         if matches!(status.state, ConnectionState::Connecting) {
             status.state = ConnectionState::Ready(versions);

@@ -9,7 +9,7 @@ use std::{
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Context, connection::Peer, login, symptoms, versions::Versions};
+use super::{Context, connection::Peer, login, symptoms, versions::NodeApiVersions};
 use crate::{
     error::{ErrorCode, Result},
     protocol::{
@@ -30,7 +30,7 @@ const CORRELATION_ID: i32 = -1;
 
 pub(super) struct Opened {
     pub(super) socket: Socket,
-    pub(super) versions: Versions,
+    pub(super) versions: NodeApiVersions,
     /// When the SASL session must be renewed.
     pub(super) renew_at: Option<Instant>,
 }
@@ -105,7 +105,7 @@ impl<'a> Handshake<'a> {
         })
     }
 
-    async fn greet(&self, address: SocketAddr) -> Result<(Socket, Versions), Failure> {
+    async fn greet(&self, address: SocketAddr) -> Result<(Socket, NodeApiVersions), Failure> {
         let mut offers = FIRST_OFFERS.into_iter().peekable();
         loop {
             let mut socket = self.connect(address).await?;
@@ -169,7 +169,7 @@ impl<'a> Handshake<'a> {
         }
     }
 
-    async fn negotiate(&self, socket: &mut Socket, offer: i16) -> Result<Versions, Failure> {
+    async fn negotiate(&self, socket: &mut Socket, offer: i16) -> Result<NodeApiVersions, Failure> {
         let (context, peer) = (self.context, self.peer);
         let cluster_id = context
             .refresher
@@ -193,7 +193,7 @@ impl<'a> Handshake<'a> {
             if code == ErrorCode::UNSUPPORTED_VERSION && version > 0 {
                 // The refusal comes in version 0, and from Kafka 2.4 on it says what to offer.
                 let hint = frame::read_response::<ApiVersionsRequest>(body, 0)
-                    .map(Versions::new)
+                    .map(NodeApiVersions::new)
                     .unwrap_or_default();
                 version = hint
                     .best_within::<ApiVersionsRequest>(&(0..=version - 1))
@@ -201,7 +201,7 @@ impl<'a> Handshake<'a> {
             } else if code == ErrorCode::NONE {
                 let reply = frame::read_response::<ApiVersionsRequest>(body, version);
                 return reply
-                    .map(Versions::new)
+                    .map(NodeApiVersions::new)
                     .map_err(|fault| symptoms::undecodable(Stage::ApiVersions, fault));
             } else {
                 return Err(symptoms::refusal(Stage::ApiVersions, code));

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::{Versions, handshake::Handshake, symptoms};
+use super::{NodeApiVersions, handshake::Handshake, symptoms};
 use crate::{
     error::ErrorCode,
     protocol::{
@@ -21,7 +21,7 @@ const SHORTEST_SESSION: Duration = Duration::from_secs(1);
 struct Login<'a> {
     handshake: &'a Handshake<'a>,
     socket: &'a mut Socket,
-    versions: &'a Versions,
+    versions: &'a NodeApiVersions,
     remedy: &'static str,
     /// When the last message was sent, and the lifetime that its reply gave.
     session: (Instant, i64),
@@ -31,7 +31,7 @@ struct Login<'a> {
 pub(super) async fn log_in(
     handshake: &Handshake<'_>,
     socket: &mut Socket,
-    versions: &Versions,
+    versions: &NodeApiVersions,
 ) -> Result<Option<Instant>, Failure> {
     let context = handshake.context;
     let Some(sasl) = &context.sasl else {

@@ -29,7 +29,7 @@ pub(crate) use self::{
     metadata::{Address, Metadata, Topic},
     offsets::{EARLIEST, LATEST},
     pool::Lane,
-    versions::Versions,
+    versions::NodeApiVersions,
 };
 use self::{diagnosis::AddressBook, pool::Pool, refresh::Refresher};
 use crate::{
@@ -184,8 +184,8 @@ impl NetworkClient {
     }
 
     /// [`distrust`](Self::distrust)s the broker that answered the last look-up, since acting on that has failed.
-    pub(crate) fn distrust_informant(&self) {
-        self.pool.distrust_informant();
+    pub(crate) fn distrust_last_lookup_broker(&self) {
+        self.pool.distrust_last_lookup_broker();
     }
 
     /// Repeats `attempt` while it fails retriably. `action` says what failed, as in "cannot list groups".
@@ -204,7 +204,7 @@ impl NetworkClient {
                     Err(error) if error.is_retriable() => last = Some(error),
                     outcome => return outcome,
                 }
-                self.distrust_informant();
+                self.distrust_last_lookup_broker();
                 runtime::sleep(self.retry_wait(failures)).await;
                 failures += 1;
             }

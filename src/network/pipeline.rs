@@ -19,7 +19,7 @@ use super::{
     frames::FrameReader,
     handshake::{Handshake, Opened},
     login, symptoms,
-    versions::Versions,
+    versions::NodeApiVersions,
 };
 use crate::{
     error::{Error, ErrorKind, Recovery, Result},
@@ -281,7 +281,7 @@ impl Pipeline {
     async fn explain_break(
         &self,
         handshake: &Handshake<'_>,
-        versions: &Versions,
+        versions: &NodeApiVersions,
         cause: &io::Error,
     ) -> Error {
         let (context, peer) = (&self.link.context, &self.link.peer);

@@ -130,7 +130,7 @@ impl Pool {
         lock(&self.nodes).distrust(node);
     }
 
-    pub(super) fn distrust_informant(&self) {
+    pub(super) fn distrust_last_lookup_broker(&self) {
         let mut nodes = lock(&self.nodes);
         if let Some(node) = nodes.informant.take() {
             nodes.distrust(node);

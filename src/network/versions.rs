@@ -9,12 +9,12 @@ const OLDEST_RELEASE: &str = "2.1";
 
 /// What a broker offers.
 #[derive(Debug, Default)]
-pub(crate) struct Versions {
+pub(crate) struct NodeApiVersions {
     apis: BTreeMap<i16, RangeInclusive<i16>>,
     features: BTreeMap<String, i16>,
 }
 
-impl Versions {
+impl NodeApiVersions {
     pub(super) fn new(reply: ApiVersionsResponse) -> Self {
         Self {
             apis: reply

@@ -64,7 +64,7 @@ pub(super) struct Batch {
 
 enum Payload {
     Sealed(SealedBatch),
-    Stamped(record::Batch),
+    Stamped(record::RecordBatch),
 }
 
 #[derive(Clone, Default)]

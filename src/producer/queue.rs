@@ -425,7 +425,7 @@ mod tests {
             let (_, mut bytes) = queue
                 .send(1, Identity::Idempotent(Some(producer)), (now, 0))
                 .unwrap();
-            record::Batch::split_from(&mut bytes)
+            record::RecordBatch::split_from(&mut bytes)
                 .unwrap()
                 .unwrap()
                 .stamp()

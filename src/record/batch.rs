@@ -34,7 +34,7 @@ pub(super) const CONTROL: u8 = 0x20;
 
 /// One whole batch. Its length and magic have been checked, and nothing else.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Batch(pub(super) Bytes);
+pub(crate) struct RecordBatch(pub(super) Bytes);
 
 /// What the one record of a control batch means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,7 @@ pub(crate) enum ControlType {
     Other,
 }
 
-impl Batch {
+impl RecordBatch {
     /// Splits the first batch off `log`. `None` if `log` ends before that batch does, which leaves `log` as it was.
     ///
     /// A fetched log may have older formats too, and is for [`LogEntry`](super::LogEntry).

@@ -1,11 +1,11 @@
 //! What only a broker does to batches.
 
 use super::{
-    Batch, BatchBuilder, BufferPool, RecordParts, Stamp,
+    BatchBuilder, BufferPool, RecordBatch, RecordParts, Stamp,
     batch::{CONTROL, LOG_APPEND_TIME, at, set},
 };
 
-impl Batch {
+impl RecordBatch {
     /// The control batch that ends a transaction.
     pub(crate) fn marker(
         producer_id: i64,

@@ -1,7 +1,7 @@
 //! Encodes records straight into a batch.
 
 use super::{
-    BATCH_HEADER_LEN, Batch, BufferPool, Compressor, Header, Stamp,
+    BATCH_HEADER_LEN, BufferPool, Compressor, Header, RecordBatch, Stamp,
     batch::{MAGIC, at, set},
     buffer::Buffer,
     varint,
@@ -195,10 +195,10 @@ impl SealedBatch {
         self.0.capacity()
     }
 
-    pub(crate) fn finish(mut self, stamp: Stamp) -> Batch {
+    pub(crate) fn finish(mut self, stamp: Stamp) -> RecordBatch {
         let length = (self.0.len() - at::LEADER_EPOCH) as i32;
         set(self.0.as_mut(), at::LENGTH, length.to_be_bytes());
         stamp.apply(self.0.as_mut());
-        Batch(self.0.freeze())
+        RecordBatch(self.0.freeze())
     }
 }

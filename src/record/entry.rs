@@ -2,12 +2,12 @@
 
 use bytes::Bytes;
 
-use super::{Batch, MessageSet, batch::at};
+use super::{MessageSet, RecordBatch, batch::at};
 use crate::error::Result;
 
 /// A topic's format can change, so one log may hold entries of both kinds.
 pub(crate) enum LogEntry {
-    Batch(Batch),
+    Batch(RecordBatch),
     Legacy(MessageSet),
 }
 
@@ -17,7 +17,7 @@ impl LogEntry {
         // The magic byte has the same place in every format.
         match log.get(at::MAGIC) {
             Some(0 | 1) => Ok(MessageSet::split_from(log)?.map(Self::Legacy)),
-            _ => Ok(Batch::split_from(log)?.map(Self::Batch)),
+            _ => Ok(RecordBatch::split_from(log)?.map(Self::Batch)),
         }
     }
 

@@ -19,7 +19,7 @@ mod view;
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::legacy::forge::ForgedMessage;
 pub(crate) use self::{
-    batch::{BATCH_HEADER_LEN, Batch, ControlType, Stamp, sequence_after},
+    batch::{BATCH_HEADER_LEN, ControlType, RecordBatch, Stamp, sequence_after},
     buffer::BufferPool,
     builder::{BatchBuilder, RecordParts, SealedBatch},
     codec::{Compressor, Decompressor},

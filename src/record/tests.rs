@@ -11,7 +11,7 @@ use crate::error::ErrorKind;
 
 const LIMIT: usize = 8 << 20;
 
-fn build(records: &[RecordParts<'_>], compression: Compression) -> Batch {
+fn build(records: &[RecordParts<'_>], compression: Compression) -> RecordBatch {
     let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
     records.iter().for_each(|record| builder.append(record));
     let mut sealed = builder.seal();
@@ -29,11 +29,11 @@ fn valued(value: &[u8]) -> RecordParts<'_> {
 }
 
 /// A batch whose payload is `packed`, as another client's codec might have made it.
-fn foreign(compression: Compression, packed: &[u8]) -> Batch {
+fn foreign(compression: Compression, packed: &[u8]) -> RecordBatch {
     let mut bytes = build(&[valued(b"")], Compression::None).bytes()[..BATCH_HEADER_LEN].to_vec();
     bytes[at::FLAGS] = compression as u8;
     bytes.extend(packed);
-    Batch(bytes.into())
+    RecordBatch(bytes.into())
 }
 
 fn decode(compression: Compression, packed: &[u8]) -> Bytes {
@@ -85,7 +85,7 @@ fn nulls_empties_repeated_headers_and_distant_times_survive_every_codec() {
         },
     ];
     for codec in built_codecs() {
-        let batch = Batch::split_from(&mut build(&records, codec).0)
+        let batch = RecordBatch::split_from(&mut build(&records, codec).0)
             .unwrap()
             .unwrap();
         batch.check_crc().unwrap();
@@ -122,7 +122,7 @@ fn a_batch_cut_at_any_byte_is_no_batch_and_no_error() {
     for len in 0..whole.len() {
         let mut log = whole.slice(..len);
         assert_eq!(
-            (Batch::split_from(&mut log).unwrap(), log.len()),
+            (RecordBatch::split_from(&mut log).unwrap(), log.len()),
             (None, len)
         );
     }
@@ -134,7 +134,7 @@ fn a_bad_length_an_old_magic_byte_and_a_flipped_bit_are_errors_at_their_offset()
     let failure = |change: fn(&mut [u8])| {
         let mut bytes = good.bytes().to_vec();
         change(&mut bytes);
-        let error = Batch::split_from(&mut bytes.into())
+        let error = RecordBatch::split_from(&mut bytes.into())
             .and_then(|batch| batch.unwrap().check_crc())
             .unwrap_err();
         assert_eq!(error.offset(), Some(42));
@@ -161,10 +161,10 @@ fn a_bad_length_an_old_magic_byte_and_a_flipped_bit_are_errors_at_their_offset()
 #[test]
 fn markers_and_new_stamps_read_back() {
     assert_eq!(
-        Batch::marker(7, 1, true, 0).control_type().unwrap(),
+        RecordBatch::marker(7, 1, true, 0).control_type().unwrap(),
         Some(ControlType::Commit)
     );
-    let abort = Batch::marker(7, 1, false, 0).placed(5, 3, Some(99));
+    let abort = RecordBatch::marker(7, 1, false, 0).placed(5, 3, Some(99));
     assert_eq!(abort.control_type().unwrap(), Some(ControlType::Abort));
     assert!(abort.is_control() && abort.has_log_append_time() && abort.check_crc().is_ok());
     assert_eq!(
@@ -313,7 +313,7 @@ proptest! {
         for codec in built_codecs() {
             let mut bytes = build(&records, codec).bytes().to_vec();
             *index.get_mut(&mut bytes[BATCH_HEADER_LEN..]) = byte;
-            let plain = Decompressor::default().records(&Batch(bytes.into()), 1000).unwrap_or_default();
+            let plain = Decompressor::default().records(&RecordBatch(bytes.into()), 1000).unwrap_or_default();
             prop_assert!(plain.len() <= 1000);
             let mut rest = &plain[..];
             while let Some(record) = split_record(&mut rest) {

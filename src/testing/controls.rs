@@ -17,7 +17,7 @@ use super::{
     listener::Pipes,
 };
 use crate::{
-    record::{Batch, BatchBuilder, BufferPool, RecordParts, Stamp},
+    record::{BatchBuilder, BufferPool, RecordBatch, RecordParts, Stamp},
     runtime::{self, Transport, lock},
     types::{OffsetAndMetadata, TopicPartition},
 };
@@ -184,7 +184,7 @@ impl Cluster {
     }
 
     /// Appends a batch or a marker unchecked, and gives its first offset. Transactions in it count as such.
-    pub(crate) fn append_batch(&self, partition: &TopicPartition, batch: &Batch) -> i64 {
+    pub(crate) fn append_batch(&self, partition: &TopicPartition, batch: &RecordBatch) -> i64 {
         self.with_partition(partition, |partition| {
             partition.log.append(batch, None).base_offset()
         })
@@ -193,7 +193,7 @@ impl Cluster {
     /// Appends whole batches unchecked. One whose base offset is past the end keeps it, which leaves a gap.
     pub(crate) fn append_raw(&self, partition: &TopicPartition, batches: impl Into<Bytes>) {
         let mut batches = batches.into();
-        while let Some(batch) = Batch::split_from(&mut batches).unwrap() {
+        while let Some(batch) = RecordBatch::split_from(&mut batches).unwrap() {
             self.with_partition(partition, |partition| {
                 partition.log.end = partition.log.end.max(batch.base_offset())
             });
@@ -220,7 +220,7 @@ impl Cluster {
     }
 
     /// Every batch in the log, markers too.
-    pub(crate) fn batches(&self, partition: &TopicPartition) -> Vec<Batch> {
+    pub(crate) fn batches(&self, partition: &TopicPartition) -> Vec<RecordBatch> {
         self.with_partition(partition, |partition| partition.log.batches.clone())
     }
 
@@ -238,7 +238,7 @@ impl Cluster {
         let copy = |bytes: Option<&[u8]>| bytes.map(Bytes::copy_from_slice);
         let mut records = Vec::new();
         self.with_partition(partition, |Partition { log, .. }| {
-            let is_aborted = |batch: &Batch| {
+            let is_aborted = |batch: &RecordBatch| {
                 let mut own = log
                     .aborted
                     .iter()

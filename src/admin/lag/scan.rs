@@ -5,7 +5,7 @@ use bytes::Bytes;
 use crate::{
     error::Result,
     protocol::messages::fetch_response::AbortedTransaction,
-    record::{Batch, ControlType, Decompressor, LogEntry, split_record},
+    record::{ControlType, Decompressor, LogEntry, RecordBatch, split_record},
 };
 
 /// A bound on one batch after decompression, far above what brokers accept before it.
@@ -79,11 +79,12 @@ impl Scan {
 }
 
 pub(super) fn is_marker(mut log: Bytes) -> bool {
-    Batch::split_from(&mut log).is_ok_and(|batch| batch.is_some_and(|batch| batch.is_control()))
+    RecordBatch::split_from(&mut log)
+        .is_ok_and(|batch| batch.is_some_and(|batch| batch.is_control()))
 }
 
 /// `None` if compaction has removed every record from `position` on.
-fn first_time_from(batch: &Batch, position: i64) -> Result<Option<i64>> {
+fn first_time_from(batch: &RecordBatch, position: i64) -> Result<Option<i64>> {
     let records = Decompressor::default().records(batch, MAX_BATCH_BYTES)?;
     let mut rest = &records[..];
     while !rest.is_empty() {
@@ -110,7 +111,7 @@ mod tests {
     use super::*;
     use crate::record::{BatchBuilder, BufferPool, Compression, ForgedMessage, RecordParts, Stamp};
 
-    fn data(offset: i64, producer: Option<i64>, times: &[i64]) -> Batch {
+    fn data(offset: i64, producer: Option<i64>, times: &[i64]) -> RecordBatch {
         let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
         for &timestamp in times {
             builder.append(&RecordParts {
@@ -128,14 +129,14 @@ mod tests {
         builder.seal().finish(stamp).placed(offset, 0, None)
     }
 
-    fn marker(offset: i64, producer: i64, commit: bool) -> Batch {
-        Batch::marker(producer, 0, commit, 1).placed(offset, 0, None)
+    fn marker(offset: i64, producer: i64, commit: bool) -> RecordBatch {
+        RecordBatch::marker(producer, 0, commit, 1).placed(offset, 0, None)
     }
 
     /// Gives the time found and the invisible offsets before it.
     fn scan(
         range: std::ops::Range<i64>,
-        log: &[Batch],
+        log: &[RecordBatch],
         aborted: &[(i64, i64)],
     ) -> (Option<i64>, i64) {
         let log: Vec<u8> = log

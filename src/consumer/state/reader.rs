@@ -21,8 +21,8 @@ use crate::{
     error::{Error, ErrorKind, Result},
     protocol::messages::fetch_response::AbortedTransaction,
     record::{
-        BATCH_HEADER_LEN, Batch, ControlType, Decompressor, LogEntry, MessageSet, Upconverter,
-        split_record,
+        BATCH_HEADER_LEN, ControlType, Decompressor, LogEntry, MessageSet, RecordBatch,
+        Upconverter, split_record,
     },
     types::TopicPartition,
 };
@@ -52,7 +52,7 @@ pub(super) struct Reader {
 /// The batch at the front of some partition's first chunk, partly handed out.
 struct OpenBatch {
     tag: Tag,
-    batch: Batch,
+    batch: RecordBatch,
     rest: Bytes,
     records_left: usize,
     /// The bytes to take off the chunk's log once it is finished.
@@ -103,7 +103,7 @@ impl Chunk {
     }
 
     /// Whether the batch is a marker or part of an aborted transaction. Batches must come here in order.
-    fn hides(&mut self, batch: &Batch) -> Result<bool> {
+    fn hides(&mut self, batch: &RecordBatch) -> Result<bool> {
         while let Some(started) = self
             .aborted
             .pop_if(|next| next.first_offset <= batch.last_offset())
@@ -264,7 +264,7 @@ impl Reader {
         cx: &Context,
         chunk: &mut Chunk,
         tag: Tag,
-        batch: &Batch,
+        batch: &RecordBatch,
         position: Position,
     ) -> Result<OpenBatch> {
         // A batch that the application has sought past is of no concern, even if it is corrupt.
@@ -422,7 +422,7 @@ fn legacy_skip_advice(fault: Error) -> Error {
     ))
 }
 
-fn skip_advice(fault: Error, batch: &Batch) -> Error {
+fn skip_advice(fault: Error, batch: &RecordBatch) -> Error {
     fault.advice(format_args!(
         "The next batch starts at offset {}",
         batch.last_offset().saturating_add(1)

@@ -3,11 +3,11 @@ use bytes::Bytes;
 use super::*;
 use crate::{
     protocol::messages::fetch_response::PartitionData,
-    record::{Batch, BatchBuilder, BufferPool, Compression, Compressor, RecordParts, Stamp},
+    record::{BatchBuilder, BufferPool, Compression, Compressor, RecordBatch, RecordParts, Stamp},
     types::IsolationLevel,
 };
 
-fn batch(values: &[&[u8]], compression: Compression, stamp: Stamp) -> Batch {
+fn batch(values: &[&[u8]], compression: Compression, stamp: Stamp) -> RecordBatch {
     let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
     values.iter().for_each(|value| {
         builder.append(&RecordParts {
@@ -29,7 +29,7 @@ fn compacted(base: i64, written: i32, left: usize) -> Bytes {
         .bytes()
         .to_vec();
     bytes[23..27].copy_from_slice(&(written - 1).to_be_bytes());
-    Batch::split_from(&mut bytes.into())
+    RecordBatch::split_from(&mut bytes.into())
         .unwrap()
         .unwrap()
         .restamped(Stamp::NONE)
@@ -187,7 +187,10 @@ async fn aborted_records_and_markers_are_hidden_and_passed() {
         cluster.append_batch(&partition(0), &batch(&[b"x"], Compression::None, stamp))
     };
     let end = |producer_id, commit| {
-        cluster.append_batch(&partition(0), &Batch::marker(producer_id, 0, commit, 0))
+        cluster.append_batch(
+            &partition(0),
+            &RecordBatch::marker(producer_id, 0, commit, 0),
+        )
     };
     let (_, kept, _) = (write(1), write(2), write(3));
     let _ = (

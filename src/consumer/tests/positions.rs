@@ -222,7 +222,7 @@ async fn without_leader_epochs_reading_and_committing_still_work() {
                 let batch = data
                     .records
                     .as_mut()
-                    .and_then(|log| crate::record::Batch::split_from(log).unwrap());
+                    .and_then(|log| crate::record::RecordBatch::split_from(log).unwrap());
                 data.records =
                     batch.map(|batch| batch.placed(batch.base_offset(), -1, None).bytes().clone());
             }

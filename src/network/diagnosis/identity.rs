@@ -4,7 +4,7 @@
 //! refuses to describe the settings of any broker but itself, and names itself in the refusal.
 
 use crate::{
-    network::{Connection, SendOptions, Versions, symptoms},
+    network::{Connection, NodeApiVersions, SendOptions, symptoms},
     protocol::messages::{
         ApiVersionsRequest, DescribeConfigsRequest,
         describe_configs_request::DescribeConfigsResource,
@@ -20,7 +20,7 @@ const REFUSAL: &str = "Unexpected broker id, expected ";
 /// Any other outcome, such as CLUSTER_AUTHORIZATION_FAILED, says nothing against the address.
 pub(super) async fn check(
     connection: &Connection,
-    versions: &Versions,
+    versions: &NodeApiVersions,
     expected: i32,
 ) -> Result<(), Failure> {
     if versions.best::<ApiVersionsRequest>() >= Some(5) {

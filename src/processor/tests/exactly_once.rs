@@ -246,7 +246,7 @@ async fn transactions_of_offsets_alone_neither_use_up_nor_renew_the_handlers_ret
     for _ in 0..100 {
         cluster.append_batch(
             &TopicPartition::new(TOPIC, 1),
-            &crate::record::Batch::marker(7, 0, false, 0),
+            &crate::record::RecordBatch::marker(7, 0, false, 0),
         );
         sleep(SECOND).await;
     }

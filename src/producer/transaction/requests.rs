@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
-    network::{Connection, CoordinatorKind, Lane, NetworkClient, SendOptions, Versions},
+    network::{Connection, CoordinatorKind, Lane, NetworkClient, NodeApiVersions, SendOptions},
     producer::{batch::Slot, identity::ProducerId},
     protocol::{
         self,
@@ -64,7 +64,7 @@ pub(super) struct Session {
 }
 
 impl Session {
-    fn new(producer: ProducerId, versions: &Versions) -> Self {
+    fn new(producer: ProducerId, versions: &NodeApiVersions) -> Self {
         let two = versions.feature_level("transaction.version") >= 2
             && versions.best::<ProduceRequest>() >= Some(12)
             && versions.best::<EndTxnRequest>() >= Some(5)
@@ -140,7 +140,7 @@ impl Coordinators {
     pub(in crate::producer) async fn new_id(&self, failures: Option<u32>) -> Result<ProducerId> {
         if let Some(earlier) = failures {
             // A broker that is cut off from the controller gets no ids to hand out.
-            self.network.distrust_informant();
+            self.network.distrust_last_lookup_broker();
             runtime::sleep(self.network.retry_wait(earlier)).await;
         }
         let request = InitProducerIdRequest {
@@ -430,7 +430,7 @@ impl Coordinators {
         }: Call<'_>,
         request: &R,
         code: impl FnOnce(&R::Response) -> Result<ErrorCode>,
-    ) -> Result<(R::Response, Arc<Versions>)> {
+    ) -> Result<(R::Response, Arc<NodeApiVersions>)> {
         let attempt = async {
             let (connection, offered) = self
                 .connect(kind, key)
@@ -454,7 +454,7 @@ impl Coordinators {
         &self,
         kind: CoordinatorKind,
         key: &str,
-    ) -> Result<(Connection, Arc<Versions>)> {
+    ) -> Result<(Connection, Arc<NodeApiVersions>)> {
         let known = lock(&self.known)[kind as usize]
             .clone()
             .filter(|(known, _)| known == key);

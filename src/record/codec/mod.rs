@@ -13,7 +13,7 @@ use std::{fmt, io, str::FromStr};
 
 use bytes::Bytes;
 
-use super::{BATCH_HEADER_LEN, Batch, BufferPool, buffer::Buffer};
+use super::{BATCH_HEADER_LEN, BufferPool, RecordBatch, buffer::Buffer};
 use crate::error::{Error, ErrorKind, Result};
 
 /// How the records of a batch are compressed. Each codec needs the crate feature of its name; all are on by default.
@@ -175,7 +175,7 @@ impl Decompressor {
     /// The batch's records, for [`split_record`](super::split_record). Those of a plain batch are not copied.
     ///
     /// Fails with `TooLarge` as soon as decompressing passes `limit` bytes.
-    pub(crate) fn records(&mut self, batch: &Batch, limit: usize) -> Result<Bytes> {
+    pub(crate) fn records(&mut self, batch: &RecordBatch, limit: usize) -> Result<Bytes> {
         let compression = batch.compression()?;
         let packed = batch.0.slice(BATCH_HEADER_LEN..);
         if compression == Compression::None || packed.is_empty() {

@@ -14,7 +14,7 @@ use bytes::{Buf, Bytes};
 
 use self::message::{Message, corrupt};
 use super::{
-    Batch, BatchBuilder, BufferPool, Decompressor, RecordParts, Stamp,
+    BatchBuilder, BufferPool, Decompressor, RecordBatch, RecordParts, Stamp,
     batch::{LOG_APPEND_TIME, at, set},
 };
 use crate::error::Result;
@@ -157,7 +157,7 @@ impl Upconverter {
     /// The next records from `from` on. If there are none, an empty batch at the set's last offset.
     ///
     /// A batch ends before a faulty message. The next call fails, with that message's offset.
-    pub(crate) fn next_batch(&mut self, mut from: i64, check_crcs: bool) -> Result<Batch> {
+    pub(crate) fn next_batch(&mut self, mut from: i64, check_crcs: bool) -> Result<RecordBatch> {
         let base_offset = self
             .wrapper
             .as_ref()
@@ -255,7 +255,7 @@ impl Draft {
         true
     }
 
-    fn finish(self) -> Batch {
+    fn finish(self) -> RecordBatch {
         let mut sealed = self.builder.seal();
         let header = sealed.0.as_mut();
         set(header, at::BASE_OFFSET, self.base_offset.to_be_bytes());

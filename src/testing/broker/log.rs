@@ -7,7 +7,7 @@ use bytes::{BufMut, Bytes};
 use super::{Checked, transactions::ProducerId};
 use crate::{
     error::ErrorCode,
-    record::{Batch, ControlType, Decompressor, RecordView, sequence_after, split_record},
+    record::{ControlType, Decompressor, RecordBatch, RecordView, sequence_after, split_record},
 };
 
 /// A broker recognises a repeat of this many of a producer's last batches.
@@ -16,7 +16,7 @@ const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
 
 #[derive(Clone, Default)]
 pub(crate) struct Log {
-    pub batches: Vec<Batch>,
+    pub batches: Vec<RecordBatch>,
     pub start: i64,
     pub end: i64,
     /// Each leader epoch after the first, with the offset at which it began.
@@ -30,7 +30,7 @@ pub(crate) struct Log {
 #[derive(Clone, Default)]
 pub(crate) struct Producer {
     epoch: i16,
-    recent: VecDeque<Batch>,
+    recent: VecDeque<RecordBatch>,
 }
 
 #[derive(Clone)]
@@ -44,9 +44,9 @@ impl Log {
     /// Checks a batch against what its producer wrote before. Gives the first copy if this is a repeat.
     pub fn check_sequence(
         &self,
-        batch: &Batch,
+        batch: &RecordBatch,
         unknown_must_start_at_zero: Option<ErrorCode>,
-    ) -> Checked<Option<&Batch>> {
+    ) -> Checked<Option<&RecordBatch>> {
         let stamp = batch.stamp();
         if stamp.producer_id < 0 {
             return Ok(None);
@@ -89,7 +89,7 @@ impl Log {
                 .is_some_and(|p| p.epoch == producer.epoch)
     }
 
-    pub fn append(&mut self, batch: &Batch, log_append_time: Option<i64>) -> Batch {
+    pub fn append(&mut self, batch: &RecordBatch, log_append_time: Option<i64>) -> RecordBatch {
         let placed = batch.placed(self.end, self.epoch(), log_append_time);
         self.push(placed.clone());
         placed
@@ -97,13 +97,13 @@ impl Log {
 
     pub fn append_marker(&mut self, producer: ProducerId, commit: bool, timestamp: i64) {
         self.append(
-            &Batch::marker(producer.id, producer.epoch, commit, timestamp),
+            &RecordBatch::marker(producer.id, producer.epoch, commit, timestamp),
             None,
         );
     }
 
     /// Adds a batch that already has its offsets.
-    pub fn push(&mut self, batch: Batch) {
+    pub fn push(&mut self, batch: RecordBatch) {
         let stamp = batch.stamp();
         if stamp.producer_id >= 0 {
             let producer = self.producers.entry(stamp.producer_id).or_default();
@@ -240,7 +240,7 @@ impl Log {
 
 /// Shows each record with its offset and time.
 pub(crate) fn visit_records(
-    batch: &Batch,
+    batch: &RecordBatch,
     mut visit: impl FnMut(i64, i64, RecordView<'_>),
 ) -> Checked {
     let plain = Decompressor::default()

@@ -15,7 +15,7 @@ use crate::{
         Request,
         messages::{produce_response::*, *},
     },
-    record::{Batch, Compression},
+    record::{Compression, RecordBatch},
     types::TopicPartition,
 };
 
@@ -95,7 +95,7 @@ impl State {
         request: &ProduceRequest,
         to: &TopicPartition,
         records: Bytes,
-    ) -> Checked<Batch> {
+    ) -> Checked<RecordBatch> {
         require!((-1..=1).contains(&request.acks), INVALID_REQUIRED_ACKS);
         self.topics.get(to)?.check_access(call.node, -1, false)?;
         let topic = self.topics.named(to.topic())?;
@@ -150,8 +150,8 @@ impl State {
 }
 
 /// A partition's share of a request is exactly one batch, whose records are numbered from zero without a gap.
-fn validate(mut records: Bytes, version: i16) -> Checked<Batch> {
-    let batch = Batch::split_from(&mut records)
+fn validate(mut records: Bytes, version: i16) -> Checked<RecordBatch> {
+    let batch = RecordBatch::split_from(&mut records)
         .ok()
         .flatten()
         .ok_or(ErrorCode::CORRUPT_MESSAGE)?;

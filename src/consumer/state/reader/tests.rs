@@ -8,7 +8,9 @@ use crate::{
     consumer::{Consumer, ConsumerBuilder, OwnedRecord},
     error::{Error, ErrorKind},
     protocol::messages::{FetchRequest, FetchResponse, fetch_response::AbortedTransaction},
-    record::{Batch, BatchBuilder, BufferPool, Compression, ForgedMessage, RecordParts, Stamp},
+    record::{
+        BatchBuilder, BufferPool, Compression, ForgedMessage, RecordBatch, RecordParts, Stamp,
+    },
     testing::{Action, Cluster},
     types::{IsolationLevel, OffsetReset, TopicPartition},
 };
@@ -100,7 +102,7 @@ fn serving(log: Log, limit: usize) -> Cluster {
                 .flat_map(|topic| &mut topic.partitions)
             {
                 let Some(first) =
-                    Batch::split_from(&mut data.records.take().unwrap_or_default()).unwrap()
+                    RecordBatch::split_from(&mut data.records.take().unwrap_or_default()).unwrap()
                 else {
                     continue;
                 };
@@ -385,7 +387,7 @@ async fn read_committed_shows_old_messages_in_the_middle_of_an_aborted_transacti
     };
     let abort = (
         6,
-        Batch::marker(7, 0, false, 0)
+        RecordBatch::marker(7, 0, false, 0)
             .placed(6, 0, None)
             .bytes()
             .to_vec(),
