@@ -1,33 +1,31 @@
-//! One admin call: it routes each item to its broker, and retries item by item under one deadline.
+//! One admin call: its deadline, the leaders and coordinators that it has found, and its requests.
+//!
+//! Retries and routing are the network layer's. A call has no task: the caller's future drives it.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-    sync::{Arc, Mutex},
-    time::Instant,
-};
+use std::{collections::BTreeSet, fmt, sync::Arc, time::Instant};
 
 use futures_util::future::join_all;
 
 use super::{Admin, Outcomes};
 use crate::{
-    error::{Error, ErrorCode, ErrorKind, Recovery, Result},
-    network::{CoordinatorKind, Lane, Metadata, NetworkClient, SendOptions},
+    error::{Error, ErrorCode, Recovery, Result},
+    network::{
+        self, CoordinatorCache, CoordinatorKind, ItemResults, Lane, LeaderRouting, Metadata,
+        NetworkClient, SendOptions, fan_out,
+    },
     protocol::Request,
-    runtime::{self, lock},
+    runtime,
     types::TopicPartition,
 };
 
-/// What one attempt learned. Of two answers for one item the later counts.
-pub(super) type Answers<K, V> = Vec<(K, Result<V>)>;
+const ACTION: &str = "cannot finish the call";
 
 pub(super) struct Call<'a> {
     pub(super) network: &'a NetworkClient,
     admin: &'a Admin,
     pub(super) deadline: Instant,
-    /// Where `at_leaders` sends its first attempt, which spares a call of many steps a look-up for each.
-    leaders: Mutex<Option<Arc<Metadata>>>,
-    waits_for_leaders: bool,
+    pub(super) leaders: LeaderRouting,
+    pub(super) coordinators: CoordinatorCache,
 }
 
 impl<'a> Call<'a> {
@@ -37,165 +35,114 @@ impl<'a> Call<'a> {
             network,
             admin,
             deadline: network.api_deadline(),
-            leaders: Mutex::default(),
-            waits_for_leaders: true,
+            leaders: LeaderRouting::default(),
+            coordinators: CoordinatorCache::default(),
         }
     }
 
-    /// A branch of this call that starts from `metadata`, and for which a partition without a leader fails at once.
+    /// A branch of this call that starts from `metadata`, and does not wait for missing leaders.
     pub(super) fn branch(&self, metadata: &Arc<Metadata>) -> Self {
         Self {
-            leaders: Mutex::new(Some(metadata.clone())),
-            waits_for_leaders: false,
+            leaders: LeaderRouting::fail_fast(metadata.clone()),
+            coordinators: CoordinatorCache::default(),
             ..*self
         }
     }
 
-    pub(super) async fn at_coordinators<V, F: Future<Output = Result<Answers<String, V>>>>(
+    /// Runs `request` for each coordinator with its groups, and retries group by group.
+    pub(super) async fn at_coordinators<V, F>(
         &self,
         groups: BTreeSet<String>,
-        ask: impl Fn(i32, Vec<String>) -> F,
-    ) -> Outcomes<String, V> {
-        let route = |group: String| async move {
+        request: impl Fn(i32, Vec<String>) -> F,
+    ) -> Outcomes<String, V>
+    where
+        F: Future<Output = Result<ItemResults<String, V>>>,
+    {
+        let route = &|group: String| async move {
             let coordinator = self.coordinator(&group).await;
             (group, coordinator)
         };
-        let (route, ask) = (&route, &ask);
+        let request = &request;
+        let noted_request = &|node, groups: Vec<String>| async move {
+            let reply = request(node, groups.clone()).await;
+            match &reply {
+                Ok(results) => {
+                    for (group, result) in results {
+                        self.note_result(group, node, result.as_ref().err());
+                    }
+                }
+                Err(error) => {
+                    for group in &groups {
+                        self.note_result(group, node, Some(error));
+                    }
+                }
+            }
+            reply
+        };
         let attempt = |groups: Vec<String>| async move {
             let routes: Vec<_> = groups.into_iter().map(route).collect();
-            self.fan_out(join_all(routes).await, ask).await
+            Ok(fan_out(join_all(routes).await, noted_request).await)
         };
-        self.each(groups, attempt).await
+        self.retry_each(groups, attempt).await
     }
 
-    pub(super) async fn at_leaders<V, F: Future<Output = Result<Answers<TopicPartition, V>>>>(
+    /// Runs `request` with the coordinator of `group`, and retries partition by partition.
+    pub(super) async fn at_coordinator<V, F>(
+        &self,
+        group: &str,
+        partitions: BTreeSet<TopicPartition>,
+        request: impl Fn(i32, Vec<TopicPartition>) -> F,
+    ) -> Outcomes<TopicPartition, V>
+    where
+        F: Future<Output = Result<ItemResults<TopicPartition, V>>>,
+    {
+        let request = &request;
+        let attempt = |partitions| async move {
+            let node = self.coordinator(group).await?;
+            let reply = request(node, partitions).await;
+            // OffsetCommit has no error code of its own, and gives NOT_COORDINATOR in each row.
+            let failure = match &reply {
+                Ok(results) => results
+                    .iter()
+                    .filter_map(|(_, result)| result.as_ref().err())
+                    .find(|error| error.is_retriable()),
+                Err(error) => Some(error),
+            };
+            self.note_result(group, node, failure);
+            reply
+        };
+        self.retry_each(partitions, attempt).await
+    }
+
+    /// Runs `request` for each leader with its partitions, and retries partition by partition.
+    pub(super) async fn at_leaders<V, F>(
         &self,
         partitions: BTreeSet<TopicPartition>,
-        ask: impl Fn(i32, Vec<TopicPartition>, Arc<Metadata>) -> F,
-    ) -> Outcomes<TopicPartition, V> {
-        let (topics, ask) = (&topics_of(&partitions), &ask);
-        let attempt = |partitions: Vec<TopicPartition>| async move {
-            let known = lock(&self.leaders)
-                .take()
-                .filter(|known| topics.iter().all(|it| known.topic(it).is_some()));
-            let metadata = match known {
-                Some(known) => known,
-                None => Arc::new(self.look_up(Some(topics)).await?),
-            };
-            let routes = partitions
-                .into_iter()
-                .map(|key| (key.clone(), self.leader(&metadata, &key)))
-                .collect();
-            let answers = self
-                .fan_out(routes, |leader, partitions| {
-                    ask(leader, partitions, metadata.clone())
-                })
-                .await?;
-            if !answers
-                .iter()
-                .any(|(_, answer)| answer.as_ref().is_err_and(Error::is_retriable))
-            {
-                *lock(&self.leaders) = Some(metadata);
-            }
-            Ok(answers)
-        };
-        self.each(partitions, attempt).await
+        request: impl Fn(i32, Vec<TopicPartition>) -> F,
+    ) -> Outcomes<TopicPartition, V>
+    where
+        F: Future<Output = Result<ItemResults<TopicPartition, V>>>,
+    {
+        let request = |leader, partitions, _| request(leader, partitions);
+        let results =
+            self.network
+                .at_leaders(&self.leaders, self.deadline, ACTION, partitions, request);
+        Outcomes(results.await)
     }
 
-    fn leader(&self, metadata: &Metadata, partition: &TopicPartition) -> Result<i32> {
-        metadata.leader(partition).map_err(|code| {
-            let error =
-                Error::from_code(code, format_args!("cannot find the leader of {partition}"));
-            let error = if self.waits_for_leaders {
-                error
-            } else {
-                error.with_recovery(Recovery::GiveUp)
-            };
-            final_if_unknown(error).with_partition(partition)
-        })
-    }
-
-    /// Repeats `attempt` on the items that have failed retriably, until none is left or time is up.
-    pub(super) async fn each<K: Ord + Clone, V, F: Future<Output = Result<Answers<K, V>>>>(
+    /// [`NetworkClient::retry_each`] under this call's deadline.
+    pub(super) async fn retry_each<K: Ord + Clone, V, F>(
         &self,
         items: BTreeSet<K>,
         attempt: impl Fn(Vec<K>) -> F,
-    ) -> Outcomes<K, V> {
-        let mut settled = BTreeMap::new();
-        let mut open: BTreeMap<K, Option<Error>> =
-            items.into_iter().map(|item| (item, None)).collect();
-        let mut failures = 0;
-        while !open.is_empty() {
-            let (mut answers, otherwise) = match attempt(open.keys().cloned().collect()).await {
-                Ok(answers) => (BTreeMap::from_iter(answers), left_out()),
-                Err(error) => (BTreeMap::new(), error),
-            };
-            let resume = runtime::now() + self.network.retry_wait(failures);
-            for (item, earlier) in std::mem::take(&mut open) {
-                let doubt = earlier.as_ref().is_some_and(Error::may_have_been_written);
-                let answer = answers
-                    .remove(&item)
-                    .unwrap_or_else(|| Err(otherwise.clone()));
-                match answer.map_err(|error| error.maybe_written(doubt)) {
-                    Err(error) if error.is_retriable() && resume < self.deadline => {
-                        _ = open.insert(item, Some(error))
-                    }
-                    Err(error) if error.is_retriable() => {
-                        _ = settled.insert(item, Err(self.give_up(error, earlier)))
-                    }
-                    answer => _ = settled.insert(item, answer),
-                }
-            }
-            if !open.is_empty() {
-                self.network.distrust_last_lookup_broker();
-                runtime::sleep_until(resume).await;
-                failures += 1;
-            }
-        }
-        Outcomes(settled)
-    }
-
-    /// An attempt that the deadline cut short says less about the cause than the one before it.
-    fn give_up(&self, last: Error, earlier: Option<Error>) -> Error {
-        let doubt = last.may_have_been_written();
-        let cause = earlier
-            .filter(|_| runtime::now() >= self.deadline)
-            .unwrap_or(last);
-        self.network
-            .timed_out("cannot finish the call", Some(cause))
-            .maybe_written(doubt)
-    }
-
-    /// Asks every broker at once about its items. A request that fails is the answer for all of them.
-    pub(super) async fn fan_out<K: Clone, V, F: Future<Output = Result<Answers<K, V>>>>(
-        &self,
-        routes: Vec<(K, Result<i32>)>,
-        ask: impl Fn(i32, Vec<K>) -> F,
-    ) -> Result<Answers<K, V>> {
-        let (mut answers, mut by_broker) = (Vec::new(), BTreeMap::<i32, Vec<K>>::new());
-        for (item, route) in routes {
-            match route {
-                Ok(broker) => by_broker.entry(broker).or_default().push(item),
-                Err(error) => answers.push((item, Err(error))),
-            }
-        }
-        let asked: Vec<_> = by_broker
-            .iter()
-            .map(|(&broker, items)| ask(broker, items.clone()))
-            .collect();
-        for (reply, items) in join_all(asked)
-            .await
-            .into_iter()
-            .zip(by_broker.into_values())
-        {
-            match reply {
-                Ok(some) => answers.extend(some),
-                Err(error) => {
-                    answers.extend(items.into_iter().map(|item| (item, Err(error.clone()))))
-                }
-            }
-        }
-        Ok(answers)
+    ) -> Outcomes<K, V>
+    where
+        F: Future<Output = Result<ItemResults<K, V>>>,
+    {
+        let results = self
+            .network
+            .retry_each(self.deadline, ACTION, items, attempt);
+        Outcomes(results.await)
     }
 
     /// The named topics, or all of them, with retries.
@@ -215,13 +162,16 @@ impl<'a> Call<'a> {
         .await
     }
 
-    pub(super) async fn coordinator(&self, group: &str) -> Result<i32> {
-        self.within(
-            "the search for the coordinator",
-            self.network
-                .look_up_coordinator(CoordinatorKind::Group, group),
-        )
-        .await
+    async fn coordinator(&self, group: &str) -> Result<i32> {
+        let look_up = self
+            .network
+            .coordinator(&self.coordinators, CoordinatorKind::Group, group);
+        self.within("the search for the coordinator", look_up).await
+    }
+
+    fn note_result(&self, group: &str, node: i32, failure: Option<&Error>) {
+        self.coordinators
+            .note_result(CoordinatorKind::Group, group, node, failure);
     }
 
     pub(super) async fn ask_controller<R: Request>(&self, request: &R) -> Result<R::Response> {
@@ -253,12 +203,7 @@ impl<'a> Call<'a> {
         what: &str,
         request: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let cut_short = || {
-            Error::new(ErrorKind::Timeout, format_args!("{what} got no answer")).maybe_written(true)
-        };
-        runtime::timeout_at(self.deadline, request)
-            .await
-            .unwrap_or_else(|| Err(cut_short()))
+        network::within(self.deadline, what, request).await
     }
 
     /// How long a broker may work on a change: so that its own timeout comes before ours.
@@ -307,24 +252,4 @@ pub(super) fn names(items: impl IntoIterator<Item = impl AsRef<str>>) -> BTreeSe
         .into_iter()
         .map(|item| item.as_ref().to_owned())
         .collect()
-}
-
-pub(super) fn topics_of<'a>(
-    partitions: impl IntoIterator<Item = &'a TopicPartition>,
-) -> Vec<Arc<str>> {
-    BTreeSet::from_iter(
-        partitions
-            .into_iter()
-            .map(|partition| partition.topic.clone()),
-    )
-    .into_iter()
-    .collect()
-}
-
-fn left_out() -> Error {
-    Error::new(
-        ErrorKind::Protocol,
-        "the broker's reply leaves this item out",
-    )
-    .maybe_written(true)
 }

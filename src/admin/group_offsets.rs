@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
-    network::{EARLIEST, LATEST, Lane},
+    network::{CoordinatorKind, EARLIEST, LATEST, Lane},
     protocol::messages::{
         OffsetDeleteRequest,
         offset_delete_request::{OffsetDeleteRequestPartition, OffsetDeleteRequestTopic},
@@ -103,7 +103,7 @@ impl Admin {
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
     ) -> Outcomes<TopicPartition, ()> {
         let call = &Call::new(self);
-        let delete = |partitions: Vec<TopicPartition>| async move {
+        let delete = |coordinator, partitions: Vec<TopicPartition>| async move {
             let row = |key: &TopicPartition| OffsetDeleteRequestPartition {
                 partition_index: key.partition,
             };
@@ -116,7 +116,7 @@ impl Admin {
                 group_id: group.into(),
                 topics: topics.collect(),
             };
-            let reply = call.ask(call.coordinator(group).await?, &request).await?;
+            let reply = call.ask(coordinator, &request).await?;
             check_change(
                 reply.error_code,
                 None,
@@ -135,7 +135,7 @@ impl Admin {
             });
             Ok(answers.collect())
         };
-        call.each(partitions.into_iter().cloned().collect(), delete)
+        call.at_coordinator(group, partitions.into_iter().cloned().collect(), delete)
             .await
     }
 }
@@ -146,10 +146,10 @@ impl Call<'_> {
         &self,
         group: &str,
     ) -> Result<Outcomes<TopicPartition, OffsetAndMetadata>> {
-        let fetch = || async {
+        let read = |node| self.network.committed_offsets(node, group, None, false);
+        let fetch = || {
             self.network
-                .committed_offsets(self.coordinator(group).await?, group, None, false)
-                .await
+                .at_coordinator(&self.coordinators, CoordinatorKind::Group, group, read)
         };
         let offsets = self
             .network
@@ -172,14 +172,12 @@ impl Call<'_> {
             .into_iter()
             .partition(|(_, offset)| offset.offset >= 0);
         let (offsets, outsider) = (&offsets, &GroupMetadata::new(group));
-        let commit = |partitions: Vec<TopicPartition>| async move {
+        let commit = |coordinator, partitions: Vec<TopicPartition>| async move {
             let offsets = partitions
                 .into_iter()
                 .map(|key| (key.clone(), offsets[&key].clone()))
                 .collect();
-            let connection = self
-                .network
-                .connection(self.coordinator(group).await?, Lane::Control);
+            let connection = self.network.connection(coordinator, Lane::Control);
             let answers = self
                 .within(
                     "the commit",
@@ -191,7 +189,9 @@ impl Call<'_> {
                 .map(|(partition, answer)| (partition, answer.map_err(explain_refusal)))
                 .collect())
         };
-        let mut outcomes = self.each(offsets.keys().cloned().collect(), commit).await;
+        let mut outcomes = self
+            .at_coordinator(group, offsets.keys().cloned().collect(), commit)
+            .await;
         outcomes.0.extend(
             negative
                 .iter()

@@ -6,11 +6,12 @@ use bytes::Bytes;
 
 use super::{
     Admin, Outcomes,
-    call::{Answers, Call, check, check_change, names},
+    call::{Call, check, check_change, names},
     report::report,
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
+    network::{ItemResults, fan_out},
     protocol::{
         consumer_protocol::decode_assignment,
         messages::{
@@ -78,7 +79,7 @@ impl Admin {
     /// Only if no broker tells which brokers there are.
     pub async fn list_groups(&self) -> Result<Outcomes<i32, Vec<GroupListing>>> {
         let call = &Call::new(self);
-        let list = |broker, _| async move {
+        let list = &|broker, _| async move {
             let reply = call.ask(broker, &ListGroupsRequest::default()).await?;
             check(
                 reply.error_code,
@@ -97,18 +98,13 @@ impl Admin {
             });
             Ok(vec![(broker, Ok(groups.collect()))])
         };
-        let attempt = |brokers: Vec<i32>| {
-            call.fan_out(brokers.into_iter().map(|id| (id, Ok(id))).collect(), &list)
+        let attempt = |brokers: Vec<i32>| async move {
+            let routes = brokers.into_iter().map(|id| (id, Ok(id))).collect();
+            Ok(fan_out(routes, list).await)
         };
+        let brokers = call.metadata(Some(&[])).await?.brokers;
         Ok(call
-            .each(
-                call.metadata(Some(&[]))
-                    .await?
-                    .brokers
-                    .into_keys()
-                    .collect(),
-                attempt,
-            )
+            .retry_each(brokers.into_keys().collect(), attempt)
             .await)
     }
 
@@ -159,7 +155,7 @@ impl Call<'_> {
         &self,
         coordinator: i32,
         groups: Vec<String>,
-    ) -> Result<Answers<String, GroupDescription>> {
+    ) -> Result<ItemResults<String, GroupDescription>> {
         let reply = self
             .ask(
                 coordinator,

@@ -72,7 +72,7 @@ impl Admin {
         let (before, negative): (BTreeMap<_, _>, BTreeMap<_, _>) =
             before.into_iter().partition(|(_, offset)| *offset >= 0);
         let before = &before;
-        let delete = |leader, partitions: Vec<TopicPartition>, _| async move {
+        let delete = |leader, partitions: Vec<TopicPartition>| async move {
             let row = |key: &TopicPartition| DeleteRecordsPartition {
                 partition_index: key.partition,
                 offset: before[key],
@@ -122,24 +122,10 @@ impl Call<'_> {
         times: BTreeMap<TopicPartition, i64>,
         isolation: IsolationLevel,
     ) -> Outcomes<TopicPartition, Option<OffsetAndTimestamp>> {
-        let times = &times;
-        let look_up = |leader, partitions: Vec<TopicPartition>, metadata: std::sync::Arc<_>| async move {
-            let times = partitions
-                .into_iter()
-                .map(|partition| (partition.clone(), times[&partition]))
-                .collect();
-            let answers = async {
-                Ok(self
-                    .network
-                    .list_offsets_at(leader, &metadata, &times, isolation)
-                    .await)
-            };
-            Ok(Vec::from_iter(
-                self.within("a request for offsets", answers).await?,
-            ))
-        };
-        self.at_leaders(times.keys().cloned().collect(), look_up)
-            .await
+        let offsets =
+            self.network
+                .list_offsets_via(&self.leaders, &times, isolation, self.deadline);
+        Outcomes(offsets.await)
     }
 }
 

@@ -134,7 +134,9 @@ impl Admin {
                 });
             Ok(answers.collect())
         };
-        let outcomes = call.each(topics.keys().cloned().collect(), create).await;
+        let outcomes = call
+            .retry_each(topics.keys().cloned().collect(), create)
+            .await;
         call.spread(&outcomes, |name, partitions| {
             partitions >= topics[name].num_partitions.max(1) as usize
         })
@@ -167,7 +169,7 @@ impl Admin {
                 });
             Ok(answers.collect())
         };
-        let outcomes = call.each(names(topics), delete).await;
+        let outcomes = call.retry_each(names(topics), delete).await;
         call.spread(&outcomes, |_, partitions| partitions == 0)
             .await;
         outcomes
@@ -211,7 +213,9 @@ impl Admin {
                 });
             Ok(answers.collect())
         };
-        let outcomes = call.each(totals.keys().cloned().collect(), grow).await;
+        let outcomes = call
+            .retry_each(totals.keys().cloned().collect(), grow)
+            .await;
         call.spread(&outcomes, |name, partitions| {
             partitions >= totals[name] as usize
         })
@@ -252,7 +256,7 @@ impl Admin {
             });
             Ok(answers.collect())
         };
-        call.each(names(topics), describe).await
+        call.retry_each(names(topics), describe).await
     }
 
     /// Every setting of each topic, by name.
@@ -292,7 +296,7 @@ impl Admin {
             });
             Ok(answers.collect())
         };
-        call.each(names(topics), describe).await
+        call.retry_each(names(topics), describe).await
     }
 }
 

@@ -238,6 +238,11 @@ impl Error {
         self.edit(|facts| facts.may_have_been_written |= maybe)
     }
 
+    /// The failure of a preliminary, such as a look-up, as that of the request that waited for it.
+    pub(crate) fn never_sent(self) -> Self {
+        self.edit(|facts| facts.may_have_been_written = false)
+    }
+
     pub(crate) fn with_broker(self, broker: i32) -> Self {
         self.edit(|facts| facts.broker = Some(broker))
     }

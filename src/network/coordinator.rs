@@ -1,69 +1,202 @@
-//! Finding a coordinator, and the two calls that read and write a group's offsets. Each is one attempt.
+//! Finding the coordinator of a group or a transactional id, and remembering it until it fails.
+//!
+//! [`CachedCoordinator`] has the one rule for when a coordinator is forgotten. A state machine owns
+//! one directly. Async callers keep theirs in a [`CoordinatorCache`], whose lock is never held across
+//! an await, and go through [`NetworkClient::at_coordinator`].
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Mutex};
 
-use super::{Address, Connection, Lane, NetworkClient, SendOptions};
+use super::{Address, NetworkClient};
 use crate::{
-    error::{Error, ErrorCode, ErrorKind, Result},
-    protocol::messages::{
-        offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic},
-        offset_fetch_request::{
-            OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics,
-        },
-        *,
-    },
+    error::{Error, ErrorCode, Result},
+    protocol::messages::FindCoordinatorRequest,
     runtime::lock,
-    types::{GroupMetadata, OffsetAndMetadata, TopicPartition, by_topic},
 };
 
-/// An outcome for every partition that was asked about.
-pub(crate) type PerPartition<T> = BTreeMap<TopicPartition, Result<T>>;
+/// A coordinator that stays busy, with CONCURRENT_TRANSACTIONS say, may have been replaced without
+/// hearing of it.
+const REFUSALS_BEFORE_LOOKUP: u32 = 8;
 
-#[derive(Clone, Copy, Debug)]
+/// Bounds the cache of a producer that meets ever new groups or prepared transactions.
+const MAX_CACHED_COORDINATORS: usize = 1024;
+
+/// FindCoordinator's `key_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum CoordinatorKind {
     Group = 0,
     Transaction = 1,
 }
 
+/// What is known of one coordinator. It has no clock and does no I/O.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct CachedCoordinator {
+    node: Option<i32>,
+    /// Retriable refusals in a row.
+    refusals: u32,
+}
+
+impl CachedCoordinator {
+    /// `None` if the coordinator must be looked up.
+    pub(crate) fn node(&self) -> Option<i32> {
+        self.node
+    }
+
+    /// Takes the result of a look-up.
+    pub(crate) fn set(&mut self, node: i32) {
+        self.node = Some(node);
+        self.refusals = 0;
+    }
+
+    pub(crate) fn note_success(&mut self, node: i32) {
+        if self.node == Some(node) {
+            self.refusals = 0;
+        }
+    }
+
+    /// Takes the failure of a request to `node`. Returns whether the coordinator was forgotten.
+    pub(crate) fn note_failure(&mut self, node: i32, failure: &Error) -> bool {
+        // A late failure at a former coordinator says nothing about the present one.
+        if self.node != Some(node) {
+            return false;
+        }
+        let must_forget = match failure.code() {
+            None | Some(ErrorCode::REQUEST_TIMED_OUT) => true,
+            Some(code) if code.means_coordinator_moved() => true,
+            Some(code) if code.is_retriable() => {
+                self.refusals += 1;
+                self.refusals >= REFUSALS_BEFORE_LOOKUP
+            }
+            Some(_) => {
+                self.refusals = 0;
+                false
+            }
+        };
+        if must_forget {
+            *self = Self::default();
+        }
+        must_forget
+    }
+}
+
+/// The coordinators that one async caller has found.
+///
+/// A caller that only reads keeps its cache for one call. A replaced coordinator that is cut off from
+/// the cluster answers reads from its old state, and no error would ever evict it.
+#[derive(Default)]
+pub(crate) struct CoordinatorCache(Mutex<BTreeMap<(CoordinatorKind, String), CachedCoordinator>>);
+
+impl CoordinatorCache {
+    /// Applies the rule of [`CachedCoordinator`] to a request to `node` that has ended.
+    pub(crate) fn note_result(
+        &self,
+        kind: CoordinatorKind,
+        key: &str,
+        node: i32,
+        failure: Option<&Error>,
+    ) {
+        self.update(kind, key, |coordinator| match failure {
+            Some(failure) => {
+                coordinator.note_failure(node, failure);
+            }
+            None => coordinator.note_success(node),
+        });
+    }
+
+    /// `None` for a key that was never looked up.
+    fn get(&self, kind: CoordinatorKind, key: &str) -> Option<CachedCoordinator> {
+        lock(&self.0).get(&(kind, key.to_owned())).copied()
+    }
+
+    fn update(
+        &self,
+        kind: CoordinatorKind,
+        key: &str,
+        change: impl FnOnce(&mut CachedCoordinator),
+    ) {
+        let key = (kind, key.to_owned());
+        let mut coordinators = lock(&self.0);
+        if coordinators.len() >= MAX_CACHED_COORDINATORS && !coordinators.contains_key(&key) {
+            coordinators.pop_first();
+        }
+        change(coordinators.entry(key).or_default());
+    }
+}
+
 impl NetworkClient {
-    /// The id of the broker that coordinates the group or transactional id `key`.
-    ///
-    /// This is for a client that keeps the answer until it fails, so each call asks another broker than the last did.
+    /// One attempt: runs `request` with the id of the coordinator of `key`, and tells `cache` the
+    /// result. So `request` must turn the reply's error code into an `Err`.
+    pub(crate) async fn at_coordinator<T, F: Future<Output = Result<T>>>(
+        &self,
+        cache: &CoordinatorCache,
+        kind: CoordinatorKind,
+        key: &str,
+        request: impl FnOnce(i32) -> F,
+    ) -> Result<T> {
+        let node = self.coordinator(cache, kind, key).await?;
+        let result = request(node).await;
+        cache.note_result(kind, key, node, result.as_ref().err());
+        result
+    }
+
+    /// The coordinator of `key`, from `cache` or else from a look-up. The caller reports how its
+    /// request ended with [`CoordinatorCache::note_result`].
+    pub(crate) async fn coordinator(
+        &self,
+        cache: &CoordinatorCache,
+        kind: CoordinatorKind,
+        key: &str,
+    ) -> Result<i32> {
+        let found = match cache.get(kind, key).map(|cached| cached.node()) {
+            Some(Some(node)) => return Ok(node),
+            Some(None) => self.find_coordinator(kind, key).await,
+            None => self.look_up_coordinator(kind, key).await,
+        };
+        cache.update(kind, key, |coordinator| {
+            if let Ok(node) = found {
+                coordinator.set(node);
+            }
+        });
+        // The request that needed the coordinator has not been sent.
+        found.map_err(Error::never_sent)
+    }
+
+    /// Looks up the coordinator of `key` for a caller whose last coordinator, if any, has failed.
+    /// The broker that named that one may have stale metadata, so another broker is asked.
     pub(crate) async fn find_coordinator(&self, kind: CoordinatorKind, key: &str) -> Result<i32> {
-        let last_informant = &self.context.coordinator_informants[kind as usize];
-        if let Some(node) = *lock(last_informant) {
+        let last_broker = &self.context.coordinator_lookup_brokers[kind as usize];
+        let previous = *lock(last_broker);
+        if let Some(node) = previous {
             self.pool.distrust(node);
         }
-        let (informant, coordinator) = self.ask_for_coordinator(kind, key).await?;
-        // No other broker was to be had, perhaps because the others were down at the last refresh.
-        if lock(last_informant).replace(informant) == Some(informant) && informant >= 0 {
+        let (broker, coordinator) = self.send_find_coordinator(kind, key).await?;
+        // No other broker was known, perhaps because the others were down at the last refresh.
+        if lock(last_broker).replace(broker) == Some(broker) && broker >= 0 {
             self.refresh_metadata();
         }
         coordinator
     }
 
-    /// As [`find_coordinator`](Self::find_coordinator), for a client that asks anew for each call.
-    pub(crate) async fn look_up_coordinator(
-        &self,
-        kind: CoordinatorKind,
-        key: &str,
-    ) -> Result<i32> {
-        self.ask_for_coordinator(kind, key).await?.1
+    /// The first look-up of `key`, which has no reason to avoid any broker.
+    async fn look_up_coordinator(&self, kind: CoordinatorKind, key: &str) -> Result<i32> {
+        let (broker, coordinator) = self.send_find_coordinator(kind, key).await?;
+        *lock(&self.context.coordinator_lookup_brokers[kind as usize]) = Some(broker);
+        coordinator
     }
 
     /// The broker that answered, and its answer.
-    async fn ask_for_coordinator(
+    async fn send_find_coordinator(
         &self,
         kind: CoordinatorKind,
         key: &str,
     ) -> Result<(i32, Result<i32>)> {
+        // Version 4 (KIP-699) moved the key and the answer into lists.
         let request = FindCoordinatorRequest {
             key: key.into(),
             key_type: kind as i8,
             coordinator_keys: vec![key.into()],
         };
-        let (informant, mut reply) = self.pool.call_any(&request).await?;
-        let (code, node, address) = match reply.coordinators.pop() {
+        let (broker, mut reply) = self.pool.call_any(&request).await?;
+        let (mut code, node, address) = match reply.coordinators.pop() {
             Some(found) => (
                 found.error_code,
                 found.node_id,
@@ -75,175 +208,65 @@ impl NetworkClient {
                 Address::new(reply.host, reply.port),
             ),
         };
-        let found = node >= 0 && !address.host.is_empty();
-        let code = if code == ErrorCode::NONE && !found {
-            ErrorCode::COORDINATOR_NOT_AVAILABLE
-        } else {
-            code
-        };
+        if code == ErrorCode::NONE && (node < 0 || address.host.is_empty()) {
+            code = ErrorCode::COORDINATOR_NOT_AVAILABLE;
+        }
         if code == ErrorCode::NONE {
             self.pool.set_address(node, &address);
         }
-        Ok((
-            informant,
-            code.check(format_args!("cannot find the coordinator of {key:?}"))
-                .map(|()| node),
-        ))
+        let checked = code.check(format_args!("cannot find the coordinator of {key:?}"));
+        Ok((broker, checked.map(|()| node)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::ErrorKind;
+
+    fn at(node: i32) -> CachedCoordinator {
+        let mut coordinator = CachedCoordinator::default();
+        coordinator.set(node);
+        coordinator
     }
 
-    /// The group's committed offsets: of `partitions`, or with `None` all of them. Where nothing is committed the
-    /// outcome is `Ok(None)`. With `stable`, an offset that an open transaction may change is a retriable error.
-    pub(crate) async fn committed_offsets(
-        &self,
-        coordinator: i32,
-        group: &str,
-        partitions: Option<&[TopicPartition]>,
-        stable: bool,
-    ) -> Result<PerPartition<Option<OffsetAndMetadata>>> {
-        let asked =
-            partitions.map(|partitions| by_topic(partitions.iter().map(|it| (it, it.partition))));
-        macro_rules! topics {
-            ($topic:ident) => {
-                asked.clone().map(|asked| {
-                    let topic = |(name, partition_indexes): (&str, _)| $topic {
-                        name: name.into(),
-                        partition_indexes,
-                    };
-                    asked.into_iter().map(topic).collect()
-                })
-            };
-        }
-        let request = OffsetFetchRequest {
-            group_id: group.into(),
-            topics: topics!(OffsetFetchRequestTopic),
-            groups: vec![OffsetFetchRequestGroup {
-                group_id: group.into(),
-                topics: topics!(OffsetFetchRequestTopics),
-                ..Default::default()
-            }],
-            require_stable: stable,
-        };
-        let mut reply = self.call(coordinator, Lane::Control, &request).await?;
-
-        let action = format!("cannot read the offsets of group {group:?}");
-        let mut outcomes = PerPartition::new();
-        // From version 8 on the same fields stand in other structs.
-        macro_rules! take_in {
-            ($reply:expr) => {{
-                $reply.error_code.check(&action)?;
-                for topic in $reply.topics {
-                    let name: std::sync::Arc<str> = topic.name.into();
-                    for row in topic.partitions {
-                        let partition = TopicPartition::new(name.clone(), row.partition_index);
-                        let offset = OffsetAndMetadata::new(row.committed_offset)
-                            .with_leader_epoch(row.committed_leader_epoch)
-                            .with_metadata(row.metadata.unwrap_or_default());
-                        let outcome = checked(row.error_code, &action, &partition);
-                        outcomes.insert(
-                            partition,
-                            outcome.map(|()| (offset.offset >= 0).then_some(offset)),
-                        );
-                    }
-                }
-            }};
-        }
-        match reply.groups.pop() {
-            Some(group) => take_in!(group),
-            None => take_in!(reply),
-        }
-        Ok(match partitions {
-            Some(partitions) => only(partitions, outcomes),
-            None => outcomes,
-        })
+    fn refusal(code: ErrorCode) -> Error {
+        Error::from_code(code, "refused")
     }
 
-    /// Commits as `member`, on a connection to the group's coordinator.
-    pub(crate) async fn commit_offsets(
-        &self,
-        connection: &Connection,
-        member: &GroupMetadata,
-        offsets: &BTreeMap<TopicPartition, OffsetAndMetadata>,
-    ) -> Result<PerPartition<()>> {
-        let metadata = self.metadata();
-        let rows = offsets.iter().map(|(partition, offset)| {
-            let row = OffsetCommitRequestPartition {
-                partition_index: partition.partition,
-                committed_offset: offset.offset,
-                committed_leader_epoch: offset.leader_epoch.unwrap_or(-1),
-                committed_metadata: Some(offset.metadata.clone()),
-            };
-            (partition, row)
-        });
-        let topics =
-            by_topic(rows)
-                .into_iter()
-                .map(|(name, partitions)| OffsetCommitRequestTopic {
-                    name: name.into(),
-                    topic_id: metadata.topic_id(name),
-                    partitions,
-                });
-        let request = OffsetCommitRequest {
-            group_id: member.group_id.clone(),
-            generation_id_or_member_epoch: member.generation,
-            member_id: member.member_id.clone(),
-            group_instance_id: member.instance_id.clone(),
-            topics: topics.collect(),
-            ..Default::default()
-        };
-        let newest = if request.topics.iter().any(|topic| topic.topic_id.is_zero()) {
-            9
-        } else {
-            i16::MAX
-        };
-        let reply = connection
-            .call(&request, SendOptions::versions(0..=newest))
-            .await?;
+    #[test]
+    fn a_coordinator_that_is_silent_or_has_moved_is_forgotten_at_once() {
+        for failure in [
+            Error::new(ErrorKind::Network, "reset"),
+            refusal(ErrorCode::NOT_COORDINATOR),
+            refusal(ErrorCode::COORDINATOR_NOT_AVAILABLE),
+            refusal(ErrorCode::REQUEST_TIMED_OUT),
+        ] {
+            let mut coordinator = at(1);
+            assert!(!coordinator.note_failure(2, &failure), "another broker");
+            assert!(coordinator.note_failure(1, &failure), "{failure}");
+            assert_eq!(coordinator.node(), None);
+        }
+    }
 
-        let names: BTreeMap<_, _> = request
-            .topics
-            .iter()
-            .map(|topic| (topic.topic_id, &topic.name))
-            .collect();
-        let action = format!("cannot commit for group {:?}", member.group_id);
-        let mut outcomes = PerPartition::new();
-        for topic in &reply.topics {
-            let name = names
-                .get(&topic.topic_id)
-                .filter(|_| topic.name.is_empty())
-                .map_or(&topic.name, |name| name);
-            for row in &topic.partitions {
-                let partition = TopicPartition::new(name.as_str(), row.partition_index);
-                outcomes.insert(
-                    partition.clone(),
-                    checked(row.error_code, &action, &partition),
-                );
+    #[test]
+    fn a_busy_coordinator_is_forgotten_after_eight_refusals_in_a_row() {
+        let busy = refusal(ErrorCode::CONCURRENT_TRANSACTIONS);
+        let mut coordinator = at(1);
+        for _ in 0..2 {
+            coordinator.note_success(1);
+            for _ in 0..7 {
+                assert!(!coordinator.note_failure(1, &busy));
             }
         }
-        let outcomes = only(offsets.keys(), outcomes).into_iter();
-        Ok(outcomes
-            .map(|(partition, outcome)| (partition, outcome.map_err(Error::of_change)))
-            .collect())
+        assert!(coordinator.note_failure(1, &busy));
     }
-}
 
-pub(super) fn checked(code: ErrorCode, action: &str, partition: &TopicPartition) -> Result<()> {
-    code.check(format_args!("{action} on {partition}"))
-        .map_err(|error| error.with_partition(partition))
-}
-
-/// Exactly the partitions that were asked about. Silence about one is an error, never an answer.
-pub(super) fn only<'a, T>(
-    asked: impl IntoIterator<Item = &'a TopicPartition>,
-    mut outcomes: PerPartition<T>,
-) -> PerPartition<T> {
-    let mut kept = PerPartition::new();
-    for partition in asked {
-        kept.entry(partition.clone()).or_insert_with(|| {
-            outcomes.remove(partition).unwrap_or_else(|| {
-                let cause = format_args!("the broker's reply leaves {partition} out");
-                Err(Error::new(ErrorKind::Protocol, cause).with_partition(partition))
-            })
-        });
+    #[test]
+    fn a_refusal_that_only_the_coordinator_gives_keeps_it() {
+        let mut coordinator = at(1);
+        for _ in 0..20 {
+            assert!(!coordinator.note_failure(1, &refusal(ErrorCode::ILLEGAL_GENERATION)));
+        }
     }
-    kept
 }

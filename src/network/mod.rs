@@ -4,8 +4,10 @@ mod connection;
 mod coordinator;
 mod diagnosis;
 mod doubt;
+mod fan_out;
 mod fetch_metadata;
 mod frames;
+mod group_offsets;
 mod handshake;
 mod login;
 mod metadata;
@@ -13,11 +15,11 @@ mod offsets;
 mod pipeline;
 mod pool;
 mod refresh;
+mod retry;
 mod symptoms;
 mod versions;
 
 use std::{
-    fmt,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -25,12 +27,17 @@ use std::{
 pub use self::diagnosis::{Attempt, Diagnosis, Origin, diagnose};
 pub(crate) use self::{
     connection::{Connection, ConnectionState, Reply, SendOptions},
-    coordinator::{CoordinatorKind, PerPartition},
+    coordinator::{CoordinatorCache, CoordinatorKind},
+    fan_out::{LeaderRouting, fan_out, topics_of},
+    group_offsets::PerPartition,
     metadata::{Address, Metadata, Topic},
     offsets::{EARLIEST, LATEST},
     pool::Lane,
+    retry::{ItemResults, within},
     versions::NodeApiVersions,
 };
+#[allow(unused_imports)]
+pub(crate) use self::{coordinator::CachedCoordinator, retry::RetryState};
 use self::{diagnosis::AddressBook, pool::Pool, refresh::Refresher};
 use crate::{
     config::{Config, Settings, keys},
@@ -57,7 +64,7 @@ struct Context {
     refresher: Refresher,
     addresses: AddressBook,
     /// For each kind of coordinator, the broker that was last asked where it is.
-    coordinator_informants: [Mutex<Option<i32>>; 2],
+    coordinator_lookup_brokers: [Mutex<Option<i32>>; 2],
     tls: Option<Tls>,
     sasl: Option<Sasl>,
     client_id: String,
@@ -84,7 +91,7 @@ impl Context {
             meter: Meter::new(role, &client_id),
             refresher: Refresher::new(settings, role),
             addresses: AddressBook::default(),
-            coordinator_informants: Default::default(),
+            coordinator_lookup_brokers: Default::default(),
             tls: settings
                 .uses_tls()
                 .then(|| Tls::new(settings))
@@ -186,50 +193,6 @@ impl NetworkClient {
     /// [`distrust`](Self::distrust)s the broker that answered the last look-up, since acting on that has failed.
     pub(crate) fn distrust_last_lookup_broker(&self) {
         self.pool.distrust_last_lookup_broker();
-    }
-
-    /// Repeats `attempt` while it fails retriably. `action` says what failed, as in "cannot list groups".
-    pub(crate) async fn retry<T, F: Future<Output = Result<T>>>(
-        &self,
-        deadline: Instant,
-        action: impl fmt::Display,
-        mut attempt: impl FnMut() -> F,
-    ) -> Result<T> {
-        let mut last: Option<Error> = None;
-        let attempts = async {
-            let mut failures = 0;
-            loop {
-                let doubt = last.as_ref().is_some_and(Error::may_have_been_written);
-                match attempt().await.map_err(|error| error.maybe_written(doubt)) {
-                    Err(error) if error.is_retriable() => last = Some(error),
-                    outcome => return outcome,
-                }
-                self.distrust_last_lookup_broker();
-                runtime::sleep(self.retry_wait(failures)).await;
-                failures += 1;
-            }
-        };
-        let outcome = runtime::timeout_at(deadline, attempts).await;
-        // The attempt that the deadline cut short may have reached its broker.
-        outcome.unwrap_or_else(|| Err(self.timed_out(action, last).maybe_written(true)))
-    }
-
-    /// The error for a deadline that passed, with the last failure and the state of the connections.
-    pub(crate) fn timed_out(&self, action: impl fmt::Display, last: Option<Error>) -> Error {
-        let error = match last {
-            Some(last) => last
-                .with_kind(ErrorKind::Timeout)
-                .context(format_args!("{action} in time; last failure")),
-            None => Error::new(ErrorKind::Timeout, format_args!("{action} in time")),
-        };
-        self.explain(error)
-    }
-
-    /// The pause before a retry that follows `earlier_failures` + 1 failures.
-    pub(crate) fn retry_wait(&self, earlier_failures: u32) -> Duration {
-        self.context
-            .retry_backoff
-            .wait(earlier_failures, self.context.runtime.random())
     }
 
     /// `default.api.timeout.ms` from now.

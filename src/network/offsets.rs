@@ -1,25 +1,19 @@
 //! Asking leaders for the offset at a time, at the start or end of a log, or at the end of an epoch.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex},
-    time::Instant,
-};
-
-use futures_util::future::{BoxFuture, join_all};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use super::{
-    Lane, Metadata, NetworkClient, PerPartition,
-    coordinator::{checked, only},
+    Lane, LeaderRouting, Metadata, NetworkClient, PerPartition,
+    group_offsets::{checked, only},
+    within,
 };
 use crate::{
-    error::{Error, ErrorCode, Result},
+    error::{ErrorCode, Result},
     protocol::messages::{
         ListOffsetsRequest, OffsetForLeaderEpochRequest,
         list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic},
         offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic},
     },
-    runtime::lock,
     types::{IsolationLevel, OffsetAndTimestamp, TopicPartition, by_topic, known_epoch},
 };
 
@@ -39,124 +33,31 @@ impl NetworkClient {
         isolation: IsolationLevel,
         deadline: Instant,
     ) -> PerPartition<Option<OffsetAndTimestamp>> {
-        let metadata = match self
-            .retry(deadline, ACTION, || self.look_up_topics_of(times.keys()))
+        self.list_offsets_via(&LeaderRouting::default(), times, isolation, deadline)
             .await
-        {
-            Ok(metadata) => metadata,
-            Err(failure) => {
-                let failed = |partition: &TopicPartition| {
-                    (
-                        partition.clone(),
-                        Err(failure.clone().with_partition(partition)),
-                    )
-                };
-                return times.keys().map(failed).collect();
-            }
-        };
-        // Each leader's partitions are retried apart, so that a silent broker holds up only its own.
-        let mut shares = BTreeMap::<Option<i32>, BTreeMap<_, _>>::new();
-        for (partition, &time) in times {
-            shares
-                .entry(metadata.leader(partition).ok())
-                .or_default()
-                .insert(partition.clone(), time);
-        }
-        let look_ups = shares
-            .values()
-            .map(|share| self.list_offsets_of_share(share, &metadata, isolation, deadline));
-        join_all(Vec::from_iter(look_ups))
-            .await
-            .into_iter()
-            .flatten()
-            .collect()
     }
 
-    fn look_up_topics_of<'a>(
+    /// [`list_offsets`](Self::list_offsets), as one step of a call that has several.
+    pub(crate) async fn list_offsets_via(
         &self,
-        partitions: impl Iterator<Item = &'a TopicPartition>,
-    ) -> BoxFuture<'_, Result<Metadata>> {
-        let topics: BTreeSet<Arc<str>> = partitions
-            .map(|partition| partition.topic.clone())
-            .collect();
-        Box::pin(async move { self.look_up_topics(Some(&Vec::from_iter(topics))).await })
-    }
-
-    /// The first attempt goes by `first_metadata`, and each later one looks the leaders up again.
-    async fn list_offsets_of_share(
-        &self,
+        routing: &LeaderRouting,
         times: &BTreeMap<TopicPartition, i64>,
-        first_metadata: &Metadata,
         isolation: IsolationLevel,
         deadline: Instant,
     ) -> PerPartition<Option<OffsetAndTimestamp>> {
-        let (settled, unused_metadata) = (
-            Mutex::new(PerPartition::new()),
-            Mutex::new(Some(first_metadata)),
-        );
-        let open = || {
-            times
-                .iter()
-                .filter(|(partition, _)| !lock(&settled).contains_key(partition))
+        let request = |leader, partitions: Vec<TopicPartition>, metadata: Arc<Metadata>| {
+            let times: BTreeMap<_, _> = partitions
+                .into_iter()
+                .map(|partition| (partition.clone(), times[&partition]))
+                .collect();
+            within(deadline, "a request for offsets", async move {
+                let results = self.list_offsets_at(leader, &metadata, &times, isolation);
+                Ok(Vec::from_iter(results.await))
+            })
         };
-        let attempt = || async {
-            let unused = lock(&unused_metadata).take();
-            let metadata = match unused {
-                Some(metadata) => metadata,
-                None => {
-                    &self
-                        .look_up_topics_of(open().map(|(partition, _)| partition))
-                        .await?
-                }
-            };
-            let mut by_leader = BTreeMap::<i32, BTreeMap<_, _>>::new();
-            let mut last = Ok(());
-            for (partition, &time) in open() {
-                match metadata.leader(partition) {
-                    Ok(leader) => {
-                        _ = by_leader
-                            .entry(leader)
-                            .or_default()
-                            .insert(partition.clone(), time)
-                    }
-                    Err(code) => match checked(code, ACTION, partition) {
-                        Err(error)
-                            if !error.is_retriable()
-                                || code == ErrorCode::UNKNOWN_TOPIC_OR_PARTITION =>
-                        {
-                            lock(&settled).insert(partition.clone(), Err(error));
-                        }
-                        passing => last = passing,
-                    },
-                }
-            }
-            let ask = async |(&leader, times)| {
-                let outcomes = self
-                    .list_offsets_at(leader, metadata, times, isolation)
-                    .await;
-                let retry = |outcome: &Result<_>| outcome.as_ref().is_err_and(Error::is_retriable);
-                let (passing, done): (Vec<_>, _) = outcomes
-                    .into_iter()
-                    .partition(|(_, outcome)| retry(outcome));
-                lock(&settled).extend(done);
-                passing
-                    .into_iter()
-                    .try_for_each(|(_, outcome)| outcome.map(drop))
-            };
-            let asked: Vec<_> = by_leader.iter().map(ask).collect();
-            join_all(asked).await.into_iter().fold(last, Result::and)
-        };
-        let failure = self.retry(deadline, ACTION, attempt).await.err();
-        let mut settled = std::mem::take(&mut *lock(&settled));
-        for (partition, failure) in times
-            .keys()
-            .filter_map(|partition| Some((partition, failure.as_ref()?)))
-        {
-            settled
-                .entry(partition.clone())
-                .or_insert_with(|| Err(failure.clone().with_partition(partition)));
-        }
-        settled
+        let partitions = times.keys().cloned().collect();
+        self.at_leaders(routing, deadline, ACTION, partitions, request)
+            .await
     }
 
     /// One attempt at one leader.

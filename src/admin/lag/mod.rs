@@ -8,15 +8,12 @@ use futures_util::future::{join, join_all};
 
 use self::scan::Scan;
 use super::{
-    Admin, Member, Outcomes,
-    call::{Call, topics_of},
-    groups::is_not_found,
-    offsets_topic::known_time,
+    Admin, Member, Outcomes, call::Call, groups::is_not_found, offsets_topic::known_time,
     partitions::boundary,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    network::{EARLIEST, LATEST, SendOptions},
+    network::{EARLIEST, LATEST, SendOptions, topics_of},
     protocol::messages::{
         FetchRequest,
         fetch_request::{FetchPartition, FetchTopic},
@@ -387,7 +384,7 @@ impl Call<'_> {
         isolation: IsolationLevel,
         partition_max_bytes: i32,
     ) -> Outcomes<TopicPartition, PartitionData> {
-        let fetch = |leader, partitions: Vec<TopicPartition>, _| async move {
+        let fetch = |leader, partitions: Vec<TopicPartition>| async move {
             let wanted = partitions.iter().map(|key| {
                 let (partition, fetch_offset) = (key.partition, scans[key].position);
                 (
