@@ -4,7 +4,6 @@ mod attempts;
 mod backlog;
 mod exactly_once;
 mod health;
-mod pace;
 mod pool;
 mod run;
 

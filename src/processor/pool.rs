@@ -1,25 +1,21 @@
 //! The records in hand, and the tasks that work through them.
 //!
 //! A worker is a task that takes one record or batch after another until none is ready. So a busy pool spawns nothing
-//! and wakes nobody, and a record costs one turn of the lock. While the handler is quicker than that turn, one worker
-//! sprints alone, since a second would only contend with it.
+//! and wakes nobody, and a record costs one turn of the lock.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     hash::{BuildHasher, RandomState},
-    pin::pin,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
-use futures_util::future::poll_immediate;
 use tokio::{sync::Notify, task::JoinHandle};
 
 use super::{
     Order,
     backlog::{Backlog, Job},
     health::StalledRecord,
-    pace::Pace,
 };
 use crate::{
     consumer::{Ack, AckedRecords, OwnedRecord},
@@ -28,11 +24,6 @@ use crate::{
     types::TopicPartition,
 };
 
-/// A sprinter that waits says so. One whose handler blocks its thread is found out within this time.
-const SPRINT_CHECK: Duration = Duration::from_millis(5);
-
-/// A sprinter reads the clock and offers to yield only once in so many calls. Each costs more than its handler.
-const SPRINT_STRIDE: u64 = 16;
 
 /// How records are let through.
 #[derive(Clone, Copy, Debug)]
@@ -56,8 +47,6 @@ pub(super) struct Pool {
     spawn_worker: Spawner,
     state: Mutex<State>,
     failed: Notify,
-    sprint_began: Notify,
-    sprint_ended: Notify,
 }
 
 #[derive(Default)]
@@ -69,9 +58,6 @@ struct State {
     hired: u64,
     /// Whether the newest worker has yet to run. Hiring one at a time keeps quick handlers on few tasks.
     hiring: bool,
-    pace: Pace,
-    /// While there is one, nobody is hired, and the others go as they finish.
-    sprinter: Option<u64>,
     taken: Vec<Job<Item>>,
     failure: Option<Error>,
 }
@@ -97,16 +83,12 @@ impl Pool {
         let work = Arc::new(work);
         let spawn_worker =
             Box::new(move |pool: Arc<Self>, id| runtime.spawn(pool.work(id, work.clone())));
-        let (key_hasher, state) = Default::default();
-        let [failed, sprint_began, sprint_ended] = Default::default();
         Arc::new(Self {
             shape,
-            key_hasher,
+            key_hasher: RandomState::new(),
             spawn_worker,
-            state,
-            failed,
-            sprint_began,
-            sprint_ended,
+            state: Mutex::default(),
+            failed: Notify::new(),
         })
     }
 
@@ -136,32 +118,6 @@ impl Pool {
         }
         self.hire(state);
         next_call
-    }
-
-    /// Waits a moment for a sprint to end, if there is one.
-    pub(super) async fn sprint_end(&self) {
-        let ended = pin!(self.sprint_ended.notified());
-        if lock(&self.state).sprinter.is_some() {
-            runtime::timeout_at(runtime::deadline_after(SPRINT_CHECK), ended).await;
-        }
-    }
-
-    /// Ends each sprint whose handler blocks its thread.
-    pub(super) async fn watch_sprints(self: Arc<Self>) {
-        loop {
-            if lock(&self.state).sprinter.is_none() {
-                self.sprint_began.notified().await;
-            }
-            runtime::sleep(SPRINT_CHECK).await;
-            let state = &mut *lock(&self.state);
-            let running = state
-                .sprinter
-                .and_then(|id| state.workers.get(&id)?.running.as_ref());
-            if running.is_some_and(|&(_, since)| since + SPRINT_CHECK <= runtime::now()) {
-                state.pace.add(SPRINT_CHECK);
-                self.end_sprint(state, |_| true);
-            }
-        }
     }
 
     /// In each partition that is being revoked, hands back what need not run and lets the rest go first.
@@ -207,7 +163,6 @@ impl Pool {
                 worker.task
             },
         ));
-        self.end_sprint(state, |id| ids.contains(&id));
         self.hire(state);
         tasks
     }
@@ -234,12 +189,6 @@ impl Pool {
         state.workers.values().filter_map(stalled).collect()
     }
 
-    /// No handler is quick by the real clock in a build without optimisation.
-    #[cfg(test)]
-    pub(super) fn assume_quick(&self) {
-        (0..1000).for_each(|_| lock(&self.state).pace.add(Duration::ZERO));
-    }
-
     fn lane_of(&self, record: &OwnedRecord) -> Option<u64> {
         match self.shape.order {
             Order::Partition => Some(0),
@@ -250,7 +199,7 @@ impl Pool {
     }
 
     fn hire(self: &Arc<Self>, state: &mut State) {
-        let wanted = !state.hiring && state.sprinter.is_none() && !state.turns.is_empty();
+        let wanted = !state.hiring && !state.turns.is_empty();
         if wanted && state.workers.len() < self.shape.concurrency {
             (state.hiring, state.hired) = (true, state.hired + 1);
             let task = (self.spawn_worker)(self.clone(), state.hired);
@@ -265,58 +214,33 @@ impl Pool {
         }
     }
 
-    fn end_sprint(self: &Arc<Self>, state: &mut State, is_over: impl FnOnce(u64) -> bool) {
-        if state.sprinter.take_if(|id| is_over(*id)).is_some() {
-            self.sprint_ended.notify_waiters();
-            self.hire(state);
-        }
-    }
-
     async fn work(self: Arc<Self>, id: u64, work: Arc<impl Work>) {
-        let (mut records, mut now, mut outcome, mut calls) =
-            (Vec::new(), runtime::now(), None, 0_u64);
-        while let Some(sprints) = self.exchange(id, outcome, now, &mut records) {
-            calls += 1;
-            let mut started = (!sprints || calls.is_multiple_of(SPRINT_STRIDE)).then(runtime::now);
-            let result = {
-                let mut run = pin!(work.run(&records));
-                match poll_immediate(&mut run).await {
-                    Some(result) => result,
-                    None => {
-                        if sprints {
-                            started = Some(runtime::now());
-                            self.end_sprint(&mut lock(&self.state), |sprinter| sprinter == id);
-                        }
-                        run.await
-                    }
-                }
-            };
+        let mut records = Vec::new();
+        let mut outcome = None;
+        while self.exchange(id, outcome, &mut records) {
+            outcome = Some(work.run(&records).await);
             records.clear();
-            if started.is_some() {
-                now = runtime::now();
-                // A handler that never waits must not keep heartbeats off this thread.
-                tokio::task::coop::consume_budget().await;
-            }
-            outcome = Some((result, started.map(|started| now - started)));
+            // A handler that never waits must not keep heartbeats off this thread.
+            tokio::task::coop::consume_budget().await;
         }
     }
 
-    /// Settles what worker `id` was running, fills `records` with its next work, and says whether it sprints.
-    /// If there is no work for it, it is let go.
+    /// Settles what worker `id` was running, and fills `records` with its next work. Returns `false`, and lets the worker go, if there is none.
     fn exchange(
         self: &Arc<Self>,
         id: u64,
-        outcome: Option<(Result<()>, Option<Duration>)>,
-        now: Instant,
+        outcome: Option<Result<()>>,
         records: &mut Vec<OwnedRecord>,
-    ) -> Option<bool> {
+    ) -> bool {
+        let now = runtime::now();
         let state = &mut *lock(&self.state);
-        let worker = state.workers.get_mut(&id)?;
+        let Some(worker) = state.workers.get_mut(&id) else {
+            return false;
+        };
         state.hiring &= id != state.hired;
-        if let Some(((name, _), (outcome, time))) = worker.running.take().zip(outcome)
+        if let Some(((name, _), outcome)) = worker.running.take().zip(outcome)
             && let Some(partition) = state.partitions.get_mut(&name)
         {
-            time.into_iter().for_each(|time| state.pace.add(time));
             match outcome {
                 Ok(()) => partition.finish(&mut worker.acks),
                 Err(error) => {
@@ -327,9 +251,7 @@ impl Pool {
             }
             partition.queue_up(&name, &mut state.turns);
         }
-        let is_quick = state.pace.is_quick();
-        let is_spare = is_quick && state.sprinter.is_some_and(|sprinter| sprinter != id);
-        while !is_spare && let Some(name) = state.turns.pop_front() {
+        while let Some(name) = state.turns.pop_front() {
             let Some(partition) = state.partitions.get_mut(&name) else {
                 continue;
             };
@@ -355,18 +277,12 @@ impl Pool {
             }
             if !records.is_empty() {
                 worker.running = Some((name, now));
-                if !is_quick {
-                    self.end_sprint(state, |_| true);
-                    self.hire(state);
-                } else if state.sprinter.replace(id).is_none() {
-                    self.sprint_began.notify_one();
-                }
-                return Some(is_quick);
+                self.hire(state);
+                return true;
             }
         }
         state.workers.remove(&id);
-        self.end_sprint(state, |sprinter| sprinter == id);
-        None
+        false
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{
     },
     error::{BoxError, Error, ErrorKind, Result},
     producer::Producer,
-    runtime::{self, AbortOnDrop, Runtime},
+    runtime::{self, Runtime},
     types::{Role, TopicPartition},
 };
 
@@ -70,7 +70,6 @@ impl Processor {
             runtime: runtime.clone(),
         };
         let pool = Pool::new(self.shape, runtime.clone(), attempts);
-        let _sprint_watch = AbortOnDrop(runtime.spawn(pool.clone().watch_sprints()));
         let mut consumer = builder
             .listener(Listener(Arc::downgrade(&vitals)))
             .connect()
@@ -89,7 +88,6 @@ impl Processor {
             pool,
             observer,
             vitals,
-            _sprint_watch,
         })
     }
 
@@ -146,7 +144,6 @@ struct Running {
     pool: Arc<Pool>,
     observer: Observer,
     vitals: Arc<Vitals>,
-    _sprint_watch: AbortOnDrop<()>,
 }
 
 impl Running {
@@ -171,19 +168,15 @@ impl Running {
         let mut shutdown = pin!(shutdown);
         let mut batch_due = None::<Instant>;
         loop {
-            let poll = async {
-                // At the cap each ack frees one place, and a poll for each would cost more than a quick handler.
-                self.pool.sprint_end().await;
-                self.consumer
-                    .poll(batch_due.map_or(Duration::MAX, |due| due - runtime::now()))
-                    .await
-            };
+            let timeout = batch_due.map_or(Duration::MAX, |due| due - runtime::now());
             tokio::select! {
                 biased;
                 _ = &mut shutdown => return Ok(()),
                 () = self.pool.failed() => return Ok(()),
                 Some(event) = self.observer.events.recv() => self.observer.see(event),
-                records = poll => batch_due = self.pool.add(records?.with_acks()?),
+                records = self.consumer.poll(timeout) => {
+                    batch_due = self.pool.add(records?.with_acks()?);
+                }
             }
         }
     }

@@ -3,7 +3,7 @@
 mod exactly_once;
 mod failures;
 mod handovers;
-mod sprints;
+mod workers;
 
 use std::sync::{Arc, Mutex};
 

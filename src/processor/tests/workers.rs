@@ -1,38 +1,34 @@
-//! A handler that is nearly always quick. On a paused clock, one that does not wait takes no time at all.
+//! One call of the handler holds up no call for another key.
 
-use std::{collections::BTreeSet, sync::Barrier};
+use std::sync::Barrier;
 
 use super::*;
 
 #[tokio::test(start_paused = true)]
-async fn a_quick_handler_comes_to_run_on_one_task_and_one_call_that_waits_holds_up_no_other() {
-    let (cluster, tasks) = (cluster(1), Log::new());
-    write(
-        &cluster,
-        0,
-        &["ab".repeat(1000), "x".into(), "ab".repeat(100)].concat(),
-    )
-    .await;
-    let log = tasks.clone();
+async fn a_call_that_waits_among_quick_ones_holds_up_no_other() {
+    let cluster = cluster(1);
+    let keys = ["ab".repeat(1000), "x".into(), "ab".repeat(100)].concat();
+    write(&cluster, 0, &keys).await;
+    let done = Log::new();
+    let log = done.clone();
     let handler = move |record: OwnedRecord| {
-        log.add(tokio::task::id());
+        let log = log.clone();
         async move {
             if record.key() == Some(b"x") {
                 sleep(Duration::MAX).await;
             }
+            log.add(record.offset());
             Ok(())
         }
     };
     let _instance =
         Instance::start(|stop| processor(&cluster).order(Order::Key).run(handler, stop));
-    until(|| tasks.len() == 2201).await;
-    let tasks = tasks.all();
-    assert_eq!(BTreeSet::from_iter(&tasks[1000..1400]).len(), 1);
-    assert!(!tasks[2001..].contains(&tasks[2000]));
+    until(|| done.len() == 2200).await;
+    assert!(!done.all().contains(&2000));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_call_that_blocks_its_thread_in_a_sprint_holds_up_no_other() {
+async fn a_call_that_blocks_its_thread_holds_up_no_other() {
     let cluster = cluster(1);
     write(&cluster, 0, "ab").await;
     let mut consumer = crate::Consumer::builder(&config(&cluster))
@@ -61,10 +57,6 @@ async fn a_call_that_blocks_its_thread_in_a_sprint_holds_up_no_other() {
         Runtime::system().unwrap(),
         Meeting(Barrier::new(2), met.clone()),
     );
-    pool.assume_quick();
-    Runtime::system()
-        .unwrap()
-        .spawn(pool.clone().watch_sprints());
     pool.add(records);
     until(|| met.len() == 2).await;
 }
