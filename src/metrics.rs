@@ -20,8 +20,8 @@ macro_rules! metrics {
             $(#[doc = $meaning] $variant,)*
         }
 
-        const TABLE: &[Row] = &[$(
-            Row { metric: Metric::$variant, kind: Kind::$kind, name: $name, roles: &[$(Role::$role),+], meaning: $meaning },
+        const TABLE: &[MetricDefinition] = &[$(
+            MetricDefinition { metric: Metric::$variant, kind: MetricKind::$kind, name: $name, roles: &[$(Role::$role),+], meaning: $meaning },
         )*];
     };
 }
@@ -65,16 +65,16 @@ metrics! {
     Stalls Gauge "ottla_stalls" [Consumer] "Topics, and parts of the work with the group, that are stalled now.";
 }
 
-struct Row {
+struct MetricDefinition {
     metric: Metric,
-    kind: Kind,
+    kind: MetricKind,
     name: &'static str,
     roles: &'static [Role],
     meaning: &'static str,
 }
 
 #[derive(PartialEq)]
-enum Kind {
+enum MetricKind {
     Counter,
     Gauge,
 }
@@ -92,7 +92,7 @@ impl Metric {
 
     /// Whether it only grows. If not, it is a gauge.
     pub fn is_counter(self) -> bool {
-        TABLE[self as usize].kind == Kind::Counter
+        TABLE[self as usize].kind == MetricKind::Counter
     }
 }
 
@@ -126,23 +126,23 @@ impl fmt::Debug for Metrics {
 
 /// Where a client's tasks count. Update it per batch or request, never per record.
 #[derive(Clone)]
-pub(crate) struct Meter(Arc<Cells>);
+pub(crate) struct Meter(Arc<MeterCells>);
 
-struct Cells {
+struct MeterCells {
     role: Role,
     values: [AtomicU64; TABLE.len()],
     #[cfg(feature = "metrics")]
-    exported: [export::Handle; TABLE.len()],
+    exported: [export::SeriesHandle; TABLE.len()],
 }
 
 impl Meter {
     pub(crate) fn new(role: Role, _client_id: &str) -> Self {
-        Self(Arc::new(Cells {
+        Self(Arc::new(MeterCells {
             role,
             values: std::array::from_fn(|_| AtomicU64::new(0)),
             #[cfg(feature = "metrics")]
             exported: std::array::from_fn(|index| {
-                export::Handle::register(&TABLE[index], role, _client_id)
+                export::SeriesHandle::register(&TABLE[index], role, _client_id)
             }),
         }))
     }
@@ -174,10 +174,10 @@ impl Meter {
 /// Mirrors each change to the recorder of the `metrics` crate, so that no task has to copy snapshots.
 #[cfg(feature = "metrics")]
 mod export {
-    use super::{Cells, Kind, Metric, Relaxed, Role, Row};
+    use super::{MeterCells, Metric, MetricDefinition, MetricKind, Relaxed, Role};
 
     /// Clients with one role and client id share a series. Each adds its changes, so the series is their sum.
-    pub(super) enum Handle {
+    pub(super) enum SeriesHandle {
         Counter(metrics::Counter),
         Sum(metrics::Gauge),
         /// A sum of maximums would mean nothing.
@@ -185,8 +185,8 @@ mod export {
         Unused,
     }
 
-    impl Handle {
-        pub(super) fn register(row: &Row, role: Role, client_id: &str) -> Self {
+    impl SeriesHandle {
+        pub(super) fn register(row: &MetricDefinition, role: Role, client_id: &str) -> Self {
             if !row.roles.contains(&role) {
                 return Self::Unused;
             }
@@ -194,7 +194,7 @@ mod export {
                 ("role", format!("{role:?}").to_lowercase()),
                 ("client_id", client_id.to_owned()),
             ];
-            if row.kind == Kind::Counter {
+            if row.kind == MetricKind::Counter {
                 metrics::describe_counter!(row.name, row.meaning);
                 return Self::Counter(metrics::counter!(row.name, &labels));
             }
@@ -218,11 +218,11 @@ mod export {
         }
     }
 
-    impl Drop for Cells {
+    impl Drop for MeterCells {
         /// A client that is gone holds no memory and has no lag.
         fn drop(&mut self) {
             for (handle, value) in self.exported.iter().zip(&self.values) {
-                if let Handle::Sum(_) = handle {
+                if let SeriesHandle::Sum(_) = handle {
                     handle.moved(value.load(Relaxed), 0);
                 }
             }
@@ -238,7 +238,7 @@ mod tests {
     fn the_observability_page_lists_every_metric() {
         let page = include_str!("../docs/observability.md");
         let rows = TABLE.iter().map(
-            |Row {
+            |MetricDefinition {
                  metric,
                  name,
                  roles,

@@ -20,7 +20,7 @@ use crate::{
 
 const ACTION: &str = "cannot finish the call";
 
-pub(super) struct Call<'a> {
+pub(super) struct AdminCall<'a> {
     pub(super) network: &'a NetworkClient,
     admin: &'a Admin,
     pub(super) deadline: Instant,
@@ -28,7 +28,7 @@ pub(super) struct Call<'a> {
     pub(super) coordinators: CoordinatorCache,
 }
 
-impl<'a> Call<'a> {
+impl<'a> AdminCall<'a> {
     pub(super) fn new(admin: &'a Admin) -> Self {
         let network = &admin.network;
         Self {
@@ -189,10 +189,10 @@ impl<'a> Call<'a> {
         &self,
         broker: i32,
         request: &R,
-        how: SendOptions,
+        options: SendOptions,
     ) -> Result<R::Response> {
         let connection = self.network.connection(broker, Lane::Control);
-        self.within(R::NAME, connection.call(request, how))
+        self.within(R::NAME, connection.call(request, options))
             .await
             .map_err(|error| error.with_broker(broker))
     }

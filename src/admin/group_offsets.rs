@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Admin, Outcomes,
-    call::{Call, check_change, final_if_unknown},
+    call::{AdminCall, check_change, final_if_unknown},
     partitions::{boundary, negative_offset},
 };
 use crate::{
@@ -44,7 +44,7 @@ impl Admin {
         &self,
         group: &str,
     ) -> Result<Outcomes<TopicPartition, OffsetAndMetadata>> {
-        Call::new(self).group_offsets(group).await
+        AdminCall::new(self).group_offsets(group).await
     }
 
     /// Commits offsets for a group that has no members, and creates the group if need be.
@@ -59,7 +59,7 @@ impl Admin {
             .into_iter()
             .map(|(partition, offset)| (partition, offset.into()))
             .collect();
-        Call::new(self).commit(group, offsets).await
+        AdminCall::new(self).commit(group, offsets).await
     }
 
     /// The offsets that [`reset_group_offsets`](Self::reset_group_offsets) would commit now. It changes nothing.
@@ -69,7 +69,7 @@ impl Admin {
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
         to: ResetTo,
     ) -> Outcomes<TopicPartition, i64> {
-        Call::new(self)
+        AdminCall::new(self)
             .plan_reset(group, partitions.into_iter().cloned().collect(), to)
             .await
     }
@@ -82,7 +82,7 @@ impl Admin {
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
         to: ResetTo,
     ) -> Outcomes<TopicPartition, i64> {
-        let call = Call::new(self);
+        let call = AdminCall::new(self);
         let plan = call
             .plan_reset(group, partitions.into_iter().cloned().collect(), to)
             .await;
@@ -102,7 +102,7 @@ impl Admin {
         group: &str,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
     ) -> Outcomes<TopicPartition, ()> {
-        let call = &Call::new(self);
+        let call = &AdminCall::new(self);
         let delete = |coordinator, partitions: Vec<TopicPartition>| async move {
             let row = |key: &TopicPartition| OffsetDeleteRequestPartition {
                 partition_index: key.partition,
@@ -140,7 +140,7 @@ impl Admin {
     }
 }
 
-impl Call<'_> {
+impl AdminCall<'_> {
     /// Offsets that an open transaction may yet change are given as they stand, since it may stay open for minutes.
     pub(super) async fn group_offsets(
         &self,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{
     Admin, Outcomes,
-    call::{Call, check, check_change, names},
+    call::{AdminCall, check, check_change, names},
     report::report,
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         consumer_protocol::decode_assignment,
         messages::{
             ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest,
-            ListGroupsRequest, consumer_group_describe_response as modern,
+            ListGroupsRequest, consumer_group_describe_response as consumer,
             describe_groups_response as classic,
         },
     },
@@ -78,7 +78,7 @@ impl Admin {
     /// # Errors
     /// Only if no broker tells which brokers there are.
     pub async fn list_groups(&self) -> Result<Outcomes<i32, Vec<GroupListing>>> {
-        let call = &Call::new(self);
+        let call = &AdminCall::new(self);
         let list = &|broker, _| async move {
             let reply = call.ask(broker, &ListGroupsRequest::default()).await?;
             check(
@@ -113,7 +113,7 @@ impl Admin {
         &self,
         groups: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Outcomes<String, GroupDescription> {
-        Call::new(self).describe_groups(names(groups)).await
+        AdminCall::new(self).describe_groups(names(groups)).await
     }
 
     /// Deletes groups with their offsets. One that has members has the code `NON_EMPTY_GROUP`.
@@ -121,7 +121,7 @@ impl Admin {
         &self,
         groups: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Outcomes<String, ()> {
-        let call = &Call::new(self);
+        let call = &AdminCall::new(self);
         let delete = |coordinator, groups_names| async move {
             let reply = call
                 .ask(coordinator, &DeleteGroupsRequest { groups_names })
@@ -139,7 +139,7 @@ impl Admin {
     }
 }
 
-impl Call<'_> {
+impl AdminCall<'_> {
     pub(super) async fn describe_groups(
         &self,
         groups: BTreeSet<String>,
@@ -168,7 +168,12 @@ impl Call<'_> {
         let mut answers: Vec<_> = reply
             .groups
             .into_iter()
-            .map(|group| (group.group_id.clone(), from_classic(coordinator, group)))
+            .map(|group| {
+                (
+                    group.group_id.clone(),
+                    from_classic_group(coordinator, group),
+                )
+            })
             .collect();
         let missing = answers
             .iter()
@@ -187,9 +192,12 @@ impl Call<'_> {
                     .groups
                     .into_iter()
                     .filter(|group| group.error_code != ErrorCode::UNSUPPORTED_VERSION);
-                answers.extend(
-                    known.map(|group| (group.group_id.clone(), from_modern(coordinator, group))),
-                );
+                answers.extend(known.map(|group| {
+                    (
+                        group.group_id.clone(),
+                        from_consumer_group(coordinator, group),
+                    )
+                }));
             }
             Err(error) if error.kind() == ErrorKind::Unsupported => {}
             Err(error) => return Err(error),
@@ -202,7 +210,10 @@ pub(super) fn is_not_found(error: &Error) -> bool {
     error.code() == Some(ErrorCode::GROUP_ID_NOT_FOUND)
 }
 
-fn from_classic(coordinator: i32, group: classic::DescribedGroup) -> Result<GroupDescription> {
+fn from_classic_group(
+    coordinator: i32,
+    group: classic::DescribedGroup,
+) -> Result<GroupDescription> {
     // Before Kafka 4.0 this is how a broker says that there is no such group.
     let dead = group.error_code == ErrorCode::NONE && group.group_state == "Dead";
     let code = if dead {
@@ -236,7 +247,10 @@ fn from_classic(coordinator: i32, group: classic::DescribedGroup) -> Result<Grou
     })
 }
 
-fn from_modern(coordinator: i32, group: modern::DescribedGroup) -> Result<GroupDescription> {
+fn from_consumer_group(
+    coordinator: i32,
+    group: consumer::DescribedGroup,
+) -> Result<GroupDescription> {
     check(
         group.error_code,
         group.error_message,

@@ -14,7 +14,7 @@ mod topics;
 
 use std::{fmt, time::Duration};
 
-use self::{call::Call, report::report};
+use self::{call::AdminCall, report::report};
 pub use self::{
     group_offsets::ResetTo,
     groups::{GroupDescription, GroupListing, Member},
@@ -113,7 +113,7 @@ impl Admin {
 
     /// The cluster's id and its live brokers.
     pub async fn describe_cluster(&self) -> Result<ClusterDescription> {
-        let metadata = Call::new(self).metadata(Some(&[])).await?;
+        let metadata = AdminCall::new(self).metadata(Some(&[])).await?;
         let brokers = metadata
             .brokers
             .into_iter()

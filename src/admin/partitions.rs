@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Admin, Outcomes, call::Call};
+use super::{Admin, Outcomes, call::AdminCall};
 use crate::{
     error::{Error, ErrorKind, Result},
     network::{EARLIEST, LATEST},
@@ -23,7 +23,7 @@ impl Admin {
             .into_iter()
             .map(|partition| (partition.clone(), EARLIEST))
             .collect();
-        Call::new(self)
+        AdminCall::new(self)
             .offsets(times, IsolationLevel::ReadUncommitted)
             .await
             .try_map(boundary)
@@ -39,7 +39,7 @@ impl Admin {
             .into_iter()
             .map(|partition| (partition.clone(), LATEST))
             .collect();
-        Call::new(self)
+        AdminCall::new(self)
             .offsets(times, isolation)
             .await
             .try_map(boundary)
@@ -55,7 +55,7 @@ impl Admin {
             .into_iter()
             .map(|(partition, time)| (partition, time.max(0)))
             .collect();
-        Call::new(self)
+        AdminCall::new(self)
             .offsets(times, IsolationLevel::ReadUncommitted)
             .await
     }
@@ -67,7 +67,7 @@ impl Admin {
         &self,
         before: impl IntoIterator<Item = (TopicPartition, i64)>,
     ) -> Outcomes<TopicPartition, i64> {
-        let call = &Call::new(self);
+        let call = &AdminCall::new(self);
         // On the wire -1 means every record, which nobody should get from a slip in arithmetic.
         let (before, negative): (BTreeMap<_, _>, BTreeMap<_, _>) =
             before.into_iter().partition(|(_, offset)| *offset >= 0);
@@ -116,7 +116,7 @@ impl Admin {
     }
 }
 
-impl Call<'_> {
+impl AdminCall<'_> {
     pub(super) async fn offsets(
         &self,
         times: BTreeMap<TopicPartition, i64>,

@@ -12,7 +12,7 @@ macro_rules! report {
         impl $name {
             $($(#[$doc])*
             pub fn $field(&self) -> $shown {
-                $crate::admin::report::Show::show(&self.$field)
+                $crate::admin::report::GetterValue::show(&self.$field)
             })*
         }
     )*};
@@ -20,13 +20,13 @@ macro_rules! report {
 
 pub(super) use report;
 
-pub(super) trait Show<'a, Shown> {
+pub(super) trait GetterValue<'a, Shown> {
     fn show(&'a self) -> Shown;
 }
 
 macro_rules! show {
     ($([$($generics:tt)*] $stored:ty => $shown:ty: $convert:expr;)*) => {$(
-        impl<'a, $($generics)*> Show<'a, $shown> for $stored {
+        impl<'a, $($generics)*> GetterValue<'a, $shown> for $stored {
             fn show(&'a self) -> $shown {
                 $convert(self)
             }

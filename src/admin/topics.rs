@@ -6,12 +6,12 @@ use futures_util::future::join_all;
 
 use super::{
     Admin, Outcomes,
-    call::{Call, check, check_change, names},
+    call::{AdminCall, check, check_change, names},
     report::report,
 };
 use crate::{
     error::{ErrorCode, Result},
-    network::Topic,
+    network::TopicMetadata,
     protocol::messages::{
         CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest,
         MetadataRequest,
@@ -27,10 +27,10 @@ use crate::{
 };
 
 /// How long a change that has succeeded waits for the last broker to hear of it.
-const SPREAD_WAIT: Duration = Duration::from_secs(10);
+const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 const TOPIC_RESOURCE: i8 = 2;
-const SET_ON_THE_TOPIC: i8 = 1;
+const DYNAMIC_TOPIC_CONFIG: i8 = 1;
 
 /// A topic to create. What is not given is the broker's default, for which it needs Kafka 2.4.
 #[derive(Clone, Debug)]
@@ -108,7 +108,7 @@ impl Admin {
         &self,
         topics: impl IntoIterator<Item = NewTopic>,
     ) -> Outcomes<String, ()> {
-        let call = &Call::new(self);
+        let call = &AdminCall::new(self);
         let topics: &BTreeMap<_, _> = &topics
             .into_iter()
             .map(|topic| (topic.0.name.clone(), topic.0))
@@ -137,7 +137,7 @@ impl Admin {
         let outcomes = call
             .retry_each(topics.keys().cloned().collect(), create)
             .await;
-        call.spread(&outcomes, |name, partitions| {
+        call.await_propagation(&outcomes, |name, partitions| {
             partitions >= topics[name].num_partitions.max(1) as usize
         })
         .await;
@@ -149,7 +149,7 @@ impl Admin {
         &self,
         topics: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Outcomes<String, ()> {
-        let call = &Call::new(self);
+        let call = &AdminCall::new(self);
         let delete = |topic_names| async move {
             let request = DeleteTopicsRequest {
                 topic_names,
@@ -170,7 +170,7 @@ impl Admin {
             Ok(answers.collect())
         };
         let outcomes = call.retry_each(names(topics), delete).await;
-        call.spread(&outcomes, |_, partitions| partitions == 0)
+        call.await_propagation(&outcomes, |_, partitions| partitions == 0)
             .await;
         outcomes
     }
@@ -182,7 +182,7 @@ impl Admin {
         &self,
         totals: impl IntoIterator<Item = (impl AsRef<str>, i32)>,
     ) -> Outcomes<String, ()> {
-        let call = &Call::new(self);
+        let call = &AdminCall::new(self);
         let totals: &BTreeMap<_, _> = &totals
             .into_iter()
             .map(|(name, total)| (name.as_ref().to_owned(), total))
@@ -216,7 +216,7 @@ impl Admin {
         let outcomes = call
             .retry_each(totals.keys().cloned().collect(), grow)
             .await;
-        call.spread(&outcomes, |name, partitions| {
+        call.await_propagation(&outcomes, |name, partitions| {
             partitions >= totals[name] as usize
         })
         .await;
@@ -225,7 +225,7 @@ impl Admin {
 
     /// Every topic that this client may see, internal ones too, by name.
     pub async fn list_topics(&self) -> Result<Vec<TopicDescription>> {
-        let metadata = Call::new(self).metadata(None).await?;
+        let metadata = AdminCall::new(self).metadata(None).await?;
         Ok(metadata
             .topics
             .iter()
@@ -238,7 +238,7 @@ impl Admin {
         &self,
         topics: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Outcomes<String, TopicDescription> {
-        let call = &Call::new(self);
+        let call = &AdminCall::new(self);
         let describe = |names: Vec<String>| async move {
             let metadata = call
                 .look_up(Some(&Vec::from_iter(names.into_iter().map(Arc::from))))
@@ -264,7 +264,7 @@ impl Admin {
         &self,
         topics: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Outcomes<String, Vec<ConfigEntry>> {
-        let call = &Call::new(self);
+        let call = &AdminCall::new(self);
         let describe = |names: Vec<String>| async move {
             let resources = names
                 .into_iter()
@@ -300,11 +300,15 @@ impl Admin {
     }
 }
 
-impl Call<'_> {
+impl AdminCall<'_> {
     /// Brokers hear of a change a moment after the controller has confirmed it, and until then a next call would not
     /// see it. `shows` is given a topic and how many of its partitions have a leader. The change stands either way,
     /// so a broker that is slow or refuses to tell is no failure.
-    async fn spread(&self, changed: &Outcomes<String, ()>, shows: impl Fn(&str, usize) -> bool) {
+    async fn await_propagation(
+        &self,
+        changed: &Outcomes<String, ()>,
+        shows: impl Fn(&str, usize) -> bool,
+    ) {
         let named = |(name, _): (&String, _)| MetadataRequestTopic {
             name: Some(name.clone()),
             ..Default::default()
@@ -346,12 +350,16 @@ impl Call<'_> {
             let brokers = self.look_up(Some(&[])).await.unwrap_or_default().brokers;
             join_all(Vec::from_iter(brokers.into_keys().map(watch))).await
         };
-        runtime::timeout_at(self.deadline.min(runtime::now() + SPREAD_WAIT), watch_all).await;
+        runtime::timeout_at(
+            self.deadline.min(runtime::now() + PROPAGATION_TIMEOUT),
+            watch_all,
+        )
+        .await;
     }
 }
 
 impl TopicDescription {
-    fn new(name: &str, topic: &Topic) -> Self {
+    fn new(name: &str, topic: &TopicMetadata) -> Self {
         Self {
             name: name.into(),
             is_internal: topic.internal,
@@ -362,7 +370,7 @@ impl TopicDescription {
 
 impl ConfigEntry {
     fn from_wire(entry: DescribeConfigsResourceResult) -> Self {
-        let is_override = entry.config_source == SET_ON_THE_TOPIC;
+        let is_override = entry.config_source == DYNAMIC_TOPIC_CONFIG;
         Self {
             name: entry.name,
             value: entry.value,

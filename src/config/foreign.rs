@@ -40,7 +40,7 @@ pub(super) const IGNORED: &[(&str, &str)] = &[
 ];
 
 /// A setting that would change who is trusted or how the client logs in, and that cannot be honoured.
-pub(super) struct Unsupported {
+pub(super) struct UnsupportedKey {
     pub name: &'static str,
     /// Values that ask for nothing more than this client does, separated by spaces.
     pub harmless: &'static str,
@@ -55,8 +55,8 @@ const USE_CREDENTIALS: &str = "remove it, and give the credentials as settings, 
 
 macro_rules! unsupported {
     ($($name:literal, $harmless:literal, $instead:expr;)*) => {
-        pub(super) const UNSUPPORTED: &[Unsupported] =
-            &[$(Unsupported { name: $name, harmless: $harmless, instead: $instead }),*];
+        pub(super) const UNSUPPORTED: &[UnsupportedKey] =
+            &[$(UnsupportedKey { name: $name, harmless: $harmless, instead: $instead }),*];
     };
 }
 
@@ -91,7 +91,7 @@ unsupported! {
     "sasl.oauthbearer.metadata.authentication.type", "none", USE_PROVIDER;
 }
 
-pub(super) fn unsupported(name: &str) -> Option<&'static Unsupported> {
+pub(super) fn unsupported(name: &str) -> Option<&'static UnsupportedKey> {
     UNSUPPORTED.iter().find(|key| key.name == name)
 }
 
@@ -115,11 +115,11 @@ pub(super) fn nearest(name: &str, floor: f64) -> Option<&'static str> {
     }
     let name = name.replace(['_', '-'], ".");
     let ours = keys::all().flat_map(|key| {
-        key.about()
+        key.definition()
             .aliases
             .iter()
             .copied()
-            .chain([key.about().name])
+            .chain([key.definition().name])
     });
     let theirs = ignored_names()
         .filter(|known| !known.ends_with('.'))

@@ -7,7 +7,7 @@ use crate::types::{FOR_EVER, OffsetReset};
 /// The protocol carries sizes and counts as 32-bit numbers.
 pub(super) const INT_MAX: usize = i32::MAX as usize;
 
-pub(crate) trait Format<T>: Sync {
+pub(crate) trait ValueFormat<T>: Sync {
     fn parse(&self, text: &str) -> Option<T>;
 
     /// Completes "it must be ...".
@@ -42,7 +42,7 @@ pub(super) const POSITIVE_WIRE_TIME: Millis = Millis {
     ..WIRE_TIME
 };
 
-impl Format<Duration> for Millis {
+impl ValueFormat<Duration> for Millis {
     fn parse(&self, text: &str) -> Option<Duration> {
         let millis: f64 = text.trim().parse().ok()?;
         let valid = millis.is_finite() && millis >= self.least.into();
@@ -57,7 +57,7 @@ impl Format<Duration> for Millis {
 /// Milliseconds, or the given number or 0 for "no limit".
 pub(super) struct MillisOrNever(pub Millis, pub &'static str);
 
-impl Format<Duration> for MillisOrNever {
+impl ValueFormat<Duration> for MillisOrNever {
     fn parse(&self, text: &str) -> Option<Duration> {
         match [self.1, "0"].contains(&text.trim()) {
             true => Some(self.0.longest),
@@ -72,7 +72,7 @@ impl Format<Duration> for MillisOrNever {
 
 pub(super) struct Number<T>(pub RangeInclusive<T>);
 
-impl<T: std::str::FromStr + PartialOrd + std::fmt::Display + Sync> Format<T> for Number<T> {
+impl<T: std::str::FromStr + PartialOrd + std::fmt::Display + Sync> ValueFormat<T> for Number<T> {
     fn parse(&self, text: &str) -> Option<T> {
         text.trim()
             .parse()
@@ -88,7 +88,7 @@ impl<T: std::str::FromStr + PartialOrd + std::fmt::Display + Sync> Format<T> for
 /// A socket buffer's size. Java writes -1 and librdkafka 0 to leave it to the OS.
 pub(super) struct SocketBuffer;
 
-impl Format<Option<usize>> for SocketBuffer {
+impl ValueFormat<Option<usize>> for SocketBuffer {
     fn parse(&self, text: &str) -> Option<Option<usize>> {
         Number(-1..=i32::MAX)
             .parse(text)
@@ -102,7 +102,7 @@ impl Format<Option<usize>> for SocketBuffer {
 
 pub(super) struct Flag;
 
-impl Format<bool> for Flag {
+impl ValueFormat<bool> for Flag {
     fn parse(&self, text: &str) -> Option<bool> {
         text.trim().to_ascii_lowercase().parse().ok()
     }
@@ -113,9 +113,9 @@ impl Format<bool> for Flag {
 }
 
 /// Text that goes on the wire unchanged. Empty means none.
-pub(super) struct Text;
+pub(super) struct WireText;
 
-impl Format<Option<String>> for Text {
+impl ValueFormat<Option<String>> for WireText {
     fn parse(&self, text: &str) -> Option<Option<String>> {
         (text.len() <= i16::MAX as usize).then(|| (!text.is_empty()).then(|| text.to_owned()))
     }
@@ -128,7 +128,7 @@ impl Format<Option<String>> for Text {
 /// Text of any length that is never shown. Empty means none.
 pub(super) struct Secret;
 
-impl Format<Option<String>> for Secret {
+impl ValueFormat<Option<String>> for Secret {
     fn parse(&self, text: &str) -> Option<Option<String>> {
         Some((!text.is_empty()).then(|| text.to_owned()))
     }
@@ -146,7 +146,7 @@ impl Format<Option<String>> for Secret {
 /// separated by spaces. A class of Apache's may be given with its package.
 pub(super) struct Choice(pub &'static [&'static str]);
 
-impl Format<&'static str> for Choice {
+impl ValueFormat<&'static str> for Choice {
     fn parse(&self, text: &str) -> Option<&'static str> {
         let text = text.trim().trim_start_matches("class ");
         let word = if text.starts_with("org.apache.kafka.") {
@@ -175,7 +175,7 @@ impl Format<&'static str> for Choice {
 /// Several words of a fixed set, in order.
 pub(super) struct Choices(pub &'static [&'static str]);
 
-impl Format<Vec<&'static str>> for Choices {
+impl ValueFormat<Vec<&'static str>> for Choices {
     fn parse(&self, text: &str) -> Option<Vec<&'static str>> {
         items(text).map(|item| Choice(self.0).parse(item)).collect()
     }
@@ -187,7 +187,7 @@ impl Format<Vec<&'static str>> for Choices {
 
 pub(super) struct List;
 
-impl Format<Vec<String>> for List {
+impl ValueFormat<Vec<String>> for List {
     fn parse(&self, text: &str) -> Option<Vec<String>> {
         Some(items(text).map(str::to_owned).collect())
     }
@@ -200,7 +200,7 @@ impl Format<Vec<String>> for List {
 /// A list that is never shown.
 pub(super) struct SecretList;
 
-impl Format<Vec<String>> for SecretList {
+impl ValueFormat<Vec<String>> for SecretList {
     fn parse(&self, text: &str) -> Option<Vec<String>> {
         List.parse(text)
     }
@@ -216,7 +216,7 @@ impl Format<Vec<String>> for SecretList {
 
 pub(super) struct Addresses;
 
-impl Format<Vec<(String, u16)>> for Addresses {
+impl ValueFormat<Vec<(String, u16)>> for Addresses {
     fn parse(&self, text: &str) -> Option<Vec<(String, u16)>> {
         let addresses: Vec<_> = items(text)
             .flat_map(str::split_whitespace)
@@ -273,9 +273,9 @@ pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
         .filter(|item| !item.is_empty())
 }
 
-pub(super) struct Reset;
+pub(super) struct OffsetResetFormat;
 
-impl Format<OffsetReset> for Reset {
+impl ValueFormat<OffsetReset> for OffsetResetFormat {
     fn parse(&self, text: &str) -> Option<OffsetReset> {
         Some(match text.trim().to_ascii_lowercase().as_str() {
             "earliest" | "smallest" | "beginning" => OffsetReset::Earliest,

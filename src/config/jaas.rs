@@ -7,7 +7,7 @@ use crate::error::Result;
 
 const FLAGS: [&str; 4] = ["required", "requisite", "sufficient", "optional"];
 
-enum Token {
+enum JaasToken {
     Text(String),
     Equals,
     End,
@@ -24,9 +24,9 @@ pub(crate) fn options(text: &str) -> Result<BTreeMap<String, String>> {
         })
 }
 
-fn parse(tokens: &[Token]) -> Result<BTreeMap<String, String>, &'static str> {
+fn parse(tokens: &[JaasToken]) -> Result<BTreeMap<String, String>, &'static str> {
     let mut rest = match tokens {
-        [Token::Text(_module), Token::Text(flag), rest @ ..]
+        [JaasToken::Text(_module), JaasToken::Text(flag), rest @ ..]
             if FLAGS.contains(&&*flag.to_lowercase()) =>
         {
             rest
@@ -36,30 +36,30 @@ fn parse(tokens: &[Token]) -> Result<BTreeMap<String, String>, &'static str> {
     let mut options = BTreeMap::new();
     loop {
         match rest {
-            [] | [Token::End] => return Ok(options),
+            [] | [JaasToken::End] => return Ok(options),
             [
-                Token::Text(name),
-                Token::Equals,
-                Token::Text(value),
+                JaasToken::Text(name),
+                JaasToken::Equals,
+                JaasToken::Text(value),
                 after @ ..,
             ] => {
                 options.insert(name.clone(), value.clone());
                 rest = after;
             }
-            [Token::End, ..] => return Err("more follows the semicolon"),
+            [JaasToken::End, ..] => return Err("more follows the semicolon"),
             _ => return Err("an option is not name=\"value\""),
         }
     }
 }
 
-fn tokens(text: &str) -> Result<Vec<Token>, &'static str> {
+fn tokens(text: &str) -> Result<Vec<JaasToken>, &'static str> {
     let mut tokens = Vec::new();
     let mut chars = text.chars().peekable();
     while let Some(first) = chars.next() {
         match first {
-            '=' => tokens.push(Token::Equals),
-            ';' => tokens.push(Token::End),
-            '"' | '\'' => tokens.push(Token::Text(
+            '=' => tokens.push(JaasToken::Equals),
+            ';' => tokens.push(JaasToken::End),
+            '"' | '\'' => tokens.push(JaasToken::Text(
                 quoted(&mut chars, first).ok_or("a quote is not closed")?,
             )),
             '“' | '”' | '‘' | '’' => return Err("it has curly quotes"),
@@ -77,7 +77,9 @@ fn tokens(text: &str) -> Result<Vec<Token>, &'static str> {
                 let rest = std::iter::from_fn(|| {
                     chars.next_if(|&c| !c.is_whitespace() && !"=;\"'".contains(c))
                 });
-                tokens.push(Token::Text(std::iter::once(first).chain(rest).collect()));
+                tokens.push(JaasToken::Text(
+                    std::iter::once(first).chain(rest).collect(),
+                ));
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Keeps the tables of docs/configuration.md equal to the table of settings.
 
-use super::{foreign, keys, keys::Setting};
+use super::{foreign, keys, keys::AnyConfigKey};
 
 const MARK: &str =
     "<!-- The rest is generated: UPDATE_DOCS=1 cargo test --lib configuration_page -->\n";
@@ -35,7 +35,7 @@ fn tables() -> Vec<String> {
         "\n## Where the defaults are not Java's\n\n| Key | Default | Why |\n|---|---|---|".into(),
     );
     let different = keys::all()
-        .map(Setting::about)
+        .map(AnyConfigKey::definition)
         .filter(|key| !key.difference.is_empty());
     lines.extend(different.map(|key| {
         format!(
@@ -66,18 +66,18 @@ fn tables() -> Vec<String> {
     lines
 }
 
-fn row(key: &dyn Setting) -> String {
-    let about = key.about();
-    let aliases: String = about
+fn row(key: &dyn AnyConfigKey) -> String {
+    let definition = key.definition();
+    let aliases: String = definition
         .aliases
         .iter()
         .map(|alias| format!("<br>or `{alias}`"))
         .collect();
     format!(
         "| `{}`{aliases} | {} | {} | {} |",
-        about.name,
-        code(about.default),
-        about.meaning,
+        definition.name,
+        code(definition.default),
+        definition.meaning,
         key.allowed()
     )
 }

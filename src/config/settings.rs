@@ -4,9 +4,9 @@ use std::{any::Any, sync::Arc};
 
 use super::{
     Config, foreign,
-    format::{Choice, Format, items},
+    format::{Choice, ValueFormat, items},
     invalid,
-    keys::{self, Key, Setting},
+    keys::{self, AnyConfigKey, ConfigKey},
     redact::{HIDDEN, redacted_name},
 };
 use crate::{
@@ -29,7 +29,7 @@ impl Settings {
         }));
         // The table lists the protocol and the mechanism ahead of the keys whose use they decide.
         for key in keys_of(role) {
-            let name = key.about().name;
+            let name = key.definition().name;
             match config.values.get(name).filter(|_| settings.uses(name)) {
                 Some(text) => {
                     check_value(key, text)?;
@@ -37,7 +37,7 @@ impl Settings {
                         .values
                         .insert(name.to_owned(), text.clone());
                 }
-                None if !key.accepts(key.about().default) => {
+                None if !key.accepts(key.definition().default) => {
                     return Err(invalid(format_args!("{name} is not set")));
                 }
                 None => {}
@@ -73,7 +73,7 @@ impl Settings {
     /// Logs the settings in effect, and those of `config` that have none.
     pub(super) fn log(&self, config: &Config, role: Role) {
         let effective = keys_of(role)
-            .map(Setting::about)
+            .map(AnyConfigKey::definition)
             .filter(|key| self.uses(key.name))
             .filter_map(|key| {
                 let text = self
@@ -122,19 +122,19 @@ impl Settings {
     }
 
     /// The user's value, or the default. Keys of another role always have their default.
-    pub(crate) fn get<T>(&self, key: Key<T>) -> T {
+    pub(crate) fn get<T>(&self, key: ConfigKey<T>) -> T {
         let text = self
             .0
             .values
             .get(key.name())
-            .map_or(key.about.default, String::as_str);
+            .map_or(key.definition.default, String::as_str);
         key.format
             .parse(text)
             .expect("values and defaults are checked when resolved")
     }
 
     /// Whether the user gave a value.
-    pub(crate) fn is_set<T>(&self, key: Key<T>) -> bool {
+    pub(crate) fn is_set<T>(&self, key: ConfigKey<T>) -> bool {
         self.0.values.contains_key(key.name())
     }
 
@@ -143,7 +143,7 @@ impl Settings {
     }
 }
 
-fn keys_of(role: Role) -> impl Iterator<Item = &'static dyn Setting> {
+fn keys_of(role: Role) -> impl Iterator<Item = &'static dyn AnyConfigKey> {
     let own = match role {
         Role::Producer => keys::producer::ALL,
         Role::Consumer => keys::consumer::ALL,
@@ -155,8 +155,8 @@ fn keys_of(role: Role) -> impl Iterator<Item = &'static dyn Setting> {
         .copied()
 }
 
-fn check_value(key: &dyn Setting, text: &str) -> Result<()> {
-    let name = key.about().name;
+fn check_value(key: &dyn AnyConfigKey, text: &str) -> Result<()> {
+    let name = key.definition().name;
     if text.trim() == HIDDEN {
         return Err(invalid(format_args!(
             "{name} is {HIDDEN}, as Java's log shows it. Put the real value in its place"

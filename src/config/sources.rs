@@ -77,7 +77,7 @@ pub(crate) fn read_file(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 fn parse(text: &str) -> Result<Config> {
-    let mut entries = Entries::default();
+    let mut entries = PropertyEntries::default();
     let mut is_dump = false;
     for line in PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8) {
         let line =
@@ -107,7 +107,7 @@ fn parse(text: &str) -> Result<Config> {
     if is_dump {
         // A dump lists every key, and some settings refuse others that were chosen on purpose.
         config.values.retain(|name, value| {
-            keys::find(name).is_none_or(|key| !key.same(value, key.about().default))
+            keys::find(name).is_none_or(|key| !key.same(value, key.definition().default))
         });
     }
     Ok(config)
@@ -122,7 +122,7 @@ fn frames_a_dump(name: &str, value: &str) -> bool {
 }
 
 fn from_variables(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Config> {
-    let mut entries = Entries::default();
+    let mut entries = PropertyEntries::default();
     for (variable, value) in variables.collect::<BTreeMap<_, _>>() {
         let variable = variable.to_string_lossy();
         let Some(name) = variable.strip_prefix(ENV_PREFIX) else {
@@ -148,12 +148,12 @@ fn from_variables(variables: impl Iterator<Item = (OsString, OsString)>) -> Resu
 
 /// As in Java, a repeated key overrides itself. Two spellings of one key come from two clients, and must agree.
 #[derive(Default)]
-struct Entries {
+struct PropertyEntries {
     config: Config,
     spellings: BTreeMap<String, String>,
 }
 
-impl Entries {
+impl PropertyEntries {
     fn add(&mut self, spelling: &str, value: &str) -> Result<()> {
         let spelling = spelling.trim().to_ascii_lowercase();
         let name = keys::canonical(&spelling);

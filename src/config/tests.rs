@@ -44,20 +44,20 @@ fn from_bytes(bytes: &[u8]) -> Result<Config> {
 fn every_name_is_declared_once_and_every_default_is_valid() {
     let mut names = std::collections::BTreeSet::new();
     for key in keys::all() {
-        let about = key.about();
+        let definition = key.definition();
         assert!(
-            about
+            definition
                 .aliases
                 .iter()
-                .chain([&about.name])
+                .chain([&definition.name])
                 .all(|name| names.insert(name)),
             "{}",
-            about.name
+            definition.name
         );
         assert!(
-            key.accepts(about.default) || about.name == keys::BOOTSTRAP_SERVERS.name(),
+            key.accepts(definition.default) || definition.name == keys::BOOTSTRAP_SERVERS.name(),
             "{}",
-            about.name
+            definition.name
         );
     }
     let ignored = foreign::IGNORED
@@ -340,7 +340,7 @@ proptest! {
 
     #[test]
     fn no_value_of_any_key_panics(key in 0..keys::all().count(), value in r#"[-\[\]:,./\\"'=; 0-9a-zPTé]{0,12}"#) {
-        let name = keys::all().nth(key).unwrap().about().name;
+        let name = keys::all().nth(key).unwrap().definition().name;
         let _ = jaas::options(&value);
         for role in [Role::Producer, Role::Consumer] {
             if let Err(error) = read(&format!("security.protocol=ssl\n{name}={value}"), role) {

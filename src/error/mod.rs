@@ -24,10 +24,10 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// the whole chain of its causes. [`source`](std::error::Error::source) gives that error, to downcast. One that is only
 /// words, as a string and the outside of an `anyhow` chain are, is passed over, so that a report says them once.
 #[derive(Clone)]
-pub struct Error(Arc<Facts>);
+pub struct Error(Arc<ErrorInner>);
 
 #[derive(Clone)]
-struct Facts {
+struct ErrorInner {
     kind: ErrorKind,
     message: String,
     /// The message with every cause, if the source has causes that `message` leaves out.
@@ -151,7 +151,7 @@ impl Error {
             | ErrorKind::Closed => Recovery::Fatal,
             _ => Recovery::GiveUp,
         };
-        Self(Arc::new(Facts {
+        Self(Arc::new(ErrorInner {
             kind,
             message: message.to_string(),
             full_message: None,
@@ -199,15 +199,15 @@ impl Error {
         )
     }
 
-    fn edit(mut self, change: impl FnOnce(&mut Facts)) -> Self {
+    fn edit(mut self, change: impl FnOnce(&mut ErrorInner)) -> Self {
         change(Arc::make_mut(&mut self.0));
         self
     }
 
     fn reword(self, change: impl Fn(&str) -> String) -> Self {
-        self.edit(|facts| {
-            facts.message = change(&facts.message);
-            facts.full_message = facts.full_message.as_deref().map(change);
+        self.edit(|inner| {
+            inner.message = change(&inner.message);
+            inner.full_message = inner.full_message.as_deref().map(change);
         })
     }
 
@@ -222,53 +222,53 @@ impl Error {
     }
 
     pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
-        self.edit(|facts| facts.kind = kind)
+        self.edit(|inner| inner.kind = kind)
     }
 
     pub(crate) fn with_recovery(self, recovery: Recovery) -> Self {
-        self.edit(|facts| facts.recovery = recovery)
+        self.edit(|inner| inner.recovery = recovery)
     }
 
     pub(crate) fn with_code(self, code: ErrorCode) -> Self {
-        self.edit(|facts| facts.code = Some(code))
+        self.edit(|inner| inner.code = Some(code))
     }
 
     /// Doubt is sticky: `false` does not clear an earlier `true`.
     pub(crate) fn maybe_written(self, maybe: bool) -> Self {
-        self.edit(|facts| facts.may_have_been_written |= maybe)
+        self.edit(|inner| inner.may_have_been_written |= maybe)
     }
 
     /// The failure of a preliminary, such as a look-up, as that of the request that waited for it.
     pub(crate) fn never_sent(self) -> Self {
-        self.edit(|facts| facts.may_have_been_written = false)
+        self.edit(|inner| inner.may_have_been_written = false)
     }
 
     pub(crate) fn with_broker(self, broker: i32) -> Self {
-        self.edit(|facts| facts.broker = Some(broker))
+        self.edit(|inner| inner.broker = Some(broker))
     }
 
     pub(crate) fn with_partition(self, partition: &TopicPartition) -> Self {
-        self.edit(|facts| facts.partition = Some(partition.clone()))
+        self.edit(|inner| inner.partition = Some(partition.clone()))
     }
 
     pub(crate) fn with_offset(self, offset: i64) -> Self {
-        self.edit(|facts| facts.offset = Some(offset))
+        self.edit(|inner| inner.offset = Some(offset))
     }
 
     /// For an error whose message ends with that of `source`.
     pub(crate) fn with_source(self, source: impl Into<BoxError>) -> Self {
         let source = source.into();
         let deeper = deeper_causes(&*source);
-        self.edit(|facts| {
-            facts.full_message = (!deeper.is_empty()).then(|| format!("{}{deeper}", facts.message));
-            facts.source_is_only_words = causes::is_only_words(&*source);
-            facts.source = Some(source.into());
+        self.edit(|inner| {
+            inner.full_message = (!deeper.is_empty()).then(|| format!("{}{deeper}", inner.message));
+            inner.source_is_only_words = causes::is_only_words(&*source);
+            inner.source = Some(source.into());
         })
     }
 
     /// Attaches a report whose type belongs to a higher layer, which gives `Error` the getter for it.
     pub(crate) fn with_detail(self, detail: impl Any + Send + Sync) -> Self {
-        self.edit(|facts| facts.details.push(Arc::new(detail)))
+        self.edit(|inner| inner.details.push(Arc::new(detail)))
     }
 
     pub(crate) fn detail<T: Any>(&self) -> Option<&T> {

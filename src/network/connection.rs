@@ -13,7 +13,7 @@ use std::{
 use bytes::Bytes;
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::{Address, Context, closed, pipeline, versions::NodeApiVersions};
+use super::{Address, NetworkContext, closed, connection_task, versions::NodeApiVersions};
 use crate::{
     error::{Error, ErrorKind, Result},
     metrics::Metric,
@@ -28,8 +28,8 @@ const SUMMARY_EVERY: Duration = Duration::from_secs(60);
 /// arrives after an earlier one was lost.
 #[derive(Clone)]
 pub(crate) struct Connection {
-    pub(super) link: Arc<Link>,
-    queue: mpsc::UnboundedSender<Outgoing>,
+    pub(super) shared: Arc<ConnectionShared>,
+    queue: mpsc::UnboundedSender<ClientRequest>,
 }
 
 #[derive(Clone, Debug)]
@@ -42,43 +42,43 @@ pub(crate) enum ConnectionState {
 
 /// The far end of a connection. Bootstrap addresses have negative ids.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Peer {
+pub(super) struct BrokerEndpoint {
     pub(super) node: i32,
     pub(super) address: Address,
 }
 
 /// What the handles, the replies and the task of one connection share.
-pub(super) struct Link {
-    pub(super) context: Arc<Context>,
-    pub(super) peer: Peer,
-    pub(super) status: Mutex<Status>,
+pub(super) struct ConnectionShared {
+    pub(super) context: Arc<NetworkContext>,
+    pub(super) peer: BrokerEndpoint,
+    pub(super) status: Mutex<ConnectionStatus>,
     changed: Notify,
 }
 
-pub(super) struct Status {
+pub(super) struct ConnectionStatus {
     pub(super) state: ConnectionState,
     pub(super) throttled_until: Option<Instant>,
     /// The streak of failures on this lane. It passes from one connection to the next, and a reply ends it.
-    pub(super) trouble: Option<Trouble>,
+    pub(super) reconnect: Option<ReconnectState>,
     pub(super) awaiting_reply: bool,
     next_correlation_id: i32,
 }
 
 #[derive(Clone)]
-pub(super) struct Trouble {
+pub(super) struct ReconnectState {
     pub(super) failures: u32,
     pub(super) last: Error,
     pub(super) retry_at: Instant,
     logged_at: Instant,
 }
 
-pub(super) struct Outgoing {
+pub(super) struct ClientRequest {
     pub(super) name: &'static str,
     pub(super) segments: Vec<Bytes>,
     /// `None` if no reply will come.
     pub(super) correlation_id: Option<i32>,
     pub(super) timeout: Duration,
-    pub(super) outcome: oneshot::Sender<Result<Option<Bytes>>>,
+    pub(super) result: oneshot::Sender<Result<Option<Bytes>>>,
 }
 
 #[derive(Clone)]
@@ -111,41 +111,46 @@ impl SendOptions {
 }
 
 impl Connection {
-    pub(super) fn open(context: Arc<Context>, peer: Peer, trouble: Option<Trouble>) -> Self {
-        let (connection, requests) = Self::new(context, peer, ConnectionState::Connecting, trouble);
+    pub(super) fn open(
+        context: Arc<NetworkContext>,
+        peer: BrokerEndpoint,
+        reconnect: Option<ReconnectState>,
+    ) -> Self {
+        let (connection, requests) =
+            Self::new(context, peer, ConnectionState::Connecting, reconnect);
         connection
-            .link
+            .shared
             .context
             .runtime
-            .spawn(pipeline::run(connection.link.clone(), requests));
+            .spawn(connection_task::run(connection.shared.clone(), requests));
         connection
     }
 
-    pub(super) fn failed(context: Arc<Context>, peer: Peer, cause: Error) -> Self {
+    pub(super) fn failed(context: Arc<NetworkContext>, peer: BrokerEndpoint, cause: Error) -> Self {
         Self::new(context, peer, ConnectionState::Closed(cause), None).0
     }
 
     fn new(
-        context: Arc<Context>,
-        peer: Peer,
+        context: Arc<NetworkContext>,
+        peer: BrokerEndpoint,
         state: ConnectionState,
-        trouble: Option<Trouble>,
-    ) -> (Self, mpsc::UnboundedReceiver<Outgoing>) {
-        let status = Status {
+        reconnect: Option<ReconnectState>,
+    ) -> (Self, mpsc::UnboundedReceiver<ClientRequest>) {
+        let status = ConnectionStatus {
             state,
             throttled_until: None,
-            trouble,
+            reconnect,
             awaiting_reply: false,
             next_correlation_id: 0,
         };
         let (queue, requests) = mpsc::unbounded_channel();
-        let link = Arc::new(Link {
+        let shared = Arc::new(ConnectionShared {
             context,
             peer,
             status: Mutex::new(status),
             changed: Notify::new(),
         });
-        (Self { link, queue }, requests)
+        (Self { shared, queue }, requests)
     }
 
     /// Waits until the connection is ready, sends, and waits for the reply.
@@ -160,7 +165,7 @@ impl Connection {
 
     /// Ends within the reconnect backoff and the setup timeout of each address.
     pub(crate) async fn ready(&self) -> Result<Arc<NodeApiVersions>> {
-        self.link
+        self.shared
             .wait_for(|state| match state {
                 ConnectionState::Connecting => None,
                 ConnectionState::Ready(versions) => Some(Ok(versions.clone())),
@@ -173,28 +178,28 @@ impl Connection {
     ///
     /// Dropping the reply withdraws the request if its writing has not begun.
     pub(crate) fn send<R: Request>(&self, request: &R, options: SendOptions) -> Reply<R> {
-        let (outcome, receiver) = oneshot::channel();
+        let (result, receiver) = oneshot::channel();
         let mut version = 0;
         match self.encode(request, &options, &mut version) {
             Ok((correlation_id, segments)) => {
                 let correlation_id = options.expects_reply.then_some(correlation_id);
-                let timeout = self.link.context.request_timeout + options.broker_wait;
-                let outgoing = Outgoing {
+                let timeout = self.shared.context.request_timeout + options.broker_wait;
+                let outgoing = ClientRequest {
                     name: R::NAME,
                     segments,
                     correlation_id,
                     timeout,
-                    outcome,
+                    result,
                 };
                 if let Err(refused) = self.queue.send(outgoing) {
-                    _ = refused.0.outcome.send(Err(self.link.close(closed())));
+                    _ = refused.0.result.send(Err(self.shared.close(closed())));
                 }
             }
-            Err(error) => _ = outcome.send(Err(error)),
+            Err(error) => _ = result.send(Err(error)),
         }
         Reply {
             receiver,
-            link: self.link.clone(),
+            shared: self.shared.clone(),
             version,
             request: PhantomData,
         }
@@ -206,15 +211,15 @@ impl Connection {
         options: &SendOptions,
         version: &mut i16,
     ) -> Result<(i32, Vec<Bytes>)> {
-        let peer = &self.link.peer;
-        let mut status = lock(&self.link.status);
+        let peer = &self.shared.peer;
+        let mut status = lock(&self.shared.status);
         *version = match &status.state {
             ConnectionState::Ready(versions) => versions
                 .best_within::<R>(&options.versions)
                 .ok_or_else(|| {
                     peer.error(
                         ErrorKind::Unsupported,
-                        versions.explain_lack::<R>(&options.versions),
+                        versions.explain_unsupported::<R>(&options.versions),
                     )
                 })?,
             ConnectionState::Connecting => {
@@ -232,35 +237,35 @@ impl Connection {
                 request,
                 *version,
                 correlation_id,
-                &self.link.context.client_id,
+                &self.shared.context.client_id,
             )?,
         ))
     }
 
     pub(crate) fn state(&self) -> ConnectionState {
-        lock(&self.link.status).state.clone()
+        lock(&self.shared.status).state.clone()
     }
 
     /// Until when the broker wants no more requests. Those sent meanwhile are held.
     pub(crate) fn throttled_until(&self) -> Option<Instant> {
-        lock(&self.link.status)
+        lock(&self.shared.status)
             .throttled_until
             .filter(|&until| until > runtime::now())
     }
 
     /// Gives the socket up, as when a request on it is stuck and of no more use. What is pending fails retriably.
     pub(crate) fn abandon(&self, reason: &str) {
-        self.link
-            .close(self.link.peer.error(ErrorKind::Network, reason));
+        self.shared
+            .close(self.shared.peer.error(ErrorKind::Network, reason));
     }
 }
 
-impl Link {
+impl ConnectionShared {
     pub(super) async fn wait_for<T>(&self, test: impl Fn(&ConnectionState) -> Option<T>) -> T {
         loop {
             let changed = pin!(self.changed.notified());
-            if let Some(outcome) = test(&lock(&self.status).state) {
-                return outcome;
+            if let Some(result) = test(&lock(&self.status).state) {
+                return result;
             }
             changed.await;
         }
@@ -280,30 +285,30 @@ impl Link {
         let mut status = lock(&self.status);
         if !matches!(status.state, ConnectionState::Closed(_)) {
             let earlier = status
-                .trouble
+                .reconnect
                 .as_ref()
-                .map_or(0, |trouble| trouble.failures);
+                .map_or(0, |reconnect| reconnect.failures);
             let wait = self
                 .context
                 .reconnect_backoff
                 .wait(earlier, self.context.runtime.random());
-            let logged_at = self.log_failure(status.trouble.as_ref(), &cause);
+            let logged_at = self.log_failure(status.reconnect.as_ref(), &cause);
             let retry_at = runtime::now() + wait;
-            status.trouble = Some(Trouble {
+            status.reconnect = Some(ReconnectState {
                 failures: earlier + 1,
                 last: cause.clone(),
                 retry_at,
                 logged_at,
             });
             self.context.meter.add(Metric::ConnectionFailures, 1);
-            self.context.refresher.request();
+            self.context.updater.request();
         }
         drop(status);
         self.close(cause)
     }
 
     /// Warns of the first failure and of a new kind, and then only now and again. Returns when it last warned.
-    fn log_failure(&self, before: Option<&Trouble>, cause: &Error) -> Instant {
+    fn log_failure(&self, before: Option<&ReconnectState>, cause: &Error) -> Instant {
         let (broker, now) = (self.peer.node, runtime::now());
         let problem = |error: &Error| Some(error.diagnosis()?.failures().next()?.problem());
         match before.filter(|before| problem(&before.last) == problem(cause)) {
@@ -343,7 +348,7 @@ impl Link {
     }
 }
 
-impl Peer {
+impl BrokerEndpoint {
     pub(super) fn error(&self, kind: ErrorKind, cause: impl fmt::Display) -> Error {
         let error = Error::new(kind, format_args!("{self}: {cause}"));
         if self.node >= 0 {
@@ -354,7 +359,7 @@ impl Peer {
     }
 }
 
-impl fmt::Display for Peer {
+impl fmt::Display for BrokerEndpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.node {
             0.. => write!(f, "broker {} at {}", self.node, self.address),
@@ -366,7 +371,7 @@ impl fmt::Display for Peer {
 /// The reply to one request. Its error says truthfully whether the request may have reached the broker.
 pub(crate) struct Reply<R> {
     receiver: oneshot::Receiver<Result<Option<Bytes>>>,
-    link: Arc<Link>,
+    shared: Arc<ConnectionShared>,
     version: i16,
     request: PhantomData<fn() -> R>,
 }
@@ -382,8 +387,8 @@ impl<R: Request> Future for Reply<R> {
     type Output = Result<R::Response>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
-        let outcome = ready!(Pin::new(&mut self.receiver).poll(cx));
-        let Some(body) = outcome.unwrap_or_else(|_| Err(closed().maybe_written(true)))? else {
+        let result = ready!(Pin::new(&mut self.receiver).poll(cx));
+        let Some(body) = result.unwrap_or_else(|_| Err(closed().maybe_written(true)))? else {
             return Poll::Ready(Ok(Default::default()));
         };
         let reply = frame::read_response::<R>(body, self.version).map_err(|fault| {
@@ -392,12 +397,12 @@ impl<R: Request> Future for Reply<R> {
                 R::NAME,
                 self.version
             );
-            self.link
-                .fail(self.link.peer.error(ErrorKind::Protocol, cause))
+            self.shared
+                .fail(self.shared.peer.error(ErrorKind::Protocol, cause))
                 .maybe_written(true)
         })?;
         if reply.throttle_ms() > 0 {
-            self.link
+            self.shared
                 .throttle(Duration::from_millis(reply.throttle_ms() as u64));
         }
         Poll::Ready(Ok(reply))

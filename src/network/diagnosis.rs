@@ -12,7 +12,8 @@ use std::{
 use futures_util::future::join_all;
 
 use super::{
-    Address, Connection, Context, NetworkClient, SendOptions, connection::Peer, pool, symptoms,
+    Address, Connection, NetworkClient, NetworkContext, SendOptions, connection::BrokerEndpoint,
+    pool, symptoms,
 };
 use crate::{
     config::Config,
@@ -53,7 +54,7 @@ const METADATA_VERSIONS: RangeInclusive<i16> = 4..=i16::MAX;
 /// It changes nothing in the cluster, and can be dropped at any time.
 pub async fn diagnose(config: &Config) -> Result<Diagnosis> {
     let settings = config.resolve(Role::Admin)?;
-    let context = Arc::new(Context::new(config, &settings, Role::Admin)?);
+    let context = Arc::new(NetworkContext::new(config, &settings, Role::Admin)?);
     let bootstrap: Vec<_> = pool::bootstrap_peers(&settings).collect();
     let mut replies = join_all(bootstrap.iter().map(|peer| visit(&context, peer))).await;
 
@@ -62,12 +63,12 @@ pub async fn diagnose(config: &Config) -> Result<Diagnosis> {
         .zip(&replies)
         .find_map(|(peer, reply)| Some((peer, reply.as_ref().ok()?.clone())));
     let (mut advertised, mut cluster_id) = (Vec::new(), None);
-    if let Some((informant, reply)) = first {
+    if let Some((advertiser, reply)) = first {
         context
             .addresses
-            .note_advertised(&reply, &informant.address);
+            .note_advertised(&reply, &advertiser.address);
         let brokers = reply.brokers.into_iter();
-        advertised.extend(brokers.map(|it| Peer {
+        advertised.extend(brokers.map(|it| BrokerEndpoint {
             node: it.node_id,
             address: Address::new(it.host, it.port),
         }));
@@ -100,7 +101,10 @@ pub async fn diagnose(config: &Config) -> Result<Diagnosis> {
     })
 }
 
-async fn visit(context: &Arc<Context>, peer: &Peer) -> Result<MetadataResponse, Failure> {
+async fn visit(
+    context: &Arc<NetworkContext>,
+    peer: &BrokerEndpoint,
+) -> Result<MetadataResponse, Failure> {
     let request = MetadataRequest {
         topics: Some(Vec::new()),
         ..Default::default()
@@ -118,14 +122,14 @@ async fn visit(context: &Arc<Context>, peer: &Peer) -> Result<MetadataResponse, 
         .is_none()
     {
         return Err(symptoms::lacks_api(
-            versions.explain_lack::<MetadataRequest>(&METADATA_VERSIONS),
+            versions.explain_unsupported::<MetadataRequest>(&METADATA_VERSIONS),
         ));
     }
     let reply = connection
         .call(&request, SendOptions::versions(METADATA_VERSIONS))
         .await
         .map_err(failure_of)?;
-    super::refresh::check(context, &reply)?;
+    super::metadata_updater::check_reply(context, &reply)?;
     if peer.node >= 0 && context.check_cluster {
         identity::check(&connection, &versions, peer.node).await?;
     }
@@ -267,9 +271,9 @@ impl NetworkClient {
     }
 }
 
-impl Context {
+impl NetworkContext {
     /// The error of a connection that could not be set up.
-    pub(super) fn report(&self, peer: &Peer, failure: Failure) -> Error {
+    pub(super) fn report(&self, peer: &BrokerEndpoint, failure: Failure) -> Error {
         let kind = if failure.is_final() {
             ErrorKind::Authentication
         } else {
@@ -288,7 +292,7 @@ impl Context {
         }
     }
 
-    fn attempt(&self, peer: &Peer, failure: Option<Failure>) -> Attempt {
+    fn attempt(&self, peer: &BrokerEndpoint, failure: Option<Failure>) -> Attempt {
         let address = peer.address.to_string();
         let known = lock(&self.addresses.histories)
             .get(&address)
@@ -337,13 +341,13 @@ impl Context {
 /// What tells a broker that is down from an address that was never right.
 #[derive(Default)]
 pub(super) struct AddressBook {
-    histories: Mutex<BTreeMap<String, History>>,
+    histories: Mutex<BTreeMap<String, AddressHistory>>,
     /// The cluster that [`diagnose`] has met. It keeps no metadata, from which a client's handshake takes the id.
     diagnosed_cluster: OnceLock<String>,
 }
 
 #[derive(Clone, Default)]
-struct History {
+struct AddressHistory {
     reached: bool,
     advertised_by: Option<String>,
 }
@@ -360,7 +364,7 @@ impl AddressBook {
             .reached = true;
     }
 
-    pub(super) fn note_advertised(&self, reply: &MetadataResponse, informant: &Address) {
+    pub(super) fn note_advertised(&self, reply: &MetadataResponse, advertiser: &Address) {
         let mut book = lock(&self.histories);
         for broker in &reply.brokers {
             let history = book
@@ -368,7 +372,7 @@ impl AddressBook {
                 .or_default();
             history
                 .advertised_by
-                .get_or_insert_with(|| informant.to_string());
+                .get_or_insert_with(|| advertiser.to_string());
         }
     }
 }

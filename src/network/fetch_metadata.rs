@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Address, Connection, Context, SendOptions, pool::Pool, refresh::check};
+use super::{
+    Address, Connection, NetworkContext, SendOptions, metadata_updater::check_reply,
+    pool::ConnectionPool,
+};
 use crate::{
     error::Result,
     protocol::messages::{
@@ -12,27 +15,27 @@ use crate::{
 };
 
 /// Two of three opinions decide.
-const OTHER_OPINIONS: usize = 2;
+const MAX_CONFIRMATIONS: usize = 2;
 
 /// How long each of them may take. It is enough to get past one frozen broker.
-const OPINION_WAIT: Duration = Duration::from_secs(3);
+const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(super) struct Fetched {
+pub(super) struct MetadataReply {
     pub(super) reply: MetadataResponse,
     pub(super) version: i16,
     /// The broker that gave the reply.
-    pub(super) informant: i32,
+    pub(super) answered_by: i32,
 }
 
 /// Asks about the named topics, or all of them. A reply that `is_suspect` counts only if another broker's is too, or if
 /// no other answers.
 pub(super) async fn fetch(
-    context: &Context,
-    pool: &Pool,
+    context: &NetworkContext,
+    pool: &ConnectionPool,
     topics: Option<&[Arc<str>]>,
     allow_auto_topic_creation: bool,
     is_suspect: impl Fn(&MetadataResponse, i16) -> bool,
-) -> Result<Fetched> {
+) -> Result<MetadataReply> {
     let named = |name: &Arc<str>| MetadataRequestTopic {
         name: Some(name.to_string()),
         ..Default::default()
@@ -47,11 +50,13 @@ pub(super) async fn fetch(
     let (_, mut fetched) = pool.ask_any(ask).await?;
 
     if is_suspect(&fetched.reply, fetched.version) {
-        let (mut asked, mut dissent) = (vec![fetched.informant], None);
-        for _ in 0..OTHER_OPINIONS {
-            let opinion =
-                runtime::timeout_at(runtime::now() + OPINION_WAIT, pool.ask_another(&asked, ask))
-                    .await;
+        let (mut asked, mut dissent) = (vec![fetched.answered_by], None);
+        for _ in 0..MAX_CONFIRMATIONS {
+            let opinion = runtime::timeout_at(
+                runtime::now() + CONFIRMATION_TIMEOUT,
+                pool.ask_another(&asked, ask),
+            )
+            .await;
             let Some((node, other)) = opinion.flatten() else {
                 break;
             };
@@ -64,10 +69,10 @@ pub(super) async fn fetch(
         }
         if let Some(other) = dissent {
             tracing::debug!(
-                broker = fetched.informant,
+                broker = fetched.answered_by,
                 "a broker's metadata differs from the others', and is ignored"
             );
-            pool.distrust(fetched.informant);
+            pool.distrust(fetched.answered_by);
             fetched = other;
         }
     }
@@ -81,22 +86,23 @@ pub(super) async fn fetch(
 }
 
 async fn ask(
-    context: &Context,
+    context: &NetworkContext,
     connection: Connection,
     request: &MetadataRequest,
-) -> Result<Fetched> {
+) -> Result<MetadataReply> {
     connection.ready().await?;
     let pending = connection.send(request, SendOptions::versions(4..=i16::MAX));
     let version = pending.version();
     let reply = pending.await?;
-    let link = &connection.link;
-    check(context, &reply).map_err(|failure| link.fail(context.report(&link.peer, failure)))?;
+    let shared = &connection.shared;
+    check_reply(context, &reply)
+        .map_err(|failure| shared.fail(context.report(&shared.peer, failure)))?;
     context
         .addresses
-        .note_advertised(&reply, &link.peer.address);
-    Ok(Fetched {
+        .note_advertised(&reply, &shared.peer.address);
+    Ok(MetadataReply {
         reply,
         version,
-        informant: link.peer.node,
+        answered_by: shared.peer.node,
     })
 }

@@ -17,7 +17,7 @@ pub(super) struct FrameReader {
     /// A large reply that is partly read, and its size.
     large: Option<(BytesMut, usize)>,
     /// Empty handles on the buffers of earlier replies. One can be used again once its reply is dropped.
-    lent: VecDeque<BytesMut>,
+    recycled_buffers: VecDeque<BytesMut>,
 }
 
 impl FrameReader {
@@ -26,7 +26,7 @@ impl FrameReader {
             limit,
             small: BytesMut::new(),
             large: None,
-            lent: VecDeque::new(),
+            recycled_buffers: VecDeque::new(),
         }
     }
 
@@ -58,7 +58,7 @@ impl FrameReader {
     fn take_whole(&mut self) -> io::Result<Option<Bytes>> {
         if self.large.is_some() {
             let whole = self.large.take_if(|(buffer, size)| buffer.len() == *size);
-            return Ok(whole.map(|(buffer, _)| self.lend(buffer)));
+            return Ok(whole.map(|(buffer, _)| self.freeze_and_recycle(buffer)));
         }
         let Ok(size) = (&self.small[..]).try_get_u32().map(|size| size as usize) else {
             return Ok(None);
@@ -73,7 +73,7 @@ impl FrameReader {
         if let Some(frame) = self.small.get(4..4 + size).map(Bytes::copy_from_slice) {
             self.small.advance(4 + size);
             // The backlog is over, so its memory goes back.
-            self.lent.pop_front();
+            self.recycled_buffers.pop_front();
             return Ok(Some(frame));
         }
         if size > SMALL_BYTES {
@@ -87,21 +87,22 @@ impl FrameReader {
 
     fn buffer_for(&mut self, size: usize) -> BytesMut {
         let free = self
-            .lent
+            .recycled_buffers
             .iter_mut()
             .position(|buffer| buffer.try_reclaim(size));
         // A reply that someone keeps pins its whole buffer, so the buffer must not be far larger.
         let recycled = free
-            .and_then(|index| self.lent.remove(index))
+            .and_then(|index| self.recycled_buffers.remove(index))
             .filter(|buffer| buffer.capacity() / 4 <= size);
         recycled.unwrap_or_else(|| BytesMut::with_capacity(size + size / 8))
     }
 
-    fn lend(&mut self, mut buffer: BytesMut) -> Bytes {
-        if self.lent.len() == RECYCLED_BUFFERS {
-            self.lent.pop_front();
+    fn freeze_and_recycle(&mut self, mut buffer: BytesMut) -> Bytes {
+        if self.recycled_buffers.len() == RECYCLED_BUFFERS {
+            self.recycled_buffers.pop_front();
         }
-        self.lent.push_back(buffer.split_off(buffer.capacity()));
+        self.recycled_buffers
+            .push_back(buffer.split_off(buffer.capacity()));
         buffer.freeze()
     }
 }

@@ -9,7 +9,9 @@ use std::{
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Context, connection::Peer, login, symptoms, versions::NodeApiVersions};
+use super::{
+    NetworkContext, connection::BrokerEndpoint, login, symptoms, versions::NodeApiVersions,
+};
 use crate::{
     error::{ErrorCode, Result},
     protocol::{
@@ -24,11 +26,11 @@ use crate::{
 const MAX_REPLY_BYTES: u32 = 1 << 20;
 
 /// Some proxies reset the connection on an ApiVersions that they do not know. Version 3 still has the features.
-const FIRST_OFFERS: [i16; 3] = [*ApiVersionsRequest::VERSIONS.end(), 3, 0];
+const API_VERSIONS_FALLBACKS: [i16; 3] = [*ApiVersionsRequest::VERSIONS.end(), 3, 0];
 
 const CORRELATION_ID: i32 = -1;
 
-pub(super) struct Opened {
+pub(super) struct ReadySocket {
     pub(super) socket: Socket,
     pub(super) versions: NodeApiVersions,
     /// When the SASL session must be renewed.
@@ -37,8 +39,8 @@ pub(super) struct Opened {
 
 /// One try at reaching a peer.
 pub(super) struct Handshake<'a> {
-    pub(super) context: &'a Context,
-    pub(super) peer: &'a Peer,
+    pub(super) context: &'a NetworkContext,
+    pub(super) peer: &'a BrokerEndpoint,
     /// How long each step may take.
     pub(super) limit: Duration,
     /// How many tries in a row have failed.
@@ -46,7 +48,11 @@ pub(super) struct Handshake<'a> {
 }
 
 impl<'a> Handshake<'a> {
-    pub(super) fn new(context: &'a Context, peer: &'a Peer, failures: u32) -> Self {
+    pub(super) fn new(
+        context: &'a NetworkContext,
+        peer: &'a BrokerEndpoint,
+        failures: u32,
+    ) -> Self {
         Self {
             context,
             peer,
@@ -58,7 +64,7 @@ impl<'a> Handshake<'a> {
     }
 
     /// Resolves the name afresh, and tries each of its addresses.
-    pub(super) async fn open(&self) -> Result<Opened> {
+    pub(super) async fn open(&self) -> Result<ReadySocket> {
         self.on_each_address(|address| self.dial(address))
             .await
             .map_err(|failure| self.context.report(self.peer, failure))
@@ -92,21 +98,24 @@ impl<'a> Handshake<'a> {
         Err(furthest)
     }
 
-    async fn dial(&self, address: SocketAddr) -> Result<Opened, Failure> {
-        let (mut socket, versions) = self.greet(address).await?;
+    async fn dial(&self, address: SocketAddr) -> Result<ReadySocket, Failure> {
+        let (mut socket, versions) = self.connect_and_negotiate(address).await?;
         if !versions.offers::<MetadataRequest>() {
             return Err(symptoms::controller());
         }
         let renew_at = login::log_in(self, &mut socket, &versions).await?;
-        Ok(Opened {
+        Ok(ReadySocket {
             socket,
             versions,
             renew_at,
         })
     }
 
-    async fn greet(&self, address: SocketAddr) -> Result<(Socket, NodeApiVersions), Failure> {
-        let mut offers = FIRST_OFFERS.into_iter().peekable();
+    async fn connect_and_negotiate(
+        &self,
+        address: SocketAddr,
+    ) -> Result<(Socket, NodeApiVersions), Failure> {
+        let mut offers = API_VERSIONS_FALLBACKS.into_iter().peekable();
         loop {
             let mut socket = self.connect(address).await?;
             match self
@@ -172,7 +181,7 @@ impl<'a> Handshake<'a> {
     async fn negotiate(&self, socket: &mut Socket, offer: i16) -> Result<NodeApiVersions, Failure> {
         let (context, peer) = (self.context, self.peer);
         let cluster_id = context
-            .refresher
+            .updater
             .snapshot()
             .cluster_id
             .clone()

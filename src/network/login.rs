@@ -12,7 +12,7 @@ use crate::{
         messages::{SaslAuthenticateRequest, SaslHandshakeRequest, SaslHandshakeResponse},
     },
     runtime::{self, Socket},
-    security::{Channel, Failure, Problem, Stage},
+    security::{Failure, Problem, SaslChannel, Stage},
 };
 
 /// Brokers refuse a renewal that comes sooner after the last.
@@ -110,7 +110,7 @@ async fn call<R: Request>(
         .map_err(|fault| symptoms::undecodable(Stage::Sasl, fault))
 }
 
-impl Channel for Login<'_> {
+impl SaslChannel for Login<'_> {
     async fn exchange(&mut self, message: Vec<u8>) -> Result<Bytes, Failure> {
         let version = self.versions.best::<SaslAuthenticateRequest>().unwrap_or(0);
         let sent_at = runtime::now();

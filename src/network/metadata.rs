@@ -20,10 +20,10 @@ const RELIABLE_EPOCHS_FROM: i16 = 9;
 
 /// Without topic ids, a recreated topic looks like a lagging broker. This many such replies in a row are believed.
 /// So they are against a leader hint, which names no topic id and may be about the topic's former life.
-const SETBACKS_BELIEVED: u32 = 5;
+const STALE_REPLY_LIMIT: u32 = 5;
 
 /// Refreshes go round the brokers, so after this many in a row it is the epoch that we hold that is wrong.
-const SETBACKS_ALWAYS_BELIEVED: u32 = 30;
+const STALE_EPOCH_LIMIT: u32 = 30;
 
 /// What Redpanda calls its cluster until it has chosen an id.
 const PLACEHOLDER_CLUSTER_ID: &str = "redpanda.initializing";
@@ -38,8 +38,8 @@ pub(crate) struct Metadata {
     pub(crate) failure: Option<Error>,
     pub(crate) cluster_id: Option<String>,
     pub(crate) controller: Option<i32>,
-    pub(crate) brokers: BTreeMap<i32, Broker>,
-    pub(crate) topics: BTreeMap<Arc<str>, Arc<Topic>>,
+    pub(crate) brokers: BTreeMap<i32, BrokerMetadata>,
+    pub(crate) topics: BTreeMap<Arc<str>, Arc<TopicMetadata>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,13 +49,13 @@ pub(crate) struct Address {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Broker {
+pub(crate) struct BrokerMetadata {
     pub(crate) address: Address,
     pub(crate) rack: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Topic {
+pub(crate) struct TopicMetadata {
     /// Zero if the cluster has no ids. A change between two others means that the topic was recreated.
     pub(crate) id: Uuid,
     /// With an error the topic keeps its id and the partitions that it had, but they have no leaders.
@@ -64,13 +64,13 @@ pub(crate) struct Topic {
     /// Indexed by partition number.
     pub(crate) partitions: Vec<PartitionInfo>,
     former_id: Uuid,
-    setbacks: u32,
+    stale_replies: u32,
     /// The partitions whose leader comes from a hint that no metadata has confirmed.
     hinted: BTreeSet<i32>,
 }
 
 impl Metadata {
-    pub(crate) fn topic(&self, name: &str) -> Option<&Topic> {
+    pub(crate) fn topic(&self, name: &str) -> Option<&TopicMetadata> {
         self.topics.get(name).map(|topic| &**topic)
     }
 
@@ -141,7 +141,7 @@ impl Metadata {
             .map(|broker| {
                 (
                     broker.node_id,
-                    Broker {
+                    BrokerMetadata {
                         address: Address::new(broker.host, broker.port),
                         rack: broker.rack,
                     },
@@ -198,8 +198,8 @@ impl Metadata {
     }
 
     /// Whether this has anything for a client to act on that `before` had not.
-    pub(super) fn has_news_since(&self, before: &Self) -> bool {
-        let is_known = |(name, topic): (&Arc<str>, &Arc<Topic>)| {
+    pub(super) fn has_changes_since(&self, before: &Self) -> bool {
+        let is_known = |(name, topic): (&Arc<str>, &Arc<TopicMetadata>)| {
             before.topics.get(name).is_some_and(|old| {
                 Arc::ptr_eq(old, topic)
                     || (old.id, old.error, &old.partitions)
@@ -222,7 +222,7 @@ impl Metadata {
         if let Some(topic) = self.topics.get_mut(partition.topic()).filter(|_| newer) {
             let topic = Arc::make_mut(topic);
             topic.hinted.insert(partition.partition);
-            topic.setbacks = 0;
+            topic.stale_replies = 0;
             let info = &mut topic.partitions[partition.partition as usize];
             (info.leader, info.leader_epoch) = (Some(leader), Some(epoch));
         }
@@ -256,7 +256,7 @@ pub(super) fn missing_topics<'a>(
         .filter(move |name| !found.contains(name))
 }
 
-impl Topic {
+impl TopicMetadata {
     fn is_contradicted_by(&self, report: &MetadataResponseTopic, trust_epochs: bool) -> bool {
         if report.topic_id != self.id {
             return !report.topic_id.is_zero() && report.topic_id == self.former_id;
@@ -288,15 +288,15 @@ impl Topic {
                 ..*self
             };
         }
-        let believe_all = self.setbacks + 1 >= SETBACKS_BELIEVED;
-        if !id.is_zero() && id == self.former_id && !believe_all {
+        let is_at_limit = self.stale_replies + 1 >= STALE_REPLY_LIMIT;
+        if !id.is_zero() && id == self.former_id && !is_at_limit {
             return Self {
-                setbacks: self.setbacks + 1,
+                stale_replies: self.stale_replies + 1,
                 ..self.clone()
             };
         }
         let recreated = match id.is_zero() {
-            true => believe_all,
+            true => is_at_limit,
             false => id != self.id,
         };
         let mut partitions = if recreated {
@@ -309,7 +309,7 @@ impl Topic {
         } else {
             self.hinted.clone()
         };
-        let mut setback = id.is_zero() && report.partitions.len() < partitions.len();
+        let mut is_stale = id.is_zero() && report.partitions.len() < partitions.len();
         // A reply may leave partitions out, but a wild index must not size the table.
         let plausible = 0..(2 * report.partitions.len() + 16).max(partitions.len()) as i32;
         for report in report
@@ -325,16 +325,16 @@ impl Topic {
             let known = &mut partitions[report.partition_index as usize];
             let leader_epoch = known_epoch(report.leader_epoch).filter(|_| trust_epochs);
             let is_hinted = hinted.contains(&report.partition_index);
-            let patience = if is_hinted {
-                SETBACKS_BELIEVED
+            let limit = if is_hinted {
+                STALE_REPLY_LIMIT
             } else {
-                SETBACKS_ALWAYS_BELIEVED
+                STALE_EPOCH_LIMIT
             };
             if leader_epoch.is_some()
                 && leader_epoch < known.leader_epoch
-                && self.setbacks + 1 < patience
+                && self.stale_replies + 1 < limit
             {
-                setback = true;
+                is_stale = true;
                 continue;
             }
             hinted.remove(&report.partition_index);
@@ -356,7 +356,7 @@ impl Topic {
             } else {
                 self.id
             },
-            setbacks: if setback { self.setbacks + 1 } else { 0 },
+            stale_replies: if is_stale { self.stale_replies + 1 } else { 0 },
             hinted,
         }
     }

@@ -1,6 +1,7 @@
 //! Connections to the brokers, and the metadata that says which broker to ask.
 
 mod connection;
+mod connection_task;
 mod coordinator;
 mod diagnosis;
 mod doubt;
@@ -11,10 +12,9 @@ mod group_offsets;
 mod handshake;
 mod login;
 mod metadata;
+mod metadata_updater;
 mod offsets;
-mod pipeline;
 mod pool;
-mod refresh;
 mod retry;
 mod symptoms;
 mod versions;
@@ -30,7 +30,7 @@ pub(crate) use self::{
     coordinator::{CoordinatorCache, CoordinatorKind},
     fan_out::{LeaderRouting, fan_out, topics_of},
     group_offsets::PerPartition,
-    metadata::{Address, Metadata, Topic},
+    metadata::{Address, Metadata, TopicMetadata},
     offsets::{EARLIEST, LATEST},
     pool::Lane,
     retry::{ItemResults, within},
@@ -38,7 +38,7 @@ pub(crate) use self::{
 };
 #[allow(unused_imports)]
 pub(crate) use self::{coordinator::CachedCoordinator, retry::RetryState};
-use self::{diagnosis::AddressBook, pool::Pool, refresh::Refresher};
+use self::{diagnosis::AddressBook, metadata_updater::MetadataUpdater, pool::ConnectionPool};
 use crate::{
     config::{Config, Settings, keys},
     error::{Error, ErrorKind, Result},
@@ -52,16 +52,16 @@ use crate::{
 /// One client's view of the cluster. Its tasks and sockets end with the last clone, or at `close`.
 #[derive(Clone)]
 pub(crate) struct NetworkClient {
-    context: Arc<Context>,
-    pool: Arc<Pool>,
+    context: Arc<NetworkContext>,
+    pool: Arc<ConnectionPool>,
     refresh_task: Arc<AbortOnDrop<()>>,
 }
 
 /// What every task of one client shares.
-struct Context {
+struct NetworkContext {
     runtime: Runtime,
     meter: Meter,
-    refresher: Refresher,
+    updater: MetadataUpdater,
     addresses: AddressBook,
     /// For each kind of coordinator, the broker that was last asked where it is.
     coordinator_lookup_brokers: [Mutex<Option<i32>>; 2],
@@ -79,7 +79,7 @@ struct Context {
     setup_timeout: Backoff,
 }
 
-impl Context {
+impl NetworkContext {
     fn new(config: &Config, settings: &Settings, role: Role) -> Result<Self> {
         let backoff = |first, ceiling| Backoff {
             first: settings.get(first),
@@ -89,7 +89,7 @@ impl Context {
         Ok(Self {
             runtime: Runtime::from_config(config)?,
             meter: Meter::new(role, &client_id),
-            refresher: Refresher::new(settings, role),
+            updater: MetadataUpdater::new(settings, role),
             addresses: AddressBook::default(),
             coordinator_lookup_brokers: Default::default(),
             tls: settings
@@ -123,12 +123,12 @@ impl Context {
 impl NetworkClient {
     /// Starts fetching metadata in the background.
     pub(crate) fn new(config: &Config, settings: &Settings, role: Role) -> Result<Self> {
-        let context = Arc::new(Context::new(config, settings, role)?);
-        let pool = Arc::new(Pool::new(context.clone(), settings));
+        let context = Arc::new(NetworkContext::new(config, settings, role)?);
+        let pool = Arc::new(ConnectionPool::new(context.clone(), settings));
         let refresh_task = Arc::new(AbortOnDrop(
             context
                 .runtime
-                .spawn(refresh::run(context.clone(), pool.clone())),
+                .spawn(metadata_updater::run(context.clone(), pool.clone())),
         ));
         Ok(Self {
             context,

@@ -9,8 +9,8 @@ use std::{
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 
 use super::{
-    Address, Connection, ConnectionState, Context, SendOptions, closed,
-    connection::{Peer, Trouble},
+    Address, Connection, ConnectionState, NetworkContext, SendOptions, closed,
+    connection::{BrokerEndpoint, ReconnectState},
 };
 use crate::{
     config::{Settings, keys},
@@ -29,7 +29,7 @@ const ASK_NEXT_SOON: Duration = Duration::from_millis(100);
 const BROKERS_BEFORE_BOOTSTRAP: usize = 3;
 
 /// Look-ups that keep failing go round one broker more than this, and not round all of a large cluster.
-const MOST_DISTRUSTED: usize = 4;
+const MAX_DISTRUSTED: usize = 4;
 
 /// An address that is still needed is tried again within this time, so an older failure explains nothing.
 const FAILURES_MATTER_FOR: Duration = Duration::from_secs(120);
@@ -45,27 +45,27 @@ pub(crate) enum Lane {
     Coordinator,
 }
 
-pub(super) struct Pool {
-    context: Arc<Context>,
+pub(super) struct ConnectionPool {
+    context: Arc<NetworkContext>,
     bootstrap_nodes: Vec<i32>,
     rebootstrap: bool,
-    nodes: Mutex<Nodes>,
+    nodes: Mutex<ConnectionPoolState>,
 }
 
 #[derive(Default)]
-struct Nodes {
+struct ConnectionPoolState {
     addresses: BTreeMap<i32, Address>,
     connections: BTreeMap<(i32, Lane), Connection>,
     /// The broker that answered the last look-up.
-    informant: Option<i32>,
+    last_lookup_broker: Option<i32>,
     /// Brokers that are asked only after the others, the least trusted last. One that is cut off from the controller
     /// goes on answering from its old view of the cluster, and nothing in its answers says so.
     distrusted: VecDeque<i32>,
     closed: bool,
 }
 
-impl Pool {
-    pub(super) fn new(context: Arc<Context>, settings: &Settings) -> Self {
+impl ConnectionPool {
+    pub(super) fn new(context: Arc<NetworkContext>, settings: &Settings) -> Self {
         let addresses: BTreeMap<_, _> = bootstrap_peers(settings)
             .map(|peer| (peer.node, peer.address))
             .collect();
@@ -73,25 +73,25 @@ impl Pool {
             context,
             bootstrap_nodes: addresses.keys().rev().copied().collect(),
             rebootstrap: settings.get(keys::METADATA_RECOVERY_STRATEGY) == "rebootstrap",
-            nodes: Mutex::new(Nodes {
+            nodes: Mutex::new(ConnectionPoolState {
                 addresses,
-                ..Nodes::default()
+                ..ConnectionPoolState::default()
             }),
         }
     }
 
     pub(super) fn connection(&self, node: i32, lane: Lane) -> Connection {
         let mut nodes = lock(&self.nodes);
-        let mut trouble = None;
+        let mut reconnect = None;
         if let Some(existing) = nodes.connections.get(&(node, lane)) {
-            let status = lock(&existing.link.status);
+            let status = lock(&existing.shared.status);
             if !matches!(status.state, ConnectionState::Closed(_)) {
                 return existing.clone();
             }
-            trouble = status.trouble.clone();
+            reconnect = status.reconnect.clone();
         }
         let address = nodes.addresses.get(&node).cloned();
-        let peer = Peer {
+        let peer = BrokerEndpoint {
             node,
             address: address.clone().unwrap_or_default(),
         };
@@ -99,14 +99,14 @@ impl Pool {
             return Connection::failed(self.context.clone(), peer, closed());
         }
         if address.is_none() {
-            self.context.refresher.request();
+            self.context.updater.request();
             let cause = Error::new(
                 ErrorKind::Network,
                 format_args!("the cluster lists no broker {node}"),
             );
             return Connection::failed(self.context.clone(), peer, cause.with_broker(node));
         }
-        let connection = Connection::open(self.context.clone(), peer, trouble);
+        let connection = Connection::open(self.context.clone(), peer, reconnect);
         nodes.connections.insert((node, lane), connection.clone());
         connection
     }
@@ -132,7 +132,7 @@ impl Pool {
 
     pub(super) fn distrust_last_lookup_broker(&self) {
         let mut nodes = lock(&self.nodes);
-        if let Some(node) = nodes.informant.take() {
+        if let Some(node) = nodes.last_lookup_broker.take() {
             nodes.distrust(node);
         }
     }
@@ -151,7 +151,7 @@ impl Pool {
         ask: impl Fn(Connection) -> F,
     ) -> Result<(i32, T)> {
         let (node, answer) = self.ask_among(self.candidates(), ask).await?;
-        lock(&self.nodes).informant = Some(node);
+        lock(&self.nodes).last_lookup_broker = Some(node);
         Ok((node, answer))
     }
 
@@ -177,11 +177,11 @@ impl Pool {
     ) -> Result<(i32, T)> {
         let (mut pending, mut tried) = (FuturesUnordered::new(), Vec::new());
         loop {
-            let mut patience = ASK_NEXT_AFTER;
+            let mut hedge_delay = ASK_NEXT_AFTER;
             if let Some(node) = candidates.pop_front() {
                 let is_failing = |node: i32| lock(&self.nodes).is_failing(node);
                 if is_failing(node) && !candidates.iter().copied().all(is_failing) {
-                    patience = ASK_NEXT_SOON;
+                    hedge_delay = ASK_NEXT_SOON;
                 }
                 tried.push(node);
                 pending.push(
@@ -208,7 +208,7 @@ impl Pool {
                     }
                     Err(error) => return Err(error),
                 },
-                () = runtime::sleep(patience), if !candidates.is_empty() => {}
+                () = runtime::sleep(hedge_delay), if !candidates.is_empty() => {}
             }
         }
     }
@@ -217,7 +217,7 @@ impl Pool {
     fn candidates(&self) -> VecDeque<i32> {
         let known: Vec<i32> = self
             .context
-            .refresher
+            .updater
             .snapshot()
             .brokers
             .keys()
@@ -236,7 +236,7 @@ impl Pool {
             group.sort_by_cached_key(|&node| {
                 (
                     nodes.distrusted.iter().position(|&other| other == node),
-                    nodes.reluctance(node),
+                    nodes.rank(node),
                 )
             });
             group
@@ -248,61 +248,66 @@ impl Pool {
     /// The last failure of each broker that has not answered since: first the brokers, then the bootstrap addresses.
     pub(super) fn recent_failures(&self, with_bootstrap: bool) -> Vec<Error> {
         let nodes = lock(&self.nodes);
-        let mut latest: BTreeMap<_, Trouble> = BTreeMap::new();
+        let mut latest: BTreeMap<_, ReconnectState> = BTreeMap::new();
         for (&(node, _), connection) in nodes
             .connections
             .iter()
             .filter(|(key, _)| with_bootstrap || key.0 >= 0)
         {
-            let Some(trouble) = lock(&connection.link.status).trouble.clone() else {
+            let Some(reconnect) = lock(&connection.shared.status).reconnect.clone() else {
                 continue;
             };
             let order = (node < 0, node.unsigned_abs());
-            if trouble.retry_at + FAILURES_MATTER_FOR > runtime::now()
+            if reconnect.retry_at + FAILURES_MATTER_FOR > runtime::now()
                 && latest
                     .get(&order)
-                    .is_none_or(|other| other.retry_at < trouble.retry_at)
+                    .is_none_or(|other| other.retry_at < reconnect.retry_at)
             {
-                latest.insert(order, trouble);
+                latest.insert(order, reconnect);
             }
         }
-        latest.into_values().map(|trouble| trouble.last).collect()
+        latest
+            .into_values()
+            .map(|reconnect| reconnect.last)
+            .collect()
     }
 
     pub(super) fn close(&self) {
         let mut nodes = lock(&self.nodes);
         nodes.closed = true;
         for connection in std::mem::take(&mut nodes.connections).into_values() {
-            connection.link.close(closed());
+            connection.shared.close(closed());
         }
     }
 }
 
-pub(super) fn bootstrap_peers(settings: &Settings) -> impl Iterator<Item = Peer> + use<> {
+pub(super) fn bootstrap_peers(settings: &Settings) -> impl Iterator<Item = BrokerEndpoint> + use<> {
     let addresses = settings
         .get(keys::BOOTSTRAP_SERVERS)
         .into_iter()
         .map(|(host, port)| Address { host, port });
-    addresses.zip(1..).map(|(address, number): (_, i32)| Peer {
-        node: -number,
-        address,
-    })
+    addresses
+        .zip(1..)
+        .map(|(address, number): (_, i32)| BrokerEndpoint {
+            node: -number,
+            address,
+        })
 }
 
-impl Drop for Pool {
+impl Drop for ConnectionPool {
     fn drop(&mut self) {
         self.close();
     }
 }
 
-impl Nodes {
+impl ConnectionPoolState {
     fn distrust(&mut self, node: i32) {
         if node < 0 {
             return;
         }
         self.distrusted.retain(|&other| other != node);
         self.distrusted.push_back(node);
-        if self.distrusted.len() > MOST_DISTRUSTED {
+        if self.distrusted.len() > MAX_DISTRUSTED {
             self.distrusted.pop_front();
         }
     }
@@ -313,17 +318,17 @@ impl Nodes {
             .connections
             .iter()
             .filter(|((other, _), _)| *other == node);
-        lanes.any(|(_, connection)| lock(&connection.link.status).trouble.is_some())
-            || (self.distrusted.contains(&node) && self.reluctance(node) > 1)
+        lanes.any(|(_, connection)| lock(&connection.shared.status).reconnect.is_some())
+            || (self.distrusted.contains(&node) && self.rank(node) > 1)
     }
 
-    fn reluctance(&self, node: i32) -> u32 {
+    fn rank(&self, node: i32) -> u32 {
         let Some(connection) = self.connections.get(&(node, Lane::Control)) else {
             return 1;
         };
-        let status = lock(&connection.link.status);
-        match (&status.trouble, &status.state) {
-            (Some(trouble), _) => trouble.failures.saturating_add(2),
+        let status = lock(&connection.shared.status);
+        match (&status.reconnect, &status.state) {
+            (Some(reconnect), _) => reconnect.failures.saturating_add(2),
             (None, ConnectionState::Ready(_)) if !status.awaiting_reply => 0,
             (None, ConnectionState::Closed(_)) => 1,
             (None, _) => 2,

@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, io, time::Duration};
 
-use super::Context;
+use super::NetworkContext;
 use crate::{
     error::ErrorCode,
     security::{Failure, Problem, Stage},
@@ -115,7 +115,7 @@ pub(super) fn tls_not_offered() -> Failure {
     )
 }
 
-pub(super) fn sasl_required(context: &Context, offered: &[String]) -> Failure {
+pub(super) fn sasl_required(context: &NetworkContext, offered: &[String]) -> Failure {
     let protocol = if context.tls.is_some() {
         "SASL_SSL"
     } else {
@@ -130,7 +130,7 @@ pub(super) fn sasl_required(context: &Context, offered: &[String]) -> Failure {
     Failure::new(Stage::Sasl, Problem::SaslRequired, cause, remedy)
 }
 
-pub(super) fn sasl_not_offered(context: &Context) -> Failure {
+pub(super) fn sasl_not_offered(context: &NetworkContext) -> Failure {
     let protocol = if context.tls.is_some() {
         "SSL"
     } else {

@@ -50,7 +50,7 @@ impl NodeApiVersions {
     }
 
     /// Why [`best_within`](Self::best_within) has no version.
-    pub(super) fn explain_lack<R: Request>(&self, wanted: &RangeInclusive<i16>) -> String {
+    pub(super) fn explain_unsupported<R: Request>(&self, wanted: &RangeInclusive<i16>) -> String {
         let (oldest, newest) = (
             *wanted.start().max(R::VERSIONS.start()),
             *wanted.end().min(R::VERSIONS.end()),

@@ -23,7 +23,7 @@ const POLL_TIMEOUT: Duration = Duration::from_secs(1);
 
 const DEFAULT_RETRIES: u32 = 10;
 
-type Offsets = BTreeMap<TopicPartition, OffsetAndMetadata>;
+type InputOffsets = BTreeMap<TopicPartition, OffsetAndMetadata>;
 
 /// Turns records of some topics into records of others, so that readers with `read_committed` see the result of each
 /// input exactly once. It needs Kafka 2.5 or later.
@@ -138,7 +138,7 @@ impl ExactlyOnce {
         ran.and(left).and(clients.producer.close().await)
     }
 
-    async fn connect(self) -> Result<Clients> {
+    async fn connect(self) -> Result<ExactlyOnceLoop> {
         let producer = Producer::builder(&self.config).connect().await?;
         // This settles what an earlier instance left open. The group's offsets cannot be read before that.
         producer.init_transactions().await?;
@@ -147,11 +147,11 @@ impl ExactlyOnce {
             .set(keys::ISOLATION_LEVEL.name(), "read_committed")
             .set(keys::ENABLE_AUTO_COMMIT.name(), false)
             .commit_starts()
-            .listener(OnlyInPoll)
+            .listener(RevokeOnlyInPoll)
             .connect()
             .await?;
         consumer.subscribe(self.topics)?;
-        Ok(Clients {
+        Ok(ExactlyOnceLoop {
             consumer,
             producer,
             retries: self.retries,
@@ -161,18 +161,18 @@ impl ExactlyOnce {
 }
 
 /// A consumer with a listener gives partitions up only inside `poll`, where no transaction is open.
-struct OnlyInPoll;
+struct RevokeOnlyInPoll;
 
-impl RebalanceListener for OnlyInPoll {}
+impl RebalanceListener for RevokeOnlyInPoll {}
 
-struct Clients {
+struct ExactlyOnceLoop {
     consumer: Consumer,
     producer: Producer,
     retries: u32,
     runtime: Runtime,
 }
 
-impl Clients {
+impl ExactlyOnceLoop {
     async fn run(
         &mut self,
         mut handler: impl AsyncFnMut(&Records, &Output) -> Result<(), BoxError>,
@@ -218,7 +218,7 @@ impl Clients {
     async fn transact(
         &self,
         records: &Records,
-        offsets: &Offsets,
+        offsets: &InputOffsets,
         handler: &mut impl AsyncFnMut(&Records, &Output) -> Result<(), BoxError>,
     ) -> Result<Result<()>> {
         let read_as = self.consumer.group_metadata();
@@ -257,7 +257,7 @@ impl Clients {
     async fn add_offsets(
         &self,
         transaction: &Transaction,
-        offsets: &Offsets,
+        offsets: &InputOffsets,
         read_as: Option<GroupMetadata>,
     ) -> Result<()> {
         match (read_as, self.consumer.group_metadata()) {

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use super::pool::Pool;
+use super::pool::WorkerPool;
 use crate::{
     consumer::{ConsumerHandle, MemberState},
     error::{Error, ErrorCode},
@@ -21,26 +21,26 @@ use crate::{
 
 /// Takes snapshots of a [`Processor`](super::Processor) from any task, before, during and after its run.
 #[derive(Clone)]
-pub struct HealthProbe(pub(super) Arc<Vitals>);
+pub struct HealthProbe(pub(super) Arc<HealthState>);
 
 #[derive(Default)]
-pub(super) struct Vitals {
+pub(super) struct HealthState {
     /// The consumer, the pool, and the running time from which a call counts as stalled.
-    pub(super) started: OnceLock<(ConsumerHandle, Weak<Pool>, Duration)>,
+    pub(super) started: OnceLock<(ConsumerHandle, Weak<WorkerPool>, Duration)>,
     /// Whether the group has given the member an assignment, and has not dropped it since.
     pub(super) in_group: AtomicBool,
     pub(super) stopping: AtomicBool,
-    pub(super) counts: Mutex<Counts>,
+    pub(super) counts: Mutex<FailureCounts>,
 }
 
-impl Vitals {
-    pub(super) fn pool(&self) -> Option<Arc<Pool>> {
+impl HealthState {
+    pub(super) fn pool(&self) -> Option<Arc<WorkerPool>> {
         self.started.get()?.1.upgrade()
     }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Counts {
+pub(super) struct FailureCounts {
     pub(super) retries: u64,
     pub(super) skipped: u64,
     pub(super) dead_letters: u64,
@@ -55,7 +55,7 @@ pub struct Health {
     stalled: Vec<StalledRecord>,
     /// Wrapped so that `Health` is unwind-safe, which `Error` is not.
     consumer_stalls: Arc<AssertUnwindSafe<Vec<Error>>>,
-    counts: Counts,
+    counts: FailureCounts,
     metrics: Option<Metrics>,
 }
 
@@ -70,25 +70,28 @@ pub struct StalledRecord {
 impl HealthProbe {
     /// The processor as it is now.
     pub fn health(&self) -> Health {
-        let (vitals, stopping) = (&self.0, self.0.stopping.load(Relaxed));
+        let (health_state, stopping) = (&self.0, self.0.stopping.load(Relaxed));
         let mut health = Health {
             state: if stopping {
                 MemberState::Closed
             } else {
                 MemberState::NotJoined
             },
-            in_service: vitals.in_group.load(Relaxed) && !stopping,
+            in_service: health_state.in_group.load(Relaxed) && !stopping,
             running: 0,
             stalled: Vec::new(),
             consumer_stalls: Arc::default(),
-            counts: *lock(&vitals.counts),
+            counts: *lock(&health_state.counts),
             metrics: None,
         };
-        if let Some((consumer, _, stall_after)) = vitals.started.get() {
+        if let Some((consumer, _, stall_after)) = health_state.started.get() {
             (health.state, health.metrics) = (consumer.member_state(), Some(consumer.metrics()));
             health.in_service &= consumer.has_started();
             health.consumer_stalls = Arc::new(AssertUnwindSafe(consumer.stalls()));
-            health.stalled = vitals.pool().map(|pool| pool.running()).unwrap_or_default();
+            health.stalled = health_state
+                .pool()
+                .map(|pool| pool.running())
+                .unwrap_or_default();
             health.running = health.stalled.len();
             health.stalled.retain(|record| record.time >= *stall_after);
             health

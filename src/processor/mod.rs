@@ -1,19 +1,19 @@
 //! Two ready-made consumer loops: a pool of handlers, and exactly-once from topic to topic.
 
-mod attempts;
 mod backlog;
 mod exactly_once;
+mod handler;
 mod health;
 mod pool;
 mod run;
 
 use std::{fmt, time::Duration};
 
-use self::{attempts::Policy, pool::Shape};
 pub use self::{
     exactly_once::{ExactlyOnce, Output},
     health::{Health, HealthProbe, StalledRecord},
 };
+use self::{handler::FailurePolicy, pool::WorkerPoolOptions};
 use crate::{
     config::{Config, keys},
     consumer::{ConsumerEvent, OwnedRecord},
@@ -48,8 +48,8 @@ pub struct Processor {
     config: Config,
     group: String,
     topics: Vec<String>,
-    shape: Shape,
-    policy: Policy,
+    options: WorkerPoolOptions,
+    policy: FailurePolicy,
     stall_after: Duration,
     on_event: Box<dyn FnMut(ConsumerEvent) + Send>,
     probe: HealthProbe,
@@ -91,13 +91,13 @@ impl Processor {
             config: config.clone(),
             group: group.into(),
             topics: topics.into_iter().map(Into::into).collect(),
-            shape: Shape {
+            options: WorkerPoolOptions {
                 concurrency: 64,
                 order: Order::Partition,
                 batch_records: 1,
                 batch_wait: Duration::ZERO,
             },
-            policy: Policy {
+            policy: FailurePolicy {
                 retries: 3,
                 retry_if: Box::new(|_| true),
                 backoff: Backoff {
@@ -115,13 +115,13 @@ impl Processor {
 
     /// The most calls of the handler that run at once. The default is 64.
     pub fn concurrency(mut self, calls: usize) -> Self {
-        self.shape.concurrency = calls;
+        self.options.concurrency = calls;
         self
     }
 
     /// Which records wait for each other. The default is [`Order::Partition`].
     pub fn order(mut self, order: Order) -> Self {
-        self.shape.order = order;
+        self.options.order = order;
         self
     }
 
@@ -240,7 +240,7 @@ impl Processor {
         H: Fn(Vec<OwnedRecord>) -> F + Send + Sync + 'static,
         F: Future<Output = Result<(), BoxError>> + Send,
     {
-        (self.shape.batch_records, self.shape.batch_wait) = (max_records, max_wait);
+        (self.options.batch_records, self.options.batch_wait) = (max_records, max_wait);
         self.run_with(
             move |records: &[OwnedRecord]| handler(records.to_vec()),
             shutdown,

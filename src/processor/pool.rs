@@ -24,10 +24,9 @@ use crate::{
     types::TopicPartition,
 };
 
-
 /// How records are let through.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Shape {
+pub(super) struct WorkerPoolOptions {
     pub(super) concurrency: usize,
     pub(super) order: Order,
     pub(super) batch_records: usize,
@@ -35,40 +34,40 @@ pub(super) struct Shape {
 }
 
 /// What a worker does with the records that it took. An error stops the processor.
-pub(super) trait Work: Send + Sync + 'static {
+pub(super) trait RecordHandler: Send + Sync + 'static {
     fn run(&self, records: &[OwnedRecord]) -> impl Future<Output = Result<()>> + Send;
 }
 
-type Spawner = Box<dyn Fn(Arc<Pool>, u64) -> JoinHandle<()> + Send + Sync>;
+type WorkerSpawner = Box<dyn Fn(Arc<WorkerPool>, u64) -> JoinHandle<()> + Send + Sync>;
 
-pub(super) struct Pool {
-    shape: Shape,
+pub(super) struct WorkerPool {
+    options: WorkerPoolOptions,
     key_hasher: RandomState,
-    spawn_worker: Spawner,
-    state: Mutex<State>,
+    spawner: WorkerSpawner,
+    state: Mutex<WorkerPoolState>,
     failed: Notify,
 }
 
 #[derive(Default)]
-struct State {
-    partitions: BTreeMap<TopicPartition, Partition>,
+struct WorkerPoolState {
+    partitions: BTreeMap<TopicPartition, PartitionWork>,
     /// The partitions that may have a record ready, in the order in which they are served.
-    turns: VecDeque<TopicPartition>,
+    ready: VecDeque<TopicPartition>,
     workers: BTreeMap<u64, Worker>,
-    hired: u64,
+    last_worker_id: u64,
     /// Whether the newest worker has yet to run. Hiring one at a time keeps quick handlers on few tasks.
-    hiring: bool,
-    taken: Vec<Job<Item>>,
+    is_worker_starting: bool,
+    taken: Vec<Job<RecordWithAck>>,
     failure: Option<Error>,
 }
 
-type Item = (OwnedRecord, Ack);
+type RecordWithAck = (OwnedRecord, Ack);
 
-struct Partition {
+struct PartitionWork {
     backlog: Backlog<AckedRecords>,
     /// When records stop waiting for their batch to fill.
-    gather_until: Option<Instant>,
-    has_turn: bool,
+    linger_until: Option<Instant>,
+    is_ready: bool,
 }
 
 /// The acks stay here and not in the task, so that cancelling it settles them at once, whatever the handler does.
@@ -78,15 +77,19 @@ struct Worker {
     acks: Vec<Job<Ack>>,
 }
 
-impl Pool {
-    pub(super) fn new(shape: Shape, runtime: Runtime, work: impl Work) -> Arc<Self> {
+impl WorkerPool {
+    pub(super) fn new(
+        options: WorkerPoolOptions,
+        runtime: Runtime,
+        work: impl RecordHandler,
+    ) -> Arc<Self> {
         let work = Arc::new(work);
-        let spawn_worker =
+        let spawner =
             Box::new(move |pool: Arc<Self>, id| runtime.spawn(pool.work(id, work.clone())));
         Arc::new(Self {
-            shape,
+            options,
             key_hasher: RandomState::new(),
-            spawn_worker,
+            spawner,
             state: Mutex::default(),
             failed: Notify::new(),
         })
@@ -100,23 +103,23 @@ impl Pool {
             let partition = state
                 .partitions
                 .entry(name.clone())
-                .or_insert_with(Partition::new);
-            partition.gather(records, &self.shape);
-            partition.queue_up(&name, &mut state.turns);
+                .or_insert_with(PartitionWork::new);
+            partition.push(records, &self.options);
+            partition.mark_ready(&name, &mut state.ready);
         }
         let mut next_call = None;
         for (name, partition) in state
             .partitions
             .iter_mut()
-            .filter(|_| self.shape.batch_records > 1)
+            .filter(|_| self.options.batch_records > 1)
         {
-            if partition.gather_until.is_some_and(|until| until <= now) {
-                partition.admit(partition.backlog.gathered());
-                partition.queue_up(name, &mut state.turns);
+            if partition.linger_until.is_some_and(|until| until <= now) {
+                partition.admit(partition.backlog.lingering());
+                partition.mark_ready(name, &mut state.ready);
             }
-            next_call = next_call.into_iter().chain(partition.gather_until).min();
+            next_call = next_call.into_iter().chain(partition.linger_until).min();
         }
-        self.hire(state);
+        self.spawn_worker_if_needed(state);
         next_call
     }
 
@@ -128,14 +131,14 @@ impl Pool {
             if backlog.polls().any(AckedRecords::is_draining)
                 || backlog.parked().any(|(_, ack)| ack.is_draining())
             {
-                partition.cut(Backlog::cut_unstarted);
+                partition.close_at(Backlog::close_at_unstarted);
             }
         }
         let partitions = &state.partitions;
         state
-            .turns
+            .ready
             .make_contiguous()
-            .sort_by_key(|name| partitions.get(name).is_some_and(|p| !p.backlog.is_cut()));
+            .sort_by_key(|name| partitions.get(name).is_some_and(|p| !p.backlog.is_closed()));
     }
 
     /// Hands back all records of the partitions that are `gone`, and gives the aborted tasks that were running some.
@@ -148,9 +151,9 @@ impl Pool {
             .partitions
             .iter_mut()
             .filter(|(name, _)| gone(name))
-            .for_each(|(_, p)| p.cut(|backlog| backlog.cut(0)));
+            .for_each(|(_, p)| p.close_at(|backlog| backlog.close_at(0)));
         state.partitions.retain(|name, _| !gone(name));
-        state.turns.retain(|name| !gone(name));
+        state.ready.retain(|name| !gone(name));
         let busy = state
             .workers
             .iter()
@@ -163,7 +166,7 @@ impl Pool {
                 worker.task
             },
         ));
-        self.hire(state);
+        self.spawn_worker_if_needed(state);
         tasks
     }
 
@@ -189,8 +192,8 @@ impl Pool {
         state.workers.values().filter_map(stalled).collect()
     }
 
-    fn lane_of(&self, record: &OwnedRecord) -> Option<u64> {
-        match self.shape.order {
+    fn order_key_of(&self, record: &OwnedRecord) -> Option<u64> {
+        match self.options.order {
             Order::Partition => Some(0),
             // Two keys with one hash only wait for each other.
             Order::Key => record.key().map(|key| self.key_hasher.hash_one(key)),
@@ -198,13 +201,13 @@ impl Pool {
         }
     }
 
-    fn hire(self: &Arc<Self>, state: &mut State) {
-        let wanted = !state.hiring && !state.turns.is_empty();
-        if wanted && state.workers.len() < self.shape.concurrency {
-            (state.hiring, state.hired) = (true, state.hired + 1);
-            let task = (self.spawn_worker)(self.clone(), state.hired);
+    fn spawn_worker_if_needed(self: &Arc<Self>, state: &mut WorkerPoolState) {
+        let wanted = !state.is_worker_starting && !state.ready.is_empty();
+        if wanted && state.workers.len() < self.options.concurrency {
+            (state.is_worker_starting, state.last_worker_id) = (true, state.last_worker_id + 1);
+            let task = (self.spawner)(self.clone(), state.last_worker_id);
             state.workers.insert(
-                state.hired,
+                state.last_worker_id,
                 Worker {
                     task,
                     running: None,
@@ -214,11 +217,11 @@ impl Pool {
         }
     }
 
-    async fn work(self: Arc<Self>, id: u64, work: Arc<impl Work>) {
+    async fn work(self: Arc<Self>, id: u64, work: Arc<impl RecordHandler>) {
         let mut records = Vec::new();
-        let mut outcome = None;
-        while self.exchange(id, outcome, &mut records) {
-            outcome = Some(work.run(&records).await);
+        let mut result = None;
+        while self.settle_and_take(id, result, &mut records) {
+            result = Some(work.run(&records).await);
             records.clear();
             // A handler that never waits must not keep heartbeats off this thread.
             tokio::task::coop::consume_budget().await;
@@ -226,10 +229,10 @@ impl Pool {
     }
 
     /// Settles what worker `id` was running, and fills `records` with its next work. Returns `false`, and lets the worker go, if there is none.
-    fn exchange(
+    fn settle_and_take(
         self: &Arc<Self>,
         id: u64,
-        outcome: Option<Result<()>>,
+        result: Option<Result<()>>,
         records: &mut Vec<OwnedRecord>,
     ) -> bool {
         let now = runtime::now();
@@ -237,11 +240,11 @@ impl Pool {
         let Some(worker) = state.workers.get_mut(&id) else {
             return false;
         };
-        state.hiring &= id != state.hired;
-        if let Some(((name, _), outcome)) = worker.running.take().zip(outcome)
+        state.is_worker_starting &= id != state.last_worker_id;
+        if let Some(((name, _), result)) = worker.running.take().zip(result)
             && let Some(partition) = state.partitions.get_mut(&name)
         {
-            match outcome {
+            match result {
                 Ok(()) => partition.finish(&mut worker.acks),
                 Err(error) => {
                     partition.halt(&mut worker.acks);
@@ -249,35 +252,35 @@ impl Pool {
                     self.failed.notify_one();
                 }
             }
-            partition.queue_up(&name, &mut state.turns);
+            partition.mark_ready(&name, &mut state.ready);
         }
-        while let Some(name) = state.turns.pop_front() {
+        while let Some(name) = state.ready.pop_front() {
             let Some(partition) = state.partitions.get_mut(&name) else {
                 continue;
             };
-            partition.has_turn = false;
+            partition.is_ready = false;
             partition.backlog.take(
-                self.shape.batch_records,
-                |(record, _)| self.lane_of(record),
+                self.options.batch_records,
+                |(record, _)| self.order_key_of(record),
                 &mut state.taken,
             );
-            partition.queue_up(&name, &mut state.turns);
+            partition.mark_ready(&name, &mut state.ready);
             for Job {
-                place,
-                lane,
+                sequence,
+                order_key,
                 item: (record, ack),
             } in state.taken.drain(..)
             {
                 records.push(record);
                 worker.acks.push(Job {
-                    place,
-                    lane,
+                    sequence,
+                    order_key,
                     item: ack,
                 });
             }
             if !records.is_empty() {
                 worker.running = Some((name, now));
-                self.hire(state);
+                self.spawn_worker_if_needed(state);
                 return true;
             }
         }
@@ -286,45 +289,45 @@ impl Pool {
     }
 }
 
-impl Partition {
+impl PartitionWork {
     fn new() -> Self {
         Self {
             backlog: Backlog::new(),
-            gather_until: None,
-            has_turn: false,
+            linger_until: None,
+            is_ready: false,
         }
     }
 
-    fn gather(&mut self, records: AckedRecords, shape: &Shape) {
+    fn push(&mut self, records: AckedRecords, options: &WorkerPoolOptions) {
         self.backlog
             .push(records)
             .into_iter()
             .flatten()
             .for_each(|(_, ack)| ack.release());
         // What is left over after whole batches came with this poll, so its wait starts now.
-        let whole = self.backlog.gathered() / shape.batch_records * shape.batch_records;
+        let whole = self.backlog.lingering() / options.batch_records * options.batch_records;
         if whole > 0 {
             self.admit(whole);
         }
-        if self.backlog.gathered() > 0 {
-            self.gather_until
-                .get_or_insert_with(|| runtime::deadline_after(shape.batch_wait));
+        if self.backlog.lingering() > 0 {
+            self.linger_until
+                .get_or_insert_with(|| runtime::deadline_after(options.batch_wait));
         }
     }
 
     fn admit(&mut self, count: usize) {
-        self.gather_until = None;
+        self.linger_until = None;
         self.backlog.admit(count);
     }
 
-    fn queue_up(&mut self, name: &TopicPartition, turns: &mut VecDeque<TopicPartition>) {
-        if !self.has_turn && self.backlog.may_have_ready() {
-            self.has_turn = true;
+    fn mark_ready(&mut self, name: &TopicPartition, ready: &mut VecDeque<TopicPartition>) {
+        if !self.is_ready && self.backlog.may_have_ready() {
+            self.is_ready = true;
             // A drain has a deadline, and the group is waiting for it.
-            if self.backlog.is_cut() {
-                turns.push_front(name.clone())
+            if self.backlog.is_closed() {
+                ready.push_front(name.clone())
             } else {
-                turns.push_back(name.clone())
+                ready.push_back(name.clone())
             }
         }
     }
@@ -332,22 +335,25 @@ impl Partition {
     fn finish(&mut self, acks: &mut Vec<Job<Ack>>) {
         for job in acks.drain(..) {
             job.item.done();
-            if let Some(lane) = job.lane {
-                self.backlog.reopen(lane);
+            if let Some(order_key) = job.order_key {
+                self.backlog.finish_key(order_key);
             }
         }
     }
 
     /// The commit cannot pass a record that failed, so whatever ran after it would only repeat.
     fn halt(&mut self, acks: &mut Vec<Job<Ack>>) {
-        let failed = acks.first().map_or(0, |job| job.place);
-        self.cut(|backlog| backlog.cut(failed));
+        let failed = acks.first().map_or(0, |job| job.sequence);
+        self.close_at(|backlog| backlog.close_at(failed));
         acks.drain(..).for_each(|job| job.item.release());
     }
 
-    fn cut(&mut self, cut: impl FnOnce(&mut Backlog<AckedRecords>) -> Vec<Item>) {
-        self.gather_until = None;
-        cut(&mut self.backlog)
+    fn close_at(
+        &mut self,
+        close_at: impl FnOnce(&mut Backlog<AckedRecords>) -> Vec<RecordWithAck>,
+    ) {
+        self.linger_until = None;
+        close_at(&mut self.backlog)
             .into_iter()
             .for_each(|(_, ack)| ack.release());
     }

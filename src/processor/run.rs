@@ -9,7 +9,9 @@ use std::{
 
 use futures_util::future::join_all;
 
-use super::{OnFailure, Processor, attempts::Attempts, health::Vitals, pool::Pool};
+use super::{
+    OnFailure, Processor, handler::RetryingHandler, health::HealthState, pool::WorkerPool,
+};
 use crate::{
     config::{Config, Settings, keys},
     consumer::{
@@ -43,7 +45,7 @@ impl Processor {
         running.run(shutdown).await
     }
 
-    async fn start<H, F>(self, handler: H) -> Result<Running>
+    async fn start<H, F>(self, handler: H) -> Result<ProcessorLoop>
     where
         H: Fn(&[OwnedRecord]) -> F + Send + Sync + 'static,
         F: Future<Output = Result<(), BoxError>> + Send,
@@ -60,42 +62,42 @@ impl Processor {
             OnFailure::DeadLetter(topic) => Some(dead_letter_producer(&config, topic).await?),
             _ => None,
         };
-        let (runtime, vitals) = (Runtime::from_config(&config)?, probe.0);
-        let attempts = Attempts {
+        let (runtime, health_state) = (Runtime::from_config(&config)?, probe.0);
+        let handler = RetryingHandler {
             handler,
             policy,
             group,
             producer,
-            vitals: vitals.clone(),
+            health_state: health_state.clone(),
             runtime: runtime.clone(),
         };
-        let pool = Pool::new(self.shape, runtime.clone(), attempts);
+        let pool = WorkerPool::new(self.options, runtime.clone(), handler);
         let mut consumer = builder
-            .listener(Listener(Arc::downgrade(&vitals)))
+            .listener(CancelOnRevoke(Arc::downgrade(&health_state)))
             .connect()
             .await?;
-        let observer = Observer {
+        let observer = EventObserver {
             events: consumer.events(),
             pool: pool.clone(),
             on_event: self.on_event,
         };
         consumer.subscribe(self.topics)?;
-        vitals
+        health_state
             .started
             .get_or_init(|| (consumer.handle(), Arc::downgrade(&pool), self.stall_after));
-        Ok(Running {
+        Ok(ProcessorLoop {
             consumer,
             pool,
             observer,
-            vitals,
+            health_state,
         })
     }
 
     fn consumer_builder(&self) -> Result<ConsumerBuilder> {
         let busy = self
-            .shape
+            .options
             .concurrency
-            .saturating_mul(self.shape.batch_records);
+            .saturating_mul(self.options.batch_records);
         if busy == 0 {
             return Err(Error::new(
                 ErrorKind::Config,
@@ -139,27 +141,27 @@ async fn dead_letter_producer(config: &Config, topic: &str) -> Result<Producer> 
     Ok(producer)
 }
 
-struct Running {
+struct ProcessorLoop {
     consumer: Consumer,
-    pool: Arc<Pool>,
-    observer: Observer,
-    vitals: Arc<Vitals>,
+    pool: Arc<WorkerPool>,
+    observer: EventObserver,
+    health_state: Arc<HealthState>,
 }
 
-impl Running {
+impl ProcessorLoop {
     async fn run(mut self, shutdown: impl Future) -> Result<()> {
         let polled = self.poll_until(shutdown).await;
-        self.vitals.stopping.store(true, Relaxed);
+        self.health_state.stopping.store(true, Relaxed);
         let mut closing = pin!(self.consumer.close());
         let closed = loop {
             tokio::select! {
                 biased;
-                Some(event) = self.observer.events.recv() => self.observer.see(event),
+                Some(event) = self.observer.events.recv() => self.observer.on_consumer_event(event),
                 closed = &mut closing => break closed,
             }
         };
         while let Some(event) = self.observer.events.try_recv() {
-            self.observer.see(event);
+            self.observer.on_consumer_event(event);
         }
         self.pool.failure().map_or(polled.and(closed), Err)
     }
@@ -173,7 +175,7 @@ impl Running {
                 biased;
                 _ = &mut shutdown => return Ok(()),
                 () = self.pool.failed() => return Ok(()),
-                Some(event) = self.observer.events.recv() => self.observer.see(event),
+                Some(event) = self.observer.events.recv() => self.observer.on_consumer_event(event),
                 records = self.consumer.poll(timeout) => {
                     batch_due = self.pool.add(records?.with_acks()?);
                 }
@@ -182,14 +184,14 @@ impl Running {
     }
 }
 
-struct Observer {
+struct EventObserver {
     events: Events,
-    pool: Arc<Pool>,
+    pool: Arc<WorkerPool>,
     on_event: Box<dyn FnMut(ConsumerEvent) + Send>,
 }
 
-impl Observer {
-    fn see(&mut self, event: ConsumerEvent) {
+impl EventObserver {
+    fn on_consumer_event(&mut self, event: ConsumerEvent) {
         // The acks say which partitions are going. The event's list may be out of date by the time it is read.
         if matches!(event, ConsumerEvent::RevocationPending { .. }) {
             self.pool.drain_revoked();
@@ -199,19 +201,22 @@ impl Observer {
 }
 
 /// Weak, because the vitals hold the consumer's handle, which holds this.
-struct Listener(Weak<Vitals>);
+struct CancelOnRevoke(Weak<HealthState>);
 
-impl Listener {
+impl CancelOnRevoke {
     fn set_in_group(&self, in_group: bool) {
         self.0
             .upgrade()
-            .inspect(|vitals| vitals.in_group.store(in_group, Relaxed));
+            .inspect(|health_state| health_state.in_group.store(in_group, Relaxed));
     }
 
     /// By now any drain is over, so whatever still runs has missed the deadline.
     async fn cancel(&self, partitions: &[TopicPartition]) -> Result<(), BoxError> {
         let gone = BTreeSet::from_iter(partitions);
-        let pool = self.0.upgrade().and_then(|vitals| vitals.pool());
+        let pool = self
+            .0
+            .upgrade()
+            .and_then(|health_state| health_state.pool());
         let tasks = pool
             .map(|pool| pool.cancel(|name| gone.contains(name)))
             .unwrap_or_default();
@@ -227,7 +232,7 @@ impl Listener {
     }
 }
 
-impl RebalanceListener for Listener {
+impl RebalanceListener for CancelOnRevoke {
     async fn on_partitions_assigned(&mut self, _: &Rebalance) -> Result<(), BoxError> {
         self.set_in_group(true);
         Ok(())
@@ -244,7 +249,7 @@ impl RebalanceListener for Listener {
 }
 
 /// However the run ends, no handler outlives it.
-struct StopOnDrop(Arc<Vitals>);
+struct StopOnDrop(Arc<HealthState>);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {

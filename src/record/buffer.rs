@@ -19,9 +19,9 @@ const STRETCH: usize = 16 * CACHE_LINE;
 
 /// Keeps the buffers that were dropped last, up to a number of bytes.
 #[derive(Clone)]
-pub(crate) struct BufferPool(Arc<Mutex<Idle>>);
+pub(crate) struct BufferPool(Arc<Mutex<IdleBuffers>>);
 
-struct Idle {
+struct IdleBuffers {
     buffers: VecDeque<Box<[u8]>>,
     bytes: usize,
     max_bytes: usize,
@@ -29,7 +29,7 @@ struct Idle {
 
 impl BufferPool {
     pub(crate) fn new(max_idle_bytes: usize) -> Self {
-        Self(Arc::new(Mutex::new(Idle {
+        Self(Arc::new(Mutex::new(IdleBuffers {
             buffers: VecDeque::new(),
             bytes: 0,
             max_bytes: max_idle_bytes,
@@ -66,7 +66,7 @@ impl BufferPool {
         }
     }
 
-    fn idle(&self) -> MutexGuard<'_, Idle> {
+    fn idle(&self) -> MutexGuard<'_, IdleBuffers> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -10,7 +10,7 @@ pub use self::{
     sasl::{Token, TokenProvider},
 };
 pub(crate) use self::{
-    sasl::{Channel, Sasl},
+    sasl::{Sasl, SaslChannel},
     tls::Tls,
 };
 use crate::{config::unsupported, error::Error};

@@ -7,12 +7,12 @@ use bytes::Bytes;
 use super::{
     Cluster,
     broker::{
-        Settings,
+        BrokerSettings,
         apis::{self, Api},
         groups::Members,
         log::visit_records,
         stale::Staleness,
-        topics::Partition,
+        topics::BrokerPartition,
     },
     listener::Pipes,
 };
@@ -42,7 +42,7 @@ pub(crate) struct LogRecord {
 
 /// Versions, settings and addresses.
 impl Cluster {
-    pub(crate) fn configure(&self, change: impl FnOnce(&mut Settings)) {
+    pub(crate) fn configure(&self, change: impl FnOnce(&mut BrokerSettings)) {
         self.with(|state| change(&mut state.settings));
     }
 
@@ -108,7 +108,7 @@ impl Cluster {
     }
 
     pub(crate) fn disconnect(&self, id: i32) {
-        lock(&self.0.server.doors)
+        lock(&self.0.server.listeners)
             .get_mut(&id)
             .unwrap()
             .connections
@@ -116,7 +116,7 @@ impl Cluster {
     }
 
     pub(crate) fn open_connections(&self, id: i32) -> usize {
-        lock(&self.0.server.doors)[&id]
+        lock(&self.0.server.listeners)[&id]
             .connections
             .iter()
             .filter(|task| !task.0.is_finished())
@@ -237,7 +237,7 @@ impl Cluster {
     fn read(&self, partition: &TopicPartition, isolation_level: i8) -> Vec<LogRecord> {
         let copy = |bytes: Option<&[u8]>| bytes.map(Bytes::copy_from_slice);
         let mut records = Vec::new();
-        self.with_partition(partition, |Partition { log, .. }| {
+        self.with_partition(partition, |BrokerPartition { log, .. }| {
             let is_aborted = |batch: &RecordBatch| {
                 let mut own = log
                     .aborted
@@ -278,7 +278,7 @@ impl Cluster {
     fn with_partition<T>(
         &self,
         partition: &TopicPartition,
-        change: impl FnOnce(&mut Partition) -> T,
+        change: impl FnOnce(&mut BrokerPartition) -> T,
     ) -> T {
         self.with(|state| state.topics.get_mut(partition).map(change))
             .unwrap_or_else(|_| panic!("there is no {partition}"))
@@ -310,7 +310,7 @@ impl Cluster {
                     .iter()
                     .map(|member| member.id.clone())
                     .collect(),
-                Some(Members::Modern(group)) => group
+                Some(Members::Consumer(group)) => group
                     .members
                     .iter()
                     .map(|member| member.id.clone())
@@ -328,7 +328,7 @@ impl Cluster {
                 .iter()
                 .find(|it| it.id == member_id)
                 .map(|it| it.client_id.clone()),
-            Members::Modern(group) => group
+            Members::Consumer(group) => group
                 .members
                 .iter()
                 .find(|it| it.id == member_id)
@@ -342,7 +342,7 @@ impl Cluster {
         self.with(
             |state| match &mut state.groups.get_mut(group).unwrap().members {
                 Members::Classic(group) => group.leave(runtime::now(), member_id, None).unwrap(),
-                Members::Modern(group) => group.remove(|member| member.id == member_id),
+                Members::Consumer(group) => group.remove(|member| member.id == member_id),
             },
         );
     }

@@ -47,7 +47,7 @@ impl Cluster {
     pub fn stop_broker(&self, id: i32) -> Result<()> {
         if self.is_up(id)? {
             self.with(|state| state.set_up(id, false, runtime::now()));
-            self.0.server.close_door(id);
+            self.0.server.stop_listening(id);
         }
         Ok(())
     }
@@ -58,7 +58,7 @@ impl Cluster {
     /// If there is no such broker, or its port cannot be opened again.
     pub fn start_broker(&self, id: i32) -> Result<()> {
         if !self.is_up(id)? {
-            self.0.server.open_door(id)?;
+            self.0.server.start_listening(id)?;
             self.with(|state| state.set_up(id, true, runtime::now()));
         }
         Ok(())

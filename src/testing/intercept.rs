@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use super::{
     Cluster,
     broker::apis::Api,
-    server::{Arrival, Outcome},
+    server::{ReceivedRequest, RequestOutcome},
 };
 use crate::{
     error::ErrorCode,
@@ -83,8 +83,8 @@ impl Cluster {
     pub(crate) fn on_next<R: Api>(&self, action: Action<R>) {
         self.0
             .server
-            .script
-            .with(|lines: &mut Lines<R>| lines.next.push_back(action));
+            .interceptors
+            .with(|api: &mut ApiInterceptors<R>| api.next.push_back(action));
     }
 
     /// Decides for each request of this type when its turn comes. Rules are asked, newest first, until one does not pass.
@@ -97,8 +97,10 @@ impl Cluster {
         let decide: Decide<R> = Box::new(decide);
         self.0
             .server
-            .script
-            .with(|lines: &mut Lines<R>| lines.rules.push((removed, Arc::new(Mutex::new(decide)))));
+            .interceptors
+            .with(|api: &mut ApiInterceptors<R>| {
+                api.rules.push((removed, Arc::new(Mutex::new(decide))))
+            });
         rule
     }
 
@@ -106,15 +108,15 @@ impl Cluster {
     pub(crate) fn seen<R: Api>(&self) -> Vec<Seen<R>> {
         self.0
             .server
-            .script
-            .with(|lines: &mut Lines<R>| lines.seen.clone())
+            .interceptors
+            .with(|api: &mut ApiInterceptors<R>| api.seen.clone())
     }
 
     /// Waits until `count` requests of this type have arrived since the start, and gives all that have.
     pub(crate) async fn wait_for<R: Api>(&self, count: usize) -> Vec<Seen<R>> {
-        let script = &self.0.server.script;
-        let arrived = until(&script.arrival, || {
-            script.with(|lines: &mut Lines<R>| lines.seen.len() >= count)
+        let interceptors = &self.0.server.interceptors;
+        let arrived = until(&interceptors.arrival, || {
+            interceptors.with(|api: &mut ApiInterceptors<R>| api.seen.len() >= count)
         });
         let in_time = runtime::timeout_at(runtime::now() + PATIENCE, arrived)
             .await
@@ -189,14 +191,14 @@ async fn until(changed: &Notify, condition: impl Fn() -> bool) {
     }
 }
 
-/// The [`Lines`] of each type of request, by API key.
+/// The [`ApiInterceptors`] of each type of request, by API key.
 #[derive(Default)]
-pub(super) struct Script {
-    lines: Mutex<BTreeMap<i16, Box<dyn Any + Send>>>,
+pub(super) struct Interceptors {
+    api: Mutex<BTreeMap<i16, Box<dyn Any + Send>>>,
     arrival: Notify,
 }
 
-struct Lines<R: Api> {
+struct ApiInterceptors<R: Api> {
     seen: Vec<Seen<R>>,
     next: VecDeque<Action<R>>,
     rules: Vec<(Removed, Arc<Mutex<Decide<R>>>)>,
@@ -204,23 +206,23 @@ struct Lines<R: Api> {
 
 type Removed = Arc<AtomicBool>;
 
-impl Script {
+impl Interceptors {
     /// A rule that holds the cluster would keep it alive for ever.
     pub(super) fn clear(&self) {
-        let lines = std::mem::take(&mut *lock(&self.lines));
-        drop(lines);
+        let api = std::mem::take(&mut *lock(&self.api));
+        drop(api);
     }
 
-    fn with<R: Api, T>(&self, change: impl FnOnce(&mut Lines<R>) -> T) -> T {
+    fn with<R: Api, T>(&self, change: impl FnOnce(&mut ApiInterceptors<R>) -> T) -> T {
         let blank = || {
-            Box::new(Lines::<R> {
+            Box::new(ApiInterceptors::<R> {
                 seen: Vec::new(),
                 next: VecDeque::new(),
                 rules: Vec::new(),
             }) as _
         };
         change(
-            lock(&self.lines)
+            lock(&self.api)
                 .entry(R::API_KEY)
                 .or_insert_with(blank)
                 .downcast_mut()
@@ -230,11 +232,10 @@ impl Script {
 
     /// Rules run with no lock held, so they may use the cluster.
     fn decide<R: Api>(&self, seen: &Seen<R>) -> Action<R> {
-        let (next, rules) = self.with(|lines: &mut Lines<R>| {
-            lines
-                .rules
+        let (next, rules) = self.with(|api: &mut ApiInterceptors<R>| {
+            api.rules
                 .retain(|(removed, _)| !removed.load(Ordering::Relaxed));
-            (lines.next.pop_front(), lines.rules.clone())
+            (api.next.pop_front(), api.rules.clone())
         });
         let mut actions = rules.iter().rev().map(|(_, decide)| lock(decide)(seen));
         next.or_else(|| actions.find(|action| !matches!(action, Action::Pass)))
@@ -242,9 +243,12 @@ impl Script {
     }
 }
 
-impl Arrival {
+impl ReceivedRequest {
     /// Notes the request at once; the future serves it.
-    pub(super) fn intercepted<R: Api>(self, request: R) -> impl Future<Output = Outcome> + Send {
+    pub(super) fn intercepted<R: Api>(
+        self,
+        request: R,
+    ) -> impl Future<Output = RequestOutcome> + Send {
         let seen = Seen {
             node: self.node,
             version: self.header.version,
@@ -254,16 +258,16 @@ impl Arrival {
             request,
         };
         self.server
-            .script
-            .with(|lines: &mut Lines<R>| lines.seen.push(seen.clone()));
-        self.server.script.arrival.notify_waiters();
+            .interceptors
+            .with(|api: &mut ApiInterceptors<R>| api.seen.push(seen.clone()));
+        self.server.interceptors.arrival.notify_waiters();
         async move {
-            self.act(self.server.script.decide(&seen), &seen.request)
+            self.act(self.server.interceptors.decide(&seen), &seen.request)
                 .await
         }
     }
 
-    async fn act<R: Api>(&self, action: Action<R>, request: &R) -> Outcome {
+    async fn act<R: Api>(&self, action: Action<R>, request: &R) -> RequestOutcome {
         tracing::trace!(
             self.node,
             self.connection,
@@ -273,12 +277,12 @@ impl Arrival {
         let mut refusal = None;
         let action = match action {
             Action::Answer(response) => return self.answer(Some(response), request).await,
-            Action::DropRequest => return Outcome::Silence { serves: false },
-            Action::Close => return Outcome::Close,
-            Action::RawFrame(frame) => return Outcome::Reply(frame.to_vec()),
+            Action::DropRequest => return RequestOutcome::Silence { serves: false },
+            Action::Close => return RequestOutcome::Close,
+            Action::RawFrame(frame) => return RequestOutcome::Reply(frame.to_vec()),
             Action::Raw(body) => {
                 let size = body.len() as i32 + 4;
-                return Outcome::Reply(
+                return RequestOutcome::Reply(
                     [
                         &size.to_be_bytes(),
                         &self.header.correlation_id.to_be_bytes(),
@@ -305,8 +309,8 @@ impl Arrival {
         match action {
             Action::FailAfter(code) => response = self.apply(request, Some(code)).await,
             Action::Edit(change) => response.as_mut().map_or((), change),
-            Action::DropReply => return Outcome::Silence { serves: true },
-            Action::CloseAfter => return Outcome::Close,
+            Action::DropReply => return RequestOutcome::Silence { serves: true },
+            Action::CloseAfter => return RequestOutcome::Close,
             Action::DelayReply(delay) => runtime::sleep(delay).await,
             Action::HoldReply(gate) => gate.pass().await,
             _ => {}

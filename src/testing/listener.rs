@@ -23,7 +23,7 @@ const PIPE_BYTES: usize = 256 << 10;
 
 /// One node's listener and connections.
 #[derive(Default)]
-pub(super) struct Door {
+pub(super) struct NodeListener {
     port: Port,
     pub(super) connections: Vec<AbortOnDrop<()>>,
 }
@@ -56,14 +56,16 @@ pub(super) fn on_loopback(nodes: usize) -> Result<(Arc<Server>, Config)> {
             .map(|address| (address.ip().to_string(), *address)),
     );
     for (id, socket) in (1..).zip(sockets) {
-        lock(&server.doors).insert(
+        lock(&server.listeners).insert(
             id,
-            Door {
+            NodeListener {
                 port: Port::Closed(Some(socket)),
                 connections: Vec::new(),
             },
         );
-        server.open_door(id).inspect_err(|_| server.shut_down())?;
+        server
+            .start_listening(id)
+            .inspect_err(|_| server.shut_down())?;
     }
     Ok((
         server,
@@ -90,7 +92,7 @@ pub(super) fn in_memory(nodes: usize, seed: u64) -> Result<(Arc<Server>, Config)
         Runtime::replayable(Arc::new(Pipes(Weak::new())), !seed)?,
         addresses,
     );
-    lock(&server.doors).extend(ids.clone().map(|id| (id.into(), Door::default())));
+    lock(&server.listeners).extend(ids.clone().map(|id| (id.into(), NodeListener::default())));
     let clients = Runtime::replayable(Arc::new(Pipes(Arc::downgrade(&server))), seed)?;
     let bootstrap: Vec<_> = ids
         .map(|id| format!("{}:9092", bootstrap_name(id.into())))
@@ -99,10 +101,10 @@ pub(super) fn in_memory(nodes: usize, seed: u64) -> Result<(Arc<Server>, Config)
 }
 
 impl Server {
-    pub(super) fn open_door(self: &Arc<Self>, id: i32) -> Result<()> {
+    pub(super) fn start_listening(self: &Arc<Self>, id: i32) -> Result<()> {
         let address = self.with(|state| state.nodes[&id].address);
-        let mut doors = lock(&self.doors);
-        let Some(Door { port, .. }) = doors.get_mut(&id) else {
+        let mut listeners = lock(&self.listeners);
+        let Some(NodeListener { port, .. }) = listeners.get_mut(&id) else {
             return Ok(());
         };
         if let Port::Closed(socket) = port {
@@ -119,25 +121,25 @@ impl Server {
         Ok(())
     }
 
-    pub(super) fn close_door(&self, id: i32) {
-        let mut doors = lock(&self.doors);
-        let Some(door) = doors.get_mut(&id) else {
+    pub(super) fn stop_listening(&self, id: i32) {
+        let mut listeners = lock(&self.listeners);
+        let Some(node_listener) = listeners.get_mut(&id) else {
             return;
         };
-        door.connections.clear();
-        if let Port::Open { listener, .. } = &door.port {
+        node_listener.connections.clear();
+        if let Port::Open { listener, .. } = &node_listener.port {
             let address = listener.local_addr();
             // The listener must be gone before its port can be bound again.
-            door.port = Port::Closed(None);
-            door.port = Port::Closed(address.and_then(bind).ok());
+            node_listener.port = Port::Closed(None);
+            node_listener.port = Port::Closed(address.and_then(bind).ok());
         }
     }
 
     /// The listener stays in the door, so that closing the door frees the port at once.
     async fn accept(self: Arc<Self>, id: i32) {
         loop {
-            let accepted = poll_fn(|context| match lock(&self.doors).get(&id) {
-                Some(Door {
+            let accepted = poll_fn(|context| match lock(&self.listeners).get(&id) {
+                Some(NodeListener {
                     port: Port::Open { listener, .. },
                     ..
                 }) => listener.poll_accept(context),

@@ -38,7 +38,7 @@ use std::{fmt, sync::Arc};
 
 pub use self::faults::RequestKind;
 use self::{
-    broker::{Checked, State},
+    broker::{Checked, ClusterState},
     server::Server,
 };
 #[cfg(test)]
@@ -59,9 +59,9 @@ const MAX_NODES: usize = 100;
 /// Clones control the same brokers, which stop when the last clone is dropped. A topic that a client asks for is
 /// created with one partition, if the client allows that.
 #[derive(Clone)]
-pub struct Cluster(Arc<Running>);
+pub struct Cluster(Arc<RunningCluster>);
 
-struct Running {
+struct RunningCluster {
     server: Arc<Server>,
     config: Config,
 }
@@ -96,7 +96,7 @@ impl Cluster {
     }
 
     fn new((server, config): (Arc<Server>, Config)) -> Self {
-        Self(Arc::new(Running { server, config }))
+        Self(Arc::new(RunningCluster { server, config }))
     }
 
     /// The settings that lead a client to this cluster.
@@ -140,13 +140,13 @@ impl Cluster {
     fn attempt<T>(
         &self,
         action: impl fmt::Display,
-        change: impl FnOnce(&mut State) -> Checked<T>,
+        change: impl FnOnce(&mut ClusterState) -> Checked<T>,
     ) -> Result<T> {
         self.with(change)
             .map_err(|code| Error::from_code(code, action))
     }
 
-    fn with<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    fn with<T>(&self, change: impl FnOnce(&mut ClusterState) -> T) -> T {
         self.0.server.with(change)
     }
 }
@@ -159,7 +159,7 @@ impl fmt::Debug for Cluster {
     }
 }
 
-impl Drop for Running {
+impl Drop for RunningCluster {
     fn drop(&mut self) {
         self.server.shut_down();
     }

@@ -20,10 +20,10 @@ use tokio::{
 
 use super::{
     broker::{
-        Call, Responder, State,
+        ClusterState, RequestContext, Responder,
         apis::{self, Api, Visitor},
     },
-    listener::Door,
+    listener::NodeListener,
 };
 use crate::{
     error::ErrorCode,
@@ -43,17 +43,17 @@ const READ_AHEAD: usize = 32;
 pub(super) struct Server {
     pub(super) runtime: Runtime,
     /// The state, and when the timer will next look at it.
-    state: Mutex<(State, Option<Instant>)>,
+    state: Mutex<(ClusterState, Option<Instant>)>,
     timer: Mutex<Option<AbortOnDrop<()>>>,
     deadline_moved: Notify,
-    pub(super) doors: Mutex<BTreeMap<i32, Door>>,
+    pub(super) listeners: Mutex<BTreeMap<i32, NodeListener>>,
     connections: AtomicU64,
     #[cfg(test)]
-    pub(super) script: super::intercept::Script,
+    pub(super) interceptors: super::intercept::Interceptors,
 }
 
 /// What a request leads to on its connection.
-pub(super) enum Outcome {
+pub(super) enum RequestOutcome {
     Reply(Vec<u8>),
     NoReply,
     Close,
@@ -65,7 +65,7 @@ pub(super) enum Outcome {
 }
 
 /// A request that was read, and where from.
-pub(super) struct Arrival {
+pub(super) struct ReceivedRequest {
     pub(super) server: Arc<Server>,
     pub(super) node: i32,
     pub(super) connection: u64,
@@ -79,14 +79,14 @@ impl Server {
         nodes: impl Iterator<Item = (String, SocketAddr)>,
     ) -> Arc<Self> {
         let server = Arc::new(Self {
-            state: Mutex::new((State::new(runtime.clone(), nodes), None)),
+            state: Mutex::new((ClusterState::new(runtime.clone(), nodes), None)),
             runtime,
             timer: Mutex::default(),
             deadline_moved: Notify::new(),
-            doors: Mutex::default(),
+            listeners: Mutex::default(),
             connections: AtomicU64::new(0),
             #[cfg(test)]
-            script: Default::default(),
+            interceptors: Default::default(),
         });
         *lock(&server.timer) = Some(AbortOnDrop(
             server.runtime.spawn(server.clone().keep_time()),
@@ -97,11 +97,11 @@ impl Server {
     /// Ends the tasks, which hold the other references to the server.
     pub(super) fn shut_down(&self) {
         lock(&self.timer).take();
-        lock(&self.doors).clear();
+        lock(&self.listeners).clear();
     }
 
     /// Every access to the state goes through here, so that whatever it makes due is done at once.
-    pub(super) fn with<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    pub(super) fn with<T>(&self, change: impl FnOnce(&mut ClusterState) -> T) -> T {
         let (state, alarm) = &mut *lock(&self.state);
         let result = change(state);
         let now = runtime::now();
@@ -129,10 +129,12 @@ impl Server {
     }
 
     pub(super) fn admit(self: &Arc<Self>, node: i32, socket: Socket) {
-        if let Some(door) = lock(&self.doors).get_mut(&node) {
+        if let Some(node_listener) = lock(&self.listeners).get_mut(&node) {
             let connection = self.connections.fetch_add(1, Ordering::Relaxed);
-            door.connections.retain(|task| !task.0.is_finished());
-            door.connections.push(AbortOnDrop(
+            node_listener
+                .connections
+                .retain(|task| !task.0.is_finished());
+            node_listener.connections.push(AbortOnDrop(
                 self.runtime
                     .spawn(self.clone().serve(node, connection, socket)),
             ));
@@ -146,7 +148,7 @@ impl Server {
             while let Some((header, body)) = read_frame(&mut input).await
                 && let Some(job) = apis::visit(
                     header.api_key,
-                    Arrival {
+                    ReceivedRequest {
                         server: self.clone(),
                         node,
                         connection,
@@ -163,11 +165,11 @@ impl Server {
         let answer = async {
             while let Some(job) = jobs.recv().await {
                 match job.await {
-                    Outcome::Reply(frame) if output.write_all(&frame).await.is_ok() => {}
-                    Outcome::NoReply => {}
-                    Outcome::Reply(_) | Outcome::Close => return,
+                    RequestOutcome::Reply(frame) if output.write_all(&frame).await.is_ok() => {}
+                    RequestOutcome::NoReply => {}
+                    RequestOutcome::Reply(_) | RequestOutcome::Close => return,
                     #[cfg(test)]
-                    Outcome::Silence { serves } => {
+                    RequestOutcome::Silence { serves } => {
                         while let Some(job) = jobs.recv().await {
                             if serves {
                                 job.await;
@@ -197,8 +199,8 @@ async fn read_frame(input: &mut (impl AsyncRead + Unpin)) -> Option<(RequestHead
     Some((RequestHeader::read(&mut reader).ok()?, reader.into_rest()))
 }
 
-impl Visitor for Arrival {
-    type Output = BoxFuture<'static, Outcome>;
+impl Visitor for ReceivedRequest {
+    type Output = BoxFuture<'static, RequestOutcome>;
 
     fn visit<R: Api>(self) -> Self::Output {
         let version = self.header.version;
@@ -207,7 +209,7 @@ impl Visitor for Arrival {
             _ if R::API_KEY == ApiVersionsRequest::API_KEY && version > *R::VERSIONS.end() => {
                 R::default()
             }
-            _ => return async { Outcome::Close }.boxed(),
+            _ => return async { RequestOutcome::Close }.boxed(),
         };
         tracing::trace!(
             self.node,
@@ -227,7 +229,7 @@ impl Visitor for Arrival {
     }
 }
 
-impl Arrival {
+impl ReceivedRequest {
     /// Lets a request take effect, and waits for its reply. `None` if the broker hangs up instead.
     pub(super) async fn apply<R: Api>(
         &self,
@@ -245,7 +247,7 @@ impl Arrival {
                     .refusals
                     .iter()
                     .position(|(keys, _)| keys.contains(&R::API_KEY));
-                let call = Call {
+                let call = RequestContext {
                     node: self.node,
                     version: self.header.version,
                     client_id: self.header.client_id.clone().unwrap_or_default(),
@@ -263,15 +265,15 @@ impl Arrival {
         &self,
         response: Option<R::Response>,
         request: &R,
-    ) -> Outcome {
+    ) -> RequestOutcome {
         let Some(response) = response else {
-            return Outcome::Close;
+            return RequestOutcome::Close;
         };
         if (request as &dyn Any)
             .downcast_ref::<ProduceRequest>()
             .is_some_and(|produce| produce.acks == 0)
         {
-            return Outcome::NoReply;
+            return RequestOutcome::NoReply;
         }
         let (delay, is_served) = self.server.with(|state| {
             (
@@ -289,6 +291,8 @@ impl Arrival {
             0
         };
         let frame = frame::response::<R>(&response, version, self.header.correlation_id);
-        frame.map_or(Outcome::Close, |segments| Outcome::Reply(segments.concat()))
+        frame.map_or(RequestOutcome::Close, |segments| {
+            RequestOutcome::Reply(segments.concat())
+        })
     }
 }

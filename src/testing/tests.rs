@@ -24,14 +24,14 @@ macro_rules! on_both {
             #[tokio::test]
             async fn embedded() {
                 let cluster = Cluster::start(3).await.unwrap();
-                super::$test(Talk::new(cluster.config()).await).await;
+                super::$test(Conversation::new(cluster.config()).await).await;
             }
 
             #[tokio::test]
             #[ignore = "needs Apache Kafka: cargo xtask test"]
             async fn apache() {
                 assert!(support::kafka_at_least(4, 4), "the embedded cluster can be compared only with Kafka 4.4");
-                super::$test(Talk::new(Config::new(support::Bed::apache().await.bootstrap_servers())).await).await;
+                super::$test(Conversation::new(Config::new(support::Bed::apache().await.bootstrap_servers())).await).await;
             }
         }
     )*};
@@ -47,7 +47,7 @@ on_both!(
     transactions_2
 );
 
-async fn sequences(talk: Talk) {
+async fn sequences(talk: Conversation) {
     let stamp = |producer_epoch, base_sequence| Stamp {
         producer_id: 7,
         producer_epoch,
@@ -88,7 +88,7 @@ async fn sequences(talk: Talk) {
     );
 }
 
-async fn fetches(talk: Talk) {
+async fn fetches(talk: Conversation) {
     for _ in 0..2 {
         talk.produce(Stamp::NONE, 30, 12).await.unwrap();
     }
@@ -171,7 +171,7 @@ async fn fetches(talk: Talk) {
     );
 }
 
-async fn classic_group(talk: Talk) {
+async fn classic_group(talk: Conversation) {
     let promised = talk.join("", None, Lane::Control).await;
     assert_eq!(promised.error_code, ErrorCode::MEMBER_ID_REQUIRED);
     let first = talk.join(&promised.member_id, None, Lane::Control).await;
@@ -215,7 +215,7 @@ async fn classic_group(talk: Talk) {
     assert_eq!(talk.heartbeat(&second, None).await, ErrorCode::NONE);
 }
 
-async fn static_member(talk: Talk) {
+async fn static_member(talk: Conversation) {
     let old = talk.join("", Some("one"), Lane::Control).await;
     talk.sync(&old).await;
     let new = talk.join("", Some("one"), Lane::Control).await;
@@ -230,7 +230,7 @@ async fn static_member(talk: Talk) {
     assert_eq!(talk.heartbeat(&new, Some("one")).await, ErrorCode::NONE);
 }
 
-async fn consumer_group(talk: Talk) {
+async fn consumer_group(talk: Conversation) {
     let beat = |member: &str, member_epoch| {
         let mut request = ConsumerGroupHeartbeatRequest {
             group_id: talk.name.clone(),
@@ -287,7 +287,7 @@ async fn consumer_group(talk: Talk) {
     assert_eq!(beat("b", 0).await.assignment, reply.assignment);
 }
 
-async fn transactions_1(talk: Talk) {
+async fn transactions_1(talk: Conversation) {
     let (node, old) = talk.init(None).await.unwrap();
     assert_eq!(
         talk.end(node, old, false, 4).await,
@@ -344,7 +344,7 @@ async fn transactions_1(talk: Talk) {
     );
 }
 
-async fn transactions_2(talk: Talk) {
+async fn transactions_2(talk: Conversation) {
     let (node, first) = talk.init(None).await.unwrap();
     let with_epoch = |bumps| Stamp {
         producer_epoch: first.producer_epoch + bumps,
@@ -406,7 +406,7 @@ async fn transactions_2(talk: Talk) {
 }
 
 /// A client, and one name that serves as topic, group and transactional id.
-struct Talk {
+struct Conversation {
     client: NetworkClient,
     name: String,
     topic_id: Uuid,
@@ -414,7 +414,7 @@ struct Talk {
     coordinator: i32,
 }
 
-impl Talk {
+impl Conversation {
     async fn new(config: Config) -> Self {
         let client =
             NetworkClient::new(&config, &config.resolve(Role::Admin).unwrap(), Role::Admin)

@@ -6,9 +6,9 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::{join, join_all};
 
-use self::scan::Scan;
+use self::scan::LagScan;
 use super::{
-    Admin, Member, Outcomes, call::Call, groups::is_not_found, offsets_topic::known_time,
+    Admin, Member, Outcomes, call::AdminCall, groups::is_not_found, offsets_topic::known_time,
     partitions::boundary,
 };
 use crate::{
@@ -77,7 +77,7 @@ pub struct PartitionLag {
     owner: Option<Arc<Member>>,
     end: Option<i64>,
     stable_end: Option<i64>,
-    invisible: i64,
+    invisible_offsets: i64,
     lag_time: Option<Duration>,
     error: Option<Error>,
 }
@@ -101,7 +101,10 @@ impl PartitionLag {
     /// The offsets from the committed one to the end, less the transaction markers and aborted records that come
     /// first and a marker that comes last. So it is 0 for a group that has read every record.
     pub fn lag(&self) -> Option<i64> {
-        Some((self.end?.saturating_sub(self.committed.as_ref()?.offset) - self.invisible).max(0))
+        Some(
+            (self.end?.saturating_sub(self.committed.as_ref()?.offset) - self.invisible_offsets)
+                .max(0),
+        )
     }
 
     /// The age of the first unread record, by its timestamp and this machine's clock. Zero if there is none.
@@ -126,19 +129,19 @@ impl PartitionLag {
     }
 
     /// Keeps the first error.
-    fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
+    fn ok_or_keep_error<T>(&mut self, outcome: Result<T>) -> Option<T> {
         outcome
             .map_err(|error| _ = self.error.get_or_insert(error))
             .ok()
     }
 
-    fn behind(&self) -> Option<(i64, i64)> {
+    fn unread_range(&self) -> Option<(i64, i64)> {
         Some((self.committed.as_ref()?.offset, self.end?))
             .filter(|(committed, end)| committed < end)
     }
 }
 
-type Rows = BTreeMap<TopicPartition, PartitionLag>;
+type LagRows = BTreeMap<TopicPartition, PartitionLag>;
 
 impl Admin {
     /// How far `group` is behind on each partition, in records and in time, and which member owns it.
@@ -166,7 +169,7 @@ impl Admin {
     /// # Ok(()) }
     /// ```
     pub async fn lag(&self, group: &str) -> Result<GroupLag> {
-        let call = Call::new(self);
+        let call = AdminCall::new(self);
         // Commits are read before ends, so that none is ahead of its end.
         let (described, committed) = join(
             call.describe_groups([group.into()].into()),
@@ -179,10 +182,10 @@ impl Admin {
             described => Some(described?),
         };
 
-        let mut rows = Rows::new();
+        let mut rows = LagRows::new();
         for (partition, offset) in committed {
             let row = row(&mut rows, &partition);
-            row.committed = row.note(offset);
+            row.committed = row.ok_or_keep_error(offset);
         }
         for member in description.iter().flat_map(|group| group.members()) {
             let owner = Arc::new(member.clone());
@@ -194,7 +197,7 @@ impl Admin {
 
         // Each broker's partitions go their own way, so that a silent broker uses up nobody else's time.
         let metadata = Arc::new(call.metadata(Some(&topics_of(rows.keys()))).await?);
-        let mut by_leader = BTreeMap::<_, Rows>::new();
+        let mut by_leader = BTreeMap::<_, LagRows>::new();
         for (partition, row) in rows {
             by_leader
                 .entry(metadata.leader(&partition).ok())
@@ -205,7 +208,7 @@ impl Admin {
             .into_values()
             .map(|rows| call.branch(&metadata).measure(rows))
             .collect();
-        let rows: Rows = join_all(branches).await.into_iter().flatten().collect();
+        let rows: LagRows = join_all(branches).await.into_iter().flatten().collect();
         let state = description.map(|group| group.state().to_owned());
         Ok(GroupLag {
             state,
@@ -214,7 +217,7 @@ impl Admin {
     }
 }
 
-fn row<'a>(rows: &'a mut Rows, partition: &TopicPartition) -> &'a mut PartitionLag {
+fn row<'a>(rows: &'a mut LagRows, partition: &TopicPartition) -> &'a mut PartitionLag {
     rows.entry(partition.clone())
         .or_insert_with(|| PartitionLag {
             partition: partition.clone(),
@@ -222,17 +225,17 @@ fn row<'a>(rows: &'a mut Rows, partition: &TopicPartition) -> &'a mut PartitionL
             owner: None,
             end: None,
             stable_end: None,
-            invisible: 0,
+            invisible_offsets: 0,
             lag_time: None,
             error: None,
         })
 }
 
-impl Call<'_> {
-    async fn measure(self, mut measured: Rows) -> Rows {
+impl AdminCall<'_> {
+    async fn measure(self, mut measured: LagRows) -> LagRows {
         let rows = &mut measured;
         // The stable end is read second: then it is below the end only if a transaction is really open.
-        self.fill(
+        self.list_offsets_into(
             rows,
             LATEST,
             ReadUncommitted,
@@ -240,7 +243,7 @@ impl Call<'_> {
             |row, end| row.end = Some(end),
         )
         .await;
-        self.fill(
+        self.list_offsets_into(
             rows,
             LATEST,
             ReadCommitted,
@@ -251,20 +254,20 @@ impl Call<'_> {
 
         let mut scans = BTreeMap::new();
         let begin = |row: &mut PartitionLag, log_start: i64| {
-            let Some((committed, end)) = row.behind() else {
+            let Some((committed, end)) = row.unread_range() else {
                 return;
             };
             let stable_end = row.open_transaction().unwrap_or(end);
             scans.insert(
                 row.partition.clone(),
-                Scan::new(committed.max(log_start), stable_end),
+                LagScan::new(committed.max(log_start), stable_end),
             );
         };
-        self.fill(
+        self.list_offsets_into(
             rows,
             EARLIEST,
             ReadUncommitted,
-            |row| row.behind().is_some(),
+            |row| row.unread_range().is_some(),
             begin,
         )
         .await;
@@ -280,13 +283,13 @@ impl Call<'_> {
         let mut last_offsets = BTreeMap::new();
         for (partition, scan) in scans {
             let row = row(rows, &partition);
-            row.invisible = scan.invisible;
+            row.invisible_offsets = scan.invisible_offsets;
             row.lag_time = scan
-                .found
+                .first_unread_time
                 .and_then(known_time)
                 .map(|time| Duration::from_millis((now - time).max(0) as u64));
             if scan.position < scan.end {
-                last_offsets.insert(partition, Scan::new(scan.end - 1, scan.end));
+                last_offsets.insert(partition, LagScan::new(scan.end - 1, scan.end));
             }
         }
         for (partition, data) in self
@@ -294,8 +297,8 @@ impl Call<'_> {
             .await
         {
             let row = row(rows, &partition);
-            row.invisible += i64::from(
-                row.note(data)
+            row.invisible_offsets += i64::from(
+                row.ok_or_keep_error(data)
                     .and_then(|data| data.records)
                     .is_some_and(scan::is_marker),
             );
@@ -306,9 +309,9 @@ impl Call<'_> {
         measured
     }
 
-    async fn fill(
+    async fn list_offsets_into(
         &self,
-        rows: &mut Rows,
+        rows: &mut LagRows,
         time: i64,
         isolation: IsolationLevel,
         wanted: impl Fn(&PartitionLag) -> bool,
@@ -321,7 +324,7 @@ impl Call<'_> {
             .collect();
         for (partition, offset) in self.offsets(times, isolation).await.try_map(boundary) {
             let row = row(rows, &partition);
-            row.note(offset)
+            row.ok_or_keep_error(offset)
                 .into_iter()
                 .for_each(|offset| store(row, offset));
         }
@@ -330,8 +333,8 @@ impl Call<'_> {
     /// Fetches until every scan is done. One that fails leaves its error in its row, and is dropped.
     async fn scan(
         &self,
-        rows: &mut Rows,
-        scans: &mut BTreeMap<TopicPartition, Scan>,
+        rows: &mut LagRows,
+        scans: &mut BTreeMap<TopicPartition, LagScan>,
         isolation: IsolationLevel,
     ) {
         let mut share = (FETCH_BYTES / scans.len().max(1) as i32)
@@ -354,7 +357,7 @@ impl Call<'_> {
                     scan.advance(log, data.aborted_transactions.unwrap_or_default())
                 });
                 moved |= outcome.is_err() || scan != open[&partition];
-                match row(rows, &partition).note(outcome) {
+                match row(rows, &partition).ok_or_keep_error(outcome) {
                     Some(()) => scans.insert(partition, scan),
                     None => scans.remove(&partition),
                 };
@@ -367,7 +370,7 @@ impl Call<'_> {
                         "a fetch gave no whole batch at the committed offset",
                     );
                     open.keys().for_each(|partition| {
-                        _ = row(rows, partition).note::<()>(Err(error.clone()))
+                        _ = row(rows, partition).ok_or_keep_error::<()>(Err(error.clone()))
                     });
                 }
                 return scans.retain(|partition, _| !open.contains_key(partition));
@@ -380,7 +383,7 @@ impl Call<'_> {
 
     async fn fetch(
         &self,
-        scans: &BTreeMap<TopicPartition, Scan>,
+        scans: &BTreeMap<TopicPartition, LagScan>,
         isolation: IsolationLevel,
         partition_max_bytes: i32,
     ) -> Outcomes<TopicPartition, PartitionData> {

@@ -13,27 +13,27 @@ const MAX_BATCH_BYTES: usize = 256 << 20;
 
 /// A walk through one partition's log, which may take several fetches.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Scan {
+pub(super) struct LagScan {
     pub(super) position: i64,
     pub(super) end: i64,
     /// Offsets passed that hold markers or aborted records.
-    pub(super) invisible: i64,
+    pub(super) invisible_offsets: i64,
     /// The time of the record at which the walk stopped.
-    pub(super) found: Option<i64>,
+    pub(super) first_unread_time: Option<i64>,
 }
 
-impl Scan {
+impl LagScan {
     pub(super) fn new(position: i64, end: i64) -> Self {
         Self {
             position,
             end,
-            invisible: 0,
-            found: None,
+            invisible_offsets: 0,
+            first_unread_time: None,
         }
     }
 
     pub(super) fn is_done(&self) -> bool {
-        self.found.is_some() || self.position >= self.end
+        self.first_unread_time.is_some() || self.position >= self.end
     }
 
     /// Takes in what a fetch from `position` gave.
@@ -65,12 +65,12 @@ impl Scan {
                 .saturating_add(1)
                 .clamp(self.position, self.end);
             if batch.is_control() || stamp.transactional && aborted.iter().any(covers) {
-                self.invisible += after - batch.base_offset().clamp(self.position, after);
+                self.invisible_offsets += after - batch.base_offset().clamp(self.position, after);
                 if batch.is_control() && batch.control_type()? == Some(ControlType::Abort) {
                     aborted.retain(|transaction| !covers(transaction));
                 }
             } else if batch.base_offset() < self.end {
-                self.found = first_time_from(&batch, self.position)?;
+                self.first_unread_time = first_time_from(&batch, self.position)?;
             }
             self.position = after;
         }
@@ -149,10 +149,10 @@ mod tests {
                 producer_id,
                 first_offset,
             });
-        let mut scan = Scan::new(range.start, range.end);
+        let mut scan = LagScan::new(range.start, range.end);
         scan.advance(log.into(), aborted.collect()).unwrap();
         assert!(scan.is_done());
-        (scan.found, scan.invisible)
+        (scan.first_unread_time, scan.invisible_offsets)
     }
 
     #[test]
@@ -199,9 +199,12 @@ mod tests {
             .concat(),
         );
         for (position, time) in [(1, -1), (2, 100), (3, 103), (7, 107)] {
-            let mut scan = Scan::new(position, 8);
+            let mut scan = LagScan::new(position, 8);
             scan.advance(log.clone(), Vec::new()).unwrap();
-            assert_eq!((scan.found, scan.invisible), (Some(time), 0));
+            assert_eq!(
+                (scan.first_unread_time, scan.invisible_offsets),
+                (Some(time), 0)
+            );
         }
     }
 

@@ -12,8 +12,8 @@ use serde_json::json;
 use crate::{
     Result,
     interrupt::{self, Interrupt},
-    output::{self, Output},
-    records::{self, Decoded},
+    output::{self, Printer},
+    records::{self, OffsetsRecordFields},
     with_default,
 };
 
@@ -23,7 +23,7 @@ const OFFSETS_TOPIC: &str = "__consumer_offsets";
 const CHECK_END_EVERY: Duration = Duration::from_millis(20);
 
 #[derive(Args)]
-pub struct Consume {
+pub struct ConsumeArgs {
     /// The topic to read
     #[arg(short, long)]
     topic: String,
@@ -41,7 +41,7 @@ pub struct Consume {
     exit_at_end: bool,
 }
 
-struct Reading {
+struct ConsumeLoop {
     consumer: Consumer,
     in_group: bool,
     records_left: u64,
@@ -49,8 +49,8 @@ struct Reading {
     last_commit: Option<Commit>,
 }
 
-impl Consume {
-    pub async fn run(self, config: &Config, out: &mut Output, interrupt: &Interrupt) -> Result {
+impl ConsumeArgs {
+    pub async fn run(self, config: &Config, out: &mut Printer, interrupt: &Interrupt) -> Result {
         let Ok(reading) = interrupt.cancels(self.start(config)).await else {
             return Ok(());
         };
@@ -65,7 +65,7 @@ impl Consume {
         printed
     }
 
-    async fn start(self, config: &Config) -> Result<Reading> {
+    async fn start(self, config: &Config) -> Result<ConsumeLoop> {
         let config = with_default(config.clone(), "max.poll.records", 10_000);
         let mut builder = Consumer::builder(&config)
             .group(self.group.as_deref().unwrap_or_default())
@@ -92,7 +92,7 @@ impl Consume {
             None => consumer.assign(partitions)?,
         }
         let records_left = self.max_messages.unwrap_or(u64::MAX);
-        Ok(Reading {
+        Ok(ConsumeLoop {
             consumer,
             in_group: self.group.is_some(),
             records_left,
@@ -102,8 +102,8 @@ impl Consume {
     }
 }
 
-impl Reading {
-    async fn print_all(&mut self, out: &mut Output, interrupt: &Interrupt) -> Result {
+impl ConsumeLoop {
+    async fn print_all(&mut self, out: &mut Printer, interrupt: &Interrupt) -> Result {
         let progress = output::progress("Printed", !out.is_terminal);
         let wait = if self.ends.is_some() {
             CHECK_END_EVERY
@@ -124,7 +124,7 @@ impl Reading {
     }
 
     /// Goes back to the first record of each partition that is not printed, so that no commit covers it.
-    fn print(&mut self, records: &Records, out: &mut Output) -> Result<u64> {
+    fn print(&mut self, records: &Records, out: &mut Printer) -> Result<u64> {
         let (before, mut unprinted) = (self.records_left, BTreeMap::new());
         for record in records {
             if self.records_left > 0 && record.offset() < self.end_of(record.topic_partition()) {
@@ -183,9 +183,9 @@ async fn print_stalls(mut events: Events) {
     }
 }
 
-fn show(record: &ConsumerRecord<'_>, out: &mut Output) {
-    let decoded =
-        (record.topic() == OFFSETS_TOPIC).then(|| Decoded::new(record.key(), record.value()));
+fn show(record: &ConsumerRecord<'_>, out: &mut Printer) {
+    let decoded = (record.topic() == OFFSETS_TOPIC)
+        .then(|| OffsetsRecordFields::new(record.key(), record.value()));
     if !out.json {
         return match decoded {
             Some(decoded) => out.line(decoded.into_line()),

@@ -3,9 +3,9 @@
 use ottla::{Config, diagnosis::Attempt};
 use serde_json::{Value, json};
 
-use crate::{Result, output::Output};
+use crate::{Result, output::Printer};
 
-pub async fn run(config: &Config, out: &mut Output) -> Result {
+pub async fn run(config: &Config, out: &mut Printer) -> Result {
     let diagnosis = ottla::diagnosis::diagnose(config).await?;
     if out.json {
         let attempts = Vec::from_iter(diagnosis.attempts().iter().map(fields));
@@ -32,7 +32,7 @@ pub async fn run(config: &Config, out: &mut Output) -> Result {
     .into())
 }
 
-fn show(attempt: &Attempt, out: &mut Output) {
+fn show(attempt: &Attempt, out: &mut Printer) {
     out.line(format_args!("{} ({})", attempt.address(), attempt.origin()));
     attempt
         .passed()

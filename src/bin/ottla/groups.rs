@@ -6,16 +6,16 @@ use clap::{Args, Subcommand};
 use ottla::{Config, admin::GroupListing};
 use serde_json::json;
 
-use crate::{Result, admin, lag, output::Output, reset::Reset, topics::confirm};
+use crate::{Result, admin, lag, output::Printer, reset::ResetArgs, topics::confirm};
 
 #[derive(Subcommand)]
-pub enum Groups {
+pub enum GroupsCommand {
     /// List every group
     List,
     /// Show a group's offsets, lag and owners
     Describe {
         #[command(flatten)]
-        group: Group,
+        group: GroupArg,
         /// Show it again and again, with the trend of the lag
         #[arg(long)]
         watch: bool,
@@ -24,7 +24,7 @@ pub enum Groups {
         interval: Duration,
     },
     /// Move the offsets of a group that has no members. A dry run unless --execute
-    ResetOffsets(Reset),
+    ResetOffsets(ResetArgs),
     /// Delete groups that have no members, with their offsets
     Delete {
         /// The groups' ids
@@ -38,7 +38,7 @@ pub enum Groups {
 
 #[derive(Args)]
 #[group(id = "which_group", required = true, multiple = false)]
-pub struct Group {
+pub struct GroupArg {
     /// The group's id
     #[arg(value_name = "GROUP")]
     positional: Option<String>,
@@ -47,7 +47,7 @@ pub struct Group {
     group: Option<String>,
 }
 
-impl Group {
+impl GroupArg {
     pub fn id(&self) -> &str {
         self.positional
             .as_deref()
@@ -56,12 +56,12 @@ impl Group {
     }
 }
 
-impl Groups {
+impl GroupsCommand {
     pub fn runs_until_interrupted(&self) -> bool {
         matches!(self, Self::Describe { watch: true, .. })
     }
 
-    pub async fn run(self, config: &Config, out: &mut Output) -> Result {
+    pub async fn run(self, config: &Config, out: &mut Printer) -> Result {
         let admin = admin(config).await?;
         match self {
             Self::List => {

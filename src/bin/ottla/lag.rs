@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Result,
-    output::{Output, complain},
+    output::{Printer, complain},
 };
 
 /// Those of `kafka-consumer-groups --describe`, and the seconds.
@@ -33,7 +33,7 @@ const COLUMNS: [&str; 10] = [
 /// Commits come in steps, every five seconds by default, so a trend over one pause would swing wildly.
 const TREND_WINDOW: Duration = Duration::from_secs(30);
 
-pub async fn describe(admin: &Admin, group: &str, out: &mut Output) -> Result {
+pub async fn describe(admin: &Admin, group: &str, out: &mut Printer) -> Result {
     let lag = admin.lag(group).await?;
     show(group, &lag, None, out);
     for error in lag.partitions().iter().filter_map(PartitionLag::error) {
@@ -42,7 +42,7 @@ pub async fn describe(admin: &Admin, group: &str, out: &mut Output) -> Result {
     Ok(())
 }
 
-pub async fn watch(admin: &Admin, group: &str, interval: Duration, out: &mut Output) -> Result {
+pub async fn watch(admin: &Admin, group: &str, interval: Duration, out: &mut Printer) -> Result {
     let mut history = Vec::<Sample>::new();
     loop {
         match admin.lag(group).await {
@@ -105,7 +105,7 @@ impl Sample {
     }
 }
 
-fn show(group: &str, lag: &GroupLag, trends: Option<Trends>, out: &mut Output) {
+fn show(group: &str, lag: &GroupLag, trends: Option<Trends>, out: &mut Printer) {
     let total_trend = trends
         .as_ref()
         .filter(|trends| !trends.is_empty())

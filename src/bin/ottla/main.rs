@@ -20,7 +20,7 @@ use ottla::{BoxError, Config, admin::Admin};
 
 use self::{
     interrupt::{Interrupt, Interrupted},
-    output::{Output, PipeClosed},
+    output::{PipeClosed, Printer},
 };
 
 type Result<T = ()> = std::result::Result<T, BoxError>;
@@ -42,22 +42,22 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Write one record for each line of standard input
-    Produce(produce::Produce),
+    Produce(produce::ProduceArgs),
     /// Print a topic's records, one on each line
-    Consume(consume::Consume),
+    Consume(consume::ConsumeArgs),
     /// List, describe, reset and delete consumer groups
     #[command(subcommand)]
-    Groups(groups::Groups),
+    Groups(groups::GroupsCommand),
     /// List, describe, create and delete topics
     #[command(subcommand)]
-    Topics(topics::Topics),
+    Topics(topics::TopicsCommand),
     /// Try every bootstrap and advertised address, stage by stage
     Doctor,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]
-struct Connection {
+struct ConnectionArgs {
     /// Brokers to start from
     #[arg(short, long, value_name = "HOST:PORT,...")]
     bootstrap_server: Option<String>,
@@ -88,7 +88,7 @@ async fn run() -> Result {
     let matches = with_connection_flags(Cli::command()).get_matches();
     let cli = Cli::from_arg_matches(&matches)?;
     let config = config(&matches)?;
-    let (out, interrupt) = (&mut Output::new(cli.json), &Interrupt::listen()?);
+    let (out, interrupt) = (&mut Printer::new(cli.json), &Interrupt::listen()?);
     match cli.command {
         Command::Produce(produce) => produce.run(&config, out, interrupt).await,
         Command::Consume(consume) => consume.run(&config, out, interrupt).await,
@@ -104,20 +104,20 @@ async fn run() -> Result {
 
 /// Clap's global flags would drop the `-X` before a subcommand when there is one after it.
 fn with_connection_flags(command: clap::Command) -> clap::Command {
-    Connection::augment_args(command).mut_subcommands(with_connection_flags)
+    ConnectionArgs::augment_args(command).mut_subcommands(with_connection_flags)
 }
 
 fn config(matches: &ArgMatches) -> Result<Config> {
     let levels = iter::successors(Some(matches), |level| Some(level.subcommand()?.1));
     let flags = levels
-        .map(Connection::from_arg_matches)
+        .map(ConnectionArgs::from_arg_matches)
         .collect::<std::result::Result<Vec<_>, _>>()?;
     let file = flags
         .iter()
         .filter_map(|level| level.command_config.as_ref())
         .next_back();
     let mut config = file.map(Config::from_file).transpose()?.unwrap_or_default();
-    for Connection {
+    for ConnectionArgs {
         bootstrap_server,
         settings,
         ..

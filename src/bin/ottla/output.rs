@@ -19,7 +19,7 @@ use crate::Result;
 pub struct PipeClosed;
 
 /// Collects output until `flush`, which waits without holding up heartbeats or signals.
-pub struct Output {
+pub struct Printer {
     pub json: bool,
     pub is_terminal: bool,
     pending: Vec<u8>,
@@ -27,7 +27,7 @@ pub struct Output {
     failures: usize,
 }
 
-impl Output {
+impl Printer {
     pub fn new(json: bool) -> Self {
         let is_terminal = io::stdout().is_terminal();
         Self {

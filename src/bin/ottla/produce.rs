@@ -11,14 +11,14 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use crate::{
     Result,
     interrupt::{Interrupt, Interrupted},
-    output::{self, Output},
+    output::{self, Printer},
 };
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const DEFAULT_MAX_REQUEST_SIZE: u64 = 1 << 20;
 
 #[derive(Args)]
-pub struct Produce {
+pub struct ProduceArgs {
     /// The topic to write to
     #[arg(short, long)]
     topic: String,
@@ -30,8 +30,8 @@ pub struct Produce {
     raw: bool,
 }
 
-impl Produce {
-    pub async fn run(self, config: &Config, out: &mut Output, interrupt: &Interrupt) -> Result {
+impl ProduceArgs {
+    pub async fn run(self, config: &Config, out: &mut Printer, interrupt: &Interrupt) -> Result {
         let producer = interrupt
             .cancels(Producer::builder(config).connect())
             .await??;

@@ -16,15 +16,15 @@ pub fn bytes(bytes: Option<&[u8]>) -> Value {
 }
 
 /// What a record of the offsets topic says, as named fields in the order to show them.
-pub struct Decoded(Vec<(&'static str, Value)>);
+pub struct OffsetsRecordFields(Vec<(&'static str, Value)>);
 
 macro_rules! fields {
     ($type:literal $(, $name:ident = $value:expr)* $(,)?) => {
-        Decoded(vec![("type", json!($type)), $((stringify!($name), json!($value))),*])
+        OffsetsRecordFields(vec![("type", json!($type)), $((stringify!($name), json!($value))),*])
     };
 }
 
-impl Decoded {
+impl OffsetsRecordFields {
     pub fn new(key: Option<&[u8]>, value: Option<&[u8]>) -> Self {
         match OffsetsRecord::decode(key, value) {
             Ok(OffsetsRecord::Commit {

@@ -12,15 +12,15 @@ use serde_json::json;
 
 use crate::{
     Result,
-    groups::Group,
-    output::{Output, complain},
+    groups::GroupArg,
+    output::{Printer, complain},
 };
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("scope").required(true)), group(ArgGroup::new("target").required(true)))]
-pub struct Reset {
+pub struct ResetArgs {
     #[command(flatten)]
-    group: Group,
+    group: GroupArg,
     /// A topic, or some of its partitions: `orders` or `orders:0,2`
     #[arg(short, long, group = "scope", value_parser = selection)]
     topic: Vec<(String, Vec<i32>)>,
@@ -58,8 +58,8 @@ pub struct Reset {
     dry_run: bool,
 }
 
-impl Reset {
-    pub async fn run(self, admin: &Admin, out: &mut Output) -> Result {
+impl ResetArgs {
+    pub async fn run(self, admin: &Admin, out: &mut Printer) -> Result {
         let group = self.group.id();
         let current = admin.list_group_offsets(group).await?;
         let mut partitions = self.named_partitions(admin).await?;

@@ -9,19 +9,19 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     Result, admin, key_and_value,
-    output::{Output, plain},
+    output::{Printer, plain},
 };
 
 #[derive(Subcommand)]
-pub enum Topics {
+pub enum TopicsCommand {
     /// List every topic
     List,
     /// Show the partitions and own settings of some topics, or of all
-    Describe(Names),
+    Describe(TopicNames),
     /// Create topics
     Create {
         #[command(flatten)]
-        names: Names,
+        names: TopicNames,
         /// How many partitions each has [default: the broker's]
         #[arg(long, value_name = "N", value_parser = value_parser!(i32).range(1..))]
         partitions: Option<i32>,
@@ -33,11 +33,11 @@ pub enum Topics {
         configs: Vec<(String, String)>,
     },
     /// Delete topics with all their records
-    Delete(Names),
+    Delete(TopicNames),
 }
 
 #[derive(Args)]
-pub struct Names {
+pub struct TopicNames {
     /// Topics, by their exact names
     #[arg(value_name = "TOPIC")]
     positional: Vec<String>,
@@ -46,7 +46,7 @@ pub struct Names {
     topic: Vec<String>,
 }
 
-impl Names {
+impl TopicNames {
     fn all(self) -> Vec<String> {
         [self.positional, self.topic].concat()
     }
@@ -58,8 +58,8 @@ impl Names {
     }
 }
 
-impl Topics {
-    pub async fn run(self, config: &Config, out: &mut Output) -> Result {
+impl TopicsCommand {
+    pub async fn run(self, config: &Config, out: &mut Printer) -> Result {
         match self {
             Self::List => {
                 let topics = admin(config).await?.list_topics().await?;
@@ -108,7 +108,7 @@ impl Topics {
 }
 
 /// Says which items a change was made to, and why not to the others.
-pub fn confirm(outcomes: Outcomes<String, ()>, verb: &str, noun: &str, out: &mut Output) {
+pub fn confirm(outcomes: Outcomes<String, ()>, verb: &str, noun: &str, out: &mut Printer) {
     let done: Vec<_> = outcomes
         .into_iter()
         .filter_map(|(name, outcome)| out.or_report(outcome).map(|()| name))
@@ -130,7 +130,7 @@ fn summary(topic: &TopicDescription) -> Value {
     })
 }
 
-async fn describe(admin: &Admin, names: Vec<String>, out: &mut Output) -> Result {
+async fn describe(admin: &Admin, names: Vec<String>, out: &mut Printer) -> Result {
     let topics = match names.is_empty() {
         true => admin.list_topics().await?,
         false => admin

@@ -12,12 +12,12 @@ const ASSIGNORS: &[&str] = &[
 ];
 
 keys! {
-    GROUP_ID: Option<String> = "group.id", Text, "", "The group whose members share the partitions and the offsets.";
-    GROUP_INSTANCE_ID: Option<String> = "group.instance.id", Text, "",
+    GROUP_ID: Option<String> = "group.id", WireText, "", "The group whose members share the partitions and the offsets.";
+    GROUP_INSTANCE_ID: Option<String> = "group.instance.id", WireText, "",
         "Makes the member static: it keeps its partitions through a restart within the session timeout.";
     GROUP_PROTOCOL: &'static str = "group.protocol", Choice(&["classic", "consumer"]), "classic",
         "Whether the members assign partitions, or the broker does (KIP-848, Kafka 4.0 and later).";
-    GROUP_REMOTE_ASSIGNOR: Option<String> = "group.remote.assignor", Text, "",
+    GROUP_REMOTE_ASSIGNOR: Option<String> = "group.remote.assignor", WireText, "",
         "The broker's assignor to ask for under the `consumer` protocol.";
     PARTITION_ASSIGNMENT_STRATEGY: Vec<&'static str> = "partition.assignment.strategy", Choices(ASSIGNORS),
         "range,cooperative-sticky", "The classic protocol's assignors, best first. Java's class names are understood.";
@@ -33,7 +33,7 @@ keys! {
     ENABLE_AUTO_COMMIT: bool = "enable.auto.commit" | "auto.commit.enable", Flag, "true",
         "Whether records are committed once the application has polled again after them.";
     AUTO_COMMIT_INTERVAL_MS: Duration = "auto.commit.interval.ms", TIME, "5000", "How often that happens.";
-    AUTO_OFFSET_RESET: OffsetReset = "auto.offset.reset", Reset, "latest",
+    AUTO_OFFSET_RESET: OffsetReset = "auto.offset.reset", OffsetResetFormat, "latest",
         "Where to start in a partition that has no valid offset.";
     NEW_PARTITIONS_FROM_BEGINNING: bool = "new.partitions.from.beginning", Flag, "false",
         "Whether a partition or topic that appears after subscribing is read from its beginning, whatever `auto.offset.reset` says.";

@@ -5,8 +5,8 @@
 macro_rules! keys {
     ($($constant:ident: $type:ty = $name:literal $(| $alias:literal)*, $format:expr, $default:literal,
         $meaning:literal $(differs $reason:literal)?;)*) => {
-        $(pub(crate) const $constant: super::Key<$type> = super::Key {
-            about: super::About {
+        $(pub(crate) const $constant: super::ConfigKey<$type> = super::ConfigKey {
+            definition: super::KeyDefinition {
                 name: $name,
                 aliases: &[$($alias),*],
                 default: $default,
@@ -18,7 +18,7 @@ macro_rules! keys {
             format: &$format,
         };)*
 
-        pub(in crate::config) const ALL: &[&dyn super::Setting] = &[$(&$constant),*];
+        pub(in crate::config) const ALL: &[&dyn super::AnyConfigKey] = &[$(&$constant),*];
     };
 }
 
@@ -31,23 +31,23 @@ use std::borrow::Cow;
 
 pub(crate) use self::{common::*, consumer::*, producer::*, security::*};
 use super::{
-    format::Format,
+    format::ValueFormat,
     redact::{HIDDEN, redacted},
 };
 
 /// A setting whose value is a `T`.
-pub(crate) struct Key<T: 'static> {
-    pub(super) about: About,
-    pub(super) format: &'static dyn Format<T>,
+pub(crate) struct ConfigKey<T: 'static> {
+    pub(super) definition: KeyDefinition,
+    pub(super) format: &'static dyn ValueFormat<T>,
 }
 
-impl<T> Key<T> {
+impl<T> ConfigKey<T> {
     pub(crate) const fn name(&self) -> &'static str {
-        self.about.name
+        self.definition.name
     }
 }
 
-pub(super) struct About {
+pub(super) struct KeyDefinition {
     pub name: &'static str,
     pub aliases: &'static [&'static str],
     pub default: &'static str,
@@ -60,8 +60,8 @@ pub(super) struct About {
 }
 
 /// A key of any type.
-pub(super) trait Setting {
-    fn about(&self) -> &About;
+pub(super) trait AnyConfigKey {
+    fn definition(&self) -> &KeyDefinition;
     fn accepts(&self, text: &str) -> bool;
     /// Whether two texts mean one value.
     fn same(&self, a: &str, b: &str) -> bool;
@@ -69,9 +69,9 @@ pub(super) trait Setting {
     fn is_secret(&self) -> bool;
 }
 
-impl<T: PartialEq> Setting for Key<T> {
-    fn about(&self) -> &About {
-        &self.about
+impl<T: PartialEq> AnyConfigKey for ConfigKey<T> {
+    fn definition(&self) -> &KeyDefinition {
+        &self.definition
     }
 
     fn accepts(&self, text: &str) -> bool {
@@ -95,21 +95,21 @@ impl<T: PartialEq> Setting for Key<T> {
     }
 }
 
-pub(super) fn all() -> impl Iterator<Item = &'static dyn Setting> {
+pub(super) fn all() -> impl Iterator<Item = &'static dyn AnyConfigKey> {
     [common::ALL, security::ALL, producer::ALL, consumer::ALL]
         .into_iter()
         .flatten()
         .copied()
 }
 
-pub(super) fn find(name: &str) -> Option<&'static dyn Setting> {
-    all().find(|key| key.about().name == name || key.about().aliases.contains(&name))
+pub(super) fn find(name: &str) -> Option<&'static dyn AnyConfigKey> {
+    all().find(|key| key.definition().name == name || key.definition().aliases.contains(&name))
 }
 
 /// Java's name for a key, however it was spelled.
 pub(super) fn canonical(name: &str) -> String {
     let name = name.trim().to_ascii_lowercase();
-    find(&name).map_or(name, |key| key.about().name.to_owned())
+    find(&name).map_or(name, |key| key.definition().name.to_owned())
 }
 
 /// The value as a log may show it. A key that we do not know may hold anything.

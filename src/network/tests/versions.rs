@@ -109,7 +109,7 @@ fn the_lack_of_an_old_api_is_not_blamed_on_the_release() {
             api_keys: Vec::from_iter(offered.map(api)),
             ..Default::default()
         };
-        NodeApiVersions::new(reply).explain_lack::<JoinGroupRequest>(&wanted)
+        NodeApiVersions::new(reply).explain_unsupported::<JoinGroupRequest>(&wanted)
     };
     let absent = lack(None, 0..=i16::MAX);
     assert!(

@@ -45,15 +45,15 @@ async fn a_call_that_blocks_its_thread_holds_up_no_other() {
         .with_acks()
         .unwrap();
 
-    let shape = pool::Shape {
+    let options = pool::WorkerPoolOptions {
         concurrency: 2,
         order: Order::Key,
         batch_records: 1,
         batch_wait: SECOND,
     };
     let met = Log::new();
-    let pool = pool::Pool::new(
-        shape,
+    let pool = pool::WorkerPool::new(
+        options,
         Runtime::system().unwrap(),
         Meeting(Barrier::new(2), met.clone()),
     );
@@ -64,7 +64,7 @@ async fn a_call_that_blocks_its_thread_holds_up_no_other() {
 /// Blocks until the other call has begun too.
 struct Meeting(Barrier, Log<()>);
 
-impl pool::Work for Meeting {
+impl pool::RecordHandler for Meeting {
     async fn run(&self, _: &[OwnedRecord]) -> Result<()> {
         tokio::task::block_in_place(|| self.0.wait());
         self.1.add(());

@@ -2,11 +2,11 @@ use std::io::{self, Read};
 
 use flate2::{Compress, Compression, FlushCompress, Status, bufread::MultiGzDecoder};
 
-use super::{Buffer, Encode, within};
+use super::{Buffer, CodecEncoder, check_limit};
 
-pub(super) struct Encoder(Compress);
+pub(super) struct GzipEncoder(Compress);
 
-impl Encoder {
+impl GzipEncoder {
     pub(super) fn new(level: Option<i32>) -> Self {
         let level = level.and_then(|level| u32::try_from(level).ok());
         Self(Compress::new_gzip(
@@ -16,7 +16,7 @@ impl Encoder {
     }
 }
 
-impl Encode for Encoder {
+impl CodecEncoder for GzipEncoder {
     fn encode(&mut self, plain: &[u8], out: &mut Buffer) -> io::Result<()> {
         self.0.reset();
         loop {
@@ -43,6 +43,6 @@ pub(super) fn decode(packed: &[u8], out: &mut Buffer, limit: usize) -> io::Resul
             0 => return Ok(()),
             written => out.advance(written),
         }
-        within(out.len(), limit)?;
+        check_limit(out.len(), limit)?;
     }
 }

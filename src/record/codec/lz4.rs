@@ -5,7 +5,7 @@ use std::io;
 use bytes::Buf;
 use lz4::block::{self, CompressionMode};
 
-use super::{Buffer, Encode, take, within};
+use super::{Buffer, CodecEncoder, check_limit, take};
 
 const MAGIC: [u8; 4] = [0x04, 0x22, 0x4d, 0x18];
 /// Version 1 with independent blocks, blocks of 64 KiB, and the checksum of those two bytes.
@@ -20,11 +20,11 @@ const CONTENT_SIZE: u8 = 0x08;
 const CONTENT_CHECKSUM: u8 = 0x04;
 const DICTIONARY_ID: u8 = 0x01;
 
-pub(super) struct Encoder {
+pub(super) struct Lz4Encoder {
     pub(super) level: Option<i32>,
 }
 
-impl Encode for Encoder {
+impl CodecEncoder for Lz4Encoder {
     fn encode(&mut self, plain: &[u8], out: &mut Buffer) -> io::Result<()> {
         out.extend(&MAGIC);
         out.extend(&DESCRIPTOR);
@@ -78,7 +78,7 @@ pub(super) fn decode(mut packed: &[u8], out: &mut Buffer, limit: usize) -> io::R
             } else {
                 out.extend(block);
             }
-            within(out.len(), limit)?;
+            check_limit(out.len(), limit)?;
             take(&mut packed, optional(BLOCK_CHECKSUM, 4))?;
         }
         take(&mut packed, optional(CONTENT_CHECKSUM, 4))?;

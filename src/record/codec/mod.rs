@@ -93,14 +93,14 @@ impl FromStr for Compression {
 }
 
 /// A codec's writing half, with whatever context it can reuse.
-trait Encode: Send {
+trait CodecEncoder: Send {
     fn encode(&mut self, plain: &[u8], out: &mut Buffer) -> io::Result<()>;
 }
 
 /// Compresses one batch after another.
 pub(crate) struct Compressor {
     compression: Compression,
-    encoder: Option<Box<dyn Encode>>,
+    encoder: Option<Box<dyn CodecEncoder>>,
     scratch: BufferPool,
 }
 
@@ -108,15 +108,15 @@ impl Compressor {
     /// Without a `level`, the codec's default. Fails if the level is out of range or the codec's feature is off.
     pub(crate) fn new(compression: Compression, level: Option<i32>) -> Result<Self> {
         level.map_or(Ok(()), |level| compression.check_level(level))?;
-        let encoder: Option<Box<dyn Encode>> = match compression {
+        let encoder: Option<Box<dyn CodecEncoder>> = match compression {
             #[cfg(feature = "gzip")]
-            Compression::Gzip => Some(Box::new(gzip::Encoder::new(level))),
+            Compression::Gzip => Some(Box::new(gzip::GzipEncoder::new(level))),
             #[cfg(feature = "snappy")]
             Compression::Snappy => Some(Box::new(snap::raw::Encoder::new())),
             #[cfg(feature = "lz4")]
-            Compression::Lz4 => Some(Box::new(lz4::Encoder { level })),
+            Compression::Lz4 => Some(Box::new(lz4::Lz4Encoder { level })),
             #[cfg(feature = "zstd")]
-            Compression::Zstd => Some(Box::new(zstd::Encoder::new(level))),
+            Compression::Zstd => Some(Box::new(zstd::ZstdEncoder::new(level))),
             _ => None,
         };
         if encoder.is_none() && compression != Compression::None {
@@ -157,7 +157,7 @@ pub(crate) struct Decompressor {
     /// The last output's size. Most codecs do not say theirs, and batches tend to be alike.
     last_size: usize,
     #[cfg(feature = "zstd")]
-    zstd: zstd::Decoder,
+    zstd: zstd::ZstdDecoder,
 }
 
 impl Default for Decompressor {
@@ -166,7 +166,7 @@ impl Default for Decompressor {
             pool: BufferPool::new(8 << 20),
             last_size: 0,
             #[cfg(feature = "zstd")]
-            zstd: zstd::Decoder::default(),
+            zstd: zstd::ZstdDecoder::default(),
         }
     }
 }
@@ -211,7 +211,7 @@ impl Decompressor {
         };
         let decoded = decoded.ok_or_else(|| compression.not_built())?;
         decoded
-            .and_then(|()| within(out.len(), limit))
+            .and_then(|()| check_limit(out.len(), limit))
             .map_err(|cause| match cause.kind() {
                 io::ErrorKind::FileTooLarge => Error::new(
                     ErrorKind::TooLarge,
@@ -231,7 +231,7 @@ impl Decompressor {
     }
 }
 
-fn within(size: usize, limit: usize) -> io::Result<()> {
+fn check_limit(size: usize, limit: usize) -> io::Result<()> {
     if size <= limit {
         Ok(())
     } else {

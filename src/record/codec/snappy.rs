@@ -5,14 +5,14 @@ use std::io;
 use bytes::Buf;
 use snap::raw;
 
-use super::{Buffer, Encode, take, within};
+use super::{Buffer, CodecEncoder, check_limit, take};
 
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 /// The version, and the oldest version that can read it.
 const XERIAL_VERSIONS: [u8; 8] = [0, 0, 0, 1, 0, 0, 0, 1];
 const CHUNK: usize = 32 << 10;
 
-impl Encode for raw::Encoder {
+impl CodecEncoder for raw::Encoder {
     fn encode(&mut self, plain: &[u8], out: &mut Buffer) -> io::Result<()> {
         out.extend(XERIAL_MAGIC);
         out.extend(&XERIAL_VERSIONS);
@@ -46,7 +46,7 @@ pub(super) fn decode(mut packed: &[u8], out: &mut Buffer, limit: usize) -> io::R
 
 fn decode_block(block: &[u8], out: &mut Buffer, limit: usize) -> io::Result<()> {
     let len = raw::decompress_len(block)?;
-    within(out.len().saturating_add(len), limit)?;
+    check_limit(out.len().saturating_add(len), limit)?;
     let written = raw::Decoder::new().decompress(block, out.room(len))?;
     out.advance(written);
     Ok(())

@@ -2,14 +2,14 @@ use std::io;
 
 use zstd::zstd_safe::{self, CCtx, DCtx, zstd_sys::ZSTD_ErrorCode};
 
-use super::{Buffer, Encode, within};
+use super::{Buffer, CodecEncoder, check_limit};
 
-pub(super) struct Encoder {
+pub(super) struct ZstdEncoder {
     context: CCtx<'static>,
     level: i32,
 }
 
-impl Encoder {
+impl ZstdEncoder {
     pub(super) fn new(level: Option<i32>) -> Self {
         Self {
             context: CCtx::create(),
@@ -18,7 +18,7 @@ impl Encoder {
     }
 }
 
-impl Encode for Encoder {
+impl CodecEncoder for ZstdEncoder {
     fn encode(&mut self, plain: &[u8], out: &mut Buffer) -> io::Result<()> {
         let room = out.room(zstd_safe::compress_bound(plain.len()));
         let written = self
@@ -31,9 +31,9 @@ impl Encode for Encoder {
 }
 
 #[derive(Default)]
-pub(super) struct Decoder(Option<DCtx<'static>>);
+pub(super) struct ZstdDecoder(Option<DCtx<'static>>);
 
-impl Decoder {
+impl ZstdDecoder {
     /// Decodes in one call, which needs no window and no copy. Java's frames do not say their size, so a guess that
     /// was too small is doubled.
     pub(super) fn decode(
@@ -46,7 +46,7 @@ impl Decoder {
         let claimed = zstd_safe::get_frame_content_size(packed).ok().flatten();
         let mut wanted = claimed.map_or(0, |size| usize::try_from(size).unwrap_or(usize::MAX));
         loop {
-            within(wanted, limit)?;
+            check_limit(wanted, limit)?;
             match context.decompress(out.room(wanted), packed) {
                 Ok(written) => {
                     out.advance(written);

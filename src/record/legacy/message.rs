@@ -20,7 +20,7 @@ const SMALLEST_LENGTH: usize = 14;
 const NO_TIMESTAMP: i64 = -1;
 
 /// One whole message. Its length has been checked, and nothing else.
-pub(super) struct Message<'a> {
+pub(super) struct LegacyMessage<'a> {
     /// In a wrapper of format 1 it is relative. A wrapper's own is that of the last message in it.
     pub(super) offset: i64,
     crc: u32,
@@ -28,7 +28,7 @@ pub(super) struct Message<'a> {
     body: &'a [u8],
 }
 
-impl<'a> Message<'a> {
+impl<'a> LegacyMessage<'a> {
     /// Splits the first message off `input`. `None` if `input` ends before it does, which leaves `input` as it was.
     pub(super) fn split_from(input: &mut &'a [u8]) -> Result<Option<Self>> {
         let mut rest = *input;

@@ -12,7 +12,7 @@ mod message;
 
 use bytes::{Buf, Bytes};
 
-use self::message::{Message, corrupt};
+use self::message::{LegacyMessage, corrupt};
 use super::{
     BatchBuilder, BufferPool, Decompressor, RecordBatch, RecordParts, Stamp,
     batch::{LOG_APPEND_TIME, at, set},
@@ -34,14 +34,14 @@ pub(crate) struct MessageSet {
 impl MessageSet {
     pub(super) fn split_from(log: &mut Bytes) -> Result<Option<Self>> {
         let mut rest = &log[..];
-        let Some(first) = Message::split_from(&mut rest)? else {
+        let Some(first) = LegacyMessage::split_from(&mut rest)? else {
             return Ok(None);
         };
         let (mut size, mut last_offset) = (log.len() - rest.len(), first.offset);
         // Whatever ends the run, a fault too, is left for the next call.
         while !first.is_wrapper()
             && size < BATCH_BYTES
-            && let Ok(Some(next)) = Message::split_from(&mut rest)
+            && let Ok(Some(next)) = LegacyMessage::split_from(&mut rest)
             && next.magic() == first.magic()
             && !next.is_wrapper()
         {
@@ -77,10 +77,10 @@ impl MessageSet {
             reached_last_offset: false,
             pool: decompressor.pool().clone(),
         };
-        match Message::split_from(&mut &self.bytes[..])? {
+        match LegacyMessage::split_from(&mut &self.bytes[..])? {
             Some(first) if !first.is_wrapper() => opened.messages = self.bytes.clone(),
             Some(wrapper) if wrapper.offset >= from => {
-                let unwrapped = Wrapper::open(&wrapper, decompressor, limit);
+                let unwrapped = WrapperMessage::open(&wrapper, decompressor, limit);
                 let (wrapper, messages) =
                     unwrapped.map_err(|fault| fault.with_offset(self.last_offset))?;
                 opened.wrapper = Some(wrapper);
@@ -93,16 +93,16 @@ impl MessageSet {
 }
 
 /// What a wrapper says of the messages in it.
-struct Wrapper {
+struct WrapperMessage {
     /// What their offsets are added to.
     base_offset: i64,
     log_append_time: Option<i64>,
 }
 
-impl Wrapper {
+impl WrapperMessage {
     /// Gives the whole messages in it too. Java ignores a last one that is cut off.
     fn open(
-        wrapper: &Message<'_>,
+        wrapper: &LegacyMessage<'_>,
         decompressor: &mut Decompressor,
         limit: usize,
     ) -> Result<(Self, Bytes)> {
@@ -111,7 +111,7 @@ impl Wrapper {
         let plain = decompressor.decompress(compression, parts.value.ok_or_else(empty)?, limit)?;
 
         let (mut rest, mut last_inner) = (&plain[..], None);
-        while let Some(inner) = Message::split_from(&mut rest)? {
+        while let Some(inner) = LegacyMessage::split_from(&mut rest)? {
             last_inner = Some(inner.offset);
         }
         let last_inner = last_inner.ok_or_else(empty)?;
@@ -142,7 +142,7 @@ impl Wrapper {
 pub(crate) struct Upconverter {
     /// Those not yet converted, all of them whole.
     messages: Bytes,
-    wrapper: Option<Wrapper>,
+    wrapper: Option<WrapperMessage>,
     last_offset: i64,
     reached_last_offset: bool,
     pool: BufferPool,
@@ -162,9 +162,9 @@ impl Upconverter {
             .wrapper
             .as_ref()
             .map_or(0, |wrapper| wrapper.base_offset);
-        let mut draft = Draft::new(&self.pool, self.last_offset);
+        let mut draft = UpconvertedBatch::new(&self.pool, self.last_offset);
         let (mut rest, mut left) = (&self.messages[..], self.messages.len());
-        while let Some(message) = Message::split_from(&mut rest)? {
+        while let Some(message) = LegacyMessage::split_from(&mut rest)? {
             let offset = base_offset.saturating_add(message.offset);
             if offset >= from {
                 let (record, log_append_time) = match self.read(&message, check_crcs) {
@@ -188,7 +188,7 @@ impl Upconverter {
     /// The record, and the broker's time if that stands in for the record's own.
     fn read<'a>(
         &self,
-        message: &Message<'a>,
+        message: &LegacyMessage<'a>,
         check_crcs: bool,
     ) -> Result<(RecordParts<'a>, Option<i64>)> {
         if check_crcs {
@@ -210,14 +210,14 @@ impl Upconverter {
 }
 
 /// A batch of format 2 that is being filled with records that already have their offsets.
-struct Draft {
+struct UpconvertedBatch {
     builder: BatchBuilder,
     base_offset: i64,
     last_offset_delta: i32,
     log_append_time: Option<i64>,
 }
 
-impl Draft {
+impl UpconvertedBatch {
     /// The batch is at `offset_if_empty` until it has a record.
     fn new(pool: &BufferPool, offset_if_empty: i64) -> Self {
         let builder = BatchBuilder::new(pool, FIRST_CAPACITY);

@@ -11,7 +11,7 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::Mutex;
 
-use super::{Channel, Options};
+use super::{JaasOptions, SaslChannel};
 use crate::{
     config::{Config, Settings, invalid, keys, read_file, redacted},
     error::{BoxError, Error, Result},
@@ -92,16 +92,16 @@ impl Config {
     /// Gives the tokens for `sasl.mechanism=OAUTHBEARER`, in place of `sasl.oauthbearer.token.endpoint.url`.
     #[must_use]
     pub fn token_provider(self, provider: impl TokenProvider) -> Self {
-        self.attach(Arc::new(provider) as Arc<dyn Source>)
+        self.attach(Arc::new(provider) as Arc<dyn TokenSource>)
     }
 }
 
 /// Any origin of tokens, with its type erased.
-pub(super) trait Source: Send + Sync {
+pub(super) trait TokenSource: Send + Sync {
     fn fetch<'a>(&'a self, runtime: &'a Runtime) -> BoxFuture<'a, Result<Token, Failure>>;
 }
 
-impl<P: TokenProvider> Source for P {
+impl<P: TokenProvider> TokenSource for P {
     fn fetch<'a>(&'a self, _: &'a Runtime) -> BoxFuture<'a, Result<Token, Failure>> {
         const NAME: &str = "the token provider";
         Box::pin(async {
@@ -121,7 +121,7 @@ impl<P: TokenProvider> Source for P {
 /// A file that another process keeps fresh, as Kubernetes does for service accounts.
 struct TokenFile(PathBuf);
 
-impl Source for TokenFile {
+impl TokenSource for TokenFile {
     fn fetch<'a>(&'a self, runtime: &'a Runtime) -> BoxFuture<'a, Result<Token, Failure>> {
         let path = self.0.clone();
         Box::pin(async move {
@@ -139,19 +139,19 @@ impl Source for TokenFile {
 }
 
 pub(super) struct Bearer {
-    source: Arc<dyn Source>,
+    source: Arc<dyn TokenSource>,
     extensions: Vec<(String, String)>,
-    kept: Mutex<Option<Kept>>,
+    cached: Mutex<Option<CachedToken>>,
 }
 
-struct Kept {
+struct CachedToken {
     message: Vec<u8>,
     stale_at: Instant,
     expires_at: Instant,
 }
 
 impl Bearer {
-    pub(super) fn new(settings: &Settings, options: &Options) -> Result<Self> {
+    pub(super) fn new(settings: &Settings, options: &JaasOptions) -> Result<Self> {
         let from_jaas = options
             .iter()
             .filter_map(|(name, value)| Some((name.strip_prefix("extension_")?, &**value)));
@@ -171,17 +171,19 @@ impl Bearer {
         Ok(Self {
             source: source(settings, options)?,
             extensions,
-            kept: Mutex::new(None),
+            cached: Mutex::new(None),
         })
     }
 
     pub(super) async fn log_in(
         &self,
-        channel: &mut impl Channel,
+        channel: &mut impl SaslChannel,
         runtime: &Runtime,
-        patience: Duration,
+        token_timeout: Duration,
     ) -> Result<(), Failure> {
-        let (message, was_kept) = self.message(runtime, runtime::now() + patience).await?;
+        let (message, was_cached) = self
+            .message(runtime, runtime::now() + token_timeout)
+            .await?;
         let outcome = match channel.exchange(message).await {
             // A challenge means no. The broker gives its verdict once the client has acknowledged it.
             Ok(challenge) if !challenge.is_empty() => {
@@ -197,9 +199,9 @@ impl Bearer {
         };
         match outcome {
             Err(rejection) if rejection.problem == Problem::WrongCredentials => {
-                *self.kept.lock().await = None;
+                *self.cached.lock().await = None;
                 // A kept token may have been revoked, so only the rejection of a fresh one is final.
-                Err(if was_kept {
+                Err(if was_cached {
                     no_token(rejection.cause())
                 } else {
                     rejection
@@ -216,25 +218,26 @@ impl Bearer {
         deadline: Instant,
     ) -> Result<(Vec<u8>, bool), Failure> {
         let late = || no_token("no token came in time");
-        let mut kept = self.kept.lock().await;
-        let usable = |kept: &Option<Kept>, until: fn(&Kept) -> Instant| {
-            kept.as_ref()
-                .filter(|kept| runtime::now() < until(kept))
-                .map(|kept| (kept.message.clone(), true))
+        let mut cached = self.cached.lock().await;
+        let usable = |cached: &Option<CachedToken>, until: fn(&CachedToken) -> Instant| {
+            cached
+                .as_ref()
+                .filter(|cached| runtime::now() < until(cached))
+                .map(|cached| (cached.message.clone(), true))
         };
-        if let Some(message) = usable(&kept, |kept| kept.stale_at) {
+        if let Some(message) = usable(&cached, |cached| cached.stale_at) {
             return Ok(message);
         }
         let fetched = runtime::timeout_at(deadline, self.source.fetch(runtime))
             .await
             .unwrap_or_else(|| Err(late()));
         match fetched.and_then(|token| self.keep(&token).map_err(no_token)) {
-            Ok(fresh) => Ok((kept.insert(fresh).message.clone(), false)),
-            Err(failure) => usable(&kept, |kept| kept.expires_at).ok_or(failure),
+            Ok(fresh) => Ok((cached.insert(fresh).message.clone(), false)),
+            Err(failure) => usable(&cached, |cached| cached.expires_at).ok_or(failure),
         }
     }
 
-    fn keep(&self, token: &Token) -> Result<Kept, String> {
+    fn keep(&self, token: &Token) -> Result<CachedToken, String> {
         if token.value.is_empty() || !token.value.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(
                 "the token is empty, or holds spaces or other characters that no token has".into(),
@@ -247,7 +250,7 @@ impl Bearer {
             .collect();
         let expires_at = runtime::deadline_after(token.lifetime);
         let now = runtime::now();
-        Ok(Kept {
+        Ok(CachedToken {
             message: format!("n,,\x01auth=Bearer {}\x01{extensions}\x01", token.value).into(),
             stale_at: now
                 + expires_at
@@ -259,8 +262,8 @@ impl Bearer {
 }
 
 #[cfg_attr(not(feature = "oidc"), expect(unused_variables))]
-fn source(settings: &Settings, options: &Options) -> Result<Arc<dyn Source>> {
-    if let Some(provider) = settings.attached::<Arc<dyn Source>>() {
+fn source(settings: &Settings, options: &JaasOptions) -> Result<Arc<dyn TokenSource>> {
+    if let Some(provider) = settings.attached::<Arc<dyn TokenSource>>() {
         return Ok(provider.clone());
     }
     let url = settings.get(keys::SASL_OAUTHBEARER_TOKEN_ENDPOINT_URL).ok_or_else(|| {
@@ -271,7 +274,7 @@ fn source(settings: &Settings, options: &Options) -> Result<Arc<dyn Source>> {
             path.strip_prefix("//").unwrap_or(path).into(),
         ))),
         #[cfg(feature = "oidc")]
-        None => Ok(Arc::new(super::oidc::Endpoint::new(
+        None => Ok(Arc::new(super::oidc::TokenEndpoint::new(
             &url, settings, options,
         )?)),
         #[cfg(not(feature = "oidc"))]
@@ -338,7 +341,7 @@ mod tests {
         heard: String,
     }
 
-    impl Channel for Broker {
+    impl SaslChannel for Broker {
         async fn exchange(&mut self, message: Vec<u8>) -> Result<Bytes, Failure> {
             self.heard = String::from_utf8(message).unwrap();
             self.accepts.then(Bytes::new).ok_or(Failure::new(
@@ -352,7 +355,7 @@ mod tests {
 
     fn bearer() -> Bearer {
         let config = Config::new("a:1").token_provider(TwoTokens::default());
-        let options = Options::from([("extension_logicalCluster".into(), "lkc-1".into())]);
+        let options = JaasOptions::from([("extension_logicalCluster".into(), "lkc-1".into())]);
         Bearer::new(&config.resolve(Role::Admin).unwrap(), &options).unwrap()
     }
 

@@ -1,4 +1,4 @@
-//! Logging in with SASL. The mechanisms make the messages, and a [`Channel`] carries them.
+//! Logging in with SASL. The mechanisms make the messages, and a [`SaslChannel`] carries them.
 
 mod bearer;
 #[cfg(feature = "oidc")]
@@ -20,10 +20,10 @@ use crate::{
 };
 
 /// The options of `sasl.jaas.config`.
-type Options = BTreeMap<String, String>;
+type JaasOptions = BTreeMap<String, String>;
 
 /// A broker that is ready for SASL messages.
-pub(crate) trait Channel: Send {
+pub(crate) trait SaslChannel: Send {
     fn exchange(&mut self, message: Vec<u8>)
     -> impl Future<Output = Result<Bytes, Failure>> + Send;
 }
@@ -32,10 +32,10 @@ pub(crate) trait Channel: Send {
 pub(crate) struct Sasl {
     /// As brokers spell it.
     pub(crate) mechanism: String,
-    method: Method,
+    implementation: Mechanism,
 }
 
-enum Method {
+enum Mechanism {
     Plain {
         message: Vec<u8>,
     },
@@ -48,18 +48,18 @@ impl Sasl {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
         let options = settings
             .get(keys::SASL_JAAS_CONFIG)
-            .map_or(Ok(Options::new()), |text| jaas::options(&text))?;
+            .map_or(Ok(JaasOptions::new()), |text| jaas::options(&text))?;
         let mechanism = settings.get(keys::SASL_MECHANISM).to_ascii_uppercase();
-        let method = match mechanism.as_str() {
-            "OAUTHBEARER" => Method::Bearer(Bearer::new(settings, &options)?),
+        let implementation = match mechanism.as_str() {
+            "OAUTHBEARER" => Mechanism::Bearer(Bearer::new(settings, &options)?),
             "PLAIN" => {
                 let (user, password) = user_and_password(settings, &options)?;
-                Method::Plain {
+                Mechanism::Plain {
                     message: format!("\0{user}\0{password}").into(),
                 }
             }
             #[cfg(feature = "scram")]
-            _ => Method::Scram(scram::Scram::new(
+            _ => Mechanism::Scram(scram::Scram::new(
                 &mechanism,
                 user_and_password(settings, &options)?,
                 &options,
@@ -67,28 +67,31 @@ impl Sasl {
             #[cfg(not(feature = "scram"))]
             _ => return Err(super::missing_feature(&mechanism, "scram")),
         };
-        Ok(Self { mechanism, method })
+        Ok(Self {
+            mechanism,
+            implementation,
+        })
     }
 
-    /// `patience` bounds the wait for a token. The channel bounds its own waits.
+    /// `token_timeout` bounds the wait for a token. The channel bounds its own waits.
     pub(crate) async fn log_in(
         &self,
-        channel: &mut impl Channel,
+        channel: &mut impl SaslChannel,
         runtime: &Runtime,
-        patience: Duration,
+        token_timeout: Duration,
     ) -> Result<(), Failure> {
-        match &self.method {
-            Method::Plain { message } => channel.exchange(message.clone()).await.map(drop),
+        match &self.implementation {
+            Mechanism::Plain { message } => channel.exchange(message.clone()).await.map(drop),
             #[cfg(feature = "scram")]
-            Method::Scram(scram) => scram.log_in(channel, runtime).await,
-            Method::Bearer(bearer) => bearer.log_in(channel, runtime, patience).await,
+            Mechanism::Scram(scram) => scram.log_in(channel, runtime).await,
+            Mechanism::Bearer(bearer) => bearer.log_in(channel, runtime, token_timeout).await,
         }
     }
 
     /// What to do when the broker rejects the credentials.
     pub(crate) fn remedy(&self) -> &'static str {
-        match self.method {
-            Method::Bearer(_) => {
+        match self.implementation {
+            Mechanism::Bearer(_) => {
                 "Check the token's issuer, audience, scope and expiry against what the broker expects"
             }
             _ => {
@@ -98,8 +101,8 @@ impl Sasl {
     }
 }
 
-fn user_and_password(settings: &Settings, options: &Options) -> Result<(String, String)> {
-    let part = |key: keys::Key<Option<String>>, name: &str| match settings
+fn user_and_password(settings: &Settings, options: &JaasOptions) -> Result<(String, String)> {
+    let part = |key: keys::ConfigKey<Option<String>>, name: &str| match settings
         .get(key)
         .or_else(|| options.get(name).cloned())
     {

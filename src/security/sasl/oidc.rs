@@ -11,8 +11,8 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 
 use super::{
-    Options,
-    bearer::{Source, Token, no_token},
+    JaasOptions,
+    bearer::{Token, TokenSource, no_token},
 };
 use crate::{
     config::{Config, Settings, invalid, keys},
@@ -24,15 +24,15 @@ use crate::{
 
 const LARGEST_REPLY: usize = 1 << 20;
 
-pub(super) struct Endpoint {
+pub(super) struct TokenEndpoint {
     host: String,
     port: u16,
     tls: Option<Tls>,
     request: Request<Full<Bytes>>,
 }
 
-impl Endpoint {
-    pub(super) fn new(url: &str, settings: &Settings, options: &Options) -> Result<Self> {
+impl TokenEndpoint {
+    pub(super) fn new(url: &str, settings: &Settings, options: &JaasOptions) -> Result<Self> {
         let bad_url = || {
             invalid(
                 "sasl.oauthbearer.token.endpoint.url must be an https, http or file URL, without a password",
@@ -109,7 +109,7 @@ impl Endpoint {
     }
 }
 
-impl Source for Endpoint {
+impl TokenSource for TokenEndpoint {
     fn fetch<'a>(&'a self, runtime: &'a Runtime) -> BoxFuture<'a, Result<Token, Failure>> {
         Box::pin(async move {
             let endpoint = format!("the token endpoint at {}:{}", self.host, self.port);
@@ -151,8 +151,8 @@ fn token_from(status: StatusCode, body: &[u8], endpoint: &str) -> Result<Token, 
     })
 }
 
-fn authorization(settings: &Settings, options: &Options) -> Result<String> {
-    let part = |key: keys::Key<Option<String>>, option: &str| -> Result<String> {
+fn authorization(settings: &Settings, options: &JaasOptions) -> Result<String> {
+    let part = |key: keys::ConfigKey<Option<String>>, option: &str| -> Result<String> {
         let missing = invalid(format_args!(
             "set {}, or give {option} in sasl.jaas.config",
             key.name()
@@ -174,7 +174,7 @@ fn authorization(settings: &Settings, options: &Options) -> Result<String> {
 }
 
 /// The endpoint has its own trust: Java takes `ssl.*` options from the JAAS line, and librdkafka has `https.ca.*`.
-fn tls_settings(settings: &Settings, options: &Options) -> Result<Settings> {
+fn tls_settings(settings: &Settings, options: &JaasOptions) -> Result<Settings> {
     let from_jaas = options
         .iter()
         .filter(|(name, _)| name.starts_with("ssl."))

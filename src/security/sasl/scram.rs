@@ -5,7 +5,7 @@ use std::{num::NonZeroU32, ops::RangeInclusive};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use ring::{digest, hmac, pbkdf2};
 
-use super::{Channel, Options};
+use super::{JaasOptions, SaslChannel};
 use crate::{
     runtime::Runtime,
     security::{Failure, Problem, Stage},
@@ -25,7 +25,7 @@ pub(super) struct Scram {
 }
 
 /// The client's last message, and the signature that a broker who knows the password answers with.
-struct Proof {
+struct ScramProof {
     message: String,
     server_key: hmac::Key,
     transcript: String,
@@ -35,7 +35,7 @@ impl Scram {
     pub(super) fn new(
         mechanism: &str,
         (user, password): (String, String),
-        options: &Options,
+        options: &JaasOptions,
     ) -> Self {
         let (hash, stretch) = match mechanism {
             "SCRAM-SHA-256" => (hmac::HMAC_SHA256, pbkdf2::PBKDF2_HMAC_SHA256),
@@ -55,7 +55,7 @@ impl Scram {
 
     pub(super) async fn log_in(
         &self,
-        channel: &mut impl Channel,
+        channel: &mut impl SaslChannel,
         runtime: &Runtime,
     ) -> Result<(), Failure> {
         let nonce = format!("{:016x}{:016x}", runtime.random(), runtime.random());
@@ -106,7 +106,7 @@ impl Scram {
         )
     }
 
-    fn prove(&self, nonce: &str, challenge: &str) -> Result<Proof, &'static str> {
+    fn prove(&self, nonce: &str, challenge: &str) -> Result<ScramProof, &'static str> {
         let joint_nonce = field(challenge, "r=")
             .filter(|joint| joint.len() > nonce.len() && joint.starts_with(nonce));
         let joint_nonce = joint_nonce.ok_or("does not extend the client's nonce")?;
@@ -141,7 +141,7 @@ impl Scram {
             .map(|(a, b)| a ^ b)
             .collect();
         let server_key = hmac::Key::new(self.hash, sign(&salted, "Server Key").as_ref());
-        Ok(Proof {
+        Ok(ScramProof {
             message: format!("{unproven},p={}", BASE64.encode(proof)),
             server_key,
             transcript,
@@ -149,7 +149,7 @@ impl Scram {
     }
 }
 
-impl Proof {
+impl ScramProof {
     fn is_confirmed_by(&self, verdict: &str) -> bool {
         let signature = field(verdict, "v=").and_then(|signature| BASE64.decode(signature).ok());
         signature.is_some_and(|signature| {
@@ -177,7 +177,7 @@ mod tests {
         Scram::new(
             "SCRAM-SHA-256",
             (user.into(), "pencil".into()),
-            &Options::new(),
+            &JaasOptions::new(),
         )
     }
 

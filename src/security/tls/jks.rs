@@ -13,7 +13,7 @@ const CERTIFICATE_ENTRY: u32 = 2;
 /// The format mixes these words into the file's checksum.
 const CHECKSUM_WORDS: &[u8] = b"Mighty Aphrodite";
 
-struct Entry<'a> {
+struct JksEntry<'a> {
     locked_key: Option<&'a [u8]>,
     chain: Vec<CertificateDer<'static>>,
 }
@@ -57,14 +57,14 @@ pub(super) fn open(bytes: &[u8], purpose: Purpose<'_>, password: Option<&str>) -
     })
 }
 
-fn entries(mut input: &[u8]) -> Option<Vec<Entry<'_>>> {
+fn entries(mut input: &[u8]) -> Option<Vec<JksEntry<'_>>> {
     let input = &mut input;
     let _magic_and_version = input.try_get_u64().ok()?;
     let count = input.try_get_u32().ok()?;
     (0..count).map(|_| entry(input)).collect()
 }
 
-fn entry<'a>(input: &mut &'a [u8]) -> Option<Entry<'a>> {
+fn entry<'a>(input: &mut &'a [u8]) -> Option<JksEntry<'a>> {
     let kind = input.try_get_u32().ok()?;
     let _alias = sized(input, 2)?;
     let _date = input.try_get_u64().ok()?;
@@ -77,7 +77,7 @@ fn entry<'a>(input: &mut &'a [u8]) -> Option<Entry<'a>> {
         let _type = sized(input, 2)?;
         Some(sized(input, 4)?.to_vec().into())
     };
-    Some(Entry {
+    Some(JksEntry {
         locked_key,
         chain: (0..certificates).map(certificate).collect::<Option<_>>()?,
     })

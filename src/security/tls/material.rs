@@ -10,13 +10,13 @@ use super::store::{Purpose, Store};
 use crate::{
     config::{
         Settings, invalid,
-        keys::{self, Key},
+        keys::{self, ConfigKey},
         read_file, redacted,
     },
     error::Result,
 };
 
-type TextKey = Key<Option<String>>;
+type TextKey = ConfigKey<Option<String>>;
 
 const IDENTITY_FILES: [TextKey; 3] = [
     keys::SSL_KEYSTORE_LOCATION,
@@ -27,19 +27,19 @@ const IDENTITY_TEXTS: [TextKey; 2] = [keys::SSL_KEYSTORE_KEY, keys::SSL_KEYSTORE
 
 /// The bytes as they were read, so that a change shows without any being decrypted.
 #[derive(PartialEq)]
-pub(super) struct Material {
-    trust: Vec<Piece>,
-    identity: Vec<Piece>,
+pub(super) struct TlsMaterial {
+    trust: Vec<MaterialBytes>,
+    identity: Vec<MaterialBytes>,
 }
 
 #[derive(PartialEq)]
-struct Piece {
+struct MaterialBytes {
     /// The setting, and the file if there is one.
     origin: String,
     bytes: Vec<u8>,
 }
 
-impl Material {
+impl TlsMaterial {
     pub(super) fn read(settings: &Settings) -> Result<Self> {
         Ok(Self {
             trust: pieces(
@@ -127,7 +127,7 @@ impl Material {
     }
 }
 
-impl Piece {
+impl MaterialBytes {
     fn open(&self, purpose: Purpose<'_>, password: Option<&str>) -> Result<Store> {
         Store::open(&self.bytes, purpose, password).map_err(|error| error.context(&self.origin))
     }
@@ -137,7 +137,7 @@ fn pieces(
     settings: &Settings,
     files: impl IntoIterator<Item = TextKey>,
     texts: impl IntoIterator<Item = TextKey>,
-) -> Result<Vec<Piece>> {
+) -> Result<Vec<MaterialBytes>> {
     let mut pieces = Vec::new();
     for key in files {
         let name = key.name();
@@ -153,10 +153,10 @@ fn pieces(
         let origin = format!("{name} ({})", redacted(&path));
         let bytes = read_all(Path::new(&path))
             .map_err(|cause| invalid(format_args!("cannot read {origin}: {cause}")))?;
-        pieces.push(Piece { origin, bytes });
+        pieces.push(MaterialBytes { origin, bytes });
     }
     let inline = |key: TextKey| {
-        Some(Piece {
+        Some(MaterialBytes {
             origin: key.name().into(),
             bytes: settings.get(key)?.into(),
         })

@@ -24,7 +24,7 @@ use tokio_rustls::{
     },
 };
 
-use self::{material::Material, verify::Verifier};
+use self::{material::TlsMaterial, verify::BrokerCertVerifier};
 use super::Failure;
 use crate::{
     config::{Settings, invalid, keys},
@@ -38,11 +38,11 @@ const READ_BUFFER_BYTES: usize = 64 << 10;
 #[derive(Clone)]
 pub(crate) struct Tls {
     settings: Settings,
-    current: Arc<Mutex<Loaded>>,
+    current: Arc<Mutex<LoadedTlsConfig>>,
 }
 
-struct Loaded {
-    material: Material,
+struct LoadedTlsConfig {
+    material: TlsMaterial,
     config: Arc<ClientConfig>,
     /// Whether the failure to read newer files has been logged.
     outdated: bool,
@@ -50,8 +50,8 @@ struct Loaded {
 
 impl Tls {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
-        let material = Material::read(settings)?;
-        let loaded = Loaded {
+        let material = TlsMaterial::read(settings)?;
+        let loaded = LoadedTlsConfig {
             config: client_config(settings, &material)?,
             material,
             outdated: false,
@@ -80,7 +80,7 @@ impl Tls {
     /// Files are replaced one by one, so while they do not make sense together the last good ones serve.
     fn reload(&self) -> Arc<ClientConfig> {
         let mut current = lock(&self.current);
-        let reloaded = Material::read(&self.settings).and_then(|material| {
+        let reloaded = TlsMaterial::read(&self.settings).and_then(|material| {
             if material != current.material {
                 (current.config, current.material) =
                     (client_config(&self.settings, &material)?, material);
@@ -99,15 +99,15 @@ impl Tls {
     pub(crate) fn explain(&self, error: &io::Error) -> Option<Failure> {
         verify::explain(
             error.get_ref()?.downcast_ref()?,
-            Material::names_identity(&self.settings),
+            TlsMaterial::names_identity(&self.settings),
         )
     }
 }
 
-fn client_config(settings: &Settings, material: &Material) -> Result<Arc<ClientConfig>> {
+fn client_config(settings: &Settings, material: &TlsMaterial) -> Result<Arc<ClientConfig>> {
     let provider = Arc::new(provider(settings));
     let check_name = settings.get(keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM) == "https";
-    let verifier = Verifier::new(material.trusted(settings)?, check_name, &provider)?;
+    let verifier = BrokerCertVerifier::new(material.trusted(settings)?, check_name, &provider)?;
     let builder = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&versions(settings))
         .map_err(|_| {

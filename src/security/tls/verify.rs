@@ -23,14 +23,14 @@ use crate::{
 /// The checks of rustls, with two things that Java allows: no check of the name, and a broker's own certificate as the
 /// one that is trusted.
 #[derive(Debug)]
-pub(super) struct Verifier {
+pub(super) struct BrokerCertVerifier {
     trusted: Vec<CertificateDer<'static>>,
     roots: RootCertStore,
     check_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl Verifier {
+impl BrokerCertVerifier {
     pub(super) fn new(
         trusted: Vec<CertificateDer<'static>>,
         check_name: bool,
@@ -52,7 +52,7 @@ impl Verifier {
     }
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for BrokerCertVerifier {
     fn verify_server_cert(
         &self,
         own: &CertificateDer<'_>,

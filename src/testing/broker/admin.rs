@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Call, Checked, State, code_of, each, topics::CONFIGS};
+use super::{Checked, ClusterState, RequestContext, code_of, each, topics::CONFIGS};
 use crate::{
     error::ErrorCode,
     protocol::messages::{
@@ -17,10 +17,10 @@ const TOPIC_RESOURCE: i8 = 2;
 const SET_FOR_TOPIC: i8 = 1;
 const DEFAULT: i8 = 5;
 
-impl State {
+impl ClusterState {
     pub fn create_topics(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: CreateTopicsRequest,
     ) -> CreateTopicsResponse {
         let topics = each(request.topics, |topic| {
@@ -80,7 +80,7 @@ impl State {
 
     pub fn delete_topics(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: DeleteTopicsRequest,
     ) -> DeleteTopicsResponse {
         let responses = each(request.topic_names, |name| {
@@ -99,7 +99,7 @@ impl State {
 
     pub fn create_partitions(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: CreatePartitionsRequest,
     ) -> CreatePartitionsResponse {
         let results = each(request.topics, |topic| {
@@ -121,7 +121,7 @@ impl State {
 
     pub fn delete_records(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: DeleteRecordsRequest,
     ) -> DeleteRecordsResponse {
         let mut delete = |name: &str, index, offset| {
@@ -151,7 +151,7 @@ impl State {
 
     pub fn describe_configs(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: DescribeConfigsRequest,
     ) -> DescribeConfigsResponse {
         let results = each(request.resources, |resource| {

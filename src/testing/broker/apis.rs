@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Debug};
 
-use super::{Call, Responder, State, each};
+use super::{ClusterState, RequestContext, Responder, each};
 use crate::{
     error::ErrorCode,
     protocol::{
@@ -12,7 +12,12 @@ use crate::{
 };
 
 pub(crate) trait Api: Request<Response: Debug> + Clone + Debug + Default {
-    fn serve(self, state: &mut State, call: &Call, reply: Responder<Self::Response>);
+    fn serve(
+        self,
+        state: &mut ClusterState,
+        call: &RequestContext,
+        reply: Responder<Self::Response>,
+    );
 }
 
 /// Work that is the same for every type of request.
@@ -27,7 +32,7 @@ pub(crate) trait Visitor {
 macro_rules! apis {
     ($($request:ident => $handler:ident $($later:ident)? [$($old:literal),*],)*) => {
         $(impl Api for $request {
-            fn serve(self, state: &mut State, call: &Call, reply: Responder<Self::Response>) {
+            fn serve(self, state: &mut ClusterState, call: &RequestContext, reply: Responder<Self::Response>) {
                 apis!(@call state.$handler(call, self, reply) $($later)?)
             }
         })*
@@ -93,12 +98,16 @@ pub(super) fn newest_versions() -> BTreeMap<i16, i16> {
         .collect()
 }
 
-impl State {
+impl ClusterState {
     pub fn serves(&self, api_key: i16, version: i16) -> bool {
         version <= self.settings.versions[&api_key]
     }
 
-    fn api_versions(&mut self, call: &Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
+    fn api_versions(
+        &mut self,
+        call: &RequestContext,
+        request: ApiVersionsRequest,
+    ) -> ApiVersionsResponse {
         let mut api_keys = each(VERSIONS, |&(api_key, min_version, ..)| ApiVersion {
             api_key,
             min_version,
@@ -169,7 +178,11 @@ impl State {
     }
 
     /// The cluster's listeners are plaintext, and answer SASL as Apache's do.
-    fn sasl_handshake(&mut self, _: &Call, _: SaslHandshakeRequest) -> SaslHandshakeResponse {
+    fn sasl_handshake(
+        &mut self,
+        _: &RequestContext,
+        _: SaslHandshakeRequest,
+    ) -> SaslHandshakeResponse {
         SaslHandshakeResponse {
             error_code: ErrorCode::ILLEGAL_SASL_STATE,
             ..Default::default()
@@ -178,7 +191,7 @@ impl State {
 
     fn sasl_authenticate(
         &mut self,
-        _: &Call,
+        _: &RequestContext,
         _: SaslAuthenticateRequest,
     ) -> SaslAuthenticateResponse {
         SaslAuthenticateResponse {

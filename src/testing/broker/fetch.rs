@@ -5,7 +5,9 @@ use std::{
     time::Instant,
 };
 
-use super::{Call, Checked, Responder, State, each, millis, topics::Partition};
+use super::{
+    Checked, ClusterState, RequestContext, Responder, each, millis, topics::BrokerPartition,
+};
 use crate::{
     error::ErrorCode,
     protocol::{
@@ -15,22 +17,22 @@ use crate::{
 };
 
 /// A partition as the request names it: one of name and id is empty.
-type Key = (String, Uuid, i32);
+type FetchKey = (String, Uuid, i32);
 
 #[derive(Default)]
 pub(crate) struct Fetches {
-    pub sessions: BTreeMap<i32, Session>,
-    waiting: Vec<Waiting>,
+    pub sessions: BTreeMap<i32, CachedFetchSession>,
+    waiting: Vec<DelayedFetch>,
 }
 
-pub(crate) struct Session {
+pub(crate) struct CachedFetchSession {
     pub node: i32,
     next_epoch: i32,
     uses_ids: bool,
-    partitions: BTreeMap<Key, Cached>,
+    partitions: BTreeMap<FetchKey, CachedPartition>,
 }
 
-struct Cached {
+struct CachedPartition {
     wanted: FetchPartition,
     /// Partitions are read in this order. One that gives records goes to the back.
     turn: i64,
@@ -38,17 +40,22 @@ struct Cached {
     told: Option<(i64, i64)>,
 }
 
-struct Waiting {
-    call: Call,
+struct DelayedFetch {
+    call: RequestContext,
     request: FetchRequest,
     session_id: i32,
-    partitions: Vec<(Key, FetchPartition)>,
+    partitions: Vec<(FetchKey, FetchPartition)>,
     deadline: Instant,
     reply: Responder<FetchResponse>,
 }
 
-impl State {
-    pub fn fetch(&mut self, call: &Call, request: FetchRequest, reply: Responder<FetchResponse>) {
+impl ClusterState {
+    pub fn fetch(
+        &mut self,
+        call: &RequestContext,
+        request: FetchRequest,
+        reply: Responder<FetchResponse>,
+    ) {
         let (session_id, partitions) = match self.open_session(call, &request) {
             Ok(found) => found,
             Err(error_code) => {
@@ -74,7 +81,7 @@ impl State {
         }
         let deadline = call.now + millis(request.max_wait_ms);
         self.try_fetch(
-            Waiting {
+            DelayedFetch {
                 call: call.clone(),
                 request,
                 session_id,
@@ -89,9 +96,9 @@ impl State {
     /// Applies a request to its session. Gives the session's id, or 0, and all the partitions to read.
     fn open_session(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: &FetchRequest,
-    ) -> Checked<(i32, Vec<(Key, FetchPartition)>)> {
+    ) -> Checked<(i32, Vec<(FetchKey, FetchPartition)>)> {
         if let Some(
             code @ (ErrorCode::FETCH_SESSION_ID_NOT_FOUND
             | ErrorCode::INVALID_FETCH_SESSION_EPOCH
@@ -124,7 +131,7 @@ impl State {
             .unwrap_or_default();
         for topic in &request.topics {
             for wanted in &topic.partitions {
-                let new = Cached {
+                let new = CachedPartition {
                     wanted: wanted.clone(),
                     turn: self.next_id(),
                     told: None,
@@ -156,7 +163,7 @@ impl State {
         let next_epoch = request.session_epoch.wrapping_add(1).max(1);
         self.fetches.sessions.insert(
             id,
-            Session {
+            CachedFetchSession {
                 node: call.node,
                 next_epoch,
                 uses_ids,
@@ -177,7 +184,7 @@ impl State {
     }
 
     /// Answers a fetch if it has enough to say or its time is up, and otherwise lets it wait.
-    fn try_fetch(&mut self, fetch: Waiting, now: Instant) {
+    fn try_fetch(&mut self, fetch: DelayedFetch, now: Instant) {
         let mut size = 0;
         let found = each(&fetch.partitions, |(key, wanted)| {
             let partition = self
@@ -254,7 +261,7 @@ impl State {
     }
 
     /// Within a session, a reply leaves out the partitions of which the client knows all there is.
-    fn is_news(&mut self, session_id: i32, key: &Key, data: &PartitionData) -> bool {
+    fn is_news(&mut self, session_id: i32, key: &FetchKey, data: &PartitionData) -> bool {
         let turn = self.next_id();
         let cached = self
             .fetches
@@ -278,11 +285,11 @@ impl Fetches {
     }
 }
 
-impl Waiting {
+impl DelayedFetch {
     /// `used` is how many bytes the partitions before this one put in the reply.
     fn read(
         &self,
-        partition: &Partition,
+        partition: &BrokerPartition,
         wanted: &FetchPartition,
         used: usize,
     ) -> Checked<PartitionData> {

@@ -1,11 +1,12 @@
 //! The admin requests about groups.
 
 use super::{
-    Call, Checked, State,
-    classic::Phase,
-    code_of, each,
-    groups::{Group, Members},
-    modern::{Slot, by_topic_id},
+    Checked, ClusterState, RequestContext,
+    classic_group::ClassicGroupState,
+    code_of,
+    consumer_group::{PartitionById, by_topic_id},
+    each,
+    groups::{Members, StoredGroup},
 };
 use crate::{
     error::ErrorCode,
@@ -20,8 +21,12 @@ use crate::{
 
 const CLIENT_HOST: &str = "/127.0.0.1";
 
-impl State {
-    pub fn list_groups(&mut self, call: &Call, request: ListGroupsRequest) -> ListGroupsResponse {
+impl ClusterState {
+    pub fn list_groups(
+        &mut self,
+        call: &RequestContext,
+        request: ListGroupsRequest,
+    ) -> ListGroupsResponse {
         let passes = |filter: &[String], value: &str| {
             filter.is_empty() || filter.iter().any(|f| f.eq_ignore_ascii_case(value))
         };
@@ -34,7 +39,7 @@ impl State {
                 Members::Classic(group) => {
                     (group.protocol_type.as_str(), group.state_name(), "classic")
                 }
-                Members::Modern(group) => ("consumer", group.state_name(), "consumer"),
+                Members::Consumer(group) => ("consumer", group.state_name(), "consumer"),
             };
             let [group_id, protocol_type, group_state, group_type] =
                 [id, protocol_type, state, kind].map(str::to_owned);
@@ -58,7 +63,7 @@ impl State {
 
     pub fn describe_groups(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: DescribeGroupsRequest,
     ) -> DescribeGroupsResponse {
         use describe_groups_response::*;
@@ -73,7 +78,7 @@ impl State {
                     ..Default::default()
                 });
             };
-            let is_stable = group.phase == Phase::Stable;
+            let is_stable = group.phase == ClassicGroupState::Stable;
             let members = each(&group.members, |member| DescribedGroupMember {
                 member_id: member.id.clone(),
                 group_instance_id: member.instance_id.clone(),
@@ -117,12 +122,12 @@ impl State {
 
     pub fn consumer_group_describe(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: ConsumerGroupDescribeRequest,
     ) -> ConsumerGroupDescribeResponse {
         use consumer_group_describe_response::*;
 
-        let assignment = |slots: Vec<&Slot>| {
+        let assignment = |slots: Vec<&PartitionById>| {
             let named = |(topic_id, partitions): (Uuid, _)| {
                 Some(TopicPartitions {
                     topic_id,
@@ -135,7 +140,7 @@ impl State {
             }
         };
         let describe = |id: &str| {
-            let Members::Modern(group) = &self.existing_group(call, id)?.members else {
+            let Members::Consumer(group) = &self.existing_group(call, id)?.members else {
                 return Err(ErrorCode::GROUP_ID_NOT_FOUND);
             };
             let members = each(&group.members, |member| Member {
@@ -175,7 +180,7 @@ impl State {
 
     pub fn delete_groups(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: DeleteGroupsRequest,
     ) -> DeleteGroupsResponse {
         let mut delete = |id: &str| {
@@ -198,7 +203,7 @@ impl State {
 
     pub fn offset_delete(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: OffsetDeleteRequest,
     ) -> OffsetDeleteResponse {
         if let Err(error_code) = self.existing_group(call, &request.group_id) {
@@ -236,7 +241,7 @@ impl State {
         }
     }
 
-    fn existing_group(&self, call: &Call, id: &str) -> Checked<&Group> {
+    fn existing_group(&self, call: &RequestContext, id: &str) -> Checked<&StoredGroup> {
         self.check_group(call, id)?;
         self.groups.get(id).ok_or(ErrorCode::GROUP_ID_NOT_FOUND)
     }
@@ -245,7 +250,7 @@ impl State {
 impl Members {
     fn subscribe_to(&self, name: &str, id: Uuid) -> bool {
         match self {
-            Self::Modern(group) => group
+            Self::Consumer(group) => group
                 .members
                 .iter()
                 .any(|member| member.topics.contains_key(&id)),

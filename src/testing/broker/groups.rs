@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, time::Instant};
 
 use super::{
-    Call, Checked, Responder, State,
-    classic::{ClassicGroup, refused_join, refused_sync},
+    Checked, ClusterState, RequestContext, Responder,
+    classic_group::{ClassicGroup, refused_join, refused_sync},
     code_of,
-    modern::{self, ModernGroup},
-    offsets::Commit,
+    consumer_group::{self, ConsumerGroup},
+    offsets::StoredOffset,
 };
 use crate::{
     error::ErrorCode,
@@ -16,17 +16,17 @@ use crate::{
 };
 
 #[derive(Default)]
-pub(crate) struct Group {
+pub(crate) struct StoredGroup {
     pub members: Members,
-    pub offsets: BTreeMap<TopicPartition, Commit>,
+    pub offsets: BTreeMap<TopicPartition, StoredOffset>,
     /// Offsets in open transactions, by producer id.
-    pub pending: BTreeMap<i64, BTreeMap<TopicPartition, Commit>>,
+    pub pending: BTreeMap<i64, BTreeMap<TopicPartition, StoredOffset>>,
 }
 
 /// A group changes protocol only while it is empty.
 pub(crate) enum Members {
     Classic(ClassicGroup),
-    Modern(ModernGroup),
+    Consumer(ConsumerGroup),
 }
 
 impl Default for Members {
@@ -35,10 +35,10 @@ impl Default for Members {
     }
 }
 
-impl State {
+impl ClusterState {
     pub fn join_group(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: JoinGroupRequest,
         reply: Responder<JoinGroupResponse>,
     ) {
@@ -56,7 +56,7 @@ impl State {
                 .entry(request.group_id.clone())
                 .or_default()
                 .members;
-            if matches!(members, Members::Modern(group) if group.members.is_empty()) {
+            if matches!(members, Members::Consumer(group) if group.members.is_empty()) {
                 *members = Members::default();
             }
         }
@@ -68,7 +68,7 @@ impl State {
 
     pub fn sync_group(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: SyncGroupRequest,
         reply: Responder<SyncGroupResponse>,
     ) {
@@ -78,7 +78,11 @@ impl State {
         }
     }
 
-    pub fn heartbeat(&mut self, call: &Call, request: HeartbeatRequest) -> HeartbeatResponse {
+    pub fn heartbeat(
+        &mut self,
+        call: &RequestContext,
+        request: HeartbeatRequest,
+    ) -> HeartbeatResponse {
         let outcome = self
             .classic_group(call, &request.group_id)
             .and_then(|group| group.heartbeat(call, &request));
@@ -88,7 +92,11 @@ impl State {
         }
     }
 
-    pub fn leave_group(&mut self, call: &Call, request: LeaveGroupRequest) -> LeaveGroupResponse {
+    pub fn leave_group(
+        &mut self,
+        call: &RequestContext,
+        request: LeaveGroupRequest,
+    ) -> LeaveGroupResponse {
         let mut response = LeaveGroupResponse::default();
         match self.classic_group(call, &request.group_id) {
             Err(code) => response.error_code = code,
@@ -110,7 +118,7 @@ impl State {
         response
     }
 
-    fn classic_group(&mut self, call: &Call, id: &str) -> Checked<&mut ClassicGroup> {
+    fn classic_group(&mut self, call: &RequestContext, id: &str) -> Checked<&mut ClassicGroup> {
         self.check_group(call, id)?;
         match &mut self
             .groups
@@ -119,13 +127,13 @@ impl State {
             .members
         {
             Members::Classic(group) => Ok(group),
-            Members::Modern(_) => Err(ErrorCode::INCONSISTENT_GROUP_PROTOCOL),
+            Members::Consumer(_) => Err(ErrorCode::INCONSISTENT_GROUP_PROTOCOL),
         }
     }
 
     pub fn consumer_group_heartbeat(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         mut request: ConsumerGroupHeartbeatRequest,
     ) -> ConsumerGroupHeartbeatResponse {
         if call.version == 0 && request.member_epoch == 0 && request.member_id.is_empty() {
@@ -133,7 +141,7 @@ impl State {
         }
         let mut beat = || {
             self.check_group(call, &request.group_id)?;
-            modern::validate(&request)?;
+            consumer_group::validate(&request)?;
             if request.member_epoch == 0 {
                 let members = &mut self
                     .groups
@@ -141,7 +149,7 @@ impl State {
                     .or_default()
                     .members;
                 if matches!(members, Members::Classic(group) if group.members.is_empty()) {
-                    *members = Members::Modern(ModernGroup::default());
+                    *members = Members::Consumer(ConsumerGroup::default());
                 }
             }
             match self
@@ -149,7 +157,7 @@ impl State {
                 .get_mut(&request.group_id)
                 .map(|group| &mut group.members)
             {
-                Some(Members::Modern(group)) => {
+                Some(Members::Consumer(group)) => {
                     group.heartbeat(call, &request, &self.topics, &self.settings)
                 }
                 _ => Err(ErrorCode::GROUP_ID_NOT_FOUND),
@@ -161,7 +169,7 @@ impl State {
         })
     }
 
-    pub(super) fn check_group(&self, call: &Call, id: &str) -> Checked {
+    pub(super) fn check_group(&self, call: &RequestContext, id: &str) -> Checked {
         require!(!id.is_empty(), INVALID_GROUP_ID);
         self.check_coordinator(call, id)
     }
@@ -171,21 +179,21 @@ impl Members {
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Classic(group) => group.members.is_empty(),
-            Self::Modern(group) => group.members.is_empty(),
+            Self::Consumer(group) => group.members.is_empty(),
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         match self {
             Self::Classic(group) => group.deadline(),
-            Self::Modern(group) => group.deadline(),
+            Self::Consumer(group) => group.deadline(),
         }
     }
 
     pub fn advance(&mut self, now: Instant) {
         match self {
             Self::Classic(group) => group.advance(now),
-            Self::Modern(group) => group.advance(now),
+            Self::Consumer(group) => group.advance(now),
         }
     }
 }

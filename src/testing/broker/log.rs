@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::{BufMut, Bytes};
 
-use super::{Checked, transactions::ProducerId};
+use super::{Checked, transactions::TxnProducer};
 use crate::{
     error::ErrorCode,
     record::{ControlType, Decompressor, RecordBatch, RecordView, sequence_after, split_record},
@@ -15,32 +15,32 @@ const REMEMBERED_BATCHES: usize = 5;
 const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
 
 #[derive(Clone, Default)]
-pub(crate) struct Log {
+pub(crate) struct PartitionLog {
     pub batches: Vec<RecordBatch>,
     pub start: i64,
     pub end: i64,
     /// Each leader epoch after the first, with the offset at which it began.
     epochs: Vec<(i32, i64)>,
-    pub producers: BTreeMap<i64, Producer>,
+    pub producers: BTreeMap<i64, ProducerStateEntry>,
     /// The first offset of each producer's open transaction.
     open: BTreeMap<i64, i64>,
-    pub aborted: Vec<Aborted>,
+    pub aborted: Vec<AbortedTxn>,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Producer {
+pub(crate) struct ProducerStateEntry {
     epoch: i16,
     recent: VecDeque<RecordBatch>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Aborted {
+pub(crate) struct AbortedTxn {
     pub producer_id: i64,
     pub first_offset: i64,
     pub marker_offset: i64,
 }
 
-impl Log {
+impl PartitionLog {
     /// Checks a batch against what its producer wrote before. Gives the first copy if this is a repeat.
     pub fn check_sequence(
         &self,
@@ -81,7 +81,7 @@ impl Log {
         Ok(first_copy)
     }
 
-    pub fn has_open_transaction(&self, producer: ProducerId) -> bool {
+    pub fn has_open_transaction(&self, producer: TxnProducer) -> bool {
         self.open.contains_key(&producer.id)
             && self
                 .producers
@@ -95,7 +95,7 @@ impl Log {
         placed
     }
 
-    pub fn append_marker(&mut self, producer: ProducerId, commit: bool, timestamp: i64) {
+    pub fn append_marker(&mut self, producer: TxnProducer, commit: bool, timestamp: i64) {
         self.append(
             &RecordBatch::marker(producer.id, producer.epoch, commit, timestamp),
             None,
@@ -108,7 +108,7 @@ impl Log {
         if stamp.producer_id >= 0 {
             let producer = self.producers.entry(stamp.producer_id).or_default();
             if producer.epoch != stamp.producer_epoch {
-                *producer = Producer {
+                *producer = ProducerStateEntry {
                     epoch: stamp.producer_epoch,
                     recent: VecDeque::new(),
                 };
@@ -126,7 +126,7 @@ impl Log {
             } else if let Some(first_offset) = self.open.remove(&stamp.producer_id)
                 && matches!(batch.control_type(), Ok(Some(ControlType::Abort)))
             {
-                self.aborted.push(Aborted {
+                self.aborted.push(AbortedTxn {
                     producer_id: stamp.producer_id,
                     first_offset,
                     marker_offset: batch.base_offset(),

@@ -1,6 +1,8 @@
 //! Look-ups: where partitions and coordinators are, and which offsets a log has.
 
-use super::{Call, Checked, State, code_of, each, log::Log, topics::is_legal_name};
+use super::{
+    Checked, ClusterState, RequestContext, code_of, each, log::PartitionLog, topics::is_legal_name,
+};
 use crate::{
     error::ErrorCode,
     protocol::messages::{
@@ -10,8 +12,12 @@ use crate::{
     },
 };
 
-impl State {
-    pub fn metadata(&mut self, call: &Call, request: MetadataRequest) -> MetadataResponse {
+impl ClusterState {
+    pub fn metadata(
+        &mut self,
+        call: &RequestContext,
+        request: MetadataRequest,
+    ) -> MetadataResponse {
         if let Some(error_code @ ErrorCode::REBOOTSTRAP_REQUIRED) = call.refusal {
             return MetadataResponse {
                 error_code,
@@ -73,7 +79,7 @@ impl State {
 
     fn describe_topic(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         name: Option<&str>,
         may_create: bool,
     ) -> Checked<MetadataResponseTopic> {
@@ -115,7 +121,7 @@ impl State {
 
     pub fn find_coordinator(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: FindCoordinatorRequest,
     ) -> FindCoordinatorResponse {
         let find = |key: String| match call.admit().and(
@@ -160,7 +166,7 @@ impl State {
 
     pub fn list_offsets(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: ListOffsetsRequest,
     ) -> ListOffsetsResponse {
         let topics = each(request.topics, |topic| ListOffsetsTopicResponse {
@@ -194,7 +200,7 @@ impl State {
 
     pub fn offset_for_leader_epoch(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: OffsetForLeaderEpochRequest,
     ) -> OffsetForLeaderEpochResponse {
         let topics = each(request.topics, |topic| OffsetForLeaderTopicResult {
@@ -226,7 +232,7 @@ impl State {
 }
 
 /// The offset, time and leader epoch that a time, or one of the negative numbers that stand for a place, leads to.
-fn find_offset(log: &Log, time: i64, isolation_level: i8) -> Option<(i64, i64, i32)> {
+fn find_offset(log: &PartitionLog, time: i64, isolation_level: i8) -> Option<(i64, i64, i32)> {
     const LATEST: i64 = -1;
     const EARLIEST: i64 = -2;
     const MAX_TIMESTAMP: i64 = -3;

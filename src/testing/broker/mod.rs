@@ -12,13 +12,13 @@ macro_rules! require {
 
 mod admin;
 pub(super) mod apis;
-mod classic;
+mod classic_group;
+mod consumer_group;
 mod fetch;
 mod group_admin;
 pub(super) mod groups;
 pub(super) mod log;
 mod metadata;
-mod modern;
 mod offsets;
 mod produce;
 #[cfg(test)]
@@ -36,23 +36,23 @@ use tokio::sync::oneshot;
 
 use self::{
     fetch::Fetches,
-    groups::{Group, Members},
-    topics::Topics,
-    transactions::Transaction,
+    groups::{Members, StoredGroup},
+    topics::BrokerTopics,
+    transactions::TransactionMetadata,
 };
 use crate::{error::ErrorCode, runtime::Runtime};
 
 pub(super) type Checked<T = ()> = Result<T, ErrorCode>;
 
-pub(crate) struct State {
+pub(crate) struct ClusterState {
     runtime: Runtime,
     pub cluster_id: String,
     /// By id, which starts at 1.
-    pub nodes: BTreeMap<i32, Node>,
-    pub settings: Settings,
-    pub topics: Topics,
-    pub groups: BTreeMap<String, Group>,
-    pub transactions: BTreeMap<String, Transaction>,
+    pub nodes: BTreeMap<i32, BrokerNode>,
+    pub settings: BrokerSettings,
+    pub topics: BrokerTopics,
+    pub groups: BTreeMap<String, StoredGroup>,
+    pub transactions: BTreeMap<String, TransactionMetadata>,
     pub fetches: Fetches,
     /// The groups and transactional ids whose coordinator was chosen by hand.
     pub coordinators: BTreeMap<String, i32>,
@@ -67,7 +67,7 @@ pub(crate) struct State {
 }
 
 #[derive(Clone)]
-pub(crate) struct Node {
+pub(crate) struct BrokerNode {
     /// The name that it advertises.
     pub host: String,
     pub address: SocketAddr,
@@ -76,7 +76,7 @@ pub(crate) struct Node {
 }
 
 #[derive(Clone)]
-pub(crate) struct Settings {
+pub(crate) struct BrokerSettings {
     /// The newest version of each API that is served, by key.
     pub versions: BTreeMap<i16, i16>,
     pub transaction_version: i16,
@@ -94,7 +94,7 @@ pub(crate) struct Settings {
 
 /// The circumstances of one request.
 #[derive(Clone)]
-pub(crate) struct Call {
+pub(crate) struct RequestContext {
     pub node: i32,
     pub version: i16,
     pub client_id: String,
@@ -106,9 +106,9 @@ pub(crate) struct Call {
 /// The way back for a reply that may have to wait. Dropping it closes the connection.
 pub(crate) struct Responder<T>(pub oneshot::Sender<T>);
 
-impl State {
+impl ClusterState {
     pub fn new(runtime: Runtime, nodes: impl IntoIterator<Item = (String, SocketAddr)>) -> Self {
-        let nodes = nodes.into_iter().map(|(host, address)| Node {
+        let nodes = nodes.into_iter().map(|(host, address)| BrokerNode {
             host,
             address,
             is_up: true,
@@ -118,7 +118,7 @@ impl State {
             cluster_id: format!("embedded-{:013x}", runtime.random() >> 12),
             runtime,
             nodes: (1..).zip(nodes).collect(),
-            settings: Settings {
+            settings: BrokerSettings {
                 versions: apis::newest_versions(),
                 transaction_version: 2,
                 auto_create_topics: true,
@@ -129,7 +129,7 @@ impl State {
                 first_producer_epoch: 0,
                 throttle_ms: 0,
             },
-            topics: Topics::default(),
+            topics: BrokerTopics::default(),
             groups: BTreeMap::new(),
             transactions: BTreeMap::new(),
             fetches: Fetches::default(),
@@ -164,7 +164,11 @@ impl State {
         #[cfg(test)]
         let groups = groups.chain(self.stale.as_ref().and_then(|stale| stale.state.deadline()));
         groups
-            .chain(self.transactions.values().filter_map(Transaction::deadline))
+            .chain(
+                self.transactions
+                    .values()
+                    .filter_map(TransactionMetadata::deadline),
+            )
             .chain(self.fetches.deadline())
             .min()
     }
@@ -193,7 +197,7 @@ impl State {
         change(self);
         for (id, coordinator) in before {
             if self.coordinator(&id) != coordinator
-                && let Some(Group {
+                && let Some(StoredGroup {
                     members: Members::Classic(group),
                     ..
                 }) = self.groups.get_mut(&id)
@@ -213,13 +217,13 @@ impl State {
             .min_by_key(|&id| id < own)
     }
 
-    fn check_coordinator(&self, call: &Call, key: &str) -> Checked {
+    fn check_coordinator(&self, call: &RequestContext, key: &str) -> Checked {
         call.admit()?;
         require!(self.coordinator(key) == Some(call.node), NOT_COORDINATOR);
         Ok(())
     }
 
-    pub fn live_nodes(&self) -> impl Iterator<Item = (i32, &Node)> {
+    pub fn live_nodes(&self) -> impl Iterator<Item = (i32, &BrokerNode)> {
         self.nodes
             .iter()
             .filter(|(_, node)| node.is_up)
@@ -244,13 +248,13 @@ impl State {
     }
 }
 
-impl Node {
+impl BrokerNode {
     fn port(&self) -> i32 {
         self.address.port().into()
     }
 }
 
-impl Call {
+impl RequestContext {
     fn admit(&self) -> Checked {
         self.refusal.map_or(Ok(()), Err)
     }

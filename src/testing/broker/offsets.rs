@@ -1,11 +1,11 @@
 //! Committed offsets, plain and transactional.
 
 use super::{
-    Call, Checked, State,
-    classic::Phase,
+    Checked, ClusterState, RequestContext,
+    classic_group::ClassicGroupState,
     code_of, each,
-    groups::{Group, Members},
-    transactions::{Participant, ProducerId},
+    groups::{Members, StoredGroup},
+    transactions::{Participant, TxnProducer},
 };
 use crate::{
     error::ErrorCode,
@@ -22,16 +22,16 @@ const MAX_METADATA_BYTES: usize = 4096;
 pub(crate) type CommitObserver = Box<dyn Fn(&str, &TopicPartition, &OffsetAndMetadata) + Send>;
 
 #[derive(Clone)]
-pub(crate) struct Commit {
+pub(crate) struct StoredOffset {
     pub offset: OffsetAndMetadata,
     /// Of two commits the one written later counts, even if the other's transaction ends later still.
     order: i64,
 }
 
-impl State {
+impl ClusterState {
     pub fn offset_commit(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: OffsetCommitRequest,
     ) -> OffsetCommitResponse {
         let member = GroupMetadata {
@@ -40,7 +40,7 @@ impl State {
             member_id: request.member_id,
             instance_id: request.group_instance_id,
         };
-        let mut commit = Batch::default();
+        let mut commit = CheckedOffsets::default();
         for topic in &request.topics {
             for p in &topic.partitions {
                 let partition = self
@@ -84,7 +84,7 @@ impl State {
 
     pub fn txn_offset_commit(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: TxnOffsetCommitRequest,
     ) -> TxnOffsetCommitResponse {
         use txn_offset_commit_response::*;
@@ -95,7 +95,7 @@ impl State {
             member_id: request.member_id,
             instance_id: request.group_instance_id,
         };
-        let mut commit = Batch::default();
+        let mut commit = CheckedOffsets::default();
         for topic in &request.topics {
             for p in &topic.partitions {
                 let partition = self
@@ -109,7 +109,7 @@ impl State {
                 );
             }
         }
-        let producer = ProducerId {
+        let producer = TxnProducer {
             id: request.producer_id,
             epoch: request.producer_epoch,
         };
@@ -153,9 +153,9 @@ impl State {
 
     fn store(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         member: &GroupMetadata,
-        commit: &Batch,
+        commit: &CheckedOffsets,
         producer: Option<i64>,
     ) -> Checked {
         require!(
@@ -178,11 +178,11 @@ impl State {
                     member.generation,
                 )?;
                 require!(
-                    group.phase != Phase::Syncing || producer.is_some(),
+                    group.phase != ClassicGroupState::Syncing || producer.is_some(),
                     REBALANCE_IN_PROGRESS
                 );
             }
-            Members::Modern(group) => {
+            Members::Consumer(group) => {
                 let known = group.member(&member.member_id)?;
                 require!(call.version >= 9 || producer.is_some(), UNSUPPORTED_VERSION);
                 let held_since_then = commit.valid().all(|(partition, _)| {
@@ -208,7 +208,7 @@ impl State {
             commit
                 .valid()
                 .cloned()
-                .map(|(partition, offset)| (partition, Commit { offset, order })),
+                .map(|(partition, offset)| (partition, StoredOffset { offset, order })),
         );
         #[cfg(test)]
         if let (Some(observe), None) = (&self.on_commit, producer) {
@@ -221,7 +221,7 @@ impl State {
 
     pub fn offset_fetch(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: OffsetFetchRequest,
     ) -> OffsetFetchResponse {
         let fetch = |asked: OffsetFetchRequestGroup| {
@@ -276,7 +276,7 @@ impl State {
 
     fn offsets_of(
         &self,
-        call: &Call,
+        call: &RequestContext,
         asked: &OffsetFetchRequestGroup,
         require_stable: bool,
     ) -> Checked<Vec<OffsetFetchResponseTopics>> {
@@ -285,9 +285,9 @@ impl State {
         if !unstable {
             self.check_coordinator(call, &asked.group_id)?;
         }
-        let empty = Group::default();
+        let empty = StoredGroup::default();
         let group = self.groups.get(&asked.group_id).unwrap_or(&empty);
-        if let Members::Modern(group) = &group.members
+        if let Members::Consumer(group) = &group.members
             && (asked.member_id.is_some() || asked.member_epoch >= 0)
         {
             let member = group.member(asked.member_id.as_deref().unwrap_or_default())?;
@@ -341,7 +341,7 @@ impl State {
     }
 }
 
-impl Group {
+impl StoredGroup {
     pub fn end_transaction(&mut self, producer: i64, committed: bool) {
         for (partition, commit) in self
             .pending
@@ -368,9 +368,9 @@ impl Group {
 
 /// The offsets of one request, in its order, each valid or refused.
 #[derive(Default)]
-struct Batch(Vec<Checked<(TopicPartition, OffsetAndMetadata)>>);
+struct CheckedOffsets(Vec<Checked<(TopicPartition, OffsetAndMetadata)>>);
 
-impl Batch {
+impl CheckedOffsets {
     fn add(
         &mut self,
         partition: Checked<TopicPartition>,

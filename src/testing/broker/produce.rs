@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 
 use super::{
-    Call, Checked, Responder, State, each,
+    Checked, ClusterState, RequestContext, Responder, each,
     log::visit_records,
-    transactions::{Participant, ProducerId},
+    transactions::{Participant, TxnProducer},
 };
 use crate::{
     error::ErrorCode,
@@ -22,10 +22,10 @@ use crate::{
 /// The last version that does not add its partitions to the transaction by itself.
 const LAST_OF_PROTOCOL_1: i16 = 11;
 
-impl State {
+impl ClusterState {
     pub fn produce(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: ProduceRequest,
         reply: Responder<ProduceResponse>,
     ) {
@@ -91,7 +91,7 @@ impl State {
     /// Gives the batch as the log holds it.
     fn write(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: &ProduceRequest,
         to: &TopicPartition,
         records: Bytes,
@@ -112,7 +112,7 @@ impl State {
         let batch = validate(records, call.version)?;
 
         let stamp = batch.stamp();
-        let producer = ProducerId {
+        let producer = TxnProducer {
             id: stamp.producer_id,
             epoch: stamp.producer_epoch,
         };

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::State;
+use super::ClusterState;
 use crate::{
     error::ErrorCode,
     protocol::{Request, messages::*},
@@ -19,10 +19,10 @@ pub(crate) enum Staleness {
 pub(crate) struct StaleView {
     node: i32,
     staleness: Staleness,
-    pub state: Box<State>,
+    pub state: Box<ClusterState>,
 }
 
-impl State {
+impl ClusterState {
     pub fn make_stale(&mut self, node: i32, staleness: Staleness, now: Instant) {
         let state = Box::new(Self {
             cluster_id: self.cluster_id.clone(),

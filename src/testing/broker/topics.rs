@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Call, Checked, State, log::Log};
+use super::{Checked, ClusterState, RequestContext, log::PartitionLog};
 use crate::{error::ErrorCode, protocol::Uuid, types::TopicPartition};
 
 const MAX_PARTITIONS: i32 = 100_000;
@@ -20,8 +20,8 @@ pub(super) const CONFIGS: [(&str, &str); 8] = [
 ];
 
 #[derive(Clone, Default)]
-pub(crate) struct Topics {
-    pub by_name: BTreeMap<String, Topic>,
+pub(crate) struct BrokerTopics {
+    pub by_name: BTreeMap<String, BrokerTopic>,
     pub names: BTreeMap<Uuid, String>,
     /// Counts the times that a topic was made, grown or deleted.
     pub changes: u64,
@@ -30,22 +30,22 @@ pub(crate) struct Topics {
 }
 
 #[derive(Clone)]
-pub(crate) struct Topic {
+pub(crate) struct BrokerTopic {
     pub id: Uuid,
-    pub partitions: Vec<Partition>,
+    pub partitions: Vec<BrokerPartition>,
     pub configs: BTreeMap<String, String>,
 }
 
 /// All replicas share the one log, so they are always in sync.
 #[derive(Clone, Default)]
-pub(crate) struct Partition {
+pub(crate) struct BrokerPartition {
     pub leader: Option<i32>,
     pub replicas: Vec<i32>,
     pub preferred_replica: Option<i32>,
-    pub log: Log,
+    pub log: PartitionLog,
 }
 
-impl State {
+impl ClusterState {
     pub fn check_new_topic(&self, name: &str, partitions: i32, replicas: usize) -> Checked {
         require!(is_legal_name(name), INVALID_TOPIC_EXCEPTION);
         require!(
@@ -68,7 +68,7 @@ impl State {
         name: &str,
         partitions: i32,
         replicas: usize,
-    ) -> Checked<&mut Topic> {
+    ) -> Checked<&mut BrokerTopic> {
         self.check_new_topic(name, partitions, replicas)?;
         let id = Uuid(u128::from(self.runtime.random()) << 64 | self.next_id() as u128);
         let partitions = (0..partitions)
@@ -76,14 +76,18 @@ impl State {
             .collect();
         self.topics.names.insert(id, name.to_owned());
         self.topics.changes += 1;
-        Ok(self.topics.by_name.entry(name.to_owned()).or_insert(Topic {
-            id,
-            partitions,
-            configs: BTreeMap::new(),
-        }))
+        Ok(self
+            .topics
+            .by_name
+            .entry(name.to_owned())
+            .or_insert(BrokerTopic {
+                id,
+                partitions,
+                configs: BTreeMap::new(),
+            }))
     }
 
-    pub fn check_growth(&self, name: &str, total: i32) -> Checked<&Topic> {
+    pub fn check_growth(&self, name: &str, total: i32) -> Checked<&BrokerTopic> {
         let topic = self.topics.named(name)?;
         require!(
             (topic.partitions.len() as i32 + 1..=MAX_PARTITIONS).contains(&total),
@@ -102,7 +106,7 @@ impl State {
         Ok(())
     }
 
-    fn new_partition(&self, index: i32, replicas: usize) -> Partition {
+    fn new_partition(&self, index: i32, replicas: usize) -> BrokerPartition {
         let replicas: Vec<_> = self
             .nodes
             .keys()
@@ -111,7 +115,7 @@ impl State {
             .skip(index as usize % self.nodes.len())
             .take(replicas)
             .collect();
-        Partition {
+        BrokerPartition {
             leader: replicas.iter().copied().find(|id| self.nodes[id].is_up),
             replicas,
             ..Default::default()
@@ -130,7 +134,7 @@ impl State {
     }
 }
 
-impl Topics {
+impl BrokerTopics {
     /// A request names a topic by its name or by its id, according to its version.
     pub fn find(&self, name: &str, id: Uuid, index: i32) -> Checked<TopicPartition> {
         let name = if name.is_empty() {
@@ -143,34 +147,34 @@ impl Topics {
         Ok(partition)
     }
 
-    pub fn named(&self, name: &str) -> Checked<&Topic> {
+    pub fn named(&self, name: &str) -> Checked<&BrokerTopic> {
         self.by_name
             .get(name)
             .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
     }
 
-    pub fn named_mut(&mut self, name: &str) -> Checked<&mut Topic> {
+    pub fn named_mut(&mut self, name: &str) -> Checked<&mut BrokerTopic> {
         self.touched = true;
         self.by_name
             .get_mut(name)
             .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
     }
 
-    pub fn get(&self, partition: &TopicPartition) -> Checked<&Partition> {
+    pub fn get(&self, partition: &TopicPartition) -> Checked<&BrokerPartition> {
         let partitions = &self.named(partition.topic())?.partitions;
         partitions
             .get(partition.partition as usize)
             .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
     }
 
-    pub fn get_mut(&mut self, partition: &TopicPartition) -> Checked<&mut Partition> {
+    pub fn get_mut(&mut self, partition: &TopicPartition) -> Checked<&mut BrokerPartition> {
         let partitions = &mut self.named_mut(partition.topic())?.partitions;
         partitions
             .get_mut(partition.partition as usize)
             .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
     }
 
-    pub fn partitions_mut(&mut self) -> impl Iterator<Item = &mut Partition> {
+    pub fn partitions_mut(&mut self) -> impl Iterator<Item = &mut BrokerPartition> {
         self.touched = true;
         self.by_name
             .values_mut()
@@ -180,11 +184,11 @@ impl Topics {
     /// The log, for a request that only the leader answers.
     pub fn led_by(
         &self,
-        call: &Call,
+        call: &RequestContext,
         name: &str,
         index: i32,
         believed_epoch: i32,
-    ) -> Checked<&Log> {
+    ) -> Checked<&PartitionLog> {
         call.admit()?;
         let partition = self.get(&TopicPartition::new(name, index))?;
         partition.check_access(call.node, believed_epoch, false)?;
@@ -192,7 +196,7 @@ impl Topics {
     }
 }
 
-impl Topic {
+impl BrokerTopic {
     pub fn config(&self, key: &str) -> &str {
         let default = || {
             CONFIGS
@@ -204,7 +208,7 @@ impl Topic {
     }
 }
 
-impl Partition {
+impl BrokerPartition {
     /// Starts a new leader epoch, unless there was no leader and still is none.
     pub fn elect(&mut self, leader: Option<i32>) {
         if leader.is_some() || self.leader.is_some() {

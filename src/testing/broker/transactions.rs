@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Instant};
 
-use super::{Call, Checked, State, code_of, each, millis};
+use super::{Checked, ClusterState, RequestContext, code_of, each, millis};
 use crate::{
     error::ErrorCode,
     protocol::messages::{add_partitions_to_txn_response::*, describe_transactions_response::*, *},
@@ -14,24 +14,24 @@ const MAX_TIMEOUT_MS: i32 = 900_000;
 const LAST_USABLE_EPOCH: i16 = i16::MAX - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct ProducerId {
+pub(crate) struct TxnProducer {
     pub id: i64,
     pub epoch: i16,
 }
 
 /// All that the coordinator knows of one transactional id.
-pub(crate) struct Transaction {
-    pub producer: ProducerId,
+pub(crate) struct TransactionMetadata {
+    pub producer: TxnProducer,
     /// Who the producer was before the last bump, if it may not have heard of the bump and may ask again.
-    previous: Option<ProducerId>,
+    previous: Option<TxnProducer>,
     timeout_ms: i32,
     started_ms: i64,
-    pub phase: Phase,
+    pub phase: TxnPhase,
     participants: BTreeSet<Participant>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Phase {
+pub(crate) enum TxnPhase {
     Empty,
     Ongoing {
         expires: Instant,
@@ -39,7 +39,7 @@ pub(crate) enum Phase {
     /// The outcome is settled; the markers, in `writer`'s name, are not yet written.
     Ending {
         commit: bool,
-        writer: ProducerId,
+        writer: TxnProducer,
         due: Instant,
     },
     Ended {
@@ -53,14 +53,14 @@ pub(crate) enum Participant {
     Group(String),
 }
 
-impl State {
+impl ClusterState {
     pub fn init_producer_id(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: InitProducerIdRequest,
     ) -> InitProducerIdResponse {
         let outcome = self.init(call, &request);
-        let ProducerId { id, epoch } = outcome.unwrap_or(ProducerId::NONE);
+        let TxnProducer { id, epoch } = outcome.unwrap_or(TxnProducer::NONE);
         let error_code = fencing_code(outcome, call.version >= 4);
         InitProducerIdResponse {
             error_code,
@@ -70,13 +70,17 @@ impl State {
         }
     }
 
-    fn init(&mut self, call: &Call, request: &InitProducerIdRequest) -> Checked<ProducerId> {
+    fn init(
+        &mut self,
+        call: &RequestContext,
+        request: &InitProducerIdRequest,
+    ) -> Checked<TxnProducer> {
         call.admit()?;
         require!(
             (request.producer_id < 0) == (request.producer_epoch < 0),
             INVALID_REQUEST
         );
-        let fresh = ProducerId {
+        let fresh = TxnProducer {
             id: self.next_id(),
             epoch: self.settings.first_producer_epoch,
         };
@@ -90,7 +94,7 @@ impl State {
         );
         self.check_coordinator(call, name)?;
 
-        let claimed = Some(ProducerId {
+        let claimed = Some(TxnProducer {
             id: request.producer_id,
             epoch: request.producer_epoch,
         })
@@ -104,7 +108,7 @@ impl State {
                 PRODUCER_FENCED
             );
             match known.phase {
-                Phase::Ongoing { .. } => {
+                TxnPhase::Ongoing { .. } => {
                     self.fence(name, call.now);
                     return Err(ErrorCode::CONCURRENT_TRANSACTIONS);
                 }
@@ -116,12 +120,12 @@ impl State {
                 _ => producer.epoch = 0,
             }
         }
-        let transaction = Transaction {
+        let transaction = TransactionMetadata {
             producer,
             previous: claimed,
             timeout_ms: request.transaction_timeout_ms,
             started_ms: -1,
-            phase: Phase::Empty,
+            phase: TxnPhase::Empty,
             participants: BTreeSet::new(),
         };
         self.transactions.insert(name.clone(), transaction);
@@ -130,14 +134,14 @@ impl State {
 
     pub fn add_partitions_to_txn(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: AddPartitionsToTxnRequest,
     ) -> AddPartitionsToTxnResponse {
         let (name, topics) = (
             &request.v3_and_below_transactional_id,
             &request.v3_and_below_topics,
         );
-        let producer = ProducerId {
+        let producer = TxnProducer {
             id: request.v3_and_below_producer_id,
             epoch: request.v3_and_below_producer_epoch,
         };
@@ -176,10 +180,10 @@ impl State {
 
     pub fn add_offsets_to_txn(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: AddOffsetsToTxnRequest,
     ) -> AddOffsetsToTxnResponse {
-        let producer = ProducerId {
+        let producer = TxnProducer {
             id: request.producer_id,
             epoch: request.producer_epoch,
         };
@@ -203,9 +207,9 @@ impl State {
     /// last one of protocol 1: a later one adds its target to the transaction, and an earlier one knows fewer codes.
     pub(super) fn check_write(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         name: &str,
-        producer: ProducerId,
+        producer: TxnProducer,
         to: Participant,
         era: i16,
     ) -> Checked {
@@ -228,15 +232,15 @@ impl State {
 
     fn enlist(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         name: &str,
-        producer: ProducerId,
+        producer: TxnProducer,
         participants: impl IntoIterator<Item = Participant>,
     ) -> Checked {
         let now_ms = self.runtime.wall_clock_ms();
         let transaction = self.open_to(name, producer)?;
-        if !matches!(transaction.phase, Phase::Ongoing { .. }) {
-            transaction.phase = Phase::Ongoing {
+        if !matches!(transaction.phase, TxnPhase::Ongoing { .. }) {
+            transaction.phase = TxnPhase::Ongoing {
                 expires: call.now + millis(transaction.timeout_ms),
             };
             transaction.started_ms = now_ms;
@@ -245,7 +249,7 @@ impl State {
         Ok(())
     }
 
-    fn open_to(&mut self, name: &str, producer: ProducerId) -> Checked<&mut Transaction> {
+    fn open_to(&mut self, name: &str, producer: TxnProducer) -> Checked<&mut TransactionMetadata> {
         let transaction = self
             .transactions
             .get_mut(name)
@@ -259,9 +263,9 @@ impl State {
         Ok(transaction)
     }
 
-    pub fn end_txn(&mut self, call: &Call, request: EndTxnRequest) -> EndTxnResponse {
+    pub fn end_txn(&mut self, call: &RequestContext, request: EndTxnRequest) -> EndTxnResponse {
         let outcome = self.end(call, &request);
-        let ProducerId { id, epoch } = outcome.unwrap_or(ProducerId::NONE);
+        let TxnProducer { id, epoch } = outcome.unwrap_or(TxnProducer::NONE);
         let error_code = fencing_code(outcome, call.version >= 2);
         EndTxnResponse {
             error_code,
@@ -271,10 +275,10 @@ impl State {
         }
     }
 
-    fn end(&mut self, call: &Call, request: &EndTxnRequest) -> Checked<ProducerId> {
+    fn end(&mut self, call: &RequestContext, request: &EndTxnRequest) -> Checked<TxnProducer> {
         let (name, bumps) = (&request.transactional_id, call.version >= 5);
         self.check_coordinator(call, name)?;
-        let producer = ProducerId {
+        let producer = TxnProducer {
             id: request.producer_id,
             epoch: request.producer_epoch,
         };
@@ -296,21 +300,21 @@ impl State {
             is_current
         };
         match known.phase {
-            Phase::Ended { commit } if may_repeat => {
+            TxnPhase::Ended { commit } if may_repeat => {
                 require!(commit == request.committed, INVALID_TXN_STATE);
                 return Ok(known.producer);
             }
             _ if !is_current => return Err(ErrorCode::PRODUCER_FENCED),
-            Phase::Ending { .. } => return Err(ErrorCode::CONCURRENT_TRANSACTIONS),
-            Phase::Ongoing { .. } => {}
+            TxnPhase::Ending { .. } => return Err(ErrorCode::CONCURRENT_TRANSACTIONS),
+            TxnPhase::Ongoing { .. } => {}
             // Protocol 2 cannot tell the client whether a transaction began, so it may always abort.
-            Phase::Empty | Phase::Ended { .. } => {
+            TxnPhase::Empty | TxnPhase::Ended { .. } => {
                 require!(bumps && !request.committed, INVALID_TXN_STATE)
             }
         }
         let writer = if bumps { producer.bumped() } else { producer };
         let next = if writer.epoch > LAST_USABLE_EPOCH {
-            ProducerId {
+            TxnProducer {
                 id: self.next_id(),
                 epoch: 0,
             }
@@ -319,7 +323,7 @@ impl State {
         };
         let due = call.now + self.settings.marker_delay;
         if let Some(transaction) = self.transactions.get_mut(name) {
-            transaction.phase = Phase::Ending {
+            transaction.phase = TxnPhase::Ending {
                 commit: request.committed,
                 writer,
                 due,
@@ -340,7 +344,7 @@ impl State {
             (self.settings.transaction_version >= 2).then_some(transaction.producer);
         transaction.producer = transaction.producer.bumped();
         let due = now + self.settings.marker_delay;
-        transaction.phase = Phase::Ending {
+        transaction.phase = TxnPhase::Ending {
             commit: false,
             writer: transaction.producer,
             due,
@@ -349,7 +353,7 @@ impl State {
 
     /// Aborts the transactions that have timed out, and writes the markers that are due.
     pub(super) fn advance_transactions(&mut self, now: Instant) {
-        let is_due = |transaction: &Transaction| {
+        let is_due = |transaction: &TransactionMetadata| {
             transaction
                 .deadline()
                 .is_some_and(|deadline| deadline <= now)
@@ -359,12 +363,12 @@ impl State {
             .iter_mut()
             .find(|(_, transaction)| is_due(transaction))
         {
-            let Phase::Ending { commit, writer, .. } = transaction.phase else {
+            let TxnPhase::Ending { commit, writer, .. } = transaction.phase else {
                 let name = name.clone();
                 self.fence(&name, now);
                 continue;
             };
-            transaction.phase = Phase::Ended { commit };
+            transaction.phase = TxnPhase::Ended { commit };
             for participant in std::mem::take(&mut transaction.participants) {
                 match participant {
                     Participant::Partition(partition) => {
@@ -388,7 +392,7 @@ impl State {
 
     pub fn describe_transactions(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: DescribeTransactionsRequest,
     ) -> DescribeTransactionsResponse {
         let describe = |name: &str| {
@@ -436,22 +440,22 @@ impl State {
     }
 }
 
-impl Transaction {
+impl TransactionMetadata {
     fn is_ending(&self) -> bool {
-        matches!(self.phase, Phase::Ending { .. })
+        matches!(self.phase, TxnPhase::Ending { .. })
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         match self.phase {
-            Phase::Ongoing { expires: deadline } | Phase::Ending { due: deadline, .. } => {
+            TxnPhase::Ongoing { expires: deadline } | TxnPhase::Ending { due: deadline, .. } => {
                 Some(deadline)
             }
-            Phase::Empty | Phase::Ended { .. } => None,
+            TxnPhase::Empty | TxnPhase::Ended { .. } => None,
         }
     }
 }
 
-impl Phase {
+impl TxnPhase {
     fn name(self) -> &'static str {
         match self {
             Self::Empty => "Empty",
@@ -464,7 +468,7 @@ impl Phase {
     }
 }
 
-impl ProducerId {
+impl TxnProducer {
     const NONE: Self = Self { id: -1, epoch: -1 };
 
     fn bumped(self) -> Self {

@@ -295,7 +295,7 @@ fn note_missed_epochs(world: &World) {
             let known = world
                 .cluster
                 .with(|state| match &state.groups.get(GROUP)?.members {
-                    Members::Modern(group) => group
+                    Members::Consumer(group) => group
                         .member(&seen.request.member_id)
                         .ok()
                         .map(|member| member.epoch),

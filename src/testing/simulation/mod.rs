@@ -170,7 +170,7 @@ fn run(seed: u64) -> Report {
         // These hold the world, which holds the cluster.
         world.cluster.with(|state| state.on_commit = None);
         world.cluster.0.server.shut_down();
-        world.cluster.0.server.script.clear();
+        world.cluster.0.server.interceptors.clear();
         Report {
             plan: format!("{:?}", world.plan),
             trace: world.trace(),

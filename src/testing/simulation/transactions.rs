@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Producer, Record, Recovery, Result, Transaction, TransactionOutcome, runtime,
-    testing::broker::transactions::Phase,
+    testing::broker::transactions::TxnPhase,
 };
 
 /// The number and the token of a prepared transaction, as stored where they outlive the process.
@@ -83,7 +83,7 @@ impl Writing<'_> {
                 .map(|transaction| transaction.phase);
             matches!(
                 phase,
-                Some(Phase::Ending { commit: true, .. } | Phase::Ended { commit: true })
+                Some(TxnPhase::Ending { commit: true, .. } | TxnPhase::Ended { commit: true })
             )
         })
     }

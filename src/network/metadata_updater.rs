@@ -11,10 +11,10 @@ use std::{
 use tokio::sync::Notify;
 
 use super::{
-    Address, Context, Metadata, NetworkClient, closed,
-    fetch_metadata::{Fetched, fetch},
+    Address, Metadata, NetworkClient, NetworkContext, closed,
+    fetch_metadata::{MetadataReply, fetch},
     metadata::{cluster_id, missing_topics},
-    pool::Pool,
+    pool::ConnectionPool,
     symptoms,
 };
 use crate::{
@@ -27,16 +27,16 @@ use crate::{
     types::{Role, TopicPartition},
 };
 
-pub(super) struct Refresher {
+pub(super) struct MetadataUpdater {
     max_age: Duration,
     auto_create: bool,
-    state: Mutex<State>,
+    state: Mutex<MetadataUpdaterState>,
     requested: Notify,
     published: Notify,
 }
 
 #[derive(Default)]
-struct State {
+struct MetadataUpdaterState {
     snapshot: Arc<Metadata>,
     topics: BTreeSet<Arc<str>>,
     /// Topics that stay in the snapshots, but are asked about only once in `metadata.max.age.ms` and never created.
@@ -53,13 +53,13 @@ struct State {
 
 impl NetworkClient {
     pub(crate) fn metadata(&self) -> Arc<Metadata> {
-        self.context.refresher.snapshot()
+        self.context.updater.snapshot()
     }
 
     /// The first snapshot newer than `seen`. A failed refresh gives one too. Cancel-safe.
     pub(crate) async fn metadata_after(&self, seen: &Metadata) -> Arc<Metadata> {
         loop {
-            let published = pin!(self.context.refresher.published.notified());
+            let published = pin!(self.context.updater.published.notified());
             let snapshot = self.metadata();
             if snapshot.version > seen.version {
                 return snapshot;
@@ -71,35 +71,35 @@ impl NetworkClient {
     /// Asks for a refresh, which comes after a backoff. A snapshot whose `ticket` has reached the returned
     /// number was fetched after this call.
     pub(crate) fn refresh_metadata(&self) -> u64 {
-        self.context.refresher.request()
+        self.context.updater.request()
     }
 
     /// As [`refresh_metadata`](Self::refresh_metadata), for one tracked topic.
     pub(crate) fn refresh_topic(&self, topic: &str) -> u64 {
-        let refresher = &self.context.refresher;
-        refresher.request_topic(&mut lock(&refresher.state), topic)
+        let updater = &self.context.updater;
+        updater.request_topic(&mut lock(&updater.state), topic)
     }
 
     /// Keeps `topic` in the snapshots from now on. A broker may create it.
     pub(crate) fn track(&self, topic: &Arc<str>) {
-        let refresher = &self.context.refresher;
-        let mut state = lock(&refresher.state);
+        let updater = &self.context.updater;
+        let mut state = lock(&updater.state);
         if state.topics.insert(topic.clone()) {
             state.idle_topics.remove(topic);
             state.urgent = true;
-            refresher.request_topic(&mut state, topic);
+            updater.request_topic(&mut state, topic);
         }
     }
 
     /// Leaves a tracked topic out of all refreshes but one in each `metadata.max.age.ms`, until it is tracked again.
     pub(crate) fn track_as_idle(&self, topic: &str) {
-        let mut state = lock(&self.context.refresher.state);
+        let mut state = lock(&self.context.updater.state);
         let tracked = state.topics.take(topic);
         state.idle_topics.extend(tracked);
     }
 
     pub(crate) fn untrack(&self, topic: &str) {
-        let mut state = lock(&self.context.refresher.state);
+        let mut state = lock(&self.context.updater.state);
         state.topics.remove(topic);
         state.idle_topics.remove(topic);
     }
@@ -112,12 +112,12 @@ impl NetworkClient {
         all_topics: bool,
         urgent: bool,
     ) -> u64 {
-        let refresher = &self.context.refresher;
-        let mut state = lock(&refresher.state);
+        let updater = &self.context.updater;
+        let mut state = lock(&updater.state);
         state.urgent |=
             urgent || !topics.is_subset(&state.topics) || (all_topics && !state.all_topics);
         (state.topics, state.all_topics) = (topics, all_topics);
-        refresher.request_in(&mut state)
+        updater.request_in(&mut state)
     }
 
     /// One attempt to fetch the named topics, or all of them, without tracking or creating any.
@@ -128,7 +128,7 @@ impl NetworkClient {
             missing_topics(reply, asked).next().is_some()
                 || self.metadata().is_contradicted_by(reply, version, asked)
         };
-        let Fetched { reply, version, .. } =
+        let MetadataReply { reply, version, .. } =
             fetch(&self.context, &self.pool, topics, false, is_suspect).await?;
         Ok(self.metadata().updated(reply, version, asked))
     }
@@ -144,7 +144,7 @@ impl NetworkClient {
             .for_each(|(node, address)| self.pool.set_address(node, &address));
         let mut hints = hints.into_iter().peekable();
         if hints.peek().is_some() {
-            self.context.refresher.publish(|state| {
+            self.context.updater.publish(|state| {
                 let mut next = Metadata::clone(&state.snapshot);
                 let news = hints.filter(|(partition, leader, epoch)| {
                     next.apply_hint(partition, *leader, *epoch)
@@ -155,7 +155,7 @@ impl NetworkClient {
     }
 }
 
-impl Refresher {
+impl MetadataUpdater {
     pub(super) fn new(settings: &Settings, role: Role) -> Self {
         Self {
             max_age: settings.get(keys::METADATA_MAX_AGE_MS),
@@ -174,21 +174,21 @@ impl Refresher {
         self.request_in(&mut lock(&self.state))
     }
 
-    fn request_in(&self, state: &mut State) -> u64 {
+    fn request_in(&self, state: &mut MetadataUpdaterState) -> u64 {
         state.ticket += 1;
         state.ticket_for_all = state.ticket;
         self.requested.notify_one();
         state.ticket
     }
 
-    fn request_topic(&self, state: &mut State, topic: &str) -> u64 {
+    fn request_topic(&self, state: &mut MetadataUpdaterState, topic: &str) -> u64 {
         state.wanted.extend(state.topics.get(topic).cloned());
         state.ticket += 1;
         self.requested.notify_one();
         state.ticket
     }
 
-    fn plan(&self, all_are_due: bool) -> Plan {
+    fn plan(&self, all_are_due: bool) -> RefreshPlan {
         let mut state = lock(&self.state);
         state.urgent = false;
         let wanted = mem::take(&mut state.wanted);
@@ -202,7 +202,7 @@ impl Refresher {
                 .filter(|topic| state.topics.contains(topic))
                 .collect()
         };
-        Plan {
+        RefreshPlan {
             topics,
             all_topics: state.all_topics,
             is_complete,
@@ -210,7 +210,7 @@ impl Refresher {
         }
     }
 
-    fn publish(&self, change: impl FnOnce(&State) -> Option<Metadata>) {
+    fn publish(&self, change: impl FnOnce(&MetadataUpdaterState) -> Option<Metadata>) {
         let mut state = lock(&self.state);
         if let Some(next) = change(&state) {
             state.snapshot = Arc::new(Metadata {
@@ -231,59 +231,62 @@ impl Refresher {
     }
 }
 
-pub(super) fn run(context: Arc<Context>, pool: Arc<Pool>) -> impl Future<Output = ()> {
-    struct ReportEnd(Arc<Context>);
-    impl Drop for ReportEnd {
+pub(super) fn run(
+    context: Arc<NetworkContext>,
+    pool: Arc<ConnectionPool>,
+) -> impl Future<Output = ()> {
+    struct PublishClosedOnDrop(Arc<NetworkContext>);
+    impl Drop for PublishClosedOnDrop {
         fn drop(&mut self) {
-            self.0.refresher.publish_failure(closed());
+            self.0.updater.publish_failure(closed());
         }
     }
 
-    let report_end = ReportEnd(context);
+    let guard = PublishClosedOnDrop(context);
     async move {
-        let report_end = report_end;
-        let context = &*report_end.0;
-        let refresher = &context.refresher;
-        let mut fruitless = 0;
+        let guard = guard;
+        let context = &*guard.0;
+        let updater = &context.updater;
+        let mut unchanged_refreshes = 0;
         let mut all_due = runtime::now();
-        let mut idle_due = all_due + refresher.max_age;
+        let mut idle_due = all_due + updater.max_age;
         loop {
-            let before = refresher.snapshot();
-            let plan = refresher.plan(runtime::now() >= all_due);
-            let informant = refresh(context, &pool, &plan).await;
-            let (after, refreshed_at) = (refresher.snapshot(), runtime::now());
-            if after.has_news_since(&before) {
-                fruitless = 0;
+            let before = updater.snapshot();
+            let plan = updater.plan(runtime::now() >= all_due);
+            let answered_by = refresh(context, &pool, &plan).await;
+            let (after, refreshed_at) = (updater.snapshot(), runtime::now());
+            if after.has_changes_since(&before) {
+                unchanged_refreshes = 0;
             } else {
-                fruitless += 1;
-                if let Some(node) = informant {
+                unchanged_refreshes += 1;
+                if let Some(node) = answered_by {
                     pool.distrust(node);
                 }
             }
-            if informant.is_some() && refreshed_at >= idle_due {
-                idle_due = refreshed_at + refresher.max_age;
+            if answered_by.is_some() && refreshed_at >= idle_due {
+                idle_due = refreshed_at + updater.max_age;
                 refresh_idle_topics(context, &pool).await;
             }
 
             let pause = context
                 .retry_backoff
-                .wait(fruitless, context.runtime.random())
+                .wait(unchanged_refreshes, context.runtime.random())
                 .max(Duration::from_millis(1));
             if after.failure.is_some() {
                 all_due = refreshed_at;
             } else if plan.is_complete {
-                all_due = refreshed_at + refresher.max_age;
+                all_due = refreshed_at + updater.max_age;
             }
             loop {
                 let due = {
-                    let state = lock(&refresher.state);
+                    let state = lock(&updater.state);
                     match (state.urgent, state.ticket > after.ticket) {
                         (true, _) => break,
                         (false, true) => refreshed_at + pause,
                         (false, false) => all_due.max(refreshed_at + pause),
                     }
                 };
-                if runtime::timeout_at(due, refresher.requested.notified())
+                if runtime::timeout_at(due, updater.requested.notified())
                     .await
                     .is_none()
                 {
@@ -291,14 +294,14 @@ pub(super) fn run(context: Arc<Context>, pool: Arc<Pool>) -> impl Future<Output 
                 }
             }
             if runtime::now() > refreshed_at + 2 * context.retry_backoff.ceiling {
-                fruitless = 0;
+                unchanged_refreshes = 0;
             }
         }
     }
 }
 
 /// What one refresh asks about.
-struct Plan {
+struct RefreshPlan {
     topics: Vec<Arc<str>>,
     all_topics: bool,
     /// These are all the topics that are tracked and not idle.
@@ -307,56 +310,60 @@ struct Plan {
 }
 
 /// Returns the broker that answered.
-async fn refresh(context: &Context, pool: &Pool, plan: &Plan) -> Option<i32> {
-    let refresher = &context.refresher;
+async fn refresh(
+    context: &NetworkContext,
+    pool: &ConnectionPool,
+    plan: &RefreshPlan,
+) -> Option<i32> {
+    let updater = &context.updater;
     let named = (!plan.all_topics).then_some(&plan.topics[..]);
     let is_suspect = |reply: &MetadataResponse, version| {
-        let known = refresher.snapshot();
+        let known = updater.snapshot();
         known.is_contradicted_by(reply, version, &plan.topics)
             || (plan.all_topics && !known.topics.is_empty() && known.has_other_topics_than(reply))
     };
-    match fetch(context, pool, named, refresher.auto_create, is_suspect).await {
-        Ok(Fetched {
+    match fetch(context, pool, named, updater.auto_create, is_suspect).await {
+        Ok(MetadataReply {
             reply,
             version,
-            informant,
+            answered_by,
         }) => {
             context.meter.add(Metric::MetadataRefreshes, 1);
-            refresher.publish(|state| {
+            updater.publish(|state| {
                 Some(Metadata {
                     ticket: plan.ticket,
                     ..state.merge(reply, version, &plan.topics)
                 })
             });
-            Some(informant)
+            Some(answered_by)
         }
         Err(failure) => {
-            refresher.publish_failure(failure);
+            updater.publish_failure(failure);
             None
         }
     }
 }
 
 /// A failure leaves them as they were.
-async fn refresh_idle_topics(context: &Context, pool: &Pool) {
-    let refresher = &context.refresher;
-    let topics = Vec::from_iter(lock(&refresher.state).idle_topics.iter().cloned());
+async fn refresh_idle_topics(context: &NetworkContext, pool: &ConnectionPool) {
+    let updater = &context.updater;
+    let topics = Vec::from_iter(lock(&updater.state).idle_topics.iter().cloned());
     if topics.is_empty() {
         return;
     }
     let is_suspect = |reply: &MetadataResponse, version| {
-        refresher
+        updater
             .snapshot()
             .is_contradicted_by(reply, version, &topics)
     };
-    if let Ok(Fetched { reply, version, .. }) =
+    if let Ok(MetadataReply { reply, version, .. }) =
         fetch(context, pool, Some(&topics), false, is_suspect).await
     {
-        refresher.publish(|state| Some(state.merge(reply, version, &topics)));
+        updater.publish(|state| Some(state.merge(reply, version, &topics)));
     }
 }
 
-impl State {
+impl MetadataUpdaterState {
     /// The snapshot after `reply`. The tracked topics that it is not about stay as they are.
     fn merge(&self, reply: MetadataResponse, version: i16, asked: &[Arc<str>]) -> Metadata {
         let mut next = self.snapshot.updated(reply, version, asked);
@@ -371,9 +378,12 @@ impl State {
     }
 }
 
-pub(super) fn check(context: &Context, reply: &MetadataResponse) -> Result<(), Failure> {
+pub(super) fn check_reply(
+    context: &NetworkContext,
+    reply: &MetadataResponse,
+) -> Result<(), Failure> {
     match (
-        context.refresher.snapshot().cluster_id.as_deref(),
+        context.updater.snapshot().cluster_id.as_deref(),
         cluster_id(reply),
     ) {
         _ if reply.error_code != ErrorCode::NONE => {

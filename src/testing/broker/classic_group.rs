@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Call, Checked, Responder, millis};
+use super::{Checked, RequestContext, Responder, millis};
 use crate::{
     error::ErrorCode,
     protocol::messages::{join_group_request::JoinGroupRequestProtocol, join_group_response::*, *},
@@ -17,19 +17,19 @@ const MAX_SESSION_TIMEOUT_MS: i32 = 1_800_000;
 
 #[derive(Default)]
 pub(crate) struct ClassicGroup {
-    pub phase: Phase,
+    pub phase: ClassicGroupState,
     pub generation: i32,
     pub protocol_type: String,
     pub protocol: String,
     leader: String,
     /// In the order that they joined.
-    pub members: Vec<Member>,
+    pub members: Vec<ClassicGroupMember>,
     /// Ids that were handed out and not yet used. A rebalance waits for them until they expire.
     promised: BTreeMap<String, Instant>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Phase {
+pub(crate) enum ClassicGroupState {
     #[default]
     Empty,
     /// Waits for every member to join, until the deadline.
@@ -39,7 +39,7 @@ pub(crate) enum Phase {
     Stable,
 }
 
-pub(crate) struct Member {
+pub(crate) struct ClassicGroupMember {
     pub id: String,
     pub instance_id: Option<String>,
     pub client_id: String,
@@ -57,7 +57,7 @@ impl ClassicGroup {
     /// `new_id` names the member if it has no id yet.
     pub fn join(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: JoinGroupRequest,
         new_id: String,
         reply: Responder<JoinGroupResponse>,
@@ -75,7 +75,7 @@ impl ClassicGroup {
         }
 
         self.protocol_type = request.protocol_type;
-        let mut member = Member {
+        let mut member = ClassicGroupMember {
             id: if is_new { new_id } else { request.member_id },
             instance_id: request.group_instance_id,
             client_id: call.client_id.clone(),
@@ -114,10 +114,10 @@ impl ClassicGroup {
 
         let keeps_generation = match self.phase {
             // A static member that restarts takes its old place without a rebalance.
-            Phase::Stable if is_new => self.elect_protocol() == self.protocol,
-            Phase::Stable => same_protocols && !leads,
-            Phase::Syncing => same_protocols && !is_new,
-            Phase::Empty | Phase::Joining(_) => false,
+            ClassicGroupState::Stable if is_new => self.elect_protocol() == self.protocol,
+            ClassicGroupState::Stable => same_protocols && !leads,
+            ClassicGroupState::Syncing => same_protocols && !is_new,
+            ClassicGroupState::Empty | ClassicGroupState::Joining(_) => false,
         };
         if !keeps_generation {
             return self.rebalance(call.now);
@@ -167,7 +167,7 @@ impl ClassicGroup {
 
     pub fn sync(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: SyncGroupRequest,
         reply: Responder<SyncGroupResponse>,
     ) {
@@ -177,7 +177,7 @@ impl ClassicGroup {
         };
         self.members[index].sync = Some(reply);
         self.members[index].sync_due = None;
-        if self.phase == Phase::Syncing && request.member_id == self.leader {
+        if self.phase == ClassicGroupState::Syncing && request.member_id == self.leader {
             for member in &mut self.members {
                 let given = request
                     .assignments
@@ -187,9 +187,9 @@ impl ClassicGroup {
                     .map(|given| given.assignment.clone())
                     .unwrap_or_default();
             }
-            self.phase = Phase::Stable;
+            self.phase = ClassicGroupState::Stable;
         }
-        if self.phase != Phase::Stable {
+        if self.phase != ClassicGroupState::Stable {
             return;
         }
         for member in &mut self.members {
@@ -206,7 +206,7 @@ impl ClassicGroup {
         }
     }
 
-    fn check_sync(&mut self, call: &Call, request: &SyncGroupRequest) -> Checked<usize> {
+    fn check_sync(&mut self, call: &RequestContext, request: &SyncGroupRequest) -> Checked<usize> {
         let index = self.hear(
             call,
             &request.member_id,
@@ -225,13 +225,13 @@ impl ClassicGroup {
             );
         }
         require!(
-            !matches!(self.phase, Phase::Joining(_)),
+            !matches!(self.phase, ClassicGroupState::Joining(_)),
             REBALANCE_IN_PROGRESS
         );
         Ok(index)
     }
 
-    pub fn heartbeat(&mut self, call: &Call, request: &HeartbeatRequest) -> Checked {
+    pub fn heartbeat(&mut self, call: &RequestContext, request: &HeartbeatRequest) -> Checked {
         self.hear(
             call,
             &request.member_id,
@@ -239,7 +239,7 @@ impl ClassicGroup {
             request.generation_id,
         )?;
         require!(
-            !matches!(self.phase, Phase::Joining(_)),
+            !matches!(self.phase, ClassicGroupState::Joining(_)),
             REBALANCE_IN_PROGRESS
         );
         Ok(())
@@ -266,7 +266,7 @@ impl ClassicGroup {
     /// Checks that a member belongs to this generation, and renews its session.
     pub fn hear(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         id: &str,
         instance_id: Option<&str>,
         generation: i32,
@@ -289,8 +289,8 @@ impl ClassicGroup {
 
     /// A new coordinator has none of the waiting requests, and starts every clock afresh.
     pub fn change_coordinator(&mut self, now: Instant) {
-        if matches!(self.phase, Phase::Joining(_)) {
-            self.phase = Phase::Joining(now + self.rebalance_timeout());
+        if matches!(self.phase, ClassicGroupState::Joining(_)) {
+            self.phase = ClassicGroupState::Joining(now + self.rebalance_timeout());
         }
         self.promised.clear();
         for member in &mut self.members {
@@ -300,14 +300,14 @@ impl ClassicGroup {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let join = if let Phase::Joining(deadline) = self.phase {
+        let join = if let ClassicGroupState::Joining(deadline) = self.phase {
             Some(deadline)
         } else {
             None
         };
         self.members
             .iter()
-            .filter_map(Member::deadline)
+            .filter_map(ClassicGroupMember::deadline)
             .chain(self.promised.values().copied())
             .chain(join)
             .min()
@@ -322,7 +322,7 @@ impl ClassicGroup {
         if self.members.len() < before {
             self.rebalance(now);
         }
-        let Phase::Joining(deadline) = self.phase else {
+        let ClassicGroupState::Joining(deadline) = self.phase else {
             return;
         };
         if deadline <= now
@@ -333,10 +333,10 @@ impl ClassicGroup {
     }
 
     fn rebalance(&mut self, now: Instant) {
-        if matches!(self.phase, Phase::Joining(_)) {
+        if matches!(self.phase, ClassicGroupState::Joining(_)) {
             return;
         }
-        self.phase = Phase::Joining(now + self.rebalance_timeout());
+        self.phase = ClassicGroupState::Joining(now + self.rebalance_timeout());
         for member in &mut self.members {
             member.sync_due = None;
             if let Some(reply) = member.sync.take() {
@@ -355,9 +355,9 @@ impl ClassicGroup {
             .find(|member| member.id == self.leader)
             .or(joined().next());
         match leader.map(|leader| leader.id.clone()) {
-            Some(leader) => (self.leader, self.phase) = (leader, Phase::Syncing),
-            None if self.members.is_empty() => self.phase = Phase::Empty,
-            None => return self.phase = Phase::Joining(now + self.rebalance_timeout()),
+            Some(leader) => (self.leader, self.phase) = (leader, ClassicGroupState::Syncing),
+            None if self.members.is_empty() => self.phase = ClassicGroupState::Empty,
+            None => return self.phase = ClassicGroupState::Joining(now + self.rebalance_timeout()),
         }
         self.generation += 1;
         self.protocol = self.elect_protocol();
@@ -412,7 +412,7 @@ impl ClassicGroup {
         } else {
             &[]
         };
-        let show = |member: &Member| JoinGroupResponseMember {
+        let show = |member: &ClassicGroupMember| JoinGroupResponseMember {
             member_id: member.id.clone(),
             group_instance_id: member.instance_id.clone(),
             metadata: member.metadata(&self.protocol).cloned().unwrap_or_default(),
@@ -430,15 +430,15 @@ impl ClassicGroup {
 
     pub fn state_name(&self) -> &'static str {
         match self.phase {
-            Phase::Empty => "Empty",
-            Phase::Joining(_) => "PreparingRebalance",
-            Phase::Syncing => "CompletingRebalance",
-            Phase::Stable => "Stable",
+            ClassicGroupState::Empty => "Empty",
+            ClassicGroupState::Joining(_) => "PreparingRebalance",
+            ClassicGroupState::Syncing => "CompletingRebalance",
+            ClassicGroupState::Stable => "Stable",
         }
     }
 }
 
-impl Member {
+impl ClassicGroupMember {
     /// An instance id, where there is one, decides who is meant.
     fn is(&self, id: &str, instance_id: Option<&str>) -> bool {
         if instance_id.is_some() {

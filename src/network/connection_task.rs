@@ -15,9 +15,9 @@ use tokio::{
 
 use super::{
     closed,
-    connection::{ConnectionState, Link, Outgoing},
+    connection::{ClientRequest, ConnectionShared, ConnectionState},
     frames::FrameReader,
-    handshake::{Handshake, Opened},
+    handshake::{Handshake, ReadySocket},
     login, symptoms,
     versions::NodeApiVersions,
 };
@@ -32,13 +32,13 @@ use crate::{
     security::Stage,
 };
 
-struct Pipeline {
-    link: Arc<Link>,
-    queue: UnboundedReceiver<Outgoing>,
+struct ConnectionTask {
+    shared: Arc<ConnectionShared>,
+    queue: UnboundedReceiver<ClientRequest>,
     /// Taken from the queue, and waiting for a throttle to end or the session to be renewed.
-    held: Option<Outgoing>,
+    held: Option<ClientRequest>,
     /// Requests whose writing has begun, oldest first, each with its start.
-    in_flight: VecDeque<(Outgoing, Instant)>,
+    in_flight: VecDeque<(ClientRequest, Instant)>,
     /// What is left to write of the newest request. Once this is empty, the socket is flushed.
     unwritten: Option<VecDeque<Bytes>>,
     last_progress: Instant,
@@ -50,17 +50,20 @@ struct Pipeline {
 }
 
 /// Why serving stopped.
-enum Pause {
+enum ServeEnd {
     /// The connection is of no more use to anyone.
     Unused,
-    SessionDue,
+    ReauthenticationDue,
     Broken(io::Error),
 }
 
-pub(super) fn run(link: Arc<Link>, queue: UnboundedReceiver<Outgoing>) -> impl Future<Output = ()> {
+pub(super) fn run(
+    shared: Arc<ConnectionShared>,
+    queue: UnboundedReceiver<ClientRequest>,
+) -> impl Future<Output = ()> {
     // Made out here, so that its drop reports a task that never got to run, too.
-    let mut pipeline = Pipeline {
-        link: link.clone(),
+    let mut task = ConnectionTask {
+        shared: shared.clone(),
         queue,
         held: None,
         in_flight: VecDeque::new(),
@@ -73,84 +76,84 @@ pub(super) fn run(link: Arc<Link>, queue: UnboundedReceiver<Outgoing>) -> impl F
     async move {
         tokio::select! {
             biased;
-            () = link.wait_for(|state| matches!(state, ConnectionState::Closed(_)).then_some(())) => {}
-            outcome = pipeline.connect_and_serve() => match outcome {
-                Ok(()) => _ = link.close(link.peer.error(ErrorKind::Network, "the connection was closed while idle")),
-                Err(cause) => _ = link.fail(cause),
+            () = shared.wait_for(|state| matches!(state, ConnectionState::Closed(_)).then_some(())) => {}
+            result = task.connect_and_serve() => match result {
+                Ok(()) => _ = shared.close(shared.peer.error(ErrorKind::Network, "the connection was closed while idle")),
+                Err(cause) => _ = shared.fail(cause),
             },
         }
     }
 }
 
-impl Pipeline {
+impl ConnectionTask {
     async fn connect_and_serve(&mut self) -> Result<()> {
-        let trouble = lock(&self.link.status).trouble.clone();
-        if let Some(trouble) = &trouble {
-            runtime::sleep_until(trouble.retry_at).await;
+        let reconnect = lock(&self.shared.status).reconnect.clone();
+        if let Some(reconnect) = &reconnect {
+            runtime::sleep_until(reconnect.retry_at).await;
         }
-        let failures = trouble.map_or(0, |trouble| trouble.failures);
-        let link = self.link.clone();
-        let handshake = Handshake::new(&link.context, &link.peer, failures);
-        let Opened {
+        let failures = reconnect.map_or(0, |reconnect| reconnect.failures);
+        let shared = self.shared.clone();
+        let handshake = Handshake::new(&shared.context, &shared.peer, failures);
+        let ReadySocket {
             mut socket,
             versions,
             renew_at,
         } = handshake.open().await?;
         let versions = Arc::new(versions);
-        link.set_ready(versions.clone());
+        shared.set_ready(versions.clone());
         self.renew_at = renew_at;
         loop {
             self.last_progress = runtime::now();
             match self.serve(&mut socket).await? {
-                Pause::Unused => return Ok(()),
-                Pause::SessionDue => {
+                ServeEnd::Unused => return Ok(()),
+                ServeEnd::ReauthenticationDue => {
                     // Only a new connection's verdict on the credentials is final.
                     self.renew_at = login::log_in(&handshake, &mut socket, &versions)
                         .await
                         .map_err(|failure| {
-                            let error = link
+                            let error = shared
                                 .context
-                                .report(&link.peer, failure)
+                                .report(&shared.peer, failure)
                                 .context("cannot renew the session");
                             error
                                 .with_kind(ErrorKind::Network)
                                 .with_recovery(Recovery::Retry)
                         })?;
-                    tracing::debug!(broker = link.peer.node, "renewed the SASL session");
+                    tracing::debug!(broker = shared.peer.node, "renewed the SASL session");
                 }
-                Pause::Broken(cause) => {
+                ServeEnd::Broken(cause) => {
                     return Err(self.explain_break(&handshake, &versions, &cause).await);
                 }
             }
         }
     }
 
-    async fn serve(&mut self, socket: &mut Socket) -> Result<Pause> {
+    async fn serve(&mut self, socket: &mut Socket) -> Result<ServeEnd> {
         let (mut input, mut output) = tokio::io::split(socket);
-        let mut frames = FrameReader::new(self.link.context.max_reply_bytes);
+        let mut frames = FrameReader::new(self.shared.context.max_reply_bytes);
         loop {
             let Some(deadline) = self.start_held_request() else {
-                return Ok(Pause::SessionDue);
+                return Ok(ServeEnd::ReauthenticationDue);
             };
             tokio::select! {
                 biased;
                 written = write_some(&mut output, &mut self.unwritten) => match written {
-                    Ok(Some(bytes)) => self.link.context.meter.add(Metric::BytesSent, bytes),
+                    Ok(Some(bytes)) => self.shared.context.meter.add(Metric::BytesSent, bytes),
                     Ok(None) => self.finish_writing(),
-                    Err(cause) => return Ok(Pause::Broken(cause)),
+                    Err(cause) => return Ok(ServeEnd::Broken(cause)),
                 },
                 frame = frames.next(&mut input) => match frame {
                     Ok(frame) => self.deliver(frame)?,
-                    Err(cause) => return Ok(Pause::Broken(cause)),
+                    Err(cause) => return Ok(ServeEnd::Broken(cause)),
                 },
                 request = self.queue.recv(), if self.held.is_none() && self.unwritten.is_none() => match request {
                     Some(request) => self.held = Some(request),
-                    None => return Ok(Pause::Unused),
+                    None => return Ok(ServeEnd::Unused),
                 },
                 () = runtime::sleep_until(deadline) => {
                     self.check_oldest_request()?;
                     if self.in_flight.is_empty() && self.held.is_none() {
-                        return Ok(Pause::Unused);
+                        return Ok(ServeEnd::Unused);
                     }
                 }
             }
@@ -165,7 +168,7 @@ impl Pipeline {
             && self
                 .renew_at
                 .is_some_and(|at| now + self.broker_waits() >= at);
-        let mut status = lock(&self.link.status);
+        let mut status = lock(&self.shared.status);
         let throttle = status
             .throttled_until
             .filter(|&until| until > now && self.held.is_some());
@@ -180,7 +183,7 @@ impl Pipeline {
         if let Some(mut request) = self
             .held
             .take_if(|_| may_start)
-            .filter(|it| !it.outcome.is_closed())
+            .filter(|it| !it.result.is_closed())
         {
             self.may_get_unwanted_replies |= request.correlation_id.is_none();
             self.unwritten = Some(std::mem::take(&mut request.segments).into());
@@ -188,7 +191,7 @@ impl Pipeline {
         }
         status.awaiting_reply = !self.in_flight.is_empty();
         drop(status);
-        let idle_at = self.last_progress + self.link.context.max_idle;
+        let idle_at = self.last_progress + self.shared.context.max_idle;
         Some(
             throttle
                 .into_iter()
@@ -202,7 +205,7 @@ impl Pipeline {
     fn broker_waits(&self) -> Duration {
         self.in_flight
             .iter()
-            .map(|(request, _)| request.timeout - self.link.context.request_timeout)
+            .map(|(request, _)| request.timeout - self.shared.context.request_timeout)
             .sum()
     }
 
@@ -210,20 +213,22 @@ impl Pipeline {
     /// and when the broker has stopped throttling.
     fn oldest_deadline(&self) -> Option<Instant> {
         let (request, started) = self.in_flight.front()?;
-        let throttle = lock(&self.link.status).throttled_until.unwrap_or(*started);
+        let throttle = lock(&self.shared.status)
+            .throttled_until
+            .unwrap_or(*started);
         Some(self.last_progress.max(*started).max(throttle) + request.timeout)
     }
 
     fn check_oldest_request(&self) -> Result<()> {
         match self.in_flight.front() {
             Some((request, _)) if self.oldest_deadline() <= Some(runtime::now()) => {
-                self.link.context.meter.add(Metric::RequestTimeouts, 1);
+                self.shared.context.meter.add(Metric::RequestTimeouts, 1);
                 let cause = format!(
                     "no reply to {} within {} ms",
                     request.name,
                     request.timeout.as_millis()
                 );
-                Err(self.link.peer.error(ErrorKind::Timeout, cause))
+                Err(self.shared.peer.error(ErrorKind::Timeout, cause))
             }
             _ => Ok(()),
         }
@@ -239,12 +244,12 @@ impl Pipeline {
             self.last_progress = runtime::now();
             self.in_flight
                 .pop_back()
-                .map(|(request, _)| request.outcome.send(Ok(None)));
+                .map(|(request, _)| request.result.send(Ok(None)));
         }
     }
 
     fn deliver(&mut self, mut frame: Bytes) -> Result<()> {
-        let meter = &self.link.context.meter;
+        let meter = &self.shared.context.meter;
         meter.add(Metric::BytesReceived, frame.len() + 4);
         let id = frame.try_get_i32().ok();
         let expected = self
@@ -264,16 +269,16 @@ impl Pipeline {
             .flatten()
         else {
             return Err(self
-                .link
+                .shared
                 .peer
                 .error(ErrorKind::Protocol, "a reply belongs to no request"));
         };
         self.last_progress = runtime::now();
         meter.add(Metric::Requests, 1);
         meter.add_time(Metric::RequestMicros, self.last_progress - started);
-        lock(&self.link.status).trouble = None;
+        lock(&self.shared.status).reconnect = None;
         self.answered = true;
-        _ = request.outcome.send(Ok(Some(frame)));
+        _ = request.result.send(Ok(Some(frame)));
         Ok(())
     }
 
@@ -284,7 +289,7 @@ impl Pipeline {
         versions: &NodeApiVersions,
         cause: &io::Error,
     ) -> Error {
-        let (context, peer) = (&self.link.context, &self.link.peer);
+        let (context, peer) = (&self.shared.context, &self.shared.peer);
         if cause.kind() == io::ErrorKind::InvalidData {
             return peer.error(ErrorKind::Protocol, cause);
         }
@@ -309,17 +314,17 @@ impl Pipeline {
     }
 }
 
-impl Drop for Pipeline {
+impl Drop for ConnectionTask {
     /// However the task ends, every request learns why, and whether it may have arrived.
     fn drop(&mut self) {
-        let cause = self.link.close(closed());
+        let cause = self.shared.close(closed());
         if self.unwritten.as_ref().is_some_and(|rest| !rest.is_empty()) {
             self.in_flight
                 .pop_back()
-                .map(|(request, _)| request.outcome.send(Err(cause.clone())));
+                .map(|(request, _)| request.result.send(Err(cause.clone())));
         }
         for (request, _) in self.in_flight.drain(..) {
-            _ = request.outcome.send(Err(cause.clone().maybe_written(true)));
+            _ = request.result.send(Err(cause.clone().maybe_written(true)));
         }
         self.queue.close();
         for request in self
@@ -328,7 +333,7 @@ impl Drop for Pipeline {
             .into_iter()
             .chain(std::iter::from_fn(|| self.queue.try_recv().ok()))
         {
-            _ = request.outcome.send(Err(cause.clone()));
+            _ = request.result.send(Err(cause.clone()));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::{fmt, panic::AssertUnwindSafe, slice, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 
-use super::{OnFailure, health::Vitals, pool::Work};
+use super::{OnFailure, health::HealthState, pool::RecordHandler};
 use crate::{
     consumer::OwnedRecord,
     error::{BoxError, Error, ErrorKind, Recovery, Result},
@@ -18,7 +18,7 @@ const MAX_ERROR_HEADER_CHARS: usize = 1024;
 
 pub(super) type RetryIf = Box<dyn Fn(&BoxError) -> bool + Send + Sync>;
 
-pub(super) struct Policy {
+pub(super) struct FailurePolicy {
     pub(super) retries: u32,
     pub(super) retry_if: RetryIf,
     pub(super) backoff: Backoff,
@@ -26,17 +26,17 @@ pub(super) struct Policy {
     pub(super) on_failure: OnFailure,
 }
 
-pub(super) struct Attempts<H> {
+pub(super) struct RetryingHandler<H> {
     pub(super) handler: H,
-    pub(super) policy: Policy,
+    pub(super) policy: FailurePolicy,
     pub(super) group: String,
     /// There is one exactly when the policy asks for dead letters.
     pub(super) producer: Option<Producer>,
-    pub(super) vitals: Arc<Vitals>,
+    pub(super) health_state: Arc<HealthState>,
     pub(super) runtime: Runtime,
 }
 
-impl<H, F> Work for Attempts<H>
+impl<H, F> RecordHandler for RetryingHandler<H>
 where
     H: Fn(&[OwnedRecord]) -> F + Send + Sync + 'static,
     F: Future<Output = Result<(), BoxError>> + Send,
@@ -50,17 +50,17 @@ where
     }
 }
 
-struct Failure {
+struct HandlerFailure {
     error: Error,
     retriable: bool,
 }
 
-impl<H, F> Attempts<H>
+impl<H, F> RetryingHandler<H>
 where
     H: Fn(&[OwnedRecord]) -> F,
     F: Future<Output = Result<(), BoxError>>,
 {
-    async fn recover(&self, records: &[OwnedRecord], failure: Failure) -> Result<()> {
+    async fn recover(&self, records: &[OwnedRecord], failure: HandlerFailure) -> Result<()> {
         let Err(error) = self.retry(records, failure).await else {
             return Ok(());
         };
@@ -79,13 +79,13 @@ where
         Ok(())
     }
 
-    async fn retry(&self, records: &[OwnedRecord], mut failure: Failure) -> Result<()> {
+    async fn retry(&self, records: &[OwnedRecord], mut failure: HandlerFailure) -> Result<()> {
         for earlier in 0..self.policy.retries {
             if !failure.retriable {
                 break;
             }
             tracing::warn!(error = %format_args!("{:#}", failure.error), "the handler will be tried again");
-            lock(&self.vitals.counts).retries += 1;
+            lock(&self.health_state.counts).retries += 1;
             runtime::sleep(self.policy.backoff.wait(earlier, self.runtime.random())).await;
             match self.attempt(records).await {
                 Ok(()) => return Ok(()),
@@ -95,7 +95,7 @@ where
         Err(failure.error)
     }
 
-    async fn attempt(&self, records: &[OwnedRecord]) -> Result<(), Failure> {
+    async fn attempt(&self, records: &[OwnedRecord]) -> Result<(), HandlerFailure> {
         let call = AssertUnwindSafe(async {
             (self.handler)(records)
                 .await
@@ -107,7 +107,7 @@ where
                 .ok_or(limit),
             None => Ok(call.catch_unwind().await),
         };
-        let handler = HandlerOf(records);
+        let handler = HandlerLabel(records);
         let (retriable, error) = match outcome {
             Ok(Ok(Ok(()))) => return Ok(()),
             Ok(Ok(Err((retriable, cause)))) => (retriable, Error::from_application(handler, cause)),
@@ -123,7 +123,7 @@ where
         let error = error
             .with_partition(records[0].topic_partition())
             .with_offset(records[0].offset());
-        Err(Failure {
+        Err(HandlerFailure {
             error: error.with_recovery(Recovery::GiveUp),
             retriable,
         })
@@ -133,7 +133,7 @@ where
         match (&self.policy.on_failure, &self.producer) {
             (OnFailure::Skip, _) => {
                 tracing::error!(error = %format_args!("{error:#}"), "the record is skipped");
-                lock(&self.vitals.counts).skipped += 1;
+                lock(&self.health_state.counts).skipped += 1;
             }
             // A dead letter that fails in turn would go round for ever.
             (OnFailure::DeadLetter(topic), Some(producer)) if topic != record.topic() => {
@@ -148,7 +148,7 @@ where
                             .with_offset(record.offset())
                     })?;
                 tracing::warn!(error = %format_args!("{error:#}"), topic, "the record went to the dead-letter topic");
-                lock(&self.vitals.counts).dead_letters += 1;
+                lock(&self.health_state.counts).dead_letters += 1;
             }
             _ => return Err(error),
         }
@@ -203,9 +203,9 @@ fn error_header(error: &Error) -> String {
         .collect()
 }
 
-struct HandlerOf<'a>(&'a [OwnedRecord]);
+struct HandlerLabel<'a>(&'a [OwnedRecord]);
 
-impl fmt::Display for HandlerOf<'_> {
+impl fmt::Display for HandlerLabel<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (partition, first) = (self.0[0].topic_partition(), self.0[0].offset());
         match self.0.len() {

@@ -7,7 +7,7 @@ use std::{
 
 use regex::Regex;
 
-use super::{Call, Checked, Settings, millis, topics::Topics};
+use super::{BrokerSettings, Checked, RequestContext, millis, topics::BrokerTopics};
 use crate::{
     error::ErrorCode,
     protocol::{
@@ -17,21 +17,21 @@ use crate::{
 };
 
 /// A partition, by its topic's id.
-pub(crate) type Slot = (Uuid, i32);
+pub(crate) type PartitionById = (Uuid, i32);
 
 const LEAVE: i32 = -1;
 /// A static member leaves with this epoch when it means to come back.
 const STEP_OUT: i32 = -2;
 
 #[derive(Default)]
-pub(crate) struct ModernGroup {
+pub(crate) struct ConsumerGroup {
     pub epoch: i32,
-    pub members: Vec<Member>,
+    pub members: Vec<ConsumerGroupMember>,
     /// The state of the topics that the targets were made for; `None` once members or subscriptions change.
     assigned_for: Option<u64>,
 }
 
-pub(crate) struct Member {
+pub(crate) struct ConsumerGroupMember {
     pub id: String,
     pub instance_id: Option<String>,
     pub client_id: String,
@@ -42,22 +42,22 @@ pub(crate) struct Member {
     assignor: Option<String>,
     /// The topics that the subscription names, with their partition counts.
     pub topics: BTreeMap<Uuid, i32>,
-    pub target: BTreeSet<Slot>,
+    pub target: BTreeSet<PartitionById>,
     /// What it holds, and since which epoch.
-    pub assigned: BTreeMap<Slot, i32>,
-    revoking: BTreeMap<Slot, i32>,
+    pub assigned: BTreeMap<PartitionById, i32>,
+    revoking: BTreeMap<PartitionById, i32>,
     rebalance_timeout: Duration,
     revoke_due: Option<Instant>,
     session_end: Instant,
 }
 
-impl ModernGroup {
+impl ConsumerGroup {
     pub fn heartbeat(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: &ConsumerGroupHeartbeatRequest,
-        topics: &Topics,
-        settings: &Settings,
+        topics: &BrokerTopics,
+        settings: &BrokerSettings,
     ) -> Checked<ConsumerGroupHeartbeatResponse> {
         let owned = request.topic_partitions.as_ref().map(|topics| {
             topics
@@ -110,9 +110,9 @@ impl ModernGroup {
     /// Finds the member that a heartbeat speaks for, or adds it.
     fn admit(
         &mut self,
-        call: &Call,
+        call: &RequestContext,
         request: &ConsumerGroupHeartbeatRequest,
-        owned: Option<&BTreeSet<Slot>>,
+        owned: Option<&BTreeSet<PartitionById>>,
     ) -> Checked<usize> {
         let found = self
             .members
@@ -123,7 +123,7 @@ impl ModernGroup {
             });
         let Some(index) = found else {
             require!(request.member_epoch == 0, UNKNOWN_MEMBER_ID);
-            self.members.push(Member::new(call, request));
+            self.members.push(ConsumerGroupMember::new(call, request));
             self.assigned_for = None;
             return Ok(self.members.len() - 1);
         };
@@ -150,7 +150,7 @@ impl ModernGroup {
     }
 
     /// Gives every member a new target, if the members or their topics have changed.
-    fn assign(&mut self, topics: &Topics) {
+    fn assign(&mut self, topics: &BrokerTopics) {
         if self.assigned_for == Some(topics.changes) {
             return;
         }
@@ -239,19 +239,19 @@ impl ModernGroup {
     }
 
     /// Takes a member one step towards its target: it gives up first, and gains only what others have let go.
-    fn reconcile(&mut self, index: usize, owned: Option<&BTreeSet<Slot>>, now: Instant) {
-        let is_free = |slot: &Slot| {
+    fn reconcile(&mut self, index: usize, owned: Option<&BTreeSet<PartitionById>>, now: Instant) {
+        let is_free = |slot: &PartitionById| {
             self.members
                 .iter()
                 .all(|member| member.held_since(slot).is_none())
         };
-        let free: Vec<Slot> = self.members[index]
+        let free: Vec<PartitionById> = self.members[index]
             .target
             .iter()
             .copied()
             .filter(is_free)
             .collect();
-        let still_owns = |slots: &BTreeMap<Slot, i32>| {
+        let still_owns = |slots: &BTreeMap<PartitionById, i32>| {
             slots
                 .keys()
                 .any(|slot| owned.is_none_or(|o| o.contains(slot)))
@@ -279,21 +279,21 @@ impl ModernGroup {
         }
     }
 
-    pub fn member(&self, id: &str) -> Checked<&Member> {
+    pub fn member(&self, id: &str) -> Checked<&ConsumerGroupMember> {
         self.members
             .iter()
             .find(|member| member.id == id)
             .ok_or(ErrorCode::UNKNOWN_MEMBER_ID)
     }
 
-    pub fn remove(&mut self, goes: impl Fn(&Member) -> bool) {
+    pub fn remove(&mut self, goes: impl Fn(&ConsumerGroupMember) -> bool) {
         if self.members.extract_if(.., |member| goes(member)).count() > 0 {
             self.assigned_for = None;
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.members.iter().map(Member::deadline).min()
+        self.members.iter().map(ConsumerGroupMember::deadline).min()
     }
 
     pub fn advance(&mut self, now: Instant) {
@@ -301,7 +301,7 @@ impl ModernGroup {
     }
 
     pub fn state_name(&self) -> &'static str {
-        let settled = |member: &Member| {
+        let settled = |member: &ConsumerGroupMember| {
             member.revoking.is_empty() && member.assigned.keys().eq(&member.target)
         };
         match self.assigned_for {
@@ -320,8 +320,8 @@ impl ModernGroup {
     }
 }
 
-impl Member {
-    fn new(call: &Call, request: &ConsumerGroupHeartbeatRequest) -> Self {
+impl ConsumerGroupMember {
+    fn new(call: &RequestContext, request: &ConsumerGroupHeartbeatRequest) -> Self {
         Self {
             id: request.member_id.clone(),
             instance_id: request.instance_id.clone(),
@@ -360,7 +360,7 @@ impl Member {
         changed
     }
 
-    pub fn held_since(&self, slot: &Slot) -> Option<i32> {
+    pub fn held_since(&self, slot: &PartitionById) -> Option<i32> {
         self.assigned.get(slot).or(self.revoking.get(slot)).copied()
     }
 
@@ -417,7 +417,7 @@ fn whole_name(pattern: &str) -> Result<Regex, regex::Error> {
 }
 
 pub(super) fn by_topic_id<'a>(
-    slots: impl IntoIterator<Item = &'a Slot>,
+    slots: impl IntoIterator<Item = &'a PartitionById>,
 ) -> impl Iterator<Item = (Uuid, Vec<i32>)> {
     let mut topics = BTreeMap::<_, Vec<_>>::new();
     for &(topic, partition) in slots {
