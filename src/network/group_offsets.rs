@@ -29,6 +29,10 @@ impl NetworkClient {
         partitions: Option<&[TopicPartition]>,
         stable: bool,
     ) -> Result<PerPartition<Option<OffsetAndMetadata>>> {
+        let connection = self.connection(coordinator, Lane::Control);
+        // Before version 7 (KIP-447, Kafka 2.5) a broker cannot wait for open transactions. As in Java,
+        // the last committed offset then has to do.
+        let offers_stable = connection.ready().await?.best::<OffsetFetchRequest>() >= Some(7);
         let asked =
             partitions.map(|partitions| by_topic(partitions.iter().map(|it| (it, it.partition))));
         macro_rules! topics {
@@ -50,9 +54,9 @@ impl NetworkClient {
                 topics: topics!(OffsetFetchRequestTopics),
                 ..Default::default()
             }],
-            require_stable: stable,
+            require_stable: stable && offers_stable,
         };
-        let mut reply = self.call(coordinator, Lane::Control, &request).await?;
+        let mut reply = connection.send(&request, SendOptions::default()).await?;
 
         let action = format!("cannot read the offsets of group {group:?}");
         let mut outcomes = PerPartition::new();

@@ -1,11 +1,15 @@
 //! Expands the field lists in `messages` into structs and their codecs.
 
-/// Each field is `name: Type [versions] = default,` and each tagged field `; tag name: Type [versions] = default,`.
-/// Versions and default are optional.
+/// Each field is `name: Type [versions] = default,` and each tagged field
+/// `; tag name: Type [versions] = default,` (KIP-482). The versions and the default are optional.
+///
+/// A version that lacks a field leaves it out. With `[versions, required]` it does so only for the
+/// default value, and any other value fails the encoding.
 macro_rules! structs {
     ($($name:ident {
-        $($field:ident: $type:ty $([$versions:expr])? $(= $default:expr)?,)*
-        $(; $tag:literal $tagged:ident: $tagged_type:ty $([$tagged_versions:expr])? $(= $tagged_default:expr)?,)*
+        $($field:ident: $type:ty $([$versions:expr $(, $rule:ident)?])? $(= $default:expr)?,)*
+        $(; $tag:literal $tagged:ident: $tagged_type:ty
+            $([$tagged_versions:expr $(, $tagged_rule:ident)?])? $(= $tagged_default:expr)?,)*
     })*) => {$(
         #[derive(Clone, Debug, PartialEq)]
         pub(crate) struct $name {
@@ -24,6 +28,8 @@ macro_rules! structs {
 
         impl $crate::protocol::Wire for $name {
             fn write(&self, writer: &mut $crate::protocol::Writer) {
+                $($($($crate::protocol::structs!(@$rule $name, self.$field, $versions, writer);)?)?)*
+                $($($($crate::protocol::structs!(@$tagged_rule $name, self.$tagged, $tagged_versions, writer);)?)?)*
                 $(if true $(&& ($versions).contains(&writer.version))? {
                     $crate::protocol::Wire::write(&self.$field, writer);
                 })*
@@ -49,6 +55,11 @@ macro_rules! structs {
             }
         }
     )*};
+    (@required $name:ident, $value:ident.$field:ident, $versions:expr, $writer:ident) => {
+        if !($versions).contains(&$writer.version) && $value.$field != Self::default().$field {
+            $writer.refuse_field(stringify!($name), stringify!($field));
+        }
+    };
     (@or_default) => { Default::default() };
     (@or_default $default:expr) => { $default };
 }

@@ -28,6 +28,51 @@ fn a_request_has_the_bytes_that_the_protocol_guide_describes() {
 }
 
 #[test]
+fn a_value_that_the_version_cannot_carry_is_refused() {
+    let heartbeat = HeartbeatRequest {
+        group_instance_id: Some("static".into()),
+        ..Default::default()
+    };
+    assert!(frame::request(&heartbeat, 3, 0, "").is_ok());
+    let error = frame::request(&heartbeat, 2, 0, "").unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert_eq!(
+        error.to_string(),
+        "cannot send group_instance_id: version 2 of HeartbeatRequest has no such field"
+    );
+
+    // The schema's default counts, which here is `true`.
+    let metadata = |allow_auto_topic_creation| MetadataRequest {
+        allow_auto_topic_creation,
+        ..Default::default()
+    };
+    assert!(encode(&metadata(true), 3).is_ok());
+    assert!(encode(&metadata(false), 3).is_err());
+
+    let mut tagged = FetchRequest::default();
+    tagged.replica_state.replica_id = 1;
+    assert!(encode(&tagged, 15).is_ok());
+    assert!(encode(&tagged, 14).is_err());
+}
+
+#[test]
+fn an_ignorable_field_and_the_other_spelling_of_a_field_are_left_out() {
+    let join = JoinGroupRequest {
+        reason: Some("ignorable".into()),
+        ..Default::default()
+    };
+    assert!(encode(&join, 3).is_ok());
+    let find = FindCoordinatorRequest {
+        key: "g".into(),
+        key_type: 0,
+        coordinator_keys: vec!["g".into()],
+    };
+    for version in FindCoordinatorRequest::VERSIONS {
+        assert!(encode(&find, version).is_ok());
+    }
+}
+
+#[test]
 fn tagged_fields_survive_only_in_versions_that_have_them() {
     let endpoint = fetch_response::NodeEndpoint {
         node_id: 3,

@@ -58,7 +58,19 @@ pub(crate) struct Writer {
     pub(crate) version: i16,
     segments: Vec<Bytes>,
     tail: BytesMut,
-    overlong_string: Option<usize>,
+    /// The first value that could not be written. `finish` reports it, so that `write` cannot fail.
+    unwritable: Option<Unwritable>,
+}
+
+#[derive(Clone, Copy)]
+enum Unwritable {
+    /// A string of this many bytes.
+    OverlongString(usize),
+    /// A field that the version lacks, with a value that would be lost.
+    Field {
+        owner: &'static str,
+        field: &'static str,
+    },
 }
 
 impl Writer {
@@ -68,20 +80,40 @@ impl Writer {
             flexible,
             segments: Vec::new(),
             tail: BytesMut::with_capacity(256),
-            overlong_string: None,
+            unwritable: None,
         }
     }
 
-    pub(crate) fn finish(mut self) -> Result<Vec<Bytes>> {
-        if let Some(length) = self.overlong_string {
-            let message = format!(
-                "a name or text of {length} bytes is past the protocol's limit of {}",
-                i16::MAX
-            );
-            return Err(Error::new(ErrorKind::InvalidUse, message));
+    /// The output, as the segments of one vectored write.
+    pub(crate) fn finish(self) -> Result<Vec<Bytes>> {
+        match self.unwritable {
+            None => Ok(self.into_segments()),
+            Some(Unwritable::OverlongString(length)) => Err(Error::new(
+                ErrorKind::InvalidUse,
+                format_args!(
+                    "a name or text of {length} bytes is past the protocol's limit of {}",
+                    i16::MAX
+                ),
+            )),
+            Some(Unwritable::Field { owner, field }) => Err(Error::new(
+                ErrorKind::Unsupported,
+                format_args!(
+                    "cannot send {field}: version {} of {owner} has no such field",
+                    self.version
+                ),
+            )),
         }
+    }
+
+    fn into_segments(mut self) -> Vec<Bytes> {
         self.segments.push(self.tail.freeze());
-        Ok(self.segments)
+        self.segments
+    }
+
+    /// Fails the encoding, because `field` of the struct `owner` is set and this version lacks it.
+    pub(crate) fn refuse_field(&mut self, owner: &'static str, field: &'static str) {
+        self.unwritable
+            .get_or_insert(Unwritable::Field { owner, field });
     }
 
     pub(crate) fn put_tagged(&mut self, fields: &[Option<(usize, &dyn Wire)>]) {
@@ -92,8 +124,8 @@ impl Writer {
         for (tag, value) in fields.iter().flatten() {
             let mut content = Writer::new(self.version, true);
             value.write(&mut content);
-            self.overlong_string = self.overlong_string.or(content.overlong_string.take());
-            let content = content.finish().unwrap_or_default().concat();
+            self.unwritable = self.unwritable.or(content.unwritable);
+            let content = content.into_segments().concat();
             self.put_varint(*tag);
             self.put_varint(content.len());
             self.tail.put_slice(&content);
@@ -232,9 +264,12 @@ impl Wire for String {
 
     fn write_nullable(value: Option<&Self>, writer: &mut Writer) {
         let length = value.map(String::len);
-        writer.overlong_string = writer
-            .overlong_string
-            .or(length.filter(|&length| length > i16::MAX as usize));
+        if let Some(length) = length
+            && length > i16::MAX as usize
+        {
+            let overlong = Unwritable::OverlongString(length);
+            writer.unwritable.get_or_insert(overlong);
+        }
         writer.put_length(length, 2);
         writer
             .tail

@@ -58,6 +58,15 @@ const STORED: &[&str] = &[
     "OffsetCommitValue",
 ];
 
+/// Fields of a request that are the old and the new spelling of one fact. The crate fills all of them
+/// and each version carries one, so they count as `ignorable`, as a topic's name and id do in Apache's
+/// schemas.
+const SPELLINGS: &[(&str, &[&str])] = &[
+    ("FindCoordinatorRequest", &["Key", "CoordinatorKeys"]), // KIP-699
+    ("LeaveGroupRequest", &["MemberId", "Members"]),         // KIP-345
+    ("OffsetFetchRequest", &["GroupId", "Topics", "Groups"]), // KIP-709
+];
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Schema {
@@ -85,6 +94,7 @@ struct Field {
     nullable_versions: Option<String>,
     default: Option<serde_json::Value>,
     tag: Option<serde_json::Value>,
+    ignorable: Option<serde_json::Value>,
     fields: Option<Vec<Field>>,
 }
 
@@ -190,7 +200,8 @@ fn write_struct<'a>(
         if present.is_empty() {
             continue;
         }
-        let declaration = declare(field, &present, versions)?;
+        let required = present != *versions && is_required(schema, name, field);
+        let declaration = declare(field, &present, versions, required)?;
         match &field.tag {
             Some(tag) => writeln!(tagged, "            ; {} {declaration},", unquoted(tag))?,
             None => writeln!(plain, "            {declaration},")?,
@@ -217,10 +228,20 @@ fn write_struct<'a>(
     Ok(())
 }
 
+/// Whether a version that lacks `field` of the struct `owner` must refuse any value but the default.
+fn is_required(schema: &Schema, owner: &str, field: &Field) -> bool {
+    let is_ignorable = field.ignorable.as_ref().map(unquoted).as_deref() == Some("true");
+    let has_other_spelling = SPELLINGS
+        .iter()
+        .any(|(request, fields)| *request == owner && fields.contains(&field.name.as_str()));
+    schema.name.ends_with("Request") && !is_ignorable && !has_other_spelling
+}
+
 fn declare(
     field: &Field,
     present: &RangeInclusive<i16>,
     all: &RangeInclusive<i16>,
+    required: bool,
 ) -> Result<String> {
     let mut rust_type = match field.r#type.as_str() {
         "int16" if field.name.ends_with("ErrorCode") => "ErrorCode".to_owned(),
@@ -233,10 +254,11 @@ fn declare(
     if nullable {
         rust_type = format!("Option<{rust_type}>");
     }
+    let rule = if required { ", required" } else { "" };
     let range = match (present.start() == all.start(), present.end() == all.end()) {
         (true, true) => String::new(),
-        (false, true) => format!(" [{}..]", present.start()),
-        _ => format!(" [{present:?}]"),
+        (false, true) => format!(" [{}..{rule}]", present.start()),
+        _ => format!(" [{present:?}{rule}]"),
     };
     let default = match field
         .default

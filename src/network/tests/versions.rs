@@ -129,6 +129,46 @@ fn the_lack_of_an_old_api_is_not_blamed_on_the_release() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_field_that_the_broker_lacks_fails_its_request_unsent_and_spares_the_connection() {
+    let cluster = Cluster::in_memory(1);
+    cluster.act_as(Release::V2_1);
+    let client = connected(&cluster.config()).await;
+    let connection = client.connection(1, Lane::Data);
+    let filtered = ListGroupsRequest {
+        states_filter: vec!["Stable".into()],
+        ..Default::default()
+    };
+    let error = connection
+        .call(&filtered, Default::default())
+        .await
+        .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(!error.is_retriable() && !error.may_have_been_written());
+    assert!(cluster.seen::<ListGroupsRequest>().is_empty());
+
+    let unfiltered = ListGroupsRequest::default();
+    connection
+        .call(&unfiltered, Default::default())
+        .await
+        .unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn stable_offsets_are_required_only_of_a_broker_that_has_them() {
+    for (release, require_stable) in [(Release::V2_1, false), (Release::V2_6, true)] {
+        let cluster = Cluster::in_memory(1);
+        cluster.act_as(release);
+        let client = connected(&cluster.config()).await;
+        client
+            .committed_offsets(1, "billing", None, true)
+            .await
+            .unwrap();
+        let request = &cluster.seen::<OffsetFetchRequest>()[0].request;
+        assert_eq!(request.require_stable, require_stable);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_topic_without_an_id_is_committed_by_name() {
     for (has_ids, version) in [(true, 10), (false, 9)] {
         let cluster = Cluster::in_memory(1);

@@ -184,7 +184,7 @@ pub(crate) mod consumer_group_heartbeat_request {
             rack_id: Option<String>,
             rebalance_timeout_ms: i32 = -1,
             subscribed_topic_names: Option<Vec<String>>,
-            subscribed_topic_regex: Option<String> [1..],
+            subscribed_topic_regex: Option<String> [1.., required],
             server_assignor: Option<String>,
             topic_partitions: Option<Vec<TopicPartitions>>,
         }
@@ -420,7 +420,7 @@ pub(crate) mod describe_configs_request {
         DescribeConfigsRequest {
             resources: Vec<DescribeConfigsResource>,
             include_synonyms: bool,
-            include_documentation: bool [3..],
+            include_documentation: bool [3.., required],
         }
         DescribeConfigsResource {
             resource_type: i8,
@@ -471,7 +471,7 @@ pub(crate) mod describe_groups_request {
     structs! {
         DescribeGroupsRequest {
             groups: Vec<String>,
-            include_authorized_operations: bool [3..],
+            include_authorized_operations: bool [3.., required],
         }
     }
     message!(DescribeGroupsRequest, 0..=6, flexible from 5, key 15 => DescribeGroupsResponse);
@@ -577,7 +577,7 @@ pub(crate) mod fetch_request {
     use super::*;
     structs! {
         FetchRequest {
-            replica_id: i32 [4..=14] = -1,
+            replica_id: i32 [4..=14, required] = -1,
             max_wait_ms: i32,
             min_bytes: i32,
             max_bytes: i32 = 0x7fffffff,
@@ -585,14 +585,14 @@ pub(crate) mod fetch_request {
             session_id: i32 [7..],
             session_epoch: i32 [7..] = -1,
             topics: Vec<FetchTopic>,
-            forgotten_topics_data: Vec<ForgottenTopic> [7..],
+            forgotten_topics_data: Vec<ForgottenTopic> [7.., required],
             rack_id: String [11..],
             ; 0 cluster_id: Option<String> [12..],
-            ; 1 replica_state: ReplicaState [15..],
+            ; 1 replica_state: ReplicaState [15.., required],
         }
         ReplicaState {
-            replica_id: i32 [15..] = -1,
-            replica_epoch: i64 [15..] = -1,
+            replica_id: i32 [15.., required] = -1,
+            replica_epoch: i64 [15.., required] = -1,
         }
         FetchTopic {
             topic: String [4..=12],
@@ -603,7 +603,7 @@ pub(crate) mod fetch_request {
             partition: i32,
             current_leader_epoch: i32 [9..] = -1,
             fetch_offset: i64,
-            last_fetched_epoch: i32 [12..] = -1,
+            last_fetched_epoch: i32 [12.., required] = -1,
             log_start_offset: i64 [5..] = -1,
             partition_max_bytes: i32,
             ; 0 replica_directory_id: Uuid [17..],
@@ -612,7 +612,7 @@ pub(crate) mod fetch_request {
         ForgottenTopic {
             topic: String [7..=12],
             topic_id: Uuid [13..],
-            partitions: Vec<i32> [7..],
+            partitions: Vec<i32> [7.., required],
         }
     }
     message!(FetchRequest, 4..=18, flexible from 12, key 1 => FetchResponse);
@@ -679,7 +679,7 @@ pub(crate) mod find_coordinator_request {
     structs! {
         FindCoordinatorRequest {
             key: String [0..=3],
-            key_type: i8 [1..],
+            key_type: i8 [1.., required],
             coordinator_keys: Vec<String> [4..],
         }
     }
@@ -719,7 +719,7 @@ pub(crate) mod heartbeat_request {
             group_id: String,
             generation_id: i32,
             member_id: String,
-            group_instance_id: Option<String> [3..],
+            group_instance_id: Option<String> [3.., required],
         }
     }
     message!(HeartbeatRequest, 0..=4, flexible from 4, key 12 => HeartbeatResponse);
@@ -744,8 +744,8 @@ pub(crate) mod init_producer_id_request {
         InitProducerIdRequest {
             transactional_id: Option<String> = Some(Default::default()),
             transaction_timeout_ms: i32,
-            producer_id: i64 [3..] = -1,
-            producer_epoch: i16 [3..] = -1,
+            producer_id: i64 [3.., required] = -1,
+            producer_epoch: i16 [3.., required] = -1,
         }
     }
     message!(InitProducerIdRequest, 0..=5, flexible from 2, key 22 => InitProducerIdResponse);
@@ -774,7 +774,7 @@ pub(crate) mod join_group_request {
             session_timeout_ms: i32,
             rebalance_timeout_ms: i32 [1..] = -1,
             member_id: String,
-            group_instance_id: Option<String> [5..],
+            group_instance_id: Option<String> [5.., required],
             protocol_type: String,
             protocols: Vec<JoinGroupRequestProtocol>,
             reason: Option<String> [8..],
@@ -821,8 +821,8 @@ pub(crate) mod leave_group_request {
             members: Vec<MemberIdentity> [3..],
         }
         MemberIdentity {
-            member_id: String [3..],
-            group_instance_id: Option<String> [3..],
+            member_id: String [3.., required],
+            group_instance_id: Option<String> [3.., required],
             reason: Option<String> [5..],
         }
     }
@@ -852,8 +852,8 @@ pub(crate) mod list_groups_request {
     use super::*;
     structs! {
         ListGroupsRequest {
-            states_filter: Vec<String> [4..],
-            types_filter: Vec<String> [5..],
+            states_filter: Vec<String> [4.., required],
+            types_filter: Vec<String> [5.., required],
         }
     }
     message!(ListGroupsRequest, 0..=5, flexible from 3, key 16 => ListGroupsResponse);
@@ -884,7 +884,7 @@ pub(crate) mod list_offsets_request {
     structs! {
         ListOffsetsRequest {
             replica_id: i32,
-            isolation_level: i8 [2..],
+            isolation_level: i8 [2.., required],
             topics: Vec<ListOffsetsTopic>,
             timeout_ms: i32 [10..],
         }
@@ -930,9 +930,9 @@ pub(crate) mod metadata_request {
     structs! {
         MetadataRequest {
             topics: Option<Vec<MetadataRequestTopic>> = Some(Default::default()),
-            allow_auto_topic_creation: bool [4..] = true,
-            include_cluster_authorized_operations: bool [8..=10],
-            include_topic_authorized_operations: bool [8..],
+            allow_auto_topic_creation: bool [4.., required] = true,
+            include_cluster_authorized_operations: bool [8..=10, required],
+            include_topic_authorized_operations: bool [8.., required],
         }
         MetadataRequestTopic {
             topic_id: Uuid [10..],
@@ -990,7 +990,7 @@ pub(crate) mod offset_commit_request {
             group_id: String,
             generation_id_or_member_epoch: i32 = -1,
             member_id: String,
-            group_instance_id: Option<String> [7..],
+            group_instance_id: Option<String> [7.., required],
             retention_time_ms: i64 [2..=4] = -1,
             topics: Vec<OffsetCommitRequestTopic>,
         }
@@ -1078,21 +1078,21 @@ pub(crate) mod offset_fetch_request {
             group_id: String [1..=7],
             topics: Option<Vec<OffsetFetchRequestTopic>> [1..=7] = Some(Default::default()),
             groups: Vec<OffsetFetchRequestGroup> [8..],
-            require_stable: bool [7..],
+            require_stable: bool [7.., required],
         }
         OffsetFetchRequestTopic {
-            name: String [1..=7],
-            partition_indexes: Vec<i32> [1..=7],
+            name: String [1..=7, required],
+            partition_indexes: Vec<i32> [1..=7, required],
         }
         OffsetFetchRequestGroup {
-            group_id: String [8..],
+            group_id: String [8.., required],
             member_id: Option<String> [9..],
             member_epoch: i32 [9..] = -1,
-            topics: Option<Vec<OffsetFetchRequestTopics>> [8..] = Some(Default::default()),
+            topics: Option<Vec<OffsetFetchRequestTopics>> [8.., required] = Some(Default::default()),
         }
         OffsetFetchRequestTopics {
             name: String [8..],
-            partition_indexes: Vec<i32> [8..],
+            partition_indexes: Vec<i32> [8.., required],
         }
     }
     message!(OffsetFetchRequest, 1..=9, flexible from 6, key 9 => OffsetFetchResponse);
@@ -1303,7 +1303,7 @@ pub(crate) mod sync_group_request {
             group_id: String,
             generation_id: i32,
             member_id: String,
-            group_instance_id: Option<String> [3..],
+            group_instance_id: Option<String> [3.., required],
             protocol_type: Option<String> [5..],
             protocol_name: Option<String> [5..],
             assignments: Vec<SyncGroupRequestAssignment>,
@@ -1340,9 +1340,9 @@ pub(crate) mod txn_offset_commit_request {
             group_id: String,
             producer_id: i64,
             producer_epoch: i16,
-            generation_id_or_member_epoch: i32 [3..] = -1,
-            member_id: String [3..],
-            group_instance_id: Option<String> [3..],
+            generation_id_or_member_epoch: i32 [3.., required] = -1,
+            member_id: String [3.., required],
+            group_instance_id: Option<String> [3.., required],
             topics: Vec<TxnOffsetCommitRequestTopic>,
         }
         TxnOffsetCommitRequestTopic {
