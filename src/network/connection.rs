@@ -13,7 +13,9 @@ use std::{
 use bytes::Bytes;
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::{Address, NetworkContext, closed, connection_task, versions::NodeApiVersions};
+use super::{
+    Address, NetworkContext, RetryState, closed, connection_task, versions::NodeApiVersions,
+};
 use crate::{
     error::{Error, ErrorKind, Result},
     metrics::Metric,
@@ -58,18 +60,18 @@ pub(super) struct ConnectionShared {
 pub(super) struct ConnectionStatus {
     pub(super) state: ConnectionState,
     pub(super) throttled_until: Option<Instant>,
-    /// The streak of failures on this lane. It passes from one connection to the next, and a reply ends it.
-    pub(super) reconnect: Option<ReconnectState>,
+    pub(super) reconnect: ReconnectState,
     pub(super) awaiting_reply: bool,
     next_correlation_id: i32,
 }
 
-#[derive(Clone)]
+/// The run of failures on one lane of a broker, under `reconnect.backoff.ms` (KIP-144). Each
+/// connection inherits it from the one before, and the first reply ends it.
+#[derive(Clone, Default)]
 pub(super) struct ReconnectState {
-    pub(super) failures: u32,
-    pub(super) last: Error,
-    pub(super) retry_at: Instant,
-    logged_at: Instant,
+    pub(super) retry: RetryState,
+    /// When a failure was last logged as a warning.
+    warned_at: Option<Instant>,
 }
 
 pub(super) struct ClientRequest {
@@ -114,7 +116,7 @@ impl Connection {
     pub(super) fn open(
         context: Arc<NetworkContext>,
         peer: BrokerEndpoint,
-        reconnect: Option<ReconnectState>,
+        reconnect: ReconnectState,
     ) -> Self {
         let (connection, requests) =
             Self::new(context, peer, ConnectionState::Connecting, reconnect);
@@ -127,14 +129,16 @@ impl Connection {
     }
 
     pub(super) fn failed(context: Arc<NetworkContext>, peer: BrokerEndpoint, cause: Error) -> Self {
-        Self::new(context, peer, ConnectionState::Closed(cause), None).0
+        let state = ConnectionState::Closed(cause);
+        let (connection, _) = Self::new(context, peer, state, ReconnectState::default());
+        connection
     }
 
     fn new(
         context: Arc<NetworkContext>,
         peer: BrokerEndpoint,
         state: ConnectionState,
-        reconnect: Option<ReconnectState>,
+        reconnect: ReconnectState,
     ) -> (Self, mpsc::UnboundedReceiver<ClientRequest>) {
         let status = ConnectionStatus {
             state,
@@ -284,22 +288,14 @@ impl ConnectionShared {
     pub(super) fn fail(&self, cause: Error) -> Error {
         let mut status = lock(&self.status);
         if !matches!(status.state, ConnectionState::Closed(_)) {
-            let earlier = status
+            let now = runtime::now();
+            self.log_failure(&mut status.reconnect, &cause, now);
+            let backoff = self.context.reconnect_backoff;
+            let random = self.context.runtime.random();
+            status
                 .reconnect
-                .as_ref()
-                .map_or(0, |reconnect| reconnect.failures);
-            let wait = self
-                .context
-                .reconnect_backoff
-                .wait(earlier, self.context.runtime.random());
-            let logged_at = self.log_failure(status.reconnect.as_ref(), &cause);
-            let retry_at = runtime::now() + wait;
-            status.reconnect = Some(ReconnectState {
-                failures: earlier + 1,
-                last: cause.clone(),
-                retry_at,
-                logged_at,
-            });
+                .retry
+                .fail(cause.clone(), backoff, now, random);
             self.context.meter.add(Metric::ConnectionFailures, 1);
             self.context.updater.request();
         }
@@ -307,24 +303,30 @@ impl ConnectionShared {
         self.close(cause)
     }
 
-    /// Warns of the first failure and of a new kind, and then only now and again. Returns when it last warned.
-    fn log_failure(&self, before: Option<&ReconnectState>, cause: &Error) -> Instant {
-        let (broker, now) = (self.peer.node, runtime::now());
+    /// Warns of the first failure of a run and of a new `Problem`, and otherwise once in `SUMMARY_EVERY`.
+    fn log_failure(&self, reconnect: &mut ReconnectState, cause: &Error, now: Instant) {
+        let broker = self.peer.node;
+        let failures = reconnect.retry.failures().saturating_add(1);
         let problem = |error: &Error| Some(error.diagnosis()?.failures().next()?.problem());
-        match before.filter(|before| problem(&before.last) == problem(cause)) {
-            None => tracing::warn!(broker, %cause, "connection failed"),
-            Some(before) if now >= before.logged_at + SUMMARY_EVERY => {
-                tracing::warn!(broker, %cause, failures = before.failures + 1, "connection is still failing");
-            }
-            Some(before) => {
-                tracing::debug!(broker, %cause, failures = before.failures + 1, "connection failed again");
-                return before.logged_at;
-            }
+        let is_repeat = reconnect
+            .retry
+            .cause()
+            .is_some_and(|last| problem(last) == problem(cause));
+        if !is_repeat {
+            tracing::warn!(broker, %cause, "connection failed");
+        } else if reconnect
+            .warned_at
+            .is_none_or(|time| now >= time + SUMMARY_EVERY)
+        {
+            tracing::warn!(broker, %cause, failures, "connection is still failing");
+        } else {
+            tracing::debug!(broker, %cause, failures, "connection failed again");
+            return;
         }
-        now
+        reconnect.warned_at = Some(now);
     }
 
-    /// Returns the cause that counts, which is the first.
+    /// Closes the connection, and returns the cause that it was first closed with.
     pub(super) fn close(&self, cause: Error) -> Error {
         let mut status = lock(&self.status);
         if let ConnectionState::Closed(first) = &status.state {

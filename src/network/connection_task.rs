@@ -15,7 +15,7 @@ use tokio::{
 
 use super::{
     closed,
-    connection::{ClientRequest, ConnectionShared, ConnectionState},
+    connection::{ClientRequest, ConnectionShared, ConnectionState, ReconnectState},
     frames::FrameReader,
     handshake::{Handshake, ReadySocket},
     login, symptoms,
@@ -87,13 +87,12 @@ pub(super) fn run(
 
 impl ConnectionTask {
     async fn connect_and_serve(&mut self) -> Result<()> {
-        let reconnect = lock(&self.shared.status).reconnect.clone();
-        if let Some(reconnect) = &reconnect {
-            runtime::sleep_until(reconnect.retry_at).await;
+        let retry = lock(&self.shared.status).reconnect.retry.clone();
+        if let Some(next_attempt) = retry.next_attempt() {
+            runtime::sleep_until(next_attempt).await;
         }
-        let failures = reconnect.map_or(0, |reconnect| reconnect.failures);
         let shared = self.shared.clone();
-        let handshake = Handshake::new(&shared.context, &shared.peer, failures);
+        let handshake = Handshake::new(&shared.context, &shared.peer, retry.failures());
         let ReadySocket {
             mut socket,
             versions,
@@ -276,7 +275,7 @@ impl ConnectionTask {
         self.last_progress = runtime::now();
         meter.add(Metric::Requests, 1);
         meter.add_time(Metric::RequestMicros, self.last_progress - started);
-        lock(&self.shared.status).reconnect = None;
+        lock(&self.shared.status).reconnect = ReconnectState::default();
         self.answered = true;
         _ = request.result.send(Ok(Some(frame)));
         Ok(())

@@ -12,7 +12,8 @@ use std::{
 use futures_util::future::join_all;
 
 use super::{
-    Address, Connection, NetworkClient, NetworkContext, SendOptions, connection::BrokerEndpoint,
+    Address, Connection, NetworkClient, NetworkContext, SendOptions,
+    connection::{BrokerEndpoint, ReconnectState},
     pool, symptoms,
 };
 use crate::{
@@ -109,7 +110,7 @@ async fn visit(
         topics: Some(Vec::new()),
         ..Default::default()
     };
-    let connection = Connection::open(context.clone(), peer.clone(), None);
+    let connection = Connection::open(context.clone(), peer.clone(), ReconnectState::default());
     let failure_of = |error: Error| {
         let known = error
             .diagnosis()

@@ -96,14 +96,9 @@ impl NetworkClient {
 
         // Each leader's partitions have a retry loop of their own, so that a silent broker holds up
         // no other's retries.
-        let mut by_leader = BTreeMap::<Option<i32>, Vec<TopicPartition>>::new();
-        for partition in partitions {
-            let leader = first_metadata.leader(&partition).ok();
-            by_leader.entry(leader).or_default().push(partition);
-        }
         let request = &request;
         let mut retry_loops = Vec::new();
-        for partitions in by_leader.into_values() {
+        for partitions in split_by_leader(&first_metadata, partitions, |partition| partition) {
             let mut unused_metadata = Some(first_metadata.clone());
             let attempt = move |partitions| {
                 let metadata = unused_metadata.take();
@@ -179,6 +174,20 @@ where
         }
     }
     results
+}
+
+/// One list of `items` for each leader in `metadata`, after one for the partitions that have none.
+pub(crate) fn split_by_leader<T>(
+    metadata: &Metadata,
+    items: impl IntoIterator<Item = T>,
+    partition_of: impl Fn(&T) -> &TopicPartition,
+) -> Vec<Vec<T>> {
+    let mut by_leader = BTreeMap::<Option<i32>, Vec<T>>::new();
+    for item in items {
+        let leader = metadata.leader(partition_of(&item)).ok();
+        by_leader.entry(leader).or_default().push(item);
+    }
+    by_leader.into_values().collect()
 }
 
 /// The topics of `partitions`, in order and each once.

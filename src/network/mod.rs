@@ -28,7 +28,7 @@ pub use self::diagnosis::{Attempt, Diagnosis, Origin, diagnose};
 pub(crate) use self::{
     connection::{Connection, ConnectionState, Reply, SendOptions},
     coordinator::{CoordinatorCache, CoordinatorKind},
-    fan_out::{LeaderRouting, fan_out, topics_of},
+    fan_out::{LeaderRouting, fan_out, split_by_leader, topics_of},
     group_offsets::PerPartition,
     metadata::{Address, Metadata, TopicMetadata},
     offsets::{EARLIEST, LATEST},

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
@@ -64,6 +64,18 @@ struct ConnectionPoolState {
     closed: bool,
 }
 
+/// How soon a broker's control lane is likely to answer, best first. Java's `leastLoadedNode` makes
+/// the same choice.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum LookupRank {
+    Idle,
+    NotConnected,
+    /// Connecting, or waiting for a reply.
+    Busy,
+    /// With the number of failures in a row.
+    Failing(u32),
+}
+
 impl ConnectionPool {
     pub(super) fn new(context: Arc<NetworkContext>, settings: &Settings) -> Self {
         let addresses: BTreeMap<_, _> = bootstrap_peers(settings)
@@ -82,7 +94,7 @@ impl ConnectionPool {
 
     pub(super) fn connection(&self, node: i32, lane: Lane) -> Connection {
         let mut nodes = lock(&self.nodes);
-        let mut reconnect = None;
+        let mut reconnect = ReconnectState::default();
         if let Some(existing) = nodes.connections.get(&(node, lane)) {
             let status = lock(&existing.shared.status);
             if !matches!(status.state, ConnectionState::Closed(_)) {
@@ -248,28 +260,26 @@ impl ConnectionPool {
     /// The last failure of each broker that has not answered since: first the brokers, then the bootstrap addresses.
     pub(super) fn recent_failures(&self, with_bootstrap: bool) -> Vec<Error> {
         let nodes = lock(&self.nodes);
-        let mut latest: BTreeMap<_, ReconnectState> = BTreeMap::new();
-        for (&(node, _), connection) in nodes
-            .connections
-            .iter()
-            .filter(|(key, _)| with_bootstrap || key.0 >= 0)
-        {
-            let Some(reconnect) = lock(&connection.shared.status).reconnect.clone() else {
+        let mut latest: BTreeMap<_, (Instant, Error)> = BTreeMap::new();
+        for (&(node, _), connection) in &nodes.connections {
+            let is_bootstrap = node < 0;
+            if is_bootstrap && !with_bootstrap {
+                continue;
+            }
+            let retry = lock(&connection.shared.status).reconnect.retry.clone();
+            let (Some(retry_at), Some(cause)) = (retry.next_attempt(), retry.cause()) else {
                 continue;
             };
-            let order = (node < 0, node.unsigned_abs());
-            if reconnect.retry_at + FAILURES_MATTER_FOR > runtime::now()
-                && latest
-                    .get(&order)
-                    .is_none_or(|other| other.retry_at < reconnect.retry_at)
-            {
-                latest.insert(order, reconnect);
+            let order = (is_bootstrap, node.unsigned_abs());
+            let is_recent = retry_at + FAILURES_MATTER_FOR > runtime::now();
+            let is_latest = latest
+                .get(&order)
+                .is_none_or(|(other, _)| *other < retry_at);
+            if is_recent && is_latest {
+                latest.insert(order, (retry_at, cause.clone()));
             }
         }
-        latest
-            .into_values()
-            .map(|reconnect| reconnect.last)
-            .collect()
+        latest.into_values().map(|(_, cause)| cause).collect()
     }
 
     pub(super) fn close(&self) {
@@ -314,24 +324,27 @@ impl ConnectionPoolState {
 
     /// Whether a connection to the broker has failed and not answered since, or an earlier look-up has left it behind.
     fn is_failing(&self, node: i32) -> bool {
-        let mut lanes = self
-            .connections
-            .iter()
-            .filter(|((other, _), _)| *other == node);
-        lanes.any(|(_, connection)| lock(&connection.shared.status).reconnect.is_some())
-            || (self.distrusted.contains(&node) && self.rank(node) > 1)
+        for (&(other, _), connection) in &self.connections {
+            if other == node && lock(&connection.shared.status).reconnect.retry.failures() > 0 {
+                return true;
+            }
+        }
+        self.distrusted.contains(&node) && self.rank(node) >= LookupRank::Busy
     }
 
-    fn rank(&self, node: i32) -> u32 {
+    fn rank(&self, node: i32) -> LookupRank {
         let Some(connection) = self.connections.get(&(node, Lane::Control)) else {
-            return 1;
+            return LookupRank::NotConnected;
         };
         let status = lock(&connection.shared.status);
-        match (&status.reconnect, &status.state) {
-            (Some(reconnect), _) => reconnect.failures.saturating_add(2),
-            (None, ConnectionState::Ready(_)) if !status.awaiting_reply => 0,
-            (None, ConnectionState::Closed(_)) => 1,
-            (None, _) => 2,
+        let failures = status.reconnect.retry.failures();
+        if failures > 0 {
+            return LookupRank::Failing(failures);
+        }
+        match status.state {
+            ConnectionState::Ready(_) if !status.awaiting_reply => LookupRank::Idle,
+            ConnectionState::Closed(_) => LookupRank::NotConnected,
+            _ => LookupRank::Busy,
         }
     }
 }

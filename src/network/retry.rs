@@ -50,7 +50,6 @@ impl RetryState {
         self.next_attempt.is_none_or(|time| time <= now)
     }
 
-    #[allow(dead_code)]
     pub(crate) fn failures(&self) -> u32 {
         self.failures
     }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    network::{EARLIEST, LATEST, SendOptions, topics_of},
+    network::{EARLIEST, LATEST, SendOptions, split_by_leader, topics_of},
     protocol::messages::{
         FetchRequest,
         fetch_request::{FetchPartition, FetchTopic},
@@ -197,17 +197,10 @@ impl Admin {
 
         // Each broker's partitions go their own way, so that a silent broker uses up nobody else's time.
         let metadata = Arc::new(call.metadata(Some(&topics_of(rows.keys()))).await?);
-        let mut by_leader = BTreeMap::<_, LagRows>::new();
-        for (partition, row) in rows {
-            by_leader
-                .entry(metadata.leader(&partition).ok())
-                .or_default()
-                .insert(partition, row);
+        let mut branches = Vec::new();
+        for rows in split_by_leader(&metadata, rows, |(partition, _)| partition) {
+            branches.push(call.branch(&metadata).measure(LagRows::from_iter(rows)));
         }
-        let branches: Vec<_> = by_leader
-            .into_values()
-            .map(|rows| call.branch(&metadata).measure(rows))
-            .collect();
         let rows: LagRows = join_all(branches).await.into_iter().flatten().collect();
         let state = description.map(|group| group.state().to_owned());
         Ok(GroupLag {
