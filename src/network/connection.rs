@@ -1,4 +1,6 @@
-//! The handle to one socket, from its dial to its end.
+//! The handle to one socket: it chooses a request's version, encodes it, and decodes the reply.
+//!
+//! Both happen on the caller's task. `connection_task` owns the socket, and moves only bytes.
 
 use std::{
     fmt,
@@ -42,7 +44,7 @@ pub(crate) enum ConnectionState {
     Closed(Error),
 }
 
-/// The far end of a connection. Bootstrap addresses have negative ids.
+/// The far end of a connection, Java's `Node`. Bootstrap addresses have negative ids.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct BrokerEndpoint {
     pub(super) node: i32,
@@ -74,6 +76,7 @@ pub(super) struct ReconnectState {
     warned_at: Option<Instant>,
 }
 
+/// An encoded request, queued or in flight.
 pub(super) struct ClientRequest {
     pub(super) name: &'static str,
     pub(super) segments: Vec<Bytes>,
@@ -85,11 +88,12 @@ pub(super) struct ClientRequest {
 
 #[derive(Clone)]
 pub(crate) struct SendOptions {
-    /// Narrows the choice, where a field needs a newer version or an id is missing for one.
+    /// The versions that may be chosen: from the first with a field that is needed, up to the last that
+    /// does without a topic id that is not known.
     pub(crate) versions: RangeInclusive<i16>,
     /// How long the broker may hold the request on purpose. It adds to `request.timeout.ms`.
     pub(crate) broker_wait: Duration,
-    /// If not, the reply is the default value, and comes once the request is written.
+    /// `false` for `acks=0`. The reply is then the default value, and comes once the request is written.
     pub(crate) expects_reply: bool,
 }
 
@@ -120,11 +124,8 @@ impl Connection {
     ) -> Self {
         let (connection, requests) =
             Self::new(context, peer, ConnectionState::Connecting, reconnect);
-        connection
-            .shared
-            .context
-            .runtime
-            .spawn(connection_task::run(connection.shared.clone(), requests));
+        let task = connection_task::run(connection.shared.clone(), requests);
+        connection.shared.context.runtime.spawn(task);
         connection
     }
 
@@ -167,7 +168,7 @@ impl Connection {
         self.send(request, options).await
     }
 
-    /// Ends within the reconnect backoff and the setup timeout of each address.
+    /// Waits for the handshake, which the reconnect backoff and `socket.connection.setup.timeout.ms` bound.
     pub(crate) async fn ready(&self) -> Result<Arc<NodeApiVersions>> {
         self.shared
             .wait_for(|state| match state {
@@ -183,81 +184,75 @@ impl Connection {
     /// Dropping the reply withdraws the request if its writing has not begun.
     pub(crate) fn send<R: Request>(&self, request: &R, options: SendOptions) -> Reply<R> {
         let (result, receiver) = oneshot::channel();
-        let mut version = 0;
-        match self.encode(request, &options, &mut version) {
-            Ok((correlation_id, segments)) => {
-                let correlation_id = options.expects_reply.then_some(correlation_id);
-                let timeout = self.shared.context.request_timeout + options.broker_wait;
-                let outgoing = ClientRequest {
-                    name: R::NAME,
-                    segments,
-                    correlation_id,
-                    timeout,
-                    result,
-                };
-                if let Err(refused) = self.queue.send(outgoing) {
-                    _ = refused.0.result.send(Err(self.shared.close(closed())));
-                }
-            }
-            Err(error) => _ = result.send(Err(error)),
-        }
-        Reply {
+        let mut reply = Reply {
             receiver,
             shared: self.shared.clone(),
-            version,
+            version: 0,
             request: PhantomData,
+        };
+        let (version, correlation_id) = match self.next_header::<R>(&options.versions) {
+            Ok(header) => header,
+            Err(error) => {
+                _ = result.send(Err(error));
+                return reply;
+            }
+        };
+        reply.version = version;
+        let context = &self.shared.context;
+        let segments = match frame::request(request, version, correlation_id, &context.client_id) {
+            Ok(segments) => segments,
+            Err(error) => {
+                _ = result.send(Err(error));
+                return reply;
+            }
+        };
+        let request = ClientRequest {
+            name: R::NAME,
+            segments,
+            correlation_id: options.expects_reply.then_some(correlation_id),
+            timeout: context.request_timeout + options.broker_wait,
+            result,
+        };
+        if let Err(mpsc::error::SendError(request)) = self.queue.send(request) {
+            let cause = self.shared.close(closed());
+            _ = request.result.send(Err(cause));
         }
+        reply
     }
 
-    fn encode<R: Request>(
-        &self,
-        request: &R,
-        options: &SendOptions,
-        version: &mut i16,
-    ) -> Result<(i32, Vec<Bytes>)> {
+    /// The version and the correlation id for the next request, if the connection is ready.
+    fn next_header<R: Request>(&self, wanted: &RangeInclusive<i16>) -> Result<(i16, i32)> {
         let peer = &self.shared.peer;
         let mut status = lock(&self.shared.status);
-        *version = match &status.state {
-            ConnectionState::Ready(versions) => versions
-                .best_within::<R>(&options.versions)
-                .ok_or_else(|| {
-                    peer.error(
-                        ErrorKind::Unsupported,
-                        versions.explain_unsupported::<R>(&options.versions),
-                    )
-                })?,
+        let offered = match &status.state {
+            ConnectionState::Ready(versions) => versions,
             ConnectionState::Connecting => {
                 return Err(peer.error(ErrorKind::Network, "not connected yet"));
             }
             ConnectionState::Closed(cause) => return Err(cause.clone()),
         };
+        let Some(version) = offered.best_within::<R>(wanted) else {
+            let cause = offered.explain_unsupported::<R>(wanted);
+            return Err(peer.error(ErrorKind::Unsupported, cause));
+        };
         let correlation_id = status.next_correlation_id;
         // Negative ids belong to the handshake.
         status.next_correlation_id = correlation_id.checked_add(1).unwrap_or(0);
-        drop(status);
-        Ok((
-            correlation_id,
-            frame::request(
-                request,
-                *version,
-                correlation_id,
-                &self.shared.context.client_id,
-            )?,
-        ))
+        Ok((version, correlation_id))
     }
 
     pub(crate) fn state(&self) -> ConnectionState {
         lock(&self.shared.status).state.clone()
     }
 
-    /// Until when the broker wants no more requests. Those sent meanwhile are held.
+    /// The end of the broker's `throttle_time_ms` (KIP-219). Requests that are sent before it are held.
     pub(crate) fn throttled_until(&self) -> Option<Instant> {
         lock(&self.shared.status)
             .throttled_until
             .filter(|&until| until > runtime::now())
     }
 
-    /// Gives the socket up, as when a request on it is stuck and of no more use. What is pending fails retriably.
+    /// Closes the socket without a reconnect backoff, as when a request on it is stuck and no longer needed. Pending requests fail retriably.
     pub(crate) fn abandon(&self, reason: &str) {
         self.shared
             .close(self.shared.peer.error(ErrorKind::Network, reason));
@@ -284,7 +279,7 @@ impl ConnectionShared {
         }
     }
 
-    /// Closes the connection for a fault, which delays the next dial and casts doubt on the metadata.
+    /// Closes the connection for a fault. That starts the reconnect backoff, and asks for fresh metadata.
     pub(super) fn fail(&self, cause: Error) -> Error {
         let mut status = lock(&self.status);
         if !matches!(status.state, ConnectionState::Closed(_)) {
@@ -370,7 +365,7 @@ impl fmt::Display for BrokerEndpoint {
     }
 }
 
-/// The reply to one request. Its error says truthfully whether the request may have reached the broker.
+/// The reply to one request. Its error is `may_have_been_written` if the request may have reached the broker.
 pub(crate) struct Reply<R> {
     receiver: oneshot::Receiver<Result<Option<Bytes>>>,
     shared: Arc<ConnectionShared>,
@@ -389,19 +384,17 @@ impl<R: Request> Future for Reply<R> {
     type Output = Result<R::Response>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
-        let result = ready!(Pin::new(&mut self.receiver).poll(cx));
-        let Some(body) = result.unwrap_or_else(|_| Err(closed().maybe_written(true)))? else {
-            return Poll::Ready(Ok(Default::default()));
+        let body = match ready!(Pin::new(&mut self.receiver).poll(cx)) {
+            Ok(Ok(Some(body))) => body,
+            Ok(Ok(None)) => return Poll::Ready(Ok(Default::default())),
+            Ok(Err(error)) => return Poll::Ready(Err(error)),
+            Err(_) => return Poll::Ready(Err(closed().maybe_written(true))),
         };
-        let reply = frame::read_response::<R>(body, self.version).map_err(|fault| {
-            let cause = format_args!(
-                "cannot decode the reply to {} v{}: {fault}",
-                R::NAME,
-                self.version
-            );
-            self.shared
-                .fail(self.shared.peer.error(ErrorKind::Protocol, cause))
-                .maybe_written(true)
+        let version = self.version;
+        let reply = frame::read_response::<R>(body, version).map_err(|fault| {
+            let cause = format_args!("cannot decode the reply to {} v{version}: {fault}", R::NAME);
+            let error = self.shared.peer.error(ErrorKind::Protocol, cause);
+            self.shared.fail(error).maybe_written(true)
         })?;
         if reply.throttle_ms() > 0 {
             self.shared

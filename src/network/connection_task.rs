@@ -1,4 +1,6 @@
 //! The task of one connection: it writes requests in order, matches replies to them, and keeps their deadlines.
+//!
+//! Java divides this between `Selector` and `InFlightRequests`. A request is first queued, then held, then in flight. A timeout or a break ends the task, and fails every request.
 
 use std::{
     collections::VecDeque,
@@ -35,23 +37,23 @@ use crate::{
 struct ConnectionTask {
     shared: Arc<ConnectionShared>,
     queue: UnboundedReceiver<ClientRequest>,
-    /// Taken from the queue, and waiting for a throttle to end or the session to be renewed.
+    /// Taken from the queue, and waiting for a throttle to end (KIP-219) or for re-authentication.
     held: Option<ClientRequest>,
     /// Requests whose writing has begun, oldest first, each with its start.
     in_flight: VecDeque<(ClientRequest, Instant)>,
     /// What is left to write of the newest request. Once this is empty, the socket is flushed.
     unwritten: Option<VecDeque<Bytes>>,
     last_progress: Instant,
-    /// When the SASL session must be renewed. Only a request after that time makes it happen.
+    /// When the SASL session must be renewed (KIP-368). An idle connection waits for its next request.
     renew_at: Option<Instant>,
-    answered: bool,
-    /// A request has gone out that wants no reply. Azure Event Hubs answers those all the same.
+    has_had_reply: bool,
+    /// A request with `acks=0` has gone out. Azure Event Hubs answers those all the same.
     may_get_unwanted_replies: bool,
 }
 
 /// Why serving stopped.
 enum ServeEnd {
-    /// The connection is of no more use to anyone.
+    /// Every handle is dropped, or `connections.max.idle.ms` has passed.
     Unused,
     ReauthenticationDue,
     Broken(io::Error),
@@ -61,7 +63,7 @@ pub(super) fn run(
     shared: Arc<ConnectionShared>,
     queue: UnboundedReceiver<ClientRequest>,
 ) -> impl Future<Output = ()> {
-    // Made out here, so that its drop reports a task that never got to run, too.
+    // Built outside the future, so that its `Drop` fails the queued requests even if the task never runs.
     let mut task = ConnectionTask {
         shared: shared.clone(),
         queue,
@@ -70,17 +72,24 @@ pub(super) fn run(
         unwritten: None,
         last_progress: runtime::now(),
         renew_at: None,
-        answered: false,
+        has_had_reply: false,
         may_get_unwanted_replies: false,
     };
     async move {
-        tokio::select! {
+        let is_closed = |state: &_| matches!(state, ConnectionState::Closed(_)).then_some(());
+        let result = tokio::select! {
             biased;
-            () = shared.wait_for(|state| matches!(state, ConnectionState::Closed(_)).then_some(())) => {}
-            result = task.connect_and_serve() => match result {
-                Ok(()) => _ = shared.close(shared.peer.error(ErrorKind::Network, "the connection was closed while idle")),
-                Err(cause) => _ = shared.fail(cause),
-            },
+            () = shared.wait_for(is_closed) => return,
+            result = task.connect_and_serve() => result,
+        };
+        match result {
+            Ok(()) => {
+                let cause = "the connection was closed while idle";
+                shared.close(shared.peer.error(ErrorKind::Network, cause));
+            }
+            Err(cause) => {
+                shared.fail(cause);
+            }
         }
     }
 }
@@ -106,7 +115,7 @@ impl ConnectionTask {
             match self.serve(&mut socket).await? {
                 ServeEnd::Unused => return Ok(()),
                 ServeEnd::ReauthenticationDue => {
-                    // Only a new connection's verdict on the credentials is final.
+                    // A rejection here is retriable: the next connection's login decides whether the credentials are wrong.
                     self.renew_at = login::log_in(&handshake, &mut socket, &versions)
                         .await
                         .map_err(|failure| {
@@ -134,6 +143,7 @@ impl ConnectionTask {
             let Some(deadline) = self.start_held_request() else {
                 return Ok(ServeEnd::ReauthenticationDue);
             };
+            let wants_request = self.held.is_none() && self.unwritten.is_none();
             tokio::select! {
                 biased;
                 written = write_some(&mut output, &mut self.unwritten) => match written {
@@ -145,7 +155,7 @@ impl ConnectionTask {
                     Ok(frame) => self.deliver(frame)?,
                     Err(cause) => return Ok(ServeEnd::Broken(cause)),
                 },
-                request = self.queue.recv(), if self.held.is_none() && self.unwritten.is_none() => match request {
+                request = self.queue.recv(), if wants_request => match request {
                     Some(request) => self.held = Some(request),
                     None => return Ok(ServeEnd::Unused),
                 },
@@ -159,48 +169,45 @@ impl ConnectionTask {
         }
     }
 
-    /// Returns when to look again: at the end of a throttle, at the oldest request's deadline, or when idle too long.
-    /// `None` if the session must be renewed first, and nothing is in flight any more.
+    /// Starts to write the held request, unless a throttle or re-authentication holds it back.
+    ///
+    /// Returns when to wake: at the end of the throttle, at the oldest request's deadline, or after `connections.max.idle.ms`. `None` means that the connection has drained, and must re-authenticate now.
     fn start_held_request(&mut self) -> Option<Instant> {
         let now = runtime::now();
-        let session_due = self.held.is_some()
-            && self
+        let mut status = lock(&self.shared.status);
+        let mut throttle_end = None;
+        if self.held.is_some() {
+            throttle_end = status.throttled_until.filter(|&until| until > now);
+        }
+        if self.held.is_some() && throttle_end.is_none() {
+            let must_renew = self
                 .renew_at
                 .is_some_and(|at| now + self.broker_waits() >= at);
-        let mut status = lock(&self.shared.status);
-        let throttle = status
-            .throttled_until
-            .filter(|&until| until > now && self.held.is_some());
-        if session_due
-            && throttle.is_none()
-            && self.in_flight.is_empty()
-            && self.unwritten.is_none()
-        {
-            return None;
-        }
-        let may_start = throttle.is_none() && !session_due;
-        if let Some(mut request) = self
-            .held
-            .take_if(|_| may_start)
-            .filter(|it| !it.result.is_closed())
-        {
-            self.may_get_unwanted_replies |= request.correlation_id.is_none();
-            self.unwritten = Some(std::mem::take(&mut request.segments).into());
-            self.in_flight.push_back((request, now));
+            if must_renew {
+                if self.in_flight.is_empty() && self.unwritten.is_none() {
+                    return None;
+                }
+            } else if let Some(mut request) = self.held.take()
+                // A caller withdraws its request by dropping the `Reply`.
+                && !request.result.is_closed()
+            {
+                if request.correlation_id.is_none() {
+                    self.may_get_unwanted_replies = true;
+                }
+                self.unwritten = Some(std::mem::take(&mut request.segments).into());
+                self.in_flight.push_back((request, now));
+            }
         }
         status.awaiting_reply = !self.in_flight.is_empty();
         drop(status);
-        let idle_at = self.last_progress + self.shared.context.max_idle;
-        Some(
-            throttle
-                .into_iter()
-                .chain(self.oldest_deadline())
-                .min()
-                .unwrap_or(idle_at),
-        )
+        Some(match (throttle_end, self.oldest_deadline()) {
+            (Some(throttle_end), Some(deadline)) => throttle_end.min(deadline),
+            (Some(time), None) | (None, Some(time)) => time,
+            (None, None) => self.last_progress + self.shared.context.max_idle,
+        })
     }
 
-    /// How long the broker may sit on the requests in flight. It hangs up on one that it reads after the session's end.
+    /// How long the broker may hold the requests in flight. It hangs up on one that it reads after the session's end.
     fn broker_waits(&self) -> Duration {
         self.in_flight
             .iter()
@@ -235,18 +242,17 @@ impl ConnectionTask {
 
     fn finish_writing(&mut self) {
         self.unwritten = None;
-        if self
-            .in_flight
-            .back()
-            .is_some_and(|(request, _)| request.correlation_id.is_none())
+        // With `acks=0` a request is complete once it is written.
+        if let Some((newest, _)) = self.in_flight.back()
+            && newest.correlation_id.is_none()
+            && let Some((request, _)) = self.in_flight.pop_back()
         {
             self.last_progress = runtime::now();
-            self.in_flight
-                .pop_back()
-                .map(|(request, _)| request.result.send(Ok(None)));
+            _ = request.result.send(Ok(None));
         }
     }
 
+    /// Completes the oldest request with `frame`, since a broker answers in order.
     fn deliver(&mut self, mut frame: Bytes) -> Result<()> {
         let meter = &self.shared.context.meter;
         meter.add(Metric::BytesReceived, frame.len() + 4);
@@ -263,25 +269,25 @@ impl ConnectionTask {
         if self.may_get_unwanted_replies && id.is_some_and(|id| id >= 0 && !is_awaited(id)) {
             return Ok(());
         }
-        let Some((request, started)) = (id.is_some() && id == expected)
-            .then(|| self.in_flight.pop_front())
-            .flatten()
-        else {
-            return Err(self
-                .shared
-                .peer
-                .error(ErrorKind::Protocol, "a reply belongs to no request"));
+        let oldest = if id.is_some() && id == expected {
+            self.in_flight.pop_front()
+        } else {
+            None
+        };
+        let Some((request, started)) = oldest else {
+            let cause = "a reply belongs to no request";
+            return Err(self.shared.peer.error(ErrorKind::Protocol, cause));
         };
         self.last_progress = runtime::now();
         meter.add(Metric::Requests, 1);
         meter.add_time(Metric::RequestMicros, self.last_progress - started);
         lock(&self.shared.status).reconnect = ReconnectState::default();
-        self.answered = true;
+        self.has_had_reply = true;
         _ = request.result.send(Ok(Some(frame)));
         Ok(())
     }
 
-    /// A hang-up on a connection's first look-up is a part of its set-up, and is how a listener asks for SASL.
+    /// The error for a broken socket. A hang-up on a connection's first Metadata request counts as a failed set-up, since that is how a listener that demands SASL treats a client without it.
     async fn explain_break(
         &self,
         handshake: &Handshake<'_>,
@@ -292,24 +298,18 @@ impl ConnectionTask {
         if cause.kind() == io::ErrorKind::InvalidData {
             return peer.error(ErrorKind::Protocol, cause);
         }
-        if self.answered
-            || self
-                .in_flight
-                .front()
-                .is_none_or(|(request, _)| request.name != MetadataRequest::NAME)
-        {
+        let awaits_metadata = self
+            .in_flight
+            .front()
+            .is_some_and(|(request, _)| request.name == MetadataRequest::NAME);
+        if self.has_had_reply || !awaits_metadata {
             return peer.error(ErrorKind::Network, symptoms::hang_up(cause));
         }
         let may_need_sasl = context.sasl.is_none() && versions.offers::<SaslHandshakeRequest>();
-        let failure = match if may_need_sasl {
-            login::demanded_mechanisms(handshake).await
-        } else {
-            None
-        } {
-            Some(offered) => symptoms::sasl_required(context, &offered),
-            None => symptoms::disconnected(Stage::Metadata, cause),
-        };
-        context.report(peer, failure)
+        if may_need_sasl && let Some(offered) = login::demanded_mechanisms(handshake).await {
+            return context.report(peer, symptoms::sasl_required(context, &offered));
+        }
+        context.report(peer, symptoms::disconnected(Stage::Metadata, cause))
     }
 }
 
@@ -317,21 +317,19 @@ impl Drop for ConnectionTask {
     /// However the task ends, every request learns why, and whether it may have arrived.
     fn drop(&mut self) {
         let cause = self.shared.close(closed());
-        if self.unwritten.as_ref().is_some_and(|rest| !rest.is_empty()) {
-            self.in_flight
-                .pop_back()
-                .map(|(request, _)| request.result.send(Err(cause.clone())));
+        // A broker cannot act on a request of which it has only a part.
+        let is_partly_written = self.unwritten.as_ref().is_some_and(|rest| !rest.is_empty());
+        if is_partly_written && let Some((request, _)) = self.in_flight.pop_back() {
+            _ = request.result.send(Err(cause.clone()));
         }
         for (request, _) in self.in_flight.drain(..) {
             _ = request.result.send(Err(cause.clone().maybe_written(true)));
         }
         self.queue.close();
-        for request in self
-            .held
-            .take()
-            .into_iter()
-            .chain(std::iter::from_fn(|| self.queue.try_recv().ok()))
-        {
+        if let Some(request) = self.held.take() {
+            _ = request.result.send(Err(cause.clone()));
+        }
+        while let Ok(request) = self.queue.try_recv() {
             _ = request.result.send(Err(cause.clone()));
         }
     }

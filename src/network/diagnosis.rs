@@ -5,7 +5,6 @@ mod identity;
 use std::{
     collections::BTreeMap,
     fmt,
-    ops::RangeInclusive,
     sync::{Arc, Mutex, OnceLock},
 };
 
@@ -14,6 +13,7 @@ use futures_util::future::join_all;
 use super::{
     Address, Connection, NetworkClient, NetworkContext, SendOptions,
     connection::{BrokerEndpoint, ReconnectState},
+    fetch_metadata::METADATA_VERSIONS,
     pool, symptoms,
 };
 use crate::{
@@ -25,11 +25,8 @@ use crate::{
     types::Role,
 };
 
-/// When a large cluster is down, a few addresses tell the story. The diagnosis has them all.
+/// How many failed addresses an error's message names. Its [`Diagnosis`] has them all.
 const FAILURES_IN_A_MESSAGE: usize = 5;
-
-/// Those in which a client asks for metadata.
-const METADATA_VERSIONS: RangeInclusive<i16> = 4..=i16::MAX;
 
 /// Tries each bootstrap address once, and then each address that the cluster advertises.
 ///
@@ -63,7 +60,8 @@ pub async fn diagnose(config: &Config) -> Result<Diagnosis> {
         .iter()
         .zip(&replies)
         .find_map(|(peer, reply)| Some((peer, reply.as_ref().ok()?.clone())));
-    let (mut advertised, mut cluster_id) = (Vec::new(), None);
+    let mut advertised = Vec::new();
+    let mut cluster_id = None;
     if let Some((advertiser, reply)) = first {
         context
             .addresses
@@ -74,7 +72,9 @@ pub async fn diagnose(config: &Config) -> Result<Diagnosis> {
             address: Address::new(it.host, it.port),
         }));
         advertised.sort_by_key(|peer| peer.node);
-        cluster_id = reply.cluster_id.filter(|_| context.check_cluster);
+        if context.check_cluster {
+            cluster_id = reply.cluster_id;
+        }
     }
     if let Some(id) = &cluster_id {
         context
@@ -237,30 +237,30 @@ impl NetworkClient {
             .unwrap_or_default();
         let mut sentences = Vec::new();
         for failure in &failures {
-            match failure
+            let Some(new) = failure
                 .diagnosis()
                 .and_then(|diagnosis| diagnosis.attempts.first())
-            {
-                Some(new)
-                    if attempts
-                        .iter()
-                        .any(|old| (&old.address, &old.origin) == (&new.address, &new.origin)) => {}
-                Some(new) => {
-                    attempts.push(new.clone());
-                    sentences.push((new.headline(), new.failure().map(Failure::remedy)));
-                }
-                None => sentences.push((failure.to_string(), None)),
+            else {
+                sentences.push((failure.to_string(), None));
+                continue;
+            };
+            let is_listed = attempts
+                .iter()
+                .any(|old| old.address == new.address && old.origin == new.origin);
+            if !is_listed {
+                attempts.push(new.clone());
+                sentences.push((new.headline(), new.failure().map(Failure::remedy)));
             }
         }
         let left_out = sentences.len().saturating_sub(FAILURES_IN_A_MESSAGE);
-        let shown = || sentences.iter().take(FAILURES_IN_A_MESSAGE);
-        let more = (left_out > 0).then(|| format!("{left_out} more failed"));
-        for sentence in shown()
-            .map(|it| &*it.0)
-            .chain(more.as_deref())
-            .chain(shown().filter_map(|it| it.1))
-        {
-            if !error.to_string().contains(sentence) {
+        sentences.truncate(FAILURES_IN_A_MESSAGE);
+        let (mut advice, remedies): (Vec<_>, Vec<_>) = sentences.into_iter().unzip();
+        if left_out > 0 {
+            advice.push(format!("{left_out} more failed"));
+        }
+        advice.extend(remedies.into_iter().flatten().map(String::from));
+        for sentence in advice {
+            if !error.to_string().contains(&sentence) {
                 error = error.advice(sentence);
             }
         }
@@ -282,10 +282,12 @@ impl NetworkContext {
         };
         let code = failure.code;
         let attempt = self.attempt(peer, Some(failure));
-        let error = Error::new(kind, &attempt).with_detail(Diagnosis {
+        let mut error = Error::new(kind, &attempt).with_detail(Diagnosis {
             attempts: vec![attempt],
         });
-        let error = code.into_iter().fold(error, Error::with_code);
+        if let Some(code) = code {
+            error = error.with_code(code);
+        }
         if peer.node >= 0 {
             error.with_broker(peer.node)
         } else {
@@ -314,36 +316,32 @@ impl NetworkContext {
             },
             _ => Origin::Bootstrap,
         };
-        let (tls, sasl) = (
-            self.tls.as_ref().map(|_| Stage::Tls),
-            self.sasl.as_ref().map(|_| Stage::Sasl),
-        );
-        let stages = [
-            Some(Stage::Dns),
-            Some(Stage::Tcp),
-            tls,
-            Some(Stage::ApiVersions),
-            sasl,
-            Some(Stage::Metadata),
-        ];
-        let passed = stages
-            .into_iter()
-            .flatten()
-            .filter(|&stage| failure.as_ref().is_none_or(|it| stage < it.stage));
+        let mut passed = vec![Stage::Dns, Stage::Tcp];
+        if self.tls.is_some() {
+            passed.push(Stage::Tls);
+        }
+        passed.push(Stage::ApiVersions);
+        if self.sasl.is_some() {
+            passed.push(Stage::Sasl);
+        }
+        passed.push(Stage::Metadata);
+        if let Some(failure) = &failure {
+            passed.retain(|&stage| stage < failure.stage);
+        }
         Attempt {
             address,
             origin,
-            passed: passed.collect(),
+            passed,
             failure,
         }
     }
 }
 
-/// What tells a broker that is down from an address that was never right.
+/// Which addresses have ever been reached, and who advertised them. That tells a broker that is down from a wrong `advertised.listeners`.
 #[derive(Default)]
 pub(super) struct AddressBook {
     histories: Mutex<BTreeMap<String, AddressHistory>>,
-    /// The cluster that [`diagnose`] has met. It keeps no metadata, from which a client's handshake takes the id.
+    /// The cluster id that [`diagnose`] has found. The handshake takes it from here, since `diagnose` keeps no metadata.
     diagnosed_cluster: OnceLock<String>,
 }
 
@@ -394,8 +392,10 @@ impl fmt::Display for Diagnosis {
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.headline())?;
-        self.failure()
-            .map_or(Ok(()), |failure| write!(f, ". {}", failure.remedy()))
+        if let Some(failure) = self.failure() {
+            write!(f, ". {}", failure.remedy())?;
+        }
+        Ok(())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Which refusals of a change prove that it took no effect.
+//! Which error codes prove that a write took no effect, and which leave it in doubt. This decides `Error::may_have_been_written` for commits and admin changes.
 
 use std::fmt;
 
@@ -10,8 +10,7 @@ impl ErrorCode {
         self.check(action).map_err(Error::of_change)
     }
 
-    /// Controllers, coordinators and leaders write first and then wait for their replicas. What goes wrong from there on
-    /// comes back as a passing error, or as one without a name.
+    /// Whether a broker can give this code after making the change. Controllers, coordinators and leaders write first and then wait for their replicas, and a failure in that wait comes back as a retriable or unknown code.
     fn may_follow_effect(self) -> bool {
         match self {
             Self::UNKNOWN_TOPIC_OR_PARTITION

@@ -1,6 +1,8 @@
-//! One request for metadata, with other brokers' opinions where the answer may be stale.
+//! One Metadata request, confirmed with other brokers if the reply may be stale.
+//!
+//! A broker that is cut off from the controller goes on answering from its old view of the cluster.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use super::{
     Address, Connection, NetworkContext, SendOptions, metadata_updater::check_reply,
@@ -14,11 +16,14 @@ use crate::{
     runtime,
 };
 
-/// Two of three opinions decide.
+/// How many other brokers are asked about a suspect reply, so that two of three decide.
 const MAX_CONFIRMATIONS: usize = 2;
 
-/// How long each of them may take. It is enough to get past one frozen broker.
+/// How long each confirmation may take. It is enough to get past one frozen broker.
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Version 4 is the first with `allow_auto_topic_creation`.
+pub(super) const METADATA_VERSIONS: RangeInclusive<i16> = 4..=i16::MAX;
 
 pub(super) struct MetadataReply {
     pub(super) reply: MetadataResponse,
@@ -50,24 +55,22 @@ pub(super) async fn fetch(
     let (_, mut fetched) = pool.ask_any(ask).await?;
 
     if is_suspect(&fetched.reply, fetched.version) {
-        let (mut asked, mut dissent) = (vec![fetched.answered_by], None);
+        let mut asked = vec![fetched.answered_by];
+        let mut contradiction = None;
         for _ in 0..MAX_CONFIRMATIONS {
-            let opinion = runtime::timeout_at(
-                runtime::now() + CONFIRMATION_TIMEOUT,
-                pool.ask_another(&asked, ask),
-            )
-            .await;
-            let Some((node, other)) = opinion.flatten() else {
+            let deadline = runtime::now() + CONFIRMATION_TIMEOUT;
+            let answer = runtime::timeout_at(deadline, pool.ask_another(&asked, ask)).await;
+            let Some((node, other)) = answer.flatten() else {
                 break;
             };
             if is_suspect(&other.reply, other.version) {
-                dissent = None;
+                contradiction = None;
                 break;
             }
             asked.push(node);
-            dissent = Some(other);
+            contradiction = Some(other);
         }
-        if let Some(other) = dissent {
+        if let Some(other) = contradiction {
             tracing::debug!(
                 broker = fetched.answered_by,
                 "a broker's metadata differs from the others', and is ignored"
@@ -91,7 +94,7 @@ async fn ask(
     request: &MetadataRequest,
 ) -> Result<MetadataReply> {
     connection.ready().await?;
-    let pending = connection.send(request, SendOptions::versions(4..=i16::MAX));
+    let pending = connection.send(request, SendOptions::versions(METADATA_VERSIONS));
     let version = pending.version();
     let reply = pending.await?;
     let shared = &connection.shared;

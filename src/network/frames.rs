@@ -72,7 +72,7 @@ impl FrameReader {
         }
         if let Some(frame) = self.small.get(4..4 + size).map(Bytes::copy_from_slice) {
             self.small.advance(4 + size);
-            // The backlog is over, so its memory goes back.
+            // A small reply means that the consumer has caught up, so a recycled buffer is freed.
             self.recycled_buffers.pop_front();
             return Ok(Some(frame));
         }

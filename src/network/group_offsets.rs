@@ -16,12 +16,15 @@ use crate::{
     types::{GroupMetadata, OffsetAndMetadata, TopicPartition, by_topic},
 };
 
-/// An outcome for every partition that was asked about.
+/// The last version of OffsetCommit with topic names. Later ones need topic ids.
+const LAST_COMMIT_BY_NAME: i16 = 9;
+
+/// A result for every partition that was asked about.
 pub(crate) type PerPartition<T> = BTreeMap<TopicPartition, Result<T>>;
 
 impl NetworkClient {
     /// The group's committed offsets: of `partitions`, or with `None` all of them. Where nothing is committed the
-    /// outcome is `Ok(None)`. With `stable`, an offset that an open transaction may change is a retriable error.
+    /// result is `Ok(None)`. With `stable`, an offset that an open transaction may change is the retriable error UNSTABLE_OFFSET_COMMIT (KIP-447).
     pub(crate) async fn committed_offsets(
         &self,
         coordinator: i32,
@@ -59,9 +62,9 @@ impl NetworkClient {
         let mut reply = connection.send(&request, SendOptions::default()).await?;
 
         let action = format!("cannot read the offsets of group {group:?}");
-        let mut outcomes = PerPartition::new();
-        // From version 8 on the same fields stand in other structs.
-        macro_rules! take_in {
+        let mut results = PerPartition::new();
+        // From version 8 on (KIP-709) the same fields stand in other structs, once for each group.
+        macro_rules! read_offsets {
             ($reply:expr) => {{
                 $reply.error_code.check(&action)?;
                 for topic in $reply.topics {
@@ -71,22 +74,22 @@ impl NetworkClient {
                         let offset = OffsetAndMetadata::new(row.committed_offset)
                             .with_leader_epoch(row.committed_leader_epoch)
                             .with_metadata(row.metadata.unwrap_or_default());
-                        let outcome = checked(row.error_code, &action, &partition);
-                        outcomes.insert(
+                        let result = check_partition(row.error_code, &action, &partition);
+                        results.insert(
                             partition,
-                            outcome.map(|()| (offset.offset >= 0).then_some(offset)),
+                            result.map(|()| (offset.offset >= 0).then_some(offset)),
                         );
                     }
                 }
             }};
         }
         match reply.groups.pop() {
-            Some(group) => take_in!(group),
-            None => take_in!(reply),
+            Some(group) => read_offsets!(group),
+            None => read_offsets!(reply),
         }
         Ok(match partitions {
-            Some(partitions) => only(partitions, outcomes),
-            None => outcomes,
+            Some(partitions) => results_for(partitions, results),
+            None => results,
         })
     }
 
@@ -123,8 +126,9 @@ impl NetworkClient {
             topics: topics.collect(),
             ..Default::default()
         };
-        let newest = if request.topics.iter().any(|topic| topic.topic_id.is_zero()) {
-            9
+        let lacks_id = request.topics.iter().any(|topic| topic.topic_id.is_zero());
+        let newest = if lacks_id {
+            LAST_COMMIT_BY_NAME
         } else {
             i16::MAX
         };
@@ -138,41 +142,43 @@ impl NetworkClient {
             .map(|topic| (topic.topic_id, &topic.name))
             .collect();
         let action = format!("cannot commit for group {:?}", member.group_id);
-        let mut outcomes = PerPartition::new();
+        let mut results = PerPartition::new();
         for topic in &reply.topics {
-            let name = names
-                .get(&topic.topic_id)
-                .filter(|_| topic.name.is_empty())
-                .map_or(&topic.name, |name| name);
+            let name = match names.get(&topic.topic_id) {
+                Some(&name) if topic.name.is_empty() => name,
+                _ => &topic.name,
+            };
             for row in &topic.partitions {
                 let partition = TopicPartition::new(name.as_str(), row.partition_index);
-                outcomes.insert(
-                    partition.clone(),
-                    checked(row.error_code, &action, &partition),
-                );
+                let result = check_partition(row.error_code, &action, &partition);
+                results.insert(partition, result);
             }
         }
-        let outcomes = only(offsets.keys(), outcomes).into_iter();
-        Ok(outcomes
-            .map(|(partition, outcome)| (partition, outcome.map_err(Error::of_change)))
+        let results = results_for(offsets.keys(), results).into_iter();
+        Ok(results
+            .map(|(partition, result)| (partition, result.map_err(Error::of_change)))
             .collect())
     }
 }
 
-pub(super) fn checked(code: ErrorCode, action: &str, partition: &TopicPartition) -> Result<()> {
+pub(super) fn check_partition(
+    code: ErrorCode,
+    action: &str,
+    partition: &TopicPartition,
+) -> Result<()> {
     code.check(format_args!("{action} on {partition}"))
         .map_err(|error| error.with_partition(partition))
 }
 
-/// Exactly the partitions that were asked about. Silence about one is an error, never an answer.
-pub(super) fn only<'a, T>(
+/// The results of exactly the partitions that were asked about. One that the reply leaves out gets a `Protocol` error.
+pub(super) fn results_for<'a, T>(
     asked: impl IntoIterator<Item = &'a TopicPartition>,
-    mut outcomes: PerPartition<T>,
+    mut results: PerPartition<T>,
 ) -> PerPartition<T> {
     let mut kept = PerPartition::new();
     for partition in asked {
         kept.entry(partition.clone()).or_insert_with(|| {
-            outcomes.remove(partition).unwrap_or_else(|| {
+            results.remove(partition).unwrap_or_else(|| {
                 let cause = format_args!("the broker's reply leaves {partition} out");
                 Err(Error::new(ErrorKind::Protocol, cause).with_partition(partition))
             })

@@ -1,4 +1,4 @@
-//! From a host name to a socket that is ready for requests.
+//! From a host name to a socket that is ready for requests: DNS, TCP, TLS, ApiVersions (KIP-35), SASL.
 
 use std::{
     io,
@@ -22,7 +22,7 @@ use crate::{
     security::{Failure, Problem, Stage},
 };
 
-/// No reply of a handshake comes near this, while the first bytes of most other protocols, read as a size, pass it.
+/// No reply of a handshake comes near this size. The first four bytes of most other protocols, read as a size, exceed it.
 const MAX_REPLY_BYTES: u32 = 1 << 20;
 
 /// Some proxies reset the connection on an ApiVersions that they do not know. Version 3 still has the features.
@@ -41,7 +41,7 @@ pub(super) struct ReadySocket {
 pub(super) struct Handshake<'a> {
     pub(super) context: &'a NetworkContext,
     pub(super) peer: &'a BrokerEndpoint,
-    /// How long each step may take.
+    /// How long each step may take: `socket.connection.setup.timeout.ms`, which grows with each failure (KIP-601).
     pub(super) limit: Duration,
     /// How many tries in a row have failed.
     failures: u32,
@@ -70,7 +70,7 @@ impl<'a> Handshake<'a> {
             .map_err(|failure| self.context.report(self.peer, failure))
     }
 
-    /// Of several failures, the one that got furthest says the most.
+    /// Runs `attempt` on each IP address of the host until one succeeds (KIP-302). If all fail, the failure at the latest stage is returned, since it says the most.
     pub(super) async fn on_each_address<T, F: Future<Output = Result<T, Failure>>>(
         &self,
         attempt: impl Fn(SocketAddr) -> F,
@@ -115,19 +115,18 @@ impl<'a> Handshake<'a> {
         &self,
         address: SocketAddr,
     ) -> Result<(Socket, NodeApiVersions), Failure> {
-        let mut offers = API_VERSIONS_FALLBACKS.into_iter().peekable();
-        loop {
+        let [newer @ .., oldest] = API_VERSIONS_FALLBACKS;
+        for version in newer {
             let mut socket = self.connect(address).await?;
-            match self
-                .negotiate(&mut socket, offers.next().unwrap_or(0))
-                .await
-            {
+            match self.negotiate(&mut socket, version).await {
                 Ok(versions) => return Ok((socket, versions)),
-                Err(failure)
-                    if failure.problem == Problem::Disconnected && offers.peek().is_some() => {}
+                Err(failure) if failure.problem == Problem::Disconnected => {}
                 Err(failure) => return Err(failure),
             }
         }
+        let mut socket = self.connect(address).await?;
+        let versions = self.negotiate(&mut socket, oldest).await?;
+        Ok((socket, versions))
     }
 
     /// TCP, and TLS if it is on.
@@ -136,13 +135,8 @@ impl<'a> Handshake<'a> {
         let Some(tls) = &self.context.tls else {
             return Ok(socket);
         };
-        match self
-            .step(
-                Stage::Tls,
-                tls.connect(&self.context.runtime, &self.peer.address.host, socket),
-            )
-            .await?
-        {
+        let tls_handshake = tls.connect(&self.context.runtime, &self.peer.address.host, socket);
+        match self.step(Stage::Tls, tls_handshake).await? {
             Ok(socket) => Ok(socket),
             Err(cause) => Err(match tls.explain(&cause) {
                 Some(failure) => failure,
@@ -164,7 +158,7 @@ impl<'a> Handshake<'a> {
         Ok(socket)
     }
 
-    /// A plaintext listener just hangs up on TLS. Asking it for its versions, which gives nothing away, makes sure.
+    /// A plaintext listener just hangs up on TLS. A plaintext ApiVersions request, which holds no secret, shows whether this is one.
     async fn why_no_tls(&self, address: SocketAddr, cause: &io::Error) -> Failure {
         let probe = async {
             let mut socket = self.connect_plain(address).await?;
@@ -180,13 +174,12 @@ impl<'a> Handshake<'a> {
 
     async fn negotiate(&self, socket: &mut Socket, offer: i16) -> Result<NodeApiVersions, Failure> {
         let (context, peer) = (self.context, self.peer);
-        let cluster_id = context
-            .updater
-            .snapshot()
-            .cluster_id
-            .clone()
-            .or_else(|| context.addresses.diagnosed_cluster());
-        let cluster_id = cluster_id.filter(|_| context.check_cluster && peer.node >= 0);
+        // KIP-1242: a broker that is told the cluster and node that the client expects refuses a misrouted connection.
+        let mut cluster_id = None;
+        if context.check_cluster && peer.node >= 0 {
+            let known = context.updater.snapshot().cluster_id.clone();
+            cluster_id = known.or_else(|| context.addresses.diagnosed_cluster());
+        }
         let request = ApiVersionsRequest {
             client_software_name: env!("CARGO_PKG_NAME").into(),
             client_software_version: env!("CARGO_PKG_VERSION").into(),
@@ -200,7 +193,7 @@ impl<'a> Handshake<'a> {
                 .await?;
             let code = ErrorCode::from_number((&body[..]).try_get_i16().unwrap_or(0));
             if code == ErrorCode::UNSUPPORTED_VERSION && version > 0 {
-                // The refusal comes in version 0, and from Kafka 2.4 on it says what to offer.
+                // The refusal comes in version 0. From Kafka 2.4 on it lists the broker's versions of ApiVersions (KIP-511).
                 let hint = frame::read_response::<ApiVersionsRequest>(body, 0)
                     .map(NodeApiVersions::new)
                     .unwrap_or_default();
@@ -230,6 +223,7 @@ impl<'a> Handshake<'a> {
         let request = segments
             .map_err(|cause| symptoms::other(stage, cause))?
             .concat();
+        // The inner error has the first bytes of a reply that is not Kafka's.
         let round_trip = async {
             let written =
                 async { socket.write_all(&request).await.and(socket.flush().await) }.await;
@@ -242,11 +236,10 @@ impl<'a> Handshake<'a> {
             let mut reply = vec![0; size as usize];
             socket.read_exact(&mut reply).await?;
             let mut reply = Bytes::from(reply);
-            io::Result::Ok(if reply.try_get_i32() == Ok(CORRELATION_ID) {
-                Ok(reply)
-            } else {
-                Err(size.to_be_bytes())
-            })
+            if reply.try_get_i32() != Ok(CORRELATION_ID) {
+                return Ok(Err(size.to_be_bytes()));
+            }
+            io::Result::Ok(Ok(reply))
         };
         match self.step(stage, round_trip).await? {
             Ok(reply) => reply.map_err(|first_bytes| symptoms::foreign_reply(stage, first_bytes)),

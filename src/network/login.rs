@@ -1,4 +1,4 @@
-//! SASL on the wire: the first login of a connection, and each renewal of its session.
+//! SASL on the wire: the first login of a connection, and each re-authentication (KIP-368).
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use crate::{
     security::{Failure, Problem, SaslChannel, Stage},
 };
 
-/// Brokers refuse a renewal that comes sooner after the last.
+/// Brokers refuse a re-authentication that comes sooner than this after the last.
 const SHORTEST_SESSION: Duration = Duration::from_secs(1);
 
 struct Login<'a> {
@@ -23,8 +23,10 @@ struct Login<'a> {
     socket: &'a mut Socket,
     versions: &'a NodeApiVersions,
     remedy: &'static str,
-    /// When the last message was sent, and the lifetime that its reply gave.
-    session: (Instant, i64),
+    /// When the last message was sent. The session's lifetime counts from then.
+    session_start: Instant,
+    /// From the last reply. 0 means that the session does not expire.
+    session_lifetime_ms: i64,
 }
 
 /// Logs in if SASL is on, and returns when to do so again.
@@ -57,27 +59,32 @@ pub(super) async fn log_in(
         socket,
         versions,
         remedy: sasl.remedy(),
-        session: (runtime::now(), 0),
+        session_start: runtime::now(),
+        session_lifetime_ms: 0,
     };
     sasl.log_in(&mut login, &context.runtime, handshake.limit)
         .await?;
 
-    let (start, lifetime_ms) = login.session;
-    // The spread keeps connections that were opened together from pausing together.
+    // The jitter keeps connections that were opened together from pausing together.
     let share = 0.85 + (context.runtime.random() % 101) as f64 / 1000.0;
-    let lifetime = Duration::from_millis(lifetime_ms.clamp(0, i32::MAX.into()) as u64);
-    Ok((lifetime_ms > 0)
-        .then(|| (start + lifetime.mul_f64(share)).max(runtime::now() + SHORTEST_SESSION)))
+    if login.session_lifetime_ms <= 0 {
+        return Ok(None);
+    }
+    let lifetime = Duration::from_millis(login.session_lifetime_ms.min(i32::MAX.into()) as u64);
+    let renew_at = login.session_start + lifetime.mul_f64(share);
+    Ok(Some(renew_at.max(runtime::now() + SHORTEST_SESSION)))
 }
 
-/// A listener that wants SASL hangs up on other requests. On a new connection, proposing no mechanism draws its list.
+/// The mechanisms of a listener that demands SASL, or `None` for any other. A SaslHandshake with an empty mechanism, on a new connection, is refused with that list.
 pub(super) async fn demanded_mechanisms(handshake: &Handshake<'_>) -> Option<Vec<String>> {
     let probe = |address| async move {
         propose(handshake, &mut handshake.connect(address).await?, "").await
     };
     let reply = handshake.on_each_address(probe).await.ok()?;
-    (reply.error_code == ErrorCode::UNSUPPORTED_SASL_MECHANISM && !reply.mechanisms.is_empty())
-        .then_some(reply.mechanisms)
+    if reply.error_code != ErrorCode::UNSUPPORTED_SASL_MECHANISM || reply.mechanisms.is_empty() {
+        return None;
+    }
+    Some(reply.mechanisms)
 }
 
 async fn propose(
@@ -85,16 +92,11 @@ async fn propose(
     socket: &mut Socket,
     mechanism: &str,
 ) -> Result<SaslHandshakeResponse, Failure> {
-    // Version 1 says that the messages will come as SaslAuthenticate requests.
-    call(
-        handshake,
-        socket,
-        &SaslHandshakeRequest {
-            mechanism: mechanism.into(),
-        },
-        1,
-    )
-    .await
+    let request = SaslHandshakeRequest {
+        mechanism: mechanism.into(),
+    };
+    // Version 1 says that the messages will come as SaslAuthenticate requests (KIP-152).
+    call(handshake, socket, &request, 1).await
 }
 
 async fn call<R: Request>(
@@ -118,7 +120,8 @@ impl SaslChannel for Login<'_> {
             auth_bytes: message.into(),
         };
         let reply = call(self.handshake, self.socket, &request, version).await?;
-        self.session = (sent_at, reply.session_lifetime_ms);
+        self.session_start = sent_at;
+        self.session_lifetime_ms = reply.session_lifetime_ms;
         match reply.error_code {
             ErrorCode::NONE => Ok(reply.auth_bytes),
             code @ ErrorCode::SASL_AUTHENTICATION_FAILED => {

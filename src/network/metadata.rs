@@ -1,4 +1,4 @@
-//! A snapshot of the cluster, and the rules for believing a newer reply. No I/O.
+//! An immutable snapshot of the cluster, Java's `MetadataSnapshot`, and how a reply updates it. No I/O.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,6 +6,7 @@ use std::{
     sync::Arc,
 };
 
+use super::TopicMetadata;
 use crate::{
     error::{Error, ErrorCode},
     protocol::{
@@ -17,13 +18,6 @@ use crate::{
 
 /// Before this version a broker may report a stale leader epoch during a reassignment.
 const RELIABLE_EPOCHS_FROM: i16 = 9;
-
-/// Without topic ids, a recreated topic looks like a lagging broker. This many such replies in a row are believed.
-/// So they are against a leader hint, which names no topic id and may be about the topic's former life.
-const STALE_REPLY_LIMIT: u32 = 5;
-
-/// Refreshes go round the brokers, so after this many in a row it is the epoch that we hold that is wrong.
-const STALE_EPOCH_LIMIT: u32 = 30;
 
 /// What Redpanda calls its cluster until it has chosen an id.
 const PLACEHOLDER_CLUSTER_ID: &str = "redpanda.initializing";
@@ -54,21 +48,6 @@ pub(crate) struct BrokerMetadata {
     pub(crate) rack: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct TopicMetadata {
-    /// Zero if the cluster has no ids. A change between two others means that the topic was recreated.
-    pub(crate) id: Uuid,
-    /// With an error the topic keeps its id and the partitions that it had, but they have no leaders.
-    pub(crate) error: ErrorCode,
-    pub(crate) internal: bool,
-    /// Indexed by partition number.
-    pub(crate) partitions: Vec<PartitionInfo>,
-    former_id: Uuid,
-    stale_replies: u32,
-    /// The partitions whose leader comes from a hint that no metadata has confirmed.
-    hinted: BTreeSet<i32>,
-}
-
 impl Metadata {
     pub(crate) fn topic(&self, name: &str) -> Option<&TopicMetadata> {
         self.topics.get(name).map(|topic| &**topic)
@@ -82,13 +61,14 @@ impl Metadata {
 
     /// The leader, or the error that says why there is none.
     pub(crate) fn leader(&self, partition: &TopicPartition) -> Result<i32, ErrorCode> {
-        match (
-            self.topic(partition.topic()).map(|topic| topic.error),
-            self.partition(partition),
-        ) {
-            (Some(code), _) if code != ErrorCode::NONE => Err(code),
-            (_, Some(info)) => info.leader.ok_or(ErrorCode::LEADER_NOT_AVAILABLE),
-            (_, None) => Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
+        if let Some(topic) = self.topic(partition.topic())
+            && topic.error != ErrorCode::NONE
+        {
+            return Err(topic.error);
+        }
+        match self.partition(partition) {
+            Some(info) => info.leader.ok_or(ErrorCode::LEADER_NOT_AVAILABLE),
+            None => Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
         }
     }
 
@@ -116,40 +96,34 @@ impl Metadata {
             .iter()
             .map(|name| (name.clone(), missing.clone()))
             .collect();
-        reported.extend(
-            reply
-                .topics
-                .into_iter()
-                .filter_map(|mut topic| Some((topic.name.take()?.into(), topic))),
-        );
-        let topics = reported.into_iter().map(|(name, report)| {
+        for mut report in reply.topics {
+            if let Some(name) = report.name.take() {
+                reported.insert(name.into(), report);
+            }
+        }
+        let mut topics = BTreeMap::new();
+        for (name, report) in reported {
             let known = self.topics.get(&name).cloned().unwrap_or_default();
             let topic = known.updated(report, version >= RELIABLE_EPOCHS_FROM);
-            (
-                name,
-                if topic == *known {
-                    known
-                } else {
-                    Arc::new(topic)
-                },
-            )
-        });
-        let brokers = reply
-            .brokers
-            .into_iter()
-            .filter(|broker| broker.node_id >= 0)
-            .map(|broker| {
-                (
-                    broker.node_id,
-                    BrokerMetadata {
-                        address: Address::new(broker.host, broker.port),
-                        rack: broker.rack,
-                    },
-                )
-            });
+            // An unchanged topic keeps its `Arc`, so that readers can compare by pointer.
+            let topic = if topic == *known {
+                known
+            } else {
+                Arc::new(topic)
+            };
+            topics.insert(name, topic);
+        }
+        let mut brokers = BTreeMap::new();
+        for broker in reply.brokers {
+            if broker.node_id >= 0 {
+                let address = Address::new(broker.host, broker.port);
+                let rack = broker.rack;
+                brokers.insert(broker.node_id, BrokerMetadata { address, rack });
+            }
+        }
         Self {
-            topics: topics.collect(),
-            brokers: brokers.collect(),
+            topics,
+            brokers,
             cluster_id,
             controller: (reply.controller_id >= 0).then_some(reply.controller_id),
             failure: None,
@@ -168,17 +142,19 @@ impl Metadata {
             self.topic(name)
                 .is_some_and(|known| known.error == ErrorCode::NONE)
         };
-        missing_topics(reply, asked).any(exists)
-            || reply
-                .topics
-                .iter()
-                .filter(|report| report.error_code == ErrorCode::NONE)
-                .any(|report| {
-                    let known = report.name.as_deref().and_then(|name| self.topic(name));
-                    known.is_some_and(|known| {
-                        known.is_contradicted_by(report, version >= RELIABLE_EPOCHS_FROM)
-                    })
-                })
+        if missing_topics(reply, asked).any(exists) {
+            return true;
+        }
+        for report in &reply.topics {
+            if report.error_code == ErrorCode::NONE
+                && let Some(name) = &report.name
+                && let Some(known) = self.topic(name)
+                && known.is_contradicted_by(report, version >= RELIABLE_EPOCHS_FROM)
+            {
+                return true;
+            }
+        }
+        false
     }
 
     /// Whether a reply about all topics has other topics than those that are known to exist.
@@ -202,31 +178,28 @@ impl Metadata {
         let is_known = |(name, topic): (&Arc<str>, &Arc<TopicMetadata>)| {
             before.topics.get(name).is_some_and(|old| {
                 Arc::ptr_eq(old, topic)
-                    || (old.id, old.error, &old.partitions)
-                        == (topic.id, topic.error, &topic.partitions)
+                    || (old.id == topic.id
+                        && old.error == topic.error
+                        && old.partitions == topic.partitions)
             })
         };
         self.brokers != before.brokers || !self.topics.iter().all(is_known)
     }
 
-    /// Takes a broker's word for a newer leader (KIP-951). Returns whether it was news.
+    /// Takes the leader that a Produce or Fetch reply names (KIP-951), if its epoch is newer. Returns whether it was.
     pub(super) fn apply_hint(
         &mut self,
         partition: &TopicPartition,
         leader: i32,
         epoch: i32,
     ) -> bool {
-        let newer = self
+        let is_newer = self
             .partition(partition)
             .is_some_and(|known| leader >= 0 && known_epoch(epoch) > known.leader_epoch);
-        if let Some(topic) = self.topics.get_mut(partition.topic()).filter(|_| newer) {
-            let topic = Arc::make_mut(topic);
-            topic.hinted.insert(partition.partition);
-            topic.stale_replies = 0;
-            let info = &mut topic.partitions[partition.partition as usize];
-            (info.leader, info.leader_epoch) = (Some(leader), Some(epoch));
+        if is_newer && let Some(topic) = self.topics.get_mut(partition.topic()) {
+            Arc::make_mut(topic).set_hinted_leader(partition.partition, leader, epoch);
         }
-        newer
+        is_newer
     }
 }
 
@@ -256,112 +229,6 @@ pub(super) fn missing_topics<'a>(
         .filter(move |name| !found.contains(name))
 }
 
-impl TopicMetadata {
-    fn is_contradicted_by(&self, report: &MetadataResponseTopic, trust_epochs: bool) -> bool {
-        if report.topic_id != self.id {
-            return !report.topic_id.is_zero() && report.topic_id == self.former_id;
-        }
-        if self.error == ErrorCode::UNKNOWN_TOPIC_OR_PARTITION {
-            return !self.partitions.is_empty();
-        }
-        trust_epochs
-            && report.partitions.iter().any(|report| {
-                let known = usize::try_from(report.partition_index)
-                    .ok()
-                    .and_then(|index| self.partitions.get(index));
-                let epoch = known_epoch(report.leader_epoch);
-                epoch.is_some() && known.is_some_and(|known| epoch < known.leader_epoch)
-            })
-    }
-
-    fn updated(&self, report: MetadataResponseTopic, trust_epochs: bool) -> Self {
-        let id = report.topic_id;
-        if report.error_code != ErrorCode::NONE {
-            let partitions = self.partitions.iter().map(|info| PartitionInfo {
-                leader: None,
-                ..info.clone()
-            });
-            return Self {
-                error: report.error_code,
-                partitions: partitions.collect(),
-                hinted: self.hinted.clone(),
-                ..*self
-            };
-        }
-        let is_at_limit = self.stale_replies + 1 >= STALE_REPLY_LIMIT;
-        if !id.is_zero() && id == self.former_id && !is_at_limit {
-            return Self {
-                stale_replies: self.stale_replies + 1,
-                ..self.clone()
-            };
-        }
-        let recreated = match id.is_zero() {
-            true => is_at_limit,
-            false => id != self.id,
-        };
-        let mut partitions = if recreated {
-            Vec::new()
-        } else {
-            self.partitions.clone()
-        };
-        let mut hinted = if recreated {
-            BTreeSet::new()
-        } else {
-            self.hinted.clone()
-        };
-        let mut is_stale = id.is_zero() && report.partitions.len() < partitions.len();
-        // A reply may leave partitions out, but a wild index must not size the table.
-        let plausible = 0..(2 * report.partitions.len() + 16).max(partitions.len()) as i32;
-        for report in report
-            .partitions
-            .into_iter()
-            .filter(|report| plausible.contains(&report.partition_index))
-        {
-            let new_numbers = partitions.len() as i32..=report.partition_index;
-            partitions.extend(new_numbers.map(|partition| PartitionInfo {
-                partition,
-                ..PartitionInfo::default()
-            }));
-            let known = &mut partitions[report.partition_index as usize];
-            let leader_epoch = known_epoch(report.leader_epoch).filter(|_| trust_epochs);
-            let is_hinted = hinted.contains(&report.partition_index);
-            let limit = if is_hinted {
-                STALE_REPLY_LIMIT
-            } else {
-                STALE_EPOCH_LIMIT
-            };
-            if leader_epoch.is_some()
-                && leader_epoch < known.leader_epoch
-                && self.stale_replies + 1 < limit
-            {
-                is_stale = true;
-                continue;
-            }
-            hinted.remove(&report.partition_index);
-            *known = PartitionInfo {
-                partition: report.partition_index,
-                leader: (report.leader_id >= 0).then_some(report.leader_id),
-                leader_epoch,
-                replicas: report.replica_nodes,
-                in_sync_replicas: report.isr_nodes,
-            };
-        }
-        Self {
-            id,
-            error: ErrorCode::NONE,
-            internal: report.is_internal,
-            partitions,
-            former_id: if id == self.id {
-                self.former_id
-            } else {
-                self.id
-            },
-            stale_replies: if is_stale { self.stale_replies + 1 } else { 0 },
-            hinted,
-        }
-    }
-}
-
 impl Address {
     /// From the wire, where an impossible port becomes 0, which no dial reaches.
     pub(crate) fn new(host: String, port: i32) -> Self {
@@ -374,9 +241,11 @@ impl Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.host.contains(':') {
-            true => write!(f, "[{}]:{}", self.host.escape_debug(), self.port),
-            false => write!(f, "{}:{}", self.host.escape_debug(), self.port),
+        let host = self.host.escape_debug();
+        if self.host.contains(':') {
+            write!(f, "[{host}]:{}", self.port)
+        } else {
+            write!(f, "{host}:{}", self.port)
         }
     }
 }

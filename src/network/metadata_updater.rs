@@ -1,11 +1,13 @@
 //! The task that keeps the metadata fresh, and the calls that read and steer it.
+//!
+//! Every request for a refresh draws a ticket, from a counter. A snapshot carries the last ticket that was drawn before its Metadata request went out, so a caller can tell whether a snapshot is newer than its own failure. One lock guards the snapshot, the tracked topics and the counter.
 
 use std::{
     collections::BTreeSet,
     mem,
     pin::pin,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::sync::Notify;
@@ -27,6 +29,7 @@ use crate::{
     types::{Role, TopicPartition},
 };
 
+/// Java's `Metadata` and `DefaultMetadataUpdater`.
 pub(super) struct MetadataUpdater {
     max_age: Duration,
     auto_create: bool,
@@ -44,10 +47,11 @@ struct MetadataUpdaterState {
     all_topics: bool,
     /// Counts the requests for a refresh.
     ticket: u64,
-    /// The last of them that was for every topic. While it is answered, only the `wanted` topics are asked about.
+    /// The last ticket that asked for every tracked topic. Once the snapshot has reached it, a refresh asks only about the `wanted` topics.
     ticket_for_all: u64,
+    /// The topics that a refresh has been requested for since the last one began.
     wanted: BTreeSet<Arc<str>>,
-    /// Someone waits for a topic that was never asked for, or a group for its leader, so the backoff does not apply.
+    /// The next refresh skips the backoff, because a topic is new or a group waits for its leader's assignment.
     urgent: bool,
 }
 
@@ -114,9 +118,12 @@ impl NetworkClient {
     ) -> u64 {
         let updater = &self.context.updater;
         let mut state = lock(&updater.state);
-        state.urgent |=
-            urgent || !topics.is_subset(&state.topics) || (all_topics && !state.all_topics);
-        (state.topics, state.all_topics) = (topics, all_topics);
+        let has_new_topics = !topics.is_subset(&state.topics) || (all_topics && !state.all_topics);
+        if urgent || has_new_topics {
+            state.urgent = true;
+        }
+        state.topics = topics;
+        state.all_topics = all_topics;
         updater.request_in(&mut state)
     }
 
@@ -139,19 +146,23 @@ impl NetworkClient {
         endpoints: impl IntoIterator<Item = (i32, Address)>,
         hints: impl IntoIterator<Item = (TopicPartition, i32, i32)>,
     ) {
-        endpoints
-            .into_iter()
-            .for_each(|(node, address)| self.pool.set_address(node, &address));
-        let mut hints = hints.into_iter().peekable();
-        if hints.peek().is_some() {
-            self.context.updater.publish(|state| {
-                let mut next = Metadata::clone(&state.snapshot);
-                let news = hints.filter(|(partition, leader, epoch)| {
-                    next.apply_hint(partition, *leader, *epoch)
-                });
-                (news.count() > 0).then_some(next)
-            });
+        for (node, address) in endpoints {
+            self.pool.set_address(node, &address);
         }
+        let mut hints = hints.into_iter().peekable();
+        if hints.peek().is_none() {
+            return;
+        }
+        self.context.updater.publish(|state| {
+            let mut next = Metadata::clone(&state.snapshot);
+            let mut has_changed = false;
+            for (partition, leader, epoch) in hints {
+                if next.apply_hint(&partition, leader, epoch) {
+                    has_changed = true;
+                }
+            }
+            has_changed.then_some(next)
+        });
     }
 }
 
@@ -210,6 +221,7 @@ impl MetadataUpdater {
         }
     }
 
+    /// Replaces the snapshot with what `change` gives, if anything, and wakes those who wait for one.
     fn publish(&self, change: impl FnOnce(&MetadataUpdaterState) -> Option<Metadata>) {
         let mut state = lock(&self.state);
         if let Some(next) = change(&state) {
@@ -235,67 +247,86 @@ pub(super) fn run(
     context: Arc<NetworkContext>,
     pool: Arc<ConnectionPool>,
 ) -> impl Future<Output = ()> {
-    struct PublishClosedOnDrop(Arc<NetworkContext>);
-    impl Drop for PublishClosedOnDrop {
-        fn drop(&mut self) {
-            self.0.updater.publish_failure(closed());
-        }
-    }
-
+    // Built outside the future, so that waiters hear of the end even if the task never runs.
     let guard = PublishClosedOnDrop(context);
     async move {
         let guard = guard;
-        let context = &*guard.0;
-        let updater = &context.updater;
-        let mut unchanged_refreshes = 0;
-        let mut all_due = runtime::now();
-        let mut idle_due = all_due + updater.max_age;
-        loop {
-            let before = updater.snapshot();
-            let plan = updater.plan(runtime::now() >= all_due);
-            let answered_by = refresh(context, &pool, &plan).await;
-            let (after, refreshed_at) = (updater.snapshot(), runtime::now());
-            if after.has_changes_since(&before) {
-                unchanged_refreshes = 0;
-            } else {
-                unchanged_refreshes += 1;
-                if let Some(node) = answered_by {
-                    pool.distrust(node);
-                }
-            }
-            if answered_by.is_some() && refreshed_at >= idle_due {
-                idle_due = refreshed_at + updater.max_age;
-                refresh_idle_topics(context, &pool).await;
-            }
+        keep_fresh(&guard.0, &pool).await;
+    }
+}
 
-            let pause = context
-                .retry_backoff
-                .wait(unchanged_refreshes, context.runtime.random())
-                .max(Duration::from_millis(1));
-            if after.failure.is_some() {
-                all_due = refreshed_at;
-            } else if plan.is_complete {
-                all_due = refreshed_at + updater.max_age;
+struct PublishClosedOnDrop(Arc<NetworkContext>);
+
+impl Drop for PublishClosedOnDrop {
+    fn drop(&mut self) {
+        self.0.updater.publish_failure(closed());
+    }
+}
+
+async fn keep_fresh(context: &NetworkContext, pool: &ConnectionPool) {
+    let updater = &context.updater;
+    // Refreshes in a row that changed nothing. The backoff grows with them (KIP-580).
+    let mut unchanged_refreshes = 0;
+    let mut all_due = runtime::now();
+    let mut idle_due = all_due + updater.max_age;
+    loop {
+        let before = updater.snapshot();
+        let plan = updater.plan(runtime::now() >= all_due);
+        let answered_by = refresh(context, pool, &plan).await;
+        let after = updater.snapshot();
+        let refreshed_at = runtime::now();
+        if after.has_changes_since(&before) {
+            unchanged_refreshes = 0;
+        } else {
+            unchanged_refreshes += 1;
+            // This broker's view may be stale, so the next refresh asks another.
+            if let Some(node) = answered_by {
+                pool.distrust(node);
             }
-            loop {
-                let due = {
-                    let state = lock(&updater.state);
-                    match (state.urgent, state.ticket > after.ticket) {
-                        (true, _) => break,
-                        (false, true) => refreshed_at + pause,
-                        (false, false) => all_due.max(refreshed_at + pause),
-                    }
-                };
-                if runtime::timeout_at(due, updater.requested.notified())
-                    .await
-                    .is_none()
-                {
-                    break;
-                }
+        }
+        if answered_by.is_some() && refreshed_at >= idle_due {
+            idle_due = refreshed_at + updater.max_age;
+            refresh_idle_topics(context, pool).await;
+        }
+
+        let backoff = context
+            .retry_backoff
+            .wait(unchanged_refreshes, context.runtime.random());
+        let backoff_end = refreshed_at + backoff.max(Duration::from_millis(1));
+        if after.failure.is_some() {
+            all_due = refreshed_at;
+        } else if plan.is_complete {
+            all_due = refreshed_at + updater.max_age;
+        }
+        wait_until_due(updater, after.ticket, backoff_end, all_due).await;
+        if runtime::now() > refreshed_at + 2 * context.retry_backoff.ceiling {
+            unchanged_refreshes = 0;
+        }
+    }
+}
+
+/// An urgent refresh is due at once, a requested one after the backoff, and otherwise one at `all_due`.
+async fn wait_until_due(
+    updater: &MetadataUpdater,
+    answered_ticket: u64,
+    backoff_end: Instant,
+    all_due: Instant,
+) {
+    loop {
+        let due = {
+            let state = lock(&updater.state);
+            if state.urgent {
+                return;
             }
-            if runtime::now() > refreshed_at + 2 * context.retry_backoff.ceiling {
-                unchanged_refreshes = 0;
+            if state.ticket > answered_ticket {
+                backoff_end
+            } else {
+                all_due.max(backoff_end)
             }
+        };
+        let request = runtime::timeout_at(due, updater.requested.notified()).await;
+        if request.is_none() {
+            return;
         }
     }
 }
@@ -304,7 +335,7 @@ pub(super) fn run(
 struct RefreshPlan {
     topics: Vec<Arc<str>>,
     all_topics: bool,
-    /// These are all the topics that are tracked and not idle.
+    /// Whether `topics` has every topic that is tracked and not idle.
     is_complete: bool,
     ticket: u64,
 }
@@ -344,7 +375,7 @@ async fn refresh(
     }
 }
 
-/// A failure leaves them as they were.
+/// A failure is not published: the idle topics keep the metadata that they had.
 async fn refresh_idle_topics(context: &NetworkContext, pool: &ConnectionPool) {
     let updater = &context.updater;
     let topics = Vec::from_iter(lock(&updater.state).idle_topics.iter().cloned());
@@ -378,24 +409,24 @@ impl MetadataUpdaterState {
     }
 }
 
+/// Refuses a reply that has an error, is from another cluster, or lists no brokers.
 pub(super) fn check_reply(
     context: &NetworkContext,
     reply: &MetadataResponse,
 ) -> Result<(), Failure> {
-    match (
-        context.updater.snapshot().cluster_id.as_deref(),
-        cluster_id(reply),
-    ) {
-        _ if reply.error_code != ErrorCode::NONE => {
-            Err(symptoms::refusal(Stage::Metadata, reply.error_code))
-        }
-        (Some(ours), Some(theirs)) if ours != theirs && context.check_cluster => {
-            Err(symptoms::other_cluster(theirs, ours))
-        }
-        _ if reply.brokers.is_empty() => Err(symptoms::other(
-            Stage::Metadata,
-            "it lists no brokers, as while it starts",
-        )),
-        _ => Ok(()),
+    if reply.error_code != ErrorCode::NONE {
+        return Err(symptoms::refusal(Stage::Metadata, reply.error_code));
     }
+    if context.check_cluster
+        && let Some(ours) = context.updater.snapshot().cluster_id.as_deref()
+        && let Some(theirs) = cluster_id(reply)
+        && ours != theirs
+    {
+        return Err(symptoms::other_cluster(theirs, ours));
+    }
+    if reply.brokers.is_empty() {
+        let cause = "it lists no brokers, as while it starts";
+        return Err(symptoms::other(Stage::Metadata, cause));
+    }
+    Ok(())
 }

@@ -1,4 +1,17 @@
 //! Connections to the brokers, and the metadata that says which broker to ask.
+//!
+//! [`NetworkClient`] is the only way in. From the bottom up:
+//!
+//! - `handshake` and `login` turn an address into a socket that has agreed versions and logged in.
+//! - `connection` is the handle to one socket, and `connection_task` the task that owns it.
+//! - `pool` has a connection for each broker and [`Lane`], and picks a broker when any will do.
+//! - `metadata_updater` is the task that publishes immutable [`Metadata`] snapshots.
+//! - `retry`, `fan_out` and `coordinator` have the retry loop, the routing to leaders and the cache of
+//!   coordinators. `offsets` and `group_offsets` have the requests that several clients share.
+//! - `symptoms` and `diagnosis` explain why a connection could not be set up.
+//!
+//! Locks nest in one order: the pool's state, a connection's status, the updater's state. None is held
+//! across an await.
 
 mod connection;
 mod connection_task;
@@ -17,6 +30,7 @@ mod offsets;
 mod pool;
 mod retry;
 mod symptoms;
+mod topic_metadata;
 mod versions;
 
 use std::{
@@ -30,10 +44,11 @@ pub(crate) use self::{
     coordinator::{CoordinatorCache, CoordinatorKind},
     fan_out::{LeaderRouting, fan_out, split_by_leader, topics_of},
     group_offsets::PerPartition,
-    metadata::{Address, Metadata, TopicMetadata},
+    metadata::{Address, Metadata},
     offsets::{EARLIEST, LATEST},
     pool::Lane,
     retry::{ItemResults, within},
+    topic_metadata::TopicMetadata,
     versions::NodeApiVersions,
 };
 #[allow(unused_imports)]
@@ -49,7 +64,7 @@ use crate::{
     types::{Backoff, Role},
 };
 
-/// One client's view of the cluster. Its tasks and sockets end with the last clone, or at `close`.
+/// One client's connections and metadata, as in Java's class of this name. Its tasks and sockets end with the last clone, or at `close`.
 #[derive(Clone)]
 pub(crate) struct NetworkClient {
     context: Arc<NetworkContext>,
@@ -86,20 +101,26 @@ impl NetworkContext {
             ceiling: settings.get(ceiling),
         };
         let client_id = settings.get(keys::CLIENT_ID).unwrap_or_default();
+        let runtime = Runtime::from_config(config)?;
+        let meter = Meter::new(role, &client_id);
+        let tls = if settings.uses_tls() {
+            Some(Tls::new(settings)?)
+        } else {
+            None
+        };
+        let sasl = if settings.uses_sasl() {
+            Some(Sasl::new(settings)?)
+        } else {
+            None
+        };
         Ok(Self {
-            runtime: Runtime::from_config(config)?,
-            meter: Meter::new(role, &client_id),
+            runtime,
+            meter,
             updater: MetadataUpdater::new(settings, role),
             addresses: AddressBook::default(),
             coordinator_lookup_brokers: Default::default(),
-            tls: settings
-                .uses_tls()
-                .then(|| Tls::new(settings))
-                .transpose()?,
-            sasl: settings
-                .uses_sasl()
-                .then(|| Sasl::new(settings))
-                .transpose()?,
+            tls,
+            sasl,
             client_id,
             request_timeout: settings.get(keys::REQUEST_TIMEOUT_MS),
             api_timeout: settings.get(keys::DEFAULT_API_TIMEOUT_MS),
@@ -125,11 +146,8 @@ impl NetworkClient {
     pub(crate) fn new(config: &Config, settings: &Settings, role: Role) -> Result<Self> {
         let context = Arc::new(NetworkContext::new(config, settings, role)?);
         let pool = Arc::new(ConnectionPool::new(context.clone(), settings));
-        let refresh_task = Arc::new(AbortOnDrop(
-            context
-                .runtime
-                .spawn(metadata_updater::run(context.clone(), pool.clone())),
-        ));
+        let updater = metadata_updater::run(context.clone(), pool.clone());
+        let refresh_task = Arc::new(AbortOnDrop(context.runtime.spawn(updater)));
         Ok(Self {
             context,
             pool,
@@ -142,10 +160,8 @@ impl NetworkClient {
         let deadline = self.api_deadline();
         let mut seen = self.metadata();
         while seen.brokers.is_empty() {
-            if let Some(failure) = seen
-                .failure
-                .as_ref()
-                .filter(|failure| !failure.is_retriable())
+            if let Some(failure) = &seen.failure
+                && !failure.is_retriable()
             {
                 return Err(failure.clone());
             }

@@ -1,14 +1,14 @@
-//! Asking leaders for the offset at a time, at the start or end of a log, or at the end of an epoch.
+//! ListOffsets and OffsetForLeaderEpoch: the offset at a time, at either end of a log, or at the end of a leader epoch.
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use super::{
     Lane, LeaderRouting, Metadata, NetworkClient, PerPartition,
-    group_offsets::{checked, only},
+    group_offsets::{check_partition, results_for},
     within,
 };
 use crate::{
-    error::{ErrorCode, Result},
+    error::Error,
     protocol::messages::{
         ListOffsetsRequest, OffsetForLeaderEpochRequest,
         list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic},
@@ -69,15 +69,12 @@ impl NetworkClient {
         isolation: IsolationLevel,
     ) -> PerPartition<Option<OffsetAndTimestamp>> {
         let rows = times.iter().map(|(partition, &timestamp)| {
-            let current_leader_epoch = current_epoch(metadata, partition);
-            (
-                partition,
-                ListOffsetsPartition {
-                    partition_index: partition.partition,
-                    current_leader_epoch,
-                    timestamp,
-                },
-            )
+            let row = ListOffsetsPartition {
+                partition_index: partition.partition,
+                current_leader_epoch: current_epoch(metadata, partition),
+                timestamp,
+            };
+            (partition, row)
         });
         let topics = by_topic(rows)
             .into_iter()
@@ -91,33 +88,28 @@ impl NetworkClient {
             topics: topics.collect(),
             timeout_ms: self.context.request_timeout.as_millis() as i32,
         };
-        let reply = self
-            .call(leader, Lane::Control, &request)
-            .await
-            .map(|reply| {
-                reply.topics.into_iter().flat_map(|topic| {
-                    topic.partitions.into_iter().map(move |row| {
-                        let leader_epoch = known_epoch(row.leader_epoch);
-                        let found = OffsetAndTimestamp {
-                            offset: row.offset,
-                            timestamp: row.timestamp,
-                            leader_epoch,
-                        };
-                        let partition =
-                            TopicPartition::new(topic.name.as_str(), row.partition_index);
-                        (
-                            partition,
-                            row.error_code,
-                            (row.offset >= 0).then_some(found),
-                        )
-                    })
-                })
-            });
-        per_partition(times, reply)
+        let reply = match self.call(leader, Lane::Control, &request).await {
+            Ok(reply) => reply,
+            Err(error) => return all_failed(times.keys(), &error),
+        };
+        let mut results = PerPartition::new();
+        for topic in reply.topics {
+            for row in topic.partitions {
+                let partition = TopicPartition::new(topic.name.as_str(), row.partition_index);
+                let found = (row.offset >= 0).then_some(OffsetAndTimestamp {
+                    offset: row.offset,
+                    timestamp: row.timestamp,
+                    leader_epoch: known_epoch(row.leader_epoch),
+                });
+                let result = check_partition(row.error_code, ACTION, &partition).map(|()| found);
+                results.insert(partition, result);
+            }
+        }
+        results_for(times.keys(), results)
     }
 
     /// One attempt to learn, for each epoch, the last epoch up to it in the leader's log and the offset at which that
-    /// one ends. `None` if the leader cannot tell.
+    /// one ends, which shows a truncation (KIP-320). `None` if the leader cannot tell.
     pub(crate) async fn epoch_ends_at(
         &self,
         leader: i32,
@@ -125,15 +117,12 @@ impl NetworkClient {
         epochs: &BTreeMap<TopicPartition, i32>,
     ) -> PerPartition<Option<(i32, i64)>> {
         let rows = epochs.iter().map(|(partition, &leader_epoch)| {
-            let current_leader_epoch = current_epoch(metadata, partition);
-            (
-                partition,
-                OffsetForLeaderPartition {
-                    partition: partition.partition,
-                    current_leader_epoch,
-                    leader_epoch,
-                },
-            )
+            let row = OffsetForLeaderPartition {
+                partition: partition.partition,
+                current_leader_epoch: current_epoch(metadata, partition),
+                leader_epoch,
+            };
+            (partition, row)
         });
         let topics = by_topic(rows).into_iter();
         let topics = topics.map(|(name, partitions)| OffsetForLeaderTopic {
@@ -144,26 +133,25 @@ impl NetworkClient {
             replica_id: -1,
             topics: topics.collect(),
         };
-        let reply = self
-            .call(leader, Lane::Control, &request)
-            .await
-            .map(|reply| {
-                reply.topics.into_iter().flat_map(|topic| {
-                    topic.partitions.into_iter().map(move |row| {
-                        let end = (row.leader_epoch >= 0 && row.end_offset >= 0)
-                            .then_some((row.leader_epoch, row.end_offset));
-                        (
-                            TopicPartition::new(topic.topic.as_str(), row.partition),
-                            row.error_code,
-                            end,
-                        )
-                    })
-                })
-            });
-        per_partition(epochs, reply)
+        let reply = match self.call(leader, Lane::Control, &request).await {
+            Ok(reply) => reply,
+            Err(error) => return all_failed(epochs.keys(), &error),
+        };
+        let mut results = PerPartition::new();
+        for topic in reply.topics {
+            for row in topic.partitions {
+                let partition = TopicPartition::new(topic.topic.as_str(), row.partition);
+                let is_known = row.leader_epoch >= 0 && row.end_offset >= 0;
+                let end = is_known.then_some((row.leader_epoch, row.end_offset));
+                let result = check_partition(row.error_code, ACTION, &partition).map(|()| end);
+                results.insert(partition, result);
+            }
+        }
+        results_for(epochs.keys(), results)
     }
 }
 
+/// The leader epoch by which a broker fences a request from stale metadata (KIP-320), or -1.
 fn current_epoch(metadata: &Metadata, partition: &TopicPartition) -> i32 {
     metadata
         .partition(partition)
@@ -171,21 +159,11 @@ fn current_epoch(metadata: &Metadata, partition: &TopicPartition) -> i32 {
         .unwrap_or(-1)
 }
 
-fn per_partition<Q, T>(
-    asked: &BTreeMap<TopicPartition, Q>,
-    reply: Result<impl Iterator<Item = (TopicPartition, ErrorCode, T)>>,
+fn all_failed<'a, T>(
+    asked: impl Iterator<Item = &'a TopicPartition>,
+    error: &Error,
 ) -> PerPartition<T> {
-    match reply {
-        Ok(rows) => {
-            let outcomes = rows.map(|(partition, code, value)| {
-                let outcome = checked(code, ACTION, &partition).map(|()| value);
-                (partition, outcome)
-            });
-            only(asked.keys(), outcomes.collect())
-        }
-        Err(error) => asked
-            .keys()
-            .map(|partition| (partition.clone(), Err(error.clone())))
-            .collect(),
-    }
+    asked
+        .map(|partition| (partition.clone(), Err(error.clone())))
+        .collect()
 }

@@ -1,4 +1,6 @@
 //! The address of each broker, the connections to it, and the choice of a broker when any will do.
+//!
+//! A look-up is a request that any broker can answer, such as Metadata or FindCoordinator. It is hedged: while one broker is silent the next is asked as well, and the first answer counts.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -22,16 +24,16 @@ use crate::{
 /// A frozen broker would hold a look-up for a whole request timeout, so after this long the next is asked as well.
 const ASK_NEXT_AFTER: Duration = Duration::from_secs(2);
 
-/// The same for a broker that has been failing. It is still asked, since the others may be stale.
+/// The wait for a broker that has been failing. Such a broker is still asked, since the others may be stale.
 const ASK_NEXT_SOON: Duration = Duration::from_millis(100);
 
-/// How many known brokers are asked before the bootstrap list. In a large cluster that has moved, all would take minutes.
+/// How many known brokers are asked before `bootstrap.servers` (KIP-899). To ask all of a large cluster that has moved would take minutes.
 const BROKERS_BEFORE_BOOTSTRAP: usize = 3;
 
-/// Look-ups that keep failing go round one broker more than this, and not round all of a large cluster.
+/// Look-ups that keep failing rotate over one broker more than this, and so do not connect to all of a large cluster.
 const MAX_DISTRUSTED: usize = 4;
 
-/// An address that is still needed is tried again within this time, so an older failure explains nothing.
+/// An address that is still needed is tried again within this time, so a timeout's message leaves older failures out.
 const FAILURES_MATTER_FOR: Duration = Duration::from_secs(120);
 
 /// A broker answers each connection in order, so traffic that must not wait for other traffic has its own.
@@ -157,7 +159,7 @@ impl ConnectionPool {
         .await
     }
 
-    /// Runs `ask` on one broker after another until one succeeds, or fails for good. Also gives that broker's id.
+    /// Runs `ask` on one broker after another until one succeeds, or gives an error that is not retriable. Also gives that broker's id.
     pub(super) async fn ask_any<T, F: Future<Output = Result<T>>>(
         &self,
         ask: impl Fn(Connection) -> F,
@@ -187,7 +189,8 @@ impl ConnectionPool {
         mut candidates: VecDeque<i32>,
         ask: impl Fn(Connection) -> F,
     ) -> Result<(i32, T)> {
-        let (mut pending, mut tried) = (FuturesUnordered::new(), Vec::new());
+        let mut pending = FuturesUnordered::new();
+        let mut tried = Vec::new();
         loop {
             let mut hedge_delay = ASK_NEXT_AFTER;
             if let Some(node) = candidates.pop_front() {
@@ -196,65 +199,58 @@ impl ConnectionPool {
                     hedge_delay = ASK_NEXT_SOON;
                 }
                 tried.push(node);
-                pending.push(
-                    ask(self.connection(node, Lane::Control)).map(move |outcome| (node, outcome)),
-                );
+                let answer = ask(self.connection(node, Lane::Control));
+                pending.push(answer.map(move |result| (node, result)));
             }
-            tokio::select! {
+            let (node, result) = tokio::select! {
                 biased;
-                Some((node, outcome)) = pending.next() => match outcome {
-                    Ok(answer) => {
-                        // A dead broker must not stay in front of a distrusted one that answers.
-                        for &failed in tried.iter().take_while(|&&other| other != node) {
-                            self.distrust(failed);
-                        }
-                        return Ok((node, answer));
+                Some(answered) = pending.next() => answered,
+                () = runtime::sleep(hedge_delay), if !candidates.is_empty() => continue,
+            };
+            let error = match result {
+                Ok(answer) => {
+                    // A dead broker must not stay in front of a distrusted one that answers.
+                    for &failed in tried.iter().take_while(|&&other| other != node) {
+                        self.distrust(failed);
                     }
-                    Err(error) if error.is_retriable() => {
-                        if self.rebootstrap && error.code() == Some(ErrorCode::REBOOTSTRAP_REQUIRED) {
-                            candidates.make_contiguous().sort_by_key(|&node| node >= 0);
-                        }
-                        if pending.is_empty() && candidates.is_empty() {
-                            return Err(error);
-                        }
-                    }
-                    Err(error) => return Err(error),
-                },
-                () = runtime::sleep(hedge_delay), if !candidates.is_empty() => {}
+                    return Ok((node, answer));
+                }
+                Err(error) => error,
+            };
+            if !error.is_retriable() || (pending.is_empty() && candidates.is_empty()) {
+                return Err(error);
+            }
+            // KIP-1102: the bootstrap addresses, whose ids are negative, go first.
+            if self.rebootstrap && error.code() == Some(ErrorCode::REBOOTSTRAP_REQUIRED) {
+                candidates.make_contiguous().sort_by_key(|&node| node >= 0);
             }
         }
     }
 
-    /// Never empty. The likeliest to answer at once come first.
+    /// The brokers for a look-up, in the order in which to ask them. Never empty.
     fn candidates(&self) -> VecDeque<i32> {
-        let known: Vec<i32> = self
-            .context
-            .updater
-            .snapshot()
-            .brokers
-            .keys()
-            .copied()
-            .collect();
-        let bootstrap = if known.is_empty() || self.rebootstrap {
-            self.bootstrap_nodes.clone()
-        } else {
-            Vec::new()
-        };
-        let [mut known, bootstrap] = [known, bootstrap].map(|mut group| {
-            // A random start spreads a fleet of clients over the brokers.
-            let start = self.context.runtime.random() as usize % group.len().max(1);
-            group.rotate_left(start);
-            let nodes = lock(&self.nodes);
-            group.sort_by_cached_key(|&node| {
-                (
-                    nodes.distrusted.iter().position(|&other| other == node),
-                    nodes.rank(node),
-                )
-            });
-            group
-        });
+        let metadata = self.context.updater.snapshot();
+        let mut known: Vec<i32> = metadata.brokers.keys().copied().collect();
+        let mut bootstrap = Vec::new();
+        if known.is_empty() || self.rebootstrap {
+            bootstrap.clone_from(&self.bootstrap_nodes);
+        }
+        self.sort_by_preference(&mut known);
+        self.sort_by_preference(&mut bootstrap);
         let rest = known.split_off(known.len().min(BROKERS_BEFORE_BOOTSTRAP));
         [known, bootstrap, rest].concat().into()
+    }
+
+    /// Trusted brokers first, and among those the likeliest to answer at once.
+    fn sort_by_preference(&self, brokers: &mut [i32]) {
+        // A random start spreads a fleet of clients over the brokers.
+        let start = self.context.runtime.random() as usize % brokers.len().max(1);
+        brokers.rotate_left(start);
+        let nodes = lock(&self.nodes);
+        brokers.sort_by_cached_key(|&node| {
+            let distrust = nodes.distrusted.iter().position(|&other| other == node);
+            (distrust, nodes.rank(node))
+        });
     }
 
     /// The last failure of each broker that has not answered since: first the brokers, then the bootstrap addresses.
@@ -322,7 +318,7 @@ impl ConnectionPoolState {
         }
     }
 
-    /// Whether a connection to the broker has failed and not answered since, or an earlier look-up has left it behind.
+    /// Whether a connection to the broker has failed and not answered since, or the broker is distrusted and still owes a reply.
     fn is_failing(&self, node: i32) -> bool {
         for (&(other, _), connection) in &self.connections {
             if other == node && lock(&connection.shared.status).reconnect.retry.failures() > 0 {

@@ -1,4 +1,4 @@
-//! What each thing seen during a handshake means, and its remedy. docs/troubleshooting.md quotes these words.
+//! The `Failure`, with its cause and remedy, for each way in which a connection's set-up can go wrong. docs/troubleshooting.md quotes these words.
 
 use std::{fmt::Display, io, time::Duration};
 
@@ -211,7 +211,7 @@ pub(super) fn other(stage: Stage, cause: impl Display) -> Failure {
     Failure::new(stage, Problem::Other, cause, SEE_LOG)
 }
 
-/// For a failure of DNS or TCP on an address that only the cluster vouches for.
+/// For a failure of DNS or TCP on an advertised address that has never been reached.
 pub(super) fn badly_advertised(mut failure: Failure) -> Failure {
     failure.problem = Problem::AdvertisedUnreachable;
     failure.remedy = "The client has never reached this address. If the broker is running, \

@@ -1,4 +1,4 @@
-//! Which version of each API to speak on one connection.
+//! Which version of each API to speak on one connection (KIP-35), and the cluster's features (KIP-584).
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
@@ -51,18 +51,13 @@ impl NodeApiVersions {
 
     /// Why [`best_within`](Self::best_within) has no version.
     pub(super) fn explain_unsupported<R: Request>(&self, wanted: &RangeInclusive<i16>) -> String {
-        let (oldest, newest) = (
-            *wanted.start().max(R::VERSIONS.start()),
-            *wanted.end().min(R::VERSIONS.end()),
-        );
-        let (name, release) = (R::NAME, first_release::<R>(oldest));
-        let lack = match self
-            .apis
-            .get(&R::API_KEY)
-            .map(|offered| (*offered.start(), *offered.end()))
-        {
+        let oldest = *wanted.start().max(R::VERSIONS.start());
+        let newest = *wanted.end().min(R::VERSIONS.end());
+        let name = R::NAME;
+        let lack = match self.apis.get(&R::API_KEY) {
             None => format!("the broker does not offer {name}"),
-            Some((first, last)) => {
+            Some(offered) => {
+                let (first, last) = (*offered.start(), *offered.end());
                 let lack = format!("the broker offers {name} in versions {first} to {last}");
                 if first > newest {
                     return format!(
@@ -72,6 +67,7 @@ impl NodeApiVersions {
                 format!("{lack}, and not in version {oldest}")
             }
         };
+        let release = first_release::<R>(oldest);
         if release == OLDEST_RELEASE {
             format!(
                 "{lack}, though Apache Kafka does in every supported release. A proxy or another service may leave it out"
