@@ -181,12 +181,12 @@ impl Transport for Tcp {
             let options = socket2::SockRef::from(&socket);
             options.set_tcp_nodelay(true)?;
             options.set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE_AFTER))?;
-            buffers
-                .send
-                .map_or(Ok(()), |size| options.set_send_buffer_size(size))?;
-            buffers
-                .receive
-                .map_or(Ok(()), |size| options.set_recv_buffer_size(size))?;
+            if let Some(size) = buffers.send {
+                options.set_send_buffer_size(size)?;
+            }
+            if let Some(size) = buffers.receive {
+                options.set_recv_buffer_size(size)?;
+            }
             Ok(Box::new(socket.connect(address).await?) as Socket)
         })
     }

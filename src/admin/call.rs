@@ -40,7 +40,7 @@ impl<'a> AdminCall<'a> {
         }
     }
 
-    /// A branch of this call that starts from `metadata`, and does not wait for missing leaders.
+    /// A part of this call that runs beside others under the same deadline. It starts from `metadata`, and does not wait for missing leaders.
     pub(super) fn branch(&self, metadata: &Arc<Metadata>) -> Self {
         Self {
             leaders: LeaderRouting::fail_fast(metadata.clone()),
@@ -197,7 +197,7 @@ impl<'a> AdminCall<'a> {
             .map_err(|error| error.with_broker(broker))
     }
 
-    /// The deadline binds each request and not a whole attempt, so a silent broker takes nobody's answers with it.
+    /// Cuts one request short at the deadline. A bound on a whole attempt would let one silent broker discard the others' answers.
     pub(super) async fn within<T>(
         &self,
         what: &str,
@@ -206,7 +206,7 @@ impl<'a> AdminCall<'a> {
         network::within(self.deadline, what, request).await
     }
 
-    /// How long a broker may work on a change: so that its own timeout comes before ours.
+    /// A request's `timeout_ms`. It is a little short of the client's own, so that the broker can answer with the cause.
     pub(super) fn broker_wait_ms(&self) -> i32 {
         let wait = self
             .deadline
@@ -216,18 +216,20 @@ impl<'a> AdminCall<'a> {
     }
 }
 
-/// A broker's verdict on one item, with its own words if it has any.
+/// The result of one item from its error code, with the broker's `error_message` if there is one.
 pub(super) fn check(
     code: ErrorCode,
     message: Option<String>,
     action: impl fmt::Display,
 ) -> Result<()> {
-    code.check(action).map_err(
-        |error| match message.filter(|message| !message.is_empty()) {
-            Some(message) => final_if_unknown(error).advice(message),
-            None => final_if_unknown(error),
-        },
-    )
+    let Err(error) = code.check(action) else {
+        return Ok(());
+    };
+    let error = final_if_unknown(error);
+    match message {
+        Some(message) if !message.is_empty() => Err(error.advice(message)),
+        _ => Err(error),
+    }
 }
 
 /// As [`check`], for an item that was to be changed.
@@ -239,7 +241,7 @@ pub(super) fn check_change(
     check(code, message, action).map_err(Error::of_change)
 }
 
-/// A producer waits for a missing topic to appear, but an operator wants to be told.
+/// Makes UNKNOWN_TOPIC_OR_PARTITION final. A producer waits for a missing topic to appear, but an operator wants to be told.
 pub(super) fn final_if_unknown(error: Error) -> Error {
     match error.code() {
         Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION) => error.with_recovery(Recovery::GiveUp),

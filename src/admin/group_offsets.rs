@@ -122,18 +122,17 @@ impl Admin {
                 None,
                 format_args!("cannot delete offsets of group {group}"),
             )?;
-            let answers = reply.topics.iter().flat_map(|topic| {
-                topic.partitions.iter().map(|row| {
+            let mut results = Vec::new();
+            for topic in reply.topics {
+                for row in topic.partitions {
                     let partition = TopicPartition::new(&*topic.name, row.partition_index);
                     let action =
                         format_args!("cannot delete the offset of group {group} for {partition}");
-                    (
-                        partition.clone(),
-                        check_change(row.error_code, None, action),
-                    )
-                })
-            });
-            Ok(answers.collect())
+                    let result = check_change(row.error_code, None, action);
+                    results.push((partition, result));
+                }
+            }
+            Ok(results)
         };
         call.at_coordinator(group, partitions.into_iter().cloned().collect(), delete)
             .await
@@ -171,7 +170,9 @@ impl AdminCall<'_> {
         let (offsets, negative): (BTreeMap<_, _>, BTreeMap<_, _>) = offsets
             .into_iter()
             .partition(|(_, offset)| offset.offset >= 0);
-        let (offsets, outsider) = (&offsets, &GroupMetadata::new(group));
+        let offsets = &offsets;
+        // Without a member id and a generation, a coordinator takes a commit only for an empty group.
+        let outsider = &GroupMetadata::new(group);
         let commit = |coordinator, partitions: Vec<TopicPartition>| async move {
             let offsets = partitions
                 .into_iter()
@@ -192,11 +193,10 @@ impl AdminCall<'_> {
         let mut outcomes = self
             .at_coordinator(group, offsets.keys().cloned().collect(), commit)
             .await;
-        outcomes.0.extend(
-            negative
-                .iter()
-                .map(|(key, offset)| (key.clone(), Err(negative_offset(key, offset.offset)))),
-        );
+        for (partition, offset) in negative {
+            let error = negative_offset(&partition, offset.offset);
+            outcomes.0.insert(partition, Err(error));
+        }
         outcomes
     }
 
@@ -251,12 +251,13 @@ impl AdminCall<'_> {
                 )
             }
         };
-        let (starts, ends) = (
-            at(EARLIEST).await.try_map(boundary),
-            at(LATEST).await.try_map(boundary),
-        );
-        wanted
-            .try_map(|key, offset| Ok(offset.max(starts.0[key].clone()?).min(ends.0[key].clone()?)))
+        let starts = at(EARLIEST).await.try_map(boundary);
+        let ends = at(LATEST).await.try_map(boundary);
+        wanted.try_map(|key, offset| {
+            let start = starts.0[key].clone()?;
+            let end = ends.0[key].clone()?;
+            Ok(offset.max(start).min(end))
+        })
     }
 }
 

@@ -150,7 +150,7 @@ impl AdminCall<'_> {
         .await
     }
 
-    /// Each protocol has its own request, which calls the groups of the other not found.
+    /// DescribeGroups knows only classic groups. Those that it calls GROUP_ID_NOT_FOUND are asked for again with ConsumerGroupDescribe (KIP-848).
     async fn describe_at(
         &self,
         coordinator: i32,
@@ -214,7 +214,7 @@ fn from_classic_group(
     coordinator: i32,
     group: classic::DescribedGroup,
 ) -> Result<GroupDescription> {
-    // Before Kafka 4.0 this is how a broker says that there is no such group.
+    // Before Kafka 4.0 (KIP-1043) a broker describes a group that does not exist as `Dead`.
     let dead = group.error_code == ErrorCode::NONE && group.group_state == "Dead";
     let code = if dead {
         ErrorCode::GROUP_ID_NOT_FOUND
@@ -306,10 +306,10 @@ impl Member {
         protocol_type: &str,
         bytes: Bytes,
     ) -> BTreeSet<TopicPartition> {
-        let decoded = (protocol_type == CONSUMER)
-            .then(|| decode_assignment(bytes).ok())
-            .flatten()
-            .unwrap_or_default();
+        if protocol_type != CONSUMER {
+            return BTreeSet::new();
+        }
+        let decoded = decode_assignment(bytes).unwrap_or_default();
         decoded
             .assigned_partitions
             .iter()

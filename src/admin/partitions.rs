@@ -1,4 +1,4 @@
-//! The offsets of partitions, and deleting their oldest records.
+//! The offsets of partitions, and deleting their oldest records (KIP-107).
 
 use std::collections::BTreeMap;
 
@@ -84,34 +84,29 @@ impl Admin {
                     partitions,
                 })
                 .collect();
-            let reply = call
-                .ask(
-                    leader,
-                    &DeleteRecordsRequest {
-                        topics,
-                        timeout_ms: call.broker_wait_ms(),
-                    },
-                )
-                .await?;
-            let answers = reply.topics.iter().flat_map(|topic| {
-                topic.partitions.iter().map(|row| {
+            let request = DeleteRecordsRequest {
+                topics,
+                timeout_ms: call.broker_wait_ms(),
+            };
+            let mut results = Vec::new();
+            for topic in call.ask(leader, &request).await?.topics {
+                for row in topic.partitions {
                     let partition = TopicPartition::new(&*topic.name, row.partition_index);
                     let checked = row
                         .error_code
                         .check_change(format_args!("cannot delete records of {partition}"));
-                    (partition, checked.map(|()| row.low_watermark))
-                })
-            });
-            Ok(answers.collect())
+                    results.push((partition, checked.map(|()| row.low_watermark)));
+                }
+            }
+            Ok(results)
         };
         let mut outcomes = call
             .at_leaders(before.keys().cloned().collect(), delete)
             .await;
-        outcomes.0.extend(
-            negative
-                .into_iter()
-                .map(|(key, offset)| (key.clone(), Err(negative_offset(&key, offset)))),
-        );
+        for (partition, offset) in negative {
+            let error = negative_offset(&partition, offset);
+            outcomes.0.insert(partition, Err(error));
+        }
         outcomes
     }
 }
@@ -129,7 +124,7 @@ impl AdminCall<'_> {
     }
 }
 
-/// A log always has a start and an end.
+/// The offset in a reply for `EARLIEST` or `LATEST`, which must have one.
 pub(super) fn boundary(
     partition: &TopicPartition,
     found: Option<OffsetAndTimestamp>,

@@ -30,6 +30,7 @@ use crate::{
 const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 const TOPIC_RESOURCE: i8 = 2;
+/// The `config_source` of a setting that is made on the topic itself (KIP-226).
 const DYNAMIC_TOPIC_CONFIG: i8 = 1;
 
 /// A topic to create. What is not given is the broker's default, for which it needs Kafka 2.4.
@@ -301,9 +302,9 @@ impl Admin {
 }
 
 impl AdminCall<'_> {
-    /// Brokers hear of a change a moment after the controller has confirmed it, and until then a next call would not
-    /// see it. `shows` is given a topic and how many of its partitions have a leader. The change stands either way,
-    /// so a broker that is slow or refuses to tell is no failure.
+    /// Waits until every broker's metadata shows the `changed` topics. Brokers hear of a change a moment after the controller has confirmed it, and until then a next call would not see it.
+    ///
+    /// `shows` is given a topic and how many of its partitions have a leader. The change stands either way, so a broker that is slow or refuses to tell is no failure.
     async fn await_propagation(
         &self,
         changed: &Outcomes<String, ()>,

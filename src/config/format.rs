@@ -59,10 +59,10 @@ pub(super) struct MillisOrNever(pub Millis, pub &'static str);
 
 impl ValueFormat<Duration> for MillisOrNever {
     fn parse(&self, text: &str) -> Option<Duration> {
-        match [self.1, "0"].contains(&text.trim()) {
-            true => Some(self.0.longest),
-            false => self.0.parse(text),
+        if [self.1, "0"].contains(&text.trim()) {
+            return Some(self.0.longest);
         }
+        self.0.parse(text)
     }
 
     fn allowed(&self) -> String {
@@ -290,7 +290,7 @@ impl ValueFormat<OffsetReset> for OffsetResetFormat {
     }
 }
 
-/// `PnDTnHnMn.nS`, in lower case.
+/// The duration of `auto.offset.reset=by_duration:` (KIP-1106): `PnDTnHnMn.nS`, in lower case.
 fn iso_duration(text: &str) -> Option<Duration> {
     let text = text
         .strip_prefix('p')
@@ -311,7 +311,9 @@ fn iso_duration(text: &str) -> Option<Duration> {
                 rest = after;
             }
         }
-        rest.is_empty().then_some(())?;
+        if !rest.is_empty() {
+            return None;
+        }
     }
     // An age that reaches back before 1970.
     let oldest = 10 * FOR_EVER;

@@ -30,25 +30,23 @@ impl Settings {
         // The table lists the protocol and the mechanism ahead of the keys whose use they decide.
         for key in keys_of(role) {
             let name = key.definition().name;
-            match config.values.get(name).filter(|_| settings.uses(name)) {
-                Some(text) => {
-                    check_value(key, text)?;
-                    Arc::make_mut(&mut settings.0)
-                        .values
-                        .insert(name.to_owned(), text.clone());
-                }
-                None if !key.accepts(key.definition().default) => {
-                    return Err(invalid(format_args!("{name} is not set")));
-                }
-                None => {}
+            if let Some(text) = config.values.get(name)
+                && settings.uses(name)
+            {
+                check_value(key, text)?;
+                Arc::make_mut(&mut settings.0)
+                    .values
+                    .insert(name.to_owned(), text.clone());
+            } else if !key.accepts(key.definition().default) {
+                return Err(invalid(format_args!("{name} is not set")));
             }
         }
         settings.check_mechanism()?;
-        config
-            .values
-            .iter()
-            .filter(|(name, _)| settings.uses(name))
-            .try_for_each(check_supported)?;
+        for (name, text) in &config.values {
+            if settings.uses(name) {
+                check_supported(name, text)?;
+            }
+        }
         Ok(settings)
     }
 
@@ -162,17 +160,17 @@ fn check_value(key: &dyn AnyConfigKey, text: &str) -> Result<()> {
             "{name} is {HIDDEN}, as Java's log shows it. Put the real value in its place"
         )));
     }
-    match key.accepts(text) {
-        true => Ok(()),
-        false => Err(invalid(format_args!(
-            "{name} cannot be \"{:.200}\": it must be {}",
-            keys::shown(name, text),
-            key.allowed()
-        ))),
+    if key.accepts(text) {
+        return Ok(());
     }
+    Err(invalid(format_args!(
+        "{name} cannot be \"{:.200}\": it must be {}",
+        keys::shown(name, text),
+        key.allowed()
+    )))
 }
 
-fn check_supported((name, text): (&String, &String)) -> Result<()> {
+fn check_supported(name: &str, text: &str) -> Result<()> {
     let Some(key) = foreign::unsupported(name) else {
         return Ok(());
     };

@@ -67,13 +67,11 @@ pub(crate) fn read_file(path: &Path) -> io::Result<Vec<u8>> {
     File::open(path)?
         .take(LARGEST_FILE + 1)
         .read_to_end(&mut bytes)?;
-    match bytes.len() as u64 > LARGEST_FILE {
-        true => Err(io::Error::other(format!(
-            "it is over the limit of {} MiB",
-            LARGEST_FILE >> 20
-        ))),
-        false => Ok(bytes),
+    if bytes.len() as u64 > LARGEST_FILE {
+        let cause = format!("it is over the limit of {} MiB", LARGEST_FILE >> 20);
+        return Err(io::Error::other(cause));
     }
+    Ok(bytes)
 }
 
 fn parse(text: &str) -> Result<Config> {

@@ -7,7 +7,8 @@ const LONGEST_CHAIN: usize = 32;
 
 /// What the sources of `error` add to its own text, each after a colon. Many errors already quote their source.
 pub(crate) fn deeper_causes(error: &dyn Error) -> String {
-    let (mut deeper, mut above) = (String::new(), error.to_string());
+    let mut deeper = String::new();
+    let mut above = error.to_string();
     for cause in iter::successors(error.source(), |cause| (*cause).source()).take(LONGEST_CHAIN) {
         let text = cause.to_string();
         let addition = format!(": {text}");
@@ -22,11 +23,9 @@ pub(crate) fn deeper_causes(error: &dyn Error) -> String {
 /// Whether `error` is only words, of a private type that no program can downcast to: a string that became a
 /// `BoxError`, or the outside of an `anyhow` chain. Only `Debug` tells, as a `dyn Error` does not name its type.
 pub(super) fn is_only_words(error: &dyn Error) -> bool {
-    let (text, debug, alternate) = (
-        error.to_string(),
-        format!("{error:?}"),
-        format!("{error:#?}"),
-    );
+    let text = error.to_string();
+    let debug = format!("{error:?}");
+    let alternate = format!("{error:#?}");
     let is_string = error.source().is_none() && debug == format!("{text:?}");
     // anyhow writes a report that starts with the message, and in the alternate form the fields instead.
     let is_report = debug

@@ -8,12 +8,12 @@ use super::{Error, ErrorKind, Result};
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct ErrorCode(i16);
 
-/// Whether waiting can cure an error.
+/// Whether a retry can cure an error, after Java's `RetriableException` and `InvalidMetadataException`.
 #[derive(PartialEq)]
 enum Retriability {
     NotRetriable,
     Retriable,
-    /// Passing, once the client has learnt where the partition now is.
+    /// Retriable after a metadata refresh.
     InvalidMetadata,
 }
 

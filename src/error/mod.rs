@@ -169,8 +169,10 @@ impl Error {
 
     /// A broker's refusal. `action` says what failed, as in "cannot join group billing".
     pub(crate) fn from_code(code: ErrorCode, action: impl fmt::Display) -> Self {
-        let error = Self::new(code.kind(), format_args!("{action}: {code}")).with_code(code);
-        let error = code.acl_advice().into_iter().fold(error, Self::advice);
+        let mut error = Self::new(code.kind(), format_args!("{action}: {code}")).with_code(code);
+        if let Some(advice) = code.acl_advice() {
+            error = error.advice(advice);
+        }
         if code.is_retriable() {
             error.with_recovery(Recovery::Retry)
         } else {
@@ -233,12 +235,12 @@ impl Error {
         self.edit(|inner| inner.code = Some(code))
     }
 
-    /// Doubt is sticky: `false` does not clear an earlier `true`.
+    /// Sets `may_have_been_written`. `false` does not clear an earlier `true`.
     pub(crate) fn maybe_written(self, maybe: bool) -> Self {
         self.edit(|inner| inner.may_have_been_written |= maybe)
     }
 
-    /// The failure of a preliminary, such as a look-up, as that of the request that waited for it.
+    /// Clears `may_have_been_written`, for the failure of a look-up that kept the real request from being sent.
     pub(crate) fn never_sent(self) -> Self {
         self.edit(|inner| inner.may_have_been_written = false)
     }
@@ -291,12 +293,14 @@ impl fmt::Display for Error {
             Some(full) if f.alternate() => full,
             _ => &self.0.message,
         };
-        message
-            .chars()
-            .try_for_each(|c| match c.is_control() && c != '\n' {
-                true => write!(f, "{}", c.escape_default()),
-                false => write!(f, "{c}"),
-            })
+        for c in message.chars() {
+            if c.is_control() && c != '\n' {
+                write!(f, "{}", c.escape_default())?;
+            } else {
+                write!(f, "{c}")?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -1,4 +1,6 @@
 //! Which of one partition's waiting records may start next.
+//!
+//! Records with one order key run one after another. The key is a hash of the record's key under `Order::Key`, a constant under `Order::Partition`, and absent under `Order::Unordered`.
 
 use std::{
     cmp::Reverse,
@@ -25,21 +27,20 @@ impl Hasher for AlreadyHashed {
     }
 }
 
-/// Records wait here from their arrival until they start. Those that share a lane run one after another.
+/// Records wait here from their arrival until they start.
 ///
-/// A record stays in its poll until a worker gets to it, and is parked only if its lane is busy then. So the usual
-/// one is never moved, indexed or touched by two cores, which would cost more than a quick handler.
+/// A record stays in its poll until a worker gets to it, and is parked only if its order key is busy then. So the usual record is never moved, indexed or touched by two cores, which would cost more than a quick handler.
 pub(super) struct Backlog<P: ExactSizeIterator> {
     polls: VecDeque<P>,
-    /// A lane is here while one of its records is running or parked.
+    /// A key is here while one of its records is running or parked.
     key_queues: KeyQueues<P::Item>,
-    /// The lanes whose first parked record may start, by its place: the commit can only move once the oldest is done.
+    /// `(arrival, key)` of each parked record that may start, oldest first: the commit can only move once the oldest is done.
     ready_keys: BinaryHeap<Reverse<(u64, u64)>>,
     arrived: u64,
     /// Records from this one on wait for their batch to fill.
     admitted: u64,
-    /// The first that is still in its poll.
-    next_sequence: u64,
+    /// The first record that is still in its poll.
+    next_arrival: u64,
     /// One past the newest record that has started.
     started: u64,
     batches: u64,
@@ -48,35 +49,34 @@ pub(super) struct Backlog<P: ExactSizeIterator> {
 
 pub(super) struct Job<T> {
     /// Counts arrivals. Offsets would not do, since a truncated log makes them repeat.
-    pub(super) sequence: u64,
-    /// The lane to [`Backlog::finish_key`] when it is done.
+    pub(super) arrival: u64,
+    /// The key to give to [`Backlog::finish_key`] when the record is done. In a batch only the first record of each key has it.
     pub(super) order_key: Option<u64>,
     pub(super) item: T,
 }
 
 struct KeyQueue<T> {
-    /// The last batch that took from it.
+    /// The number of the last batch that took a record of this key.
     batch: u64,
     parked: VecDeque<Job<T>>,
 }
 
 impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
     pub(super) fn new() -> Self {
-        let (polls, key_queues, ready_keys) = Default::default();
         Self {
-            polls,
-            key_queues,
-            ready_keys,
+            polls: VecDeque::new(),
+            key_queues: KeyQueues::default(),
+            ready_keys: BinaryHeap::new(),
             arrived: 0,
             admitted: 0,
-            next_sequence: 0,
+            next_arrival: 0,
             started: 0,
             batches: 0,
             is_closed: false,
         }
     }
 
-    /// Gives the poll back if the backlog has been cut.
+    /// Gives the poll back if the backlog is closed.
     pub(super) fn push(&mut self, poll: P) -> Option<P> {
         if self.is_closed || poll.len() == 0 {
             return Some(poll);
@@ -95,7 +95,7 @@ impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
         self.admitted += count as u64;
     }
 
-    /// Starts up to `most` records, in order. One batch may hold several of a lane, since it runs as a whole.
+    /// Starts up to `most` records, in order. One batch may hold several of one key, since it runs as a whole.
     pub(super) fn take(
         &mut self,
         most: usize,
@@ -118,7 +118,7 @@ impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
                     .drain(..queue.parked.len().min(most - batch.len())),
             );
         }
-        batch.sort_unstable_by_key(|job| job.sequence);
+        batch.sort_unstable_by_key(|job| job.arrival);
         while batch.len() < most
             && let Some(job) = self.next_admitted()
         {
@@ -126,68 +126,67 @@ impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
             match key.map(|key| self.key_queues.entry(key)) {
                 Some(Entry::Occupied(own)) if own.get().batch == self.batches => batch.push(job),
                 Some(Entry::Occupied(busy)) => busy.into_mut().parked.push_back(job),
-                free => {
-                    free.map(|queue| {
-                        queue.or_insert(KeyQueue {
-                            batch: self.batches,
-                            parked: VecDeque::new(),
-                        })
+                Some(Entry::Vacant(free)) => {
+                    free.insert(KeyQueue {
+                        batch: self.batches,
+                        parked: VecDeque::new(),
                     });
                     batch.push(Job {
                         order_key: key,
                         ..job
                     });
                 }
+                None => batch.push(job),
             }
         }
-        self.started = self
-            .started
-            .max(batch.last().map_or(0, |newest| newest.sequence + 1));
+        if let Some(newest) = batch.last() {
+            self.started = self.started.max(newest.arrival + 1);
+        }
     }
 
     fn next_admitted(&mut self) -> Option<Job<T>> {
-        let oldest = self
-            .polls
-            .front_mut()
-            .filter(|_| self.next_sequence < self.admitted)?;
+        if self.next_arrival >= self.admitted {
+            return None;
+        }
+        let oldest = self.polls.front_mut()?;
         let item = oldest.next()?;
         if oldest.len() == 0 {
             self.polls.pop_front();
         }
-        self.next_sequence += 1;
+        self.next_arrival += 1;
         Some(Job {
-            sequence: self.next_sequence - 1,
+            arrival: self.next_arrival - 1,
             order_key: None,
             item,
         })
     }
 
-    /// Lets the next record of the lane start.
+    /// Lets the next record of `key` start.
     pub(super) fn finish_key(&mut self, key: u64) {
         if let Entry::Occupied(queue) = self.key_queues.entry(key) {
             match queue.get().parked.front() {
-                Some(next) => self.ready_keys.push(Reverse((next.sequence, key))),
+                Some(next) => self.ready_keys.push(Reverse((next.arrival, key))),
                 None => drop(queue.remove()),
             }
         }
     }
 
-    /// Gives back all that is newer than the newest record started. The rest must finish, or the commit would stop
-    /// short of work that is done.
-    pub(super) fn close_at_unstarted(&mut self) -> Vec<T> {
-        self.close_at(self.started)
+    /// Where a drain closes the backlog. Older records must still run, or the commit would stop short of work that is done.
+    pub(super) fn started_end(&self) -> u64 {
+        self.started
     }
 
     /// Gives back every waiting record from `end` on, which is at most one past a started one, and takes no more.
     pub(super) fn close_at(&mut self, end: u64) -> Vec<T> {
-        (self.is_closed, self.arrived, self.admitted) =
-            (true, self.next_sequence, self.next_sequence);
+        self.is_closed = true;
+        self.arrived = self.next_arrival;
+        self.admitted = self.next_arrival;
         self.ready_keys
-            .retain(|&Reverse((sequence, _))| sequence < end);
+            .retain(|&Reverse((arrival, _))| arrival < end);
         let late = |queue: &mut KeyQueue<T>| {
             queue
                 .parked
-                .split_off(queue.parked.partition_point(|job| job.sequence < end))
+                .split_off(queue.parked.partition_point(|job| job.arrival < end))
         };
         let parked = self
             .key_queues
@@ -203,7 +202,7 @@ impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
 
     /// Whether a [`take`](Self::take) is worth a try.
     pub(super) fn may_have_ready(&self) -> bool {
-        !self.ready_keys.is_empty() || self.next_sequence < self.admitted
+        !self.ready_keys.is_empty() || self.next_arrival < self.admitted
     }
 
     /// In no order.
@@ -244,11 +243,11 @@ mod tests {
             .into_iter()
             .map(
                 |Job {
-                     sequence,
+                     arrival,
                      order_key,
                      item: (item, _),
                  }| Job {
-                    sequence,
+                    arrival,
                     order_key,
                     item,
                 },
@@ -294,7 +293,7 @@ mod tests {
                 },
             };
             steps.iter().for_each(|&finish| step(&mut backlog, finish));
-            let mut close_at = Vec::from_iter(backlog.close_at_unstarted().into_iter().map(|(item, _)| item));
+            let mut close_at = Vec::from_iter(backlog.close_at(backlog.started_end()).into_iter().map(|(item, _)| item));
             for _ in 0..200 {
                 [None, Some(0), Some(0)].into_iter().for_each(|finish| step(&mut backlog, finish));
             }

@@ -1,4 +1,4 @@
-//! The loop that reads, transforms and writes in transactions.
+//! The loop that reads, transforms and writes in transactions, fenced by the group's generation (KIP-447).
 
 use std::{collections::BTreeMap, panic::AssertUnwindSafe, pin::pin, time::Duration};
 
@@ -180,7 +180,8 @@ impl ExactlyOnceLoop {
     ) -> Result<()> {
         let mut shutdown = pin!(shutdown);
         // Were they counted together, a commit of offsets alone would give a failing handler its retries back.
-        let (mut aborts_with_records, mut aborts_without) = (0, 0);
+        let mut aborts_with_records = 0;
+        let mut aborts_without_records = 0;
         loop {
             let records = tokio::select! {
                 biased;
@@ -192,9 +193,13 @@ impl ExactlyOnceLoop {
             if offsets.is_empty() {
                 continue;
             }
-            let (aborts, retries) = match records.is_empty() {
-                true => (&mut aborts_without, self.retries.max(DEFAULT_RETRIES)),
-                false => (&mut aborts_with_records, self.retries),
+            let (aborts, retries) = if records.is_empty() {
+                (
+                    &mut aborts_without_records,
+                    self.retries.max(DEFAULT_RETRIES),
+                )
+            } else {
+                (&mut aborts_with_records, self.retries)
             };
             let Err(cause) = self.transact(&records, &offsets, &mut handler).await? else {
                 self.consumer.note_committed(&offsets);
@@ -279,9 +284,10 @@ impl ExactlyOnceLoop {
         }
     }
 
-    /// Everything before these records is committed, or is hidden from a reader of committed records.
+    /// Seeks back to the first of `records` in each partition. Everything before it is committed, or is hidden from `read_committed`.
     fn rewind(&mut self, records: &Records) -> Result<()> {
-        let (mut firsts, read_under) = (BTreeMap::new(), records.next_offsets());
+        let read_under = records.next_offsets();
+        let mut firsts = BTreeMap::new();
         for record in records {
             firsts
                 .entry(record.topic_partition())

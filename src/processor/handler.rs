@@ -177,11 +177,11 @@ where
             ("ottla.dead-letter.group", self.group.clone()),
             ("ottla.dead-letter.error", error_header(error)),
         ];
-        let letter = Record::from_parts(record.key(), record.value())
+        let mut letter = Record::from_parts(record.key(), record.value())
             .headers(Vec::from_iter(record.headers()));
-        let letter = origin
-            .iter()
-            .fold(letter, |letter, (name, text)| letter.header(name, text));
+        for (name, text) in &origin {
+            letter = letter.header(name, text);
+        }
         producer.send(topic, letter).await?.await.map(drop)
     }
 }

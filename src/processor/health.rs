@@ -70,7 +70,8 @@ pub struct StalledRecord {
 impl HealthProbe {
     /// The processor as it is now.
     pub fn health(&self) -> Health {
-        let (health_state, stopping) = (&self.0, self.0.stopping.load(Relaxed));
+        let health_state = &self.0;
+        let stopping = health_state.stopping.load(Relaxed);
         let mut health = Health {
             state: if stopping {
                 MemberState::Closed
@@ -85,8 +86,11 @@ impl HealthProbe {
             metrics: None,
         };
         if let Some((consumer, _, stall_after)) = health_state.started.get() {
-            (health.state, health.metrics) = (consumer.member_state(), Some(consumer.metrics()));
-            health.in_service &= consumer.has_started();
+            health.state = consumer.member_state();
+            health.metrics = Some(consumer.metrics());
+            if !consumer.has_started() {
+                health.in_service = false;
+            }
             health.consumer_stalls = Arc::new(AssertUnwindSafe(consumer.stalls()));
             health.stalled = health_state
                 .pool()
@@ -184,19 +188,18 @@ impl fmt::Display for Health {
                 stall.to_string().lines().next().unwrap_or_default()
             )?;
         }
-        self.stalled.first().map_or(
-            Ok(()),
-            |StalledRecord {
-                 partition,
-                 offset,
-                 time,
-             }| {
-                write!(
-                    f,
-                    ", stalled on offset {offset} of {partition} for {time:.0?}"
-                )
-            },
-        )
+        if let Some(StalledRecord {
+            partition,
+            offset,
+            time,
+        }) = self.stalled.first()
+        {
+            write!(
+                f,
+                ", stalled on offset {offset} of {partition} for {time:.0?}"
+            )?;
+        }
+        Ok(())
     }
 }
 

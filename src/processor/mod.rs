@@ -1,4 +1,6 @@
 //! Two ready-made consumer loops: a pool of handlers, and exactly-once from topic to topic.
+//!
+//! [`Processor`] has one poll loop (`run`), which hands each poll to the workers (`pool`). Each partition's `backlog` keeps the order, and `handler` applies the time limit, the retries and the dead letters. Commits follow from the consumer's acks. [`ExactlyOnce`] is one loop without tasks.
 
 mod backlog;
 mod exactly_once;
@@ -240,7 +242,8 @@ impl Processor {
         H: Fn(Vec<OwnedRecord>) -> F + Send + Sync + 'static,
         F: Future<Output = Result<(), BoxError>> + Send,
     {
-        (self.options.batch_records, self.options.batch_wait) = (max_records, max_wait);
+        self.options.batch_records = max_records;
+        self.options.batch_wait = max_wait;
         self.run_with(
             move |records: &[OwnedRecord]| handler(records.to_vec()),
             shutdown,

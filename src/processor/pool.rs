@@ -2,6 +2,8 @@
 //!
 //! A worker is a task that takes one record or batch after another until none is ready. So a busy pool spawns nothing
 //! and wakes nobody, and a record costs one turn of the lock.
+//!
+//! That one lock guards all backlogs and workers. The handler never runs under it. Acks are settled under it, so it comes before the consumer's locks.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -24,7 +26,6 @@ use crate::{
     types::TopicPartition,
 };
 
-/// How records are let through.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct WorkerPoolOptions {
     pub(super) concurrency: usize,
@@ -55,8 +56,9 @@ struct WorkerPoolState {
     ready: VecDeque<TopicPartition>,
     workers: BTreeMap<u64, Worker>,
     last_worker_id: u64,
-    /// Whether the newest worker has yet to run. Hiring one at a time keeps quick handlers on few tasks.
+    /// Whether the newest worker has yet to run. Workers are spawned one at a time, which keeps quick handlers on few tasks.
     is_worker_starting: bool,
+    /// Scratch space for `Backlog::take`, kept to avoid an allocation for each record.
     taken: Vec<Job<RecordWithAck>>,
     failure: Option<Error>,
 }
@@ -67,6 +69,7 @@ struct PartitionWork {
     backlog: Backlog<AckedRecords>,
     /// When records stop waiting for their batch to fill.
     linger_until: Option<Instant>,
+    /// Whether the partition is in `WorkerPoolState::ready`.
     is_ready: bool,
 }
 
@@ -81,11 +84,12 @@ impl WorkerPool {
     pub(super) fn new(
         options: WorkerPoolOptions,
         runtime: Runtime,
-        work: impl RecordHandler,
+        handler: impl RecordHandler,
     ) -> Arc<Self> {
-        let work = Arc::new(work);
-        let spawner =
-            Box::new(move |pool: Arc<Self>, id| runtime.spawn(pool.work(id, work.clone())));
+        let handler = Arc::new(handler);
+        let spawner = Box::new(move |pool: Arc<Self>, id| {
+            runtime.spawn(pool.run_worker(id, handler.clone()))
+        });
         Arc::new(Self {
             options,
             key_hasher: RandomState::new(),
@@ -98,7 +102,8 @@ impl WorkerPool {
     /// Takes in one poll's records, and gives the time at which to call again even if there are none.
     pub(super) fn add(self: &Arc<Self>, records: AckedRecords) -> Option<Instant> {
         let parts = records.into_partitions();
-        let (now, state) = (runtime::now(), &mut *lock(&self.state));
+        let now = runtime::now();
+        let state = &mut *lock(&self.state);
         for (name, records) in parts {
             let partition = state
                 .partitions
@@ -107,17 +112,19 @@ impl WorkerPool {
             partition.push(records, &self.options);
             partition.mark_ready(&name, &mut state.ready);
         }
-        let mut next_call = None;
-        for (name, partition) in state
-            .partitions
-            .iter_mut()
-            .filter(|_| self.options.batch_records > 1)
-        {
-            if partition.linger_until.is_some_and(|until| until <= now) {
-                partition.admit(partition.backlog.lingering());
-                partition.mark_ready(name, &mut state.ready);
+        let mut next_call: Option<Instant> = None;
+        if self.options.batch_records > 1 {
+            for (name, partition) in &mut state.partitions {
+                let Some(linger_until) = partition.linger_until else {
+                    continue;
+                };
+                if linger_until <= now {
+                    partition.admit(partition.backlog.lingering());
+                    partition.mark_ready(name, &mut state.ready);
+                } else if next_call.is_none_or(|next_call| linger_until < next_call) {
+                    next_call = Some(linger_until);
+                }
             }
-            next_call = next_call.into_iter().chain(partition.linger_until).min();
         }
         self.spawn_worker_if_needed(state);
         next_call
@@ -131,7 +138,7 @@ impl WorkerPool {
             if backlog.polls().any(AckedRecords::is_draining)
                 || backlog.parked().any(|(_, ack)| ack.is_draining())
             {
-                partition.close_at(Backlog::close_at_unstarted);
+                partition.close_at(partition.backlog.started_end());
             }
         }
         let partitions = &state.partitions;
@@ -147,25 +154,25 @@ impl WorkerPool {
         gone: impl Fn(&TopicPartition) -> bool,
     ) -> Vec<JoinHandle<()>> {
         let state = &mut *lock(&self.state);
-        state
-            .partitions
-            .iter_mut()
-            .filter(|(name, _)| gone(name))
-            .for_each(|(_, p)| p.close_at(|backlog| backlog.close_at(0)));
+        for (name, partition) in &mut state.partitions {
+            if gone(name) {
+                partition.close_at(0);
+            }
+        }
         state.partitions.retain(|name, _| !gone(name));
         state.ready.retain(|name| !gone(name));
-        let busy = state
-            .workers
-            .iter()
-            .filter(|(_, worker)| worker.running.as_ref().is_some_and(|run| gone(&run.0)));
-        let ids = Vec::from_iter(busy.map(|(&id, _)| id));
-        let tasks = Vec::from_iter(ids.iter().filter_map(|id| state.workers.remove(id)).map(
-            |worker| {
-                worker.task.abort();
-                worker.acks.into_iter().for_each(|job| job.item.release());
-                worker.task
-            },
-        ));
+        let mut tasks = Vec::new();
+        for (id, worker) in std::mem::take(&mut state.workers) {
+            if !worker.running.as_ref().is_some_and(|(name, _)| gone(name)) {
+                state.workers.insert(id, worker);
+                continue;
+            }
+            worker.task.abort();
+            for job in worker.acks {
+                job.item.release();
+            }
+            tasks.push(worker.task);
+        }
         self.spawn_worker_if_needed(state);
         tasks
     }
@@ -180,7 +187,8 @@ impl WorkerPool {
     }
 
     pub(super) fn running(&self) -> Vec<StalledRecord> {
-        let (now, state) = (runtime::now(), lock(&self.state));
+        let now = runtime::now();
+        let state = lock(&self.state);
         let stalled = |worker: &Worker| {
             let (partition, since) = worker.running.clone()?;
             Some(StalledRecord {
@@ -202,26 +210,25 @@ impl WorkerPool {
     }
 
     fn spawn_worker_if_needed(self: &Arc<Self>, state: &mut WorkerPoolState) {
-        let wanted = !state.is_worker_starting && !state.ready.is_empty();
-        if wanted && state.workers.len() < self.options.concurrency {
-            (state.is_worker_starting, state.last_worker_id) = (true, state.last_worker_id + 1);
-            let task = (self.spawner)(self.clone(), state.last_worker_id);
-            state.workers.insert(
-                state.last_worker_id,
-                Worker {
-                    task,
-                    running: None,
-                    acks: Vec::new(),
-                },
-            );
+        let is_full = state.workers.len() >= self.options.concurrency;
+        if is_full || state.is_worker_starting || state.ready.is_empty() {
+            return;
         }
+        state.is_worker_starting = true;
+        state.last_worker_id += 1;
+        let worker = Worker {
+            task: (self.spawner)(self.clone(), state.last_worker_id),
+            running: None,
+            acks: Vec::new(),
+        };
+        state.workers.insert(state.last_worker_id, worker);
     }
 
-    async fn work(self: Arc<Self>, id: u64, work: Arc<impl RecordHandler>) {
+    async fn run_worker(self: Arc<Self>, id: u64, handler: Arc<impl RecordHandler>) {
         let mut records = Vec::new();
         let mut result = None;
         while self.settle_and_take(id, result, &mut records) {
-            result = Some(work.run(&records).await);
+            result = Some(handler.run(&records).await);
             records.clear();
             // A handler that never waits must not keep heartbeats off this thread.
             tokio::task::coop::consume_budget().await;
@@ -240,8 +247,11 @@ impl WorkerPool {
         let Some(worker) = state.workers.get_mut(&id) else {
             return false;
         };
-        state.is_worker_starting &= id != state.last_worker_id;
-        if let Some(((name, _), result)) = worker.running.take().zip(result)
+        if id == state.last_worker_id {
+            state.is_worker_starting = false;
+        }
+        if let Some((name, _)) = worker.running.take()
+            && let Some(result) = result
             && let Some(partition) = state.partitions.get_mut(&name)
         {
             match result {
@@ -265,16 +275,12 @@ impl WorkerPool {
                 &mut state.taken,
             );
             partition.mark_ready(&name, &mut state.ready);
-            for Job {
-                sequence,
-                order_key,
-                item: (record, ack),
-            } in state.taken.drain(..)
-            {
+            for job in state.taken.drain(..) {
+                let (record, ack) = job.item;
                 records.push(record);
                 worker.acks.push(Job {
-                    sequence,
-                    order_key,
+                    arrival: job.arrival,
+                    order_key: job.order_key,
                     item: ack,
                 });
             }
@@ -299,11 +305,11 @@ impl PartitionWork {
     }
 
     fn push(&mut self, records: AckedRecords, options: &WorkerPoolOptions) {
-        self.backlog
-            .push(records)
-            .into_iter()
-            .flatten()
-            .for_each(|(_, ack)| ack.release());
+        if let Some(refused) = self.backlog.push(records) {
+            for (_, ack) in refused {
+                ack.release();
+            }
+        }
         // What is left over after whole batches came with this poll, so its wait starts now.
         let whole = self.backlog.lingering() / options.batch_records * options.batch_records;
         if whole > 0 {
@@ -343,18 +349,18 @@ impl PartitionWork {
 
     /// The commit cannot pass a record that failed, so whatever ran after it would only repeat.
     fn halt(&mut self, acks: &mut Vec<Job<Ack>>) {
-        let failed = acks.first().map_or(0, |job| job.sequence);
-        self.close_at(|backlog| backlog.close_at(failed));
-        acks.drain(..).for_each(|job| job.item.release());
+        let failed = acks.first().map_or(0, |job| job.arrival);
+        self.close_at(failed);
+        for job in acks.drain(..) {
+            job.item.release();
+        }
     }
 
-    fn close_at(
-        &mut self,
-        close_at: impl FnOnce(&mut Backlog<AckedRecords>) -> Vec<RecordWithAck>,
-    ) {
+    /// Takes no more records, and releases those from `end` on, which will be read again.
+    fn close_at(&mut self, end: u64) {
         self.linger_until = None;
-        close_at(&mut self.backlog)
-            .into_iter()
-            .for_each(|(_, ack)| ack.release());
+        for (_, ack) in self.backlog.close_at(end) {
+            ack.release();
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The processor's poll loop, and its part in a handover.
+//! The processor's poll loop, and what it does when partitions are revoked or lost.
 
 use std::{
     collections::BTreeSet,
@@ -62,7 +62,8 @@ impl Processor {
             OnFailure::DeadLetter(topic) => Some(dead_letter_producer(&config, topic).await?),
             _ => None,
         };
-        let (runtime, health_state) = (Runtime::from_config(&config)?, probe.0);
+        let runtime = Runtime::from_config(&config)?;
+        let health_state = probe.0;
         let handler = RetryingHandler {
             handler,
             policy,
@@ -163,7 +164,10 @@ impl ProcessorLoop {
         while let Some(event) = self.observer.events.try_recv() {
             self.observer.on_consumer_event(event);
         }
-        self.pool.failure().map_or(polled.and(closed), Err)
+        match self.pool.failure() {
+            Some(failure) => Err(failure),
+            None => polled.and(closed),
+        }
     }
 
     async fn poll_until(&mut self, shutdown: impl Future) -> Result<()> {
@@ -200,14 +204,14 @@ impl EventObserver {
     }
 }
 
-/// Weak, because the vitals hold the consumer's handle, which holds this.
+/// The consumer's rebalance listener. The reference is weak, because `HealthState` holds the consumer's handle, which holds the listener.
 struct CancelOnRevoke(Weak<HealthState>);
 
 impl CancelOnRevoke {
     fn set_in_group(&self, in_group: bool) {
-        self.0
-            .upgrade()
-            .inspect(|health_state| health_state.in_group.store(in_group, Relaxed));
+        if let Some(health_state) = self.0.upgrade() {
+            health_state.in_group.store(in_group, Relaxed);
+        }
     }
 
     /// By now any drain is over, so whatever still runs has missed the deadline.

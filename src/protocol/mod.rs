@@ -27,10 +27,10 @@ pub(crate) trait Message: Wire + Default + Send + 'static {
     const NAME: &'static str;
     /// The versions that this crate speaks.
     const VERSIONS: RangeInclusive<i16>;
-    /// The first version with compact lengths and tagged fields.
+    /// The first version with compact lengths and tagged fields (KIP-482).
     const FLEXIBLE_FROM: i16;
 
-    /// For how long the broker wants no more requests.
+    /// For how long the broker wants no more requests (KIP-219).
     fn throttle_ms(&self) -> i32 {
         0
     }

@@ -17,7 +17,7 @@ pub(crate) struct Malformed(pub(crate) &'static str);
 
 const CUT_OFF: Malformed = Malformed("it ends too early");
 
-/// A topic's id. Brokers that have none send zero.
+/// A topic's id (KIP-516). Brokers that have none send zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Uuid(pub(crate) u128);
 
@@ -27,6 +27,7 @@ impl Uuid {
     }
 }
 
+/// A value with an encoding in the protocol. The writer and the reader carry the version.
 pub(crate) trait Wire {
     fn write(&self, writer: &mut Writer);
 
@@ -40,20 +41,24 @@ pub(crate) trait Wire {
         Self: Sized,
     {
         writer.tail.put_i8(if value.is_some() { 1 } else { -1 });
-        value.inspect(|value| value.write(writer));
+        if let Some(value) = value {
+            value.write(writer);
+        }
     }
 
     fn read_nullable(reader: &mut Reader) -> Result<Option<Self>, Malformed>
     where
         Self: Sized,
     {
-        (i8::read(reader)? >= 0)
-            .then(|| Self::read(reader))
-            .transpose()
+        if i8::read(reader)? < 0 {
+            return Ok(None);
+        }
+        Self::read(reader).map(Some)
     }
 }
 
 pub(crate) struct Writer {
+    /// Whether the version has compact lengths and tagged fields (KIP-482).
     pub(super) flexible: bool,
     pub(crate) version: i16,
     segments: Vec<Bytes>,
@@ -132,12 +137,13 @@ impl Writer {
         }
     }
 
+    /// `None` is null. `width` is the length's size in bytes in a version that is not flexible.
     fn put_length(&mut self, length: Option<usize>, width: usize) {
-        match self.flexible {
-            true => self.put_varint(length.map_or(0, |length| length + 1)),
-            false => self
-                .tail
-                .put_int(length.map_or(-1, |length| length as i64), width),
+        if self.flexible {
+            self.put_varint(length.map_or(0, |length| length + 1));
+        } else {
+            self.tail
+                .put_int(length.map_or(-1, |length| length as i64), width);
         }
     }
 
@@ -154,6 +160,7 @@ pub(crate) struct Reader {
     pub(super) flexible: bool,
     pub(crate) version: i16,
     input: Bytes,
+    /// What is left of `MAX_DECODED_BYTES`.
     allowance: usize,
 }
 
@@ -177,7 +184,8 @@ impl Reader {
     ) -> Result<(), Malformed> {
         let count = if self.flexible { self.get_varint()? } else { 0 };
         for _ in 0..count {
-            let (tag, length) = (self.get_varint()?, self.get_varint()?);
+            let tag = self.get_varint()?;
+            let length = self.get_varint()?;
             let mut content = Reader {
                 input: self.take(length)?,
                 ..*self
@@ -216,9 +224,10 @@ impl Reader {
     }
 
     fn take(&mut self, length: usize) -> Result<Bytes, Malformed> {
-        (length <= self.input.len())
-            .then(|| self.input.split_to(length))
-            .ok_or(CUT_OFF)
+        if length > self.input.len() {
+            return Err(CUT_OFF);
+        }
+        Ok(self.input.split_to(length))
     }
 }
 
@@ -315,10 +324,11 @@ impl<T: Wire> Wire for Vec<T> {
 
     fn write_nullable(value: Option<&Self>, writer: &mut Writer) {
         writer.put_length(value.map(Vec::len), 4);
-        value
-            .into_iter()
-            .flatten()
-            .for_each(|element| element.write(writer));
+        if let Some(elements) = value {
+            for element in elements {
+                element.write(writer);
+            }
+        }
     }
 
     fn read_nullable(reader: &mut Reader) -> Result<Option<Self>, Malformed> {

@@ -118,7 +118,7 @@ impl RecordBatch {
         i64::from_be_bytes(field(&self.0, at::MAX_TIMESTAMP))
     }
 
-    /// If so, every record's time is [`max_timestamp`](Self::max_timestamp), whatever its delta.
+    /// Under `LogAppendTime` (KIP-32) every record's time is [`max_timestamp`](Self::max_timestamp), whatever its delta.
     pub(crate) fn has_log_append_time(&self) -> bool {
         self.0[at::FLAGS] & LOG_APPEND_TIME != 0
     }
@@ -174,7 +174,7 @@ impl RecordBatch {
     }
 }
 
-/// Who wrote a batch, and its place among that producer's batches.
+/// The producer's fields of a batch header (KIP-98), by which a broker detects duplicates and gaps. Java sets them in `setProducerState`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stamp {
     pub(crate) producer_id: i64,
@@ -197,8 +197,11 @@ impl Stamp {
         set(batch, at::PRODUCER_ID, self.producer_id.to_be_bytes());
         set(batch, at::PRODUCER_EPOCH, self.producer_epoch.to_be_bytes());
         set(batch, at::BASE_SEQUENCE, self.base_sequence.to_be_bytes());
-        batch[at::FLAGS] =
-            batch[at::FLAGS] & !TRANSACTIONAL | if self.transactional { TRANSACTIONAL } else { 0 };
+        if self.transactional {
+            batch[at::FLAGS] |= TRANSACTIONAL;
+        } else {
+            batch[at::FLAGS] &= !TRANSACTIONAL;
+        }
         set(batch, at::CRC, crc(batch).to_be_bytes());
     }
 }

@@ -15,6 +15,7 @@ use bytes::Bytes;
 const MAX_IDLE_BUFFERS: usize = 1024;
 
 const CACHE_LINE: usize = 64;
+/// How far ahead of its writes a buffer is brought into the cache.
 const STRETCH: usize = 16 * CACHE_LINE;
 
 /// Keeps the buffers that were dropped last, up to a number of bytes.
@@ -43,9 +44,10 @@ impl BufferPool {
             .buffers
             .iter()
             .rposition(|bytes| bytes.len() == capacity);
-        let recycled = found
-            .and_then(|index| idle.buffers.remove(index))
-            .inspect(|_| idle.bytes -= capacity);
+        let recycled = found.and_then(|index| idle.buffers.remove(index));
+        if recycled.is_some() {
+            idle.bytes -= capacity;
+        }
         drop(idle);
         Buffer {
             bytes: recycled.unwrap_or_else(|| vec![0; capacity].into()),
@@ -125,9 +127,9 @@ impl Buffer {
                 .chunks_mut(STRETCH)
                 .nth(self.len / STRETCH + 1)
                 .unwrap_or_default();
-            next.iter_mut()
-                .step_by(CACHE_LINE)
-                .for_each(|byte| *byte = 0);
+            for byte in next.iter_mut().step_by(CACHE_LINE) {
+                *byte = 0;
+            }
         }
     }
 

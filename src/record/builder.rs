@@ -41,7 +41,7 @@ fn with_prefix(body_len: usize) -> usize {
     varint::len(body_len as i64) + body_len
 }
 
-/// A batch that is being filled. Its owner decides how far it may grow.
+/// A batch that is being filled, Java's `MemoryRecordsBuilder`. Its owner decides how far it may grow.
 pub(crate) struct BatchBuilder {
     buffer: Buffer,
     count: i32,
@@ -90,7 +90,8 @@ impl BatchBuilder {
     fn try_append_at(&mut self, offset_delta: i32, record: &RecordParts<'_>) -> Option<u32> {
         let index = self.count;
         if index == 0 {
-            (self.base_timestamp, self.max_timestamp) = (record.timestamp, record.timestamp);
+            self.base_timestamp = record.timestamp;
+            self.max_timestamp = record.timestamp;
         }
         let timestamp_delta = record.timestamp.wrapping_sub(self.base_timestamp);
         let body_len = record.body_len(timestamp_delta, offset_delta);

@@ -1,6 +1,6 @@
 //! Record batches: building, reading, checksums and codecs. No I/O and no clock.
 //!
-//! Format 2 is written and read. Formats 0 and 1 are only read, in [`legacy`].
+//! Format 2 (KIP-98) is written and read. Formats 0 and 1 are only read, in [`legacy`].
 
 mod batch;
 #[cfg(any(test, feature = "testing"))]

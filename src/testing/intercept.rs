@@ -136,9 +136,9 @@ pub(crate) struct Rule(Weak<AtomicBool>);
 
 impl Rule {
     pub fn remove(&self) {
-        self.0
-            .upgrade()
-            .inspect(|removed| removed.store(true, Ordering::Relaxed));
+        if let Some(removed) = self.0.upgrade() {
+            removed.store(true, Ordering::Relaxed);
+        }
     }
 }
 
@@ -308,7 +308,11 @@ impl ReceivedRequest {
         let mut response = self.apply(request, refusal).await;
         match action {
             Action::FailAfter(code) => response = self.apply(request, Some(code)).await,
-            Action::Edit(change) => response.as_mut().map_or((), change),
+            Action::Edit(change) => {
+                if let Some(response) = &mut response {
+                    change(response);
+                }
+            }
             Action::DropReply => return RequestOutcome::Silence { serves: true },
             Action::CloseAfter => return RequestOutcome::Close,
             Action::DelayReply(delay) => runtime::sleep(delay).await,

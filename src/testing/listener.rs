@@ -135,7 +135,7 @@ impl Server {
         }
     }
 
-    /// The listener stays in the door, so that closing the door frees the port at once.
+    /// The listener stays in its `NodeListener`, so that `stop_listening` frees the port at once.
     async fn accept(self: Arc<Self>, id: i32) {
         loop {
             let accepted = poll_fn(|context| match lock(&self.listeners).get(&id) {

@@ -32,6 +32,7 @@ const FETCH_BYTES: i32 = 32 << 20;
 const FIRST_SHARE_BYTES: (i32, i32) = (4 << 10, 64 << 10);
 /// A transaction marker takes 78 bytes.
 const MARKER_BYTES: i32 = 128;
+/// Later versions need topic ids (KIP-516).
 const LAST_FETCH_BY_NAME: i16 = 12;
 
 /// How far a group is behind.
@@ -128,16 +129,21 @@ impl PartitionLag {
         self.error.as_ref()
     }
 
-    /// Keeps the first error.
-    fn ok_or_keep_error<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        outcome
-            .map_err(|error| _ = self.error.get_or_insert(error))
-            .ok()
+    /// The value, or else `None`. Of several errors the row keeps the first.
+    fn ok_or_keep_error<T>(&mut self, result: Result<T>) -> Option<T> {
+        match result {
+            Ok(value) => Some(value),
+            Err(error) => {
+                self.error.get_or_insert(error);
+                None
+            }
+        }
     }
 
     fn unread_range(&self) -> Option<(i64, i64)> {
-        Some((self.committed.as_ref()?.offset, self.end?))
-            .filter(|(committed, end)| committed < end)
+        let committed = self.committed.as_ref()?.offset;
+        let end = self.end?;
+        (committed < end).then_some((committed, end))
     }
 }
 
@@ -189,13 +195,12 @@ impl Admin {
         }
         for member in description.iter().flat_map(|group| group.members()) {
             let owner = Arc::new(member.clone());
-            member
-                .assignment()
-                .iter()
-                .for_each(|partition| row(&mut rows, partition).owner = Some(owner.clone()));
+            for partition in member.assignment() {
+                row(&mut rows, partition).owner = Some(owner.clone());
+            }
         }
 
-        // Each broker's partitions go their own way, so that a silent broker uses up nobody else's time.
+        // Each leader's partitions are measured apart, so that a silent broker does not use up the deadline of the others.
         let metadata = Arc::new(call.metadata(Some(&topics_of(rows.keys()))).await?);
         let mut branches = Vec::new();
         for rows in split_by_leader(&metadata, rows, |(partition, _)| partition) {
@@ -267,9 +272,9 @@ impl AdminCall<'_> {
 
         // Only a `read_committed` fetch tells what was aborted, and only the other kind enters an open transaction.
         self.scan(rows, &mut scans, ReadCommitted).await;
-        scans
-            .iter_mut()
-            .for_each(|(partition, scan)| scan.end = rows[partition].end.unwrap_or(scan.end));
+        for (partition, scan) in &mut scans {
+            scan.end = rows[partition].end.unwrap_or(scan.end);
+        }
         self.scan(rows, &mut scans, ReadUncommitted).await;
 
         let now = self.network.runtime().wall_clock_ms();
@@ -290,18 +295,20 @@ impl AdminCall<'_> {
             .await
         {
             let row = row(rows, &partition);
-            row.invisible_offsets += i64::from(
-                row.ok_or_keep_error(data)
-                    .and_then(|data| data.records)
-                    .is_some_and(scan::is_marker),
-            );
+            let last_batch = row.ok_or_keep_error(data).and_then(|data| data.records);
+            if last_batch.is_some_and(scan::is_marker) {
+                row.invisible_offsets += 1;
+            }
         }
-        rows.values_mut()
-            .filter(|row| row.lag() == Some(0))
-            .for_each(|row| row.lag_time = Some(Duration::ZERO));
+        for row in rows.values_mut() {
+            if row.lag() == Some(0) {
+                row.lag_time = Some(Duration::ZERO);
+            }
+        }
         measured
     }
 
+    /// Looks up the offset at `time` for the `wanted` rows, and gives each to `store`.
     async fn list_offsets_into(
         &self,
         rows: &mut LagRows,
@@ -317,9 +324,9 @@ impl AdminCall<'_> {
             .collect();
         for (partition, offset) in self.offsets(times, isolation).await.try_map(boundary) {
             let row = row(rows, &partition);
-            row.ok_or_keep_error(offset)
-                .into_iter()
-                .for_each(|offset| store(row, offset));
+            if let Some(offset) = row.ok_or_keep_error(offset) {
+                store(row, offset);
+            }
         }
     }
 
@@ -341,7 +348,8 @@ impl AdminCall<'_> {
             if open.is_empty() {
                 return;
             }
-            let (mut bytes, mut moved) = (0, false);
+            let mut bytes = 0;
+            let mut moved = false;
             for (partition, data) in self.fetch(&open, isolation, share).await {
                 let mut scan = open[&partition].clone();
                 let outcome = data.and_then(|data| {
@@ -349,7 +357,9 @@ impl AdminCall<'_> {
                     bytes += log.len();
                     scan.advance(log, data.aborted_transactions.unwrap_or_default())
                 });
-                moved |= outcome.is_err() || scan != open[&partition];
+                if outcome.is_err() || scan != open[&partition] {
+                    moved = true;
+                }
                 match row(rows, &partition).ok_or_keep_error(outcome) {
                     Some(()) => scans.insert(partition, scan),
                     None => scans.remove(&partition),
@@ -362,11 +372,12 @@ impl AdminCall<'_> {
                         ErrorKind::Corrupt,
                         "a fetch gave no whole batch at the committed offset",
                     );
-                    open.keys().for_each(|partition| {
-                        _ = row(rows, partition).ok_or_keep_error::<()>(Err(error.clone()))
-                    });
+                    for partition in open.keys() {
+                        row(rows, partition).error.get_or_insert(error.clone());
+                    }
                 }
-                return scans.retain(|partition, _| !open.contains_key(partition));
+                scans.retain(|partition, _| !open.contains_key(partition));
+                return;
             }
             if bytes < FETCH_BYTES as usize / 2 {
                 share = share.saturating_mul(8).min(FETCH_BYTES);
@@ -382,16 +393,13 @@ impl AdminCall<'_> {
     ) -> Outcomes<TopicPartition, PartitionData> {
         let fetch = |leader, partitions: Vec<TopicPartition>| async move {
             let wanted = partitions.iter().map(|key| {
-                let (partition, fetch_offset) = (key.partition, scans[key].position);
-                (
-                    key,
-                    FetchPartition {
-                        partition,
-                        fetch_offset,
-                        partition_max_bytes,
-                        ..Default::default()
-                    },
-                )
+                let row = FetchPartition {
+                    partition: key.partition,
+                    fetch_offset: scans[key].position,
+                    partition_max_bytes,
+                    ..Default::default()
+                };
+                (key, row)
             });
             let topics = by_topic(wanted).into_iter();
             let request = FetchRequest {

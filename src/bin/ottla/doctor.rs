@@ -11,10 +11,9 @@ pub async fn run(config: &Config, out: &mut Printer) -> Result {
         let attempts = Vec::from_iter(diagnosis.attempts().iter().map(fields));
         out.json_line(&json!({ "healthy": diagnosis.is_healthy(), "attempts": attempts }));
     } else {
-        diagnosis
-            .attempts()
-            .iter()
-            .for_each(|attempt| show(attempt, out));
+        for attempt in diagnosis.attempts() {
+            show(attempt, out);
+        }
     }
     let flushed = out.flush().await;
     if diagnosis.is_healthy() {
@@ -34,10 +33,9 @@ pub async fn run(config: &Config, out: &mut Printer) -> Result {
 
 fn show(attempt: &Attempt, out: &mut Printer) {
     out.line(format_args!("{} ({})", attempt.address(), attempt.origin()));
-    attempt
-        .passed()
-        .iter()
-        .for_each(|stage| out.line(format_args!("  ok      {stage}")));
+    for stage in attempt.passed() {
+        out.line(format_args!("  ok      {stage}"));
+    }
     if let Some(failure) = attempt.failure() {
         out.line(format_args!(
             "  FAILED  {}: {}",

@@ -63,10 +63,9 @@ pub async fn watch(admin: &Admin, group: &str, interval: Duration, out: &mut Pri
                     .unwrap_or_default();
                 show(group, &lag, Some(trends), out);
                 out.flush().await?;
-                lag.partitions()
-                    .iter()
-                    .filter_map(PartitionLag::error)
-                    .for_each(complain);
+                for error in lag.partitions().iter().filter_map(PartitionLag::error) {
+                    complain(error);
+                }
                 history.push(sample);
             }
             Err(error) if error.recovery() == Recovery::Retry => complain(&error),
@@ -148,10 +147,10 @@ fn show(group: &str, lag: &GroupLag, trends: Option<Trends>, out: &mut Printer) 
         .state()
         .map(|state| format!(" ({state})"))
         .unwrap_or_default();
-    let age = longest
-        .filter(|_| total > 0)
-        .map(|age| format!(" and {age:.1} s"))
-        .unwrap_or_default();
+    let age = match longest {
+        Some(age) if total > 0 => format!(" and {age:.1} s"),
+        _ => String::new(),
+    };
     let outlook = match total_trend {
         Some(trend) if trend > 0.0 => format!(", and falls behind by {trend:.1} records/s"),
         Some(trend) if trend < 0.0 && total > 0 => {

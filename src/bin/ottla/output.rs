@@ -41,9 +41,10 @@ impl Printer {
 
     /// A record's bytes: exact in a pipe, and escaped on a terminal.
     pub fn value(&mut self, bytes: &[u8]) {
-        match self.is_terminal {
-            true => self.pending.extend(escaped(bytes).bytes()),
-            false => self.pending.extend_from_slice(bytes),
+        if self.is_terminal {
+            self.pending.extend(escaped(bytes).bytes());
+        } else {
+            self.pending.extend_from_slice(bytes);
         }
         self.pending.push(b'\n');
     }
@@ -69,9 +70,9 @@ impl Printer {
         let mut table = Table::new();
         table.load_style(presets::NOTHING).set_header(header);
         table.add_rows(rows.into_iter().map(|row| row.into_iter().map(cell)));
-        table
-            .column_iter_mut()
-            .for_each(|column| _ = column.set_padding((0, 2)));
+        for column in table.column_iter_mut() {
+            column.set_padding((0, 2));
+        }
         self.pending.extend(table.trim_fmt().bytes().chain([b'\n']));
     }
 
@@ -175,13 +176,13 @@ pub fn json_text(value: &Value) -> String {
 fn escaped(bytes: impl AsRef<[u8]>) -> String {
     let mut text = String::new();
     for chunk in bytes.as_ref().utf8_chunks() {
-        chunk.valid().chars().for_each(|c| {
+        for c in chunk.valid().chars() {
             if steers(c) {
-                text.extend(c.escape_default())
+                text.extend(c.escape_default());
             } else {
-                text.push(c)
+                text.push(c);
             }
-        });
+        }
         text.extend(chunk.invalid().escape_ascii().map(char::from));
     }
     text

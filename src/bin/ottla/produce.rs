@@ -127,11 +127,10 @@ impl ProduceArgs {
     }
 
     fn record<'a>(&self, line: &'a [u8]) -> Option<Record<'a>> {
-        let line = line.strip_suffix(b"\n").unwrap_or(line);
-        let line = line
-            .strip_suffix(b"\r")
-            .filter(|_| !self.raw)
-            .unwrap_or(line);
+        let mut line = line.strip_suffix(b"\n").unwrap_or(line);
+        if !self.raw {
+            line = line.strip_suffix(b"\r").unwrap_or(line);
+        }
         let Some(separator) = &self.key_separator else {
             return Some(Record::new(line));
         };

@@ -69,13 +69,12 @@ impl ResetArgs {
         if partitions.is_empty() {
             return Err(format!("group {group} has no offsets; name a --topic").into());
         }
-        let moved = match self.execute {
-            true => {
-                admin
-                    .reset_group_offsets(group, &partitions, self.target())
-                    .await
-            }
-            false => admin.plan_reset(group, &partitions, self.target()).await,
+        let moved = if self.execute {
+            admin
+                .reset_group_offsets(group, &partitions, self.target())
+                .await
+        } else {
+            admin.plan_reset(group, &partitions, self.target()).await
         };
         let rows = moved.into_iter().filter_map(|(partition, offset)| {
             Some(json!({

@@ -76,15 +76,17 @@ impl TopicsCommand {
                 configs,
             } => {
                 let topics = names.required()?.into_iter().map(|name| {
-                    let topic = configs
-                        .iter()
-                        .fold(NewTopic::new(name), |topic, (key, value)| {
-                            topic.config(key, value)
-                        });
-                    let topic = partitions.into_iter().fold(topic, NewTopic::partitions);
-                    replication_factor
-                        .into_iter()
-                        .fold(topic, NewTopic::replication_factor)
+                    let mut topic = NewTopic::new(name);
+                    for (key, value) in &configs {
+                        topic = topic.config(key, value);
+                    }
+                    if let Some(count) = partitions {
+                        topic = topic.partitions(count);
+                    }
+                    if let Some(replicas) = replication_factor {
+                        topic = topic.replication_factor(replicas);
+                    }
+                    topic
                 });
                 confirm(
                     admin(config).await?.create_topics(topics).await,
@@ -113,11 +115,12 @@ pub fn confirm(outcomes: Outcomes<String, ()>, verb: &str, noun: &str, out: &mut
         .into_iter()
         .filter_map(|(name, outcome)| out.or_report(outcome).map(|()| name))
         .collect();
-    match out.json {
-        true => out.json_line(&json!({ verb: done })),
-        false => done
-            .iter()
-            .for_each(|name| out.line(format_args!("{verb} {noun} {name}"))),
+    if out.json {
+        out.json_line(&json!({ verb: done }));
+    } else {
+        for name in done {
+            out.line(format_args!("{verb} {noun} {name}"));
+        }
     }
 }
 
@@ -131,14 +134,13 @@ fn summary(topic: &TopicDescription) -> Value {
 }
 
 async fn describe(admin: &Admin, names: Vec<String>, out: &mut Printer) -> Result {
-    let topics = match names.is_empty() {
-        true => admin.list_topics().await?,
-        false => admin
-            .describe_topics(names)
-            .await
-            .into_iter()
+    let topics = if names.is_empty() {
+        admin.list_topics().await?
+    } else {
+        let described = admin.describe_topics(names).await.into_iter();
+        described
             .filter_map(|(_, topic)| out.or_report(topic))
-            .collect(),
+            .collect()
     };
     let configs = admin
         .describe_topic_configs(topics.iter().map(TopicDescription::name))

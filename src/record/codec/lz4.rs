@@ -29,6 +29,7 @@ impl CodecEncoder for Lz4Encoder {
         out.extend(&MAGIC);
         out.extend(&DESCRIPTOR);
         for chunk in plain.chunks(BLOCK) {
+            // As in Java, level 9 means the fast compressor.
             let mode = self
                 .level
                 .filter(|level| *level != 9)

@@ -44,6 +44,7 @@ impl Compression {
         ["none", "gzip", "snappy", "lz4", "zstd"][self as usize]
     }
 
+    /// The ranges are Java's (KIP-390), where gzip's -1 means the default.
     fn check_level(self, level: i32) -> Result<()> {
         let levels = match self {
             Self::Gzip if level != -1 => 1..=9,
@@ -107,7 +108,9 @@ pub(crate) struct Compressor {
 impl Compressor {
     /// Without a `level`, the codec's default. Fails if the level is out of range or the codec's feature is off.
     pub(crate) fn new(compression: Compression, level: Option<i32>) -> Result<Self> {
-        level.map_or(Ok(()), |level| compression.check_level(level))?;
+        if let Some(level) = level {
+            compression.check_level(level)?;
+        }
         let encoder: Option<Box<dyn CodecEncoder>> = match compression {
             #[cfg(feature = "gzip")]
             Compression::Gzip => Some(Box::new(gzip::GzipEncoder::new(level))),

@@ -37,7 +37,8 @@ impl MessageSet {
         let Some(first) = LegacyMessage::split_from(&mut rest)? else {
             return Ok(None);
         };
-        let (mut size, mut last_offset) = (log.len() - rest.len(), first.offset);
+        let mut size = log.len() - rest.len();
+        let mut last_offset = first.offset;
         // Whatever ends the run, a fault too, is left for the next call.
         while !first.is_wrapper()
             && size < BATCH_BYTES
@@ -110,7 +111,8 @@ impl WrapperMessage {
         let (compression, parts) = (wrapper.compression()?, wrapper.parts()?);
         let plain = decompressor.decompress(compression, parts.value.ok_or_else(empty)?, limit)?;
 
-        let (mut rest, mut last_inner) = (&plain[..], None);
+        let mut rest = &plain[..];
+        let mut last_inner = None;
         while let Some(inner) = LegacyMessage::split_from(&mut rest)? {
             last_inner = Some(inner.offset);
         }
@@ -163,7 +165,8 @@ impl Upconverter {
             .as_ref()
             .map_or(0, |wrapper| wrapper.base_offset);
         let mut draft = UpconvertedBatch::new(&self.pool, self.last_offset);
-        let (mut rest, mut left) = (&self.messages[..], self.messages.len());
+        let mut rest = &self.messages[..];
+        let mut left = rest.len();
         while let Some(message) = LegacyMessage::split_from(&mut rest)? {
             let offset = base_offset.saturating_add(message.offset);
             if offset >= from {
@@ -181,7 +184,9 @@ impl Upconverter {
         }
         self.messages.advance(self.messages.len() - left);
         let batch = draft.finish();
-        self.reached_last_offset |= batch.last_offset() >= self.last_offset;
+        if batch.last_offset() >= self.last_offset {
+            self.reached_last_offset = true;
+        }
         Ok(batch)
     }
 

@@ -1,4 +1,4 @@
-//! OAUTHBEARER (RFC 7628): where tokens come from, how long they are kept, and how they are sent.
+//! OAUTHBEARER (RFC 7628, KIP-255): where tokens come from, how long they are kept, and how they are sent.
 
 use std::{
     fmt,
@@ -185,7 +185,7 @@ impl Bearer {
             .message(runtime, runtime::now() + token_timeout)
             .await?;
         let outcome = match channel.exchange(message).await {
-            // A challenge means no. The broker gives its verdict once the client has acknowledged it.
+            // A challenge is a rejection (RFC 7628, 3.2.2). The broker sends its error code once the client has acknowledged it.
             Ok(challenge) if !challenge.is_empty() => {
                 channel.exchange(vec![1]).await.and_then(|_| {
                     let cause = format!(
@@ -200,7 +200,7 @@ impl Bearer {
         match outcome {
             Err(rejection) if rejection.problem == Problem::WrongCredentials => {
                 *self.cached.lock().await = None;
-                // A kept token may have been revoked, so only the rejection of a fresh one is final.
+                // A cached token may have been revoked, so only the rejection of a fresh one is final.
                 Err(if was_cached {
                     no_token(rejection.cause())
                 } else {
@@ -211,7 +211,7 @@ impl Bearer {
         }
     }
 
-    /// The first message, and whether its token was got earlier. A stale token serves while its source is down.
+    /// The first message, and whether its token came from the cache. A stale token serves while its source is down.
     async fn message(
         &self,
         runtime: &Runtime,

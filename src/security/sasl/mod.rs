@@ -19,7 +19,7 @@ use crate::{
     runtime::Runtime,
 };
 
-/// The options of `sasl.jaas.config`.
+/// The options of `sasl.jaas.config` (KIP-85).
 type JaasOptions = BTreeMap<String, String>;
 
 /// A broker that is ready for SASL messages.
@@ -46,9 +46,10 @@ enum Mechanism {
 
 impl Sasl {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
-        let options = settings
-            .get(keys::SASL_JAAS_CONFIG)
-            .map_or(Ok(JaasOptions::new()), |text| jaas::options(&text))?;
+        let options = match settings.get(keys::SASL_JAAS_CONFIG) {
+            Some(text) => jaas::options(&text)?,
+            None => JaasOptions::new(),
+        };
         let mechanism = settings.get(keys::SASL_MECHANISM).to_ascii_uppercase();
         let implementation = match mechanism.as_str() {
             "OAUTHBEARER" => Mechanism::Bearer(Bearer::new(settings, &options)?),

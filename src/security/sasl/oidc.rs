@@ -125,9 +125,8 @@ impl TokenSource for TokenEndpoint {
 /// Of the reply only the standard fields for errors are ever quoted, since the rest may hold a token.
 fn token_from(status: StatusCode, body: &[u8], endpoint: &str) -> Result<Token, Failure> {
     let reply: Value = serde_json::from_slice(body).unwrap_or_default();
-    if let Some(token) = reply["access_token"]
-        .as_str()
-        .filter(|_| status.is_success())
+    if status.is_success()
+        && let Some(token) = reply["access_token"].as_str()
     {
         // Some servers put the number in quotes.
         let seconds = reply["expires_in"]
@@ -135,13 +134,12 @@ fn token_from(status: StatusCode, body: &[u8], endpoint: &str) -> Result<Token, 
             .or_else(|| reply["expires_in"].as_str()?.parse().ok());
         return Ok(Token::new(token).expires_in(Duration::from_secs(seconds.unwrap_or(0))));
     }
-    let reasons = ["error", "error_description"]
-        .into_iter()
-        .filter_map(|field| reply[field].as_str());
-    let cause = reasons.fold(
-        format!("{endpoint} answered {status} and no token"),
-        |text, reason| text + ": " + reason,
-    );
+    let mut cause = format!("{endpoint} answered {status} and no token");
+    for field in ["error", "error_description"] {
+        if let Some(reason) = reply[field].as_str() {
+            cause = format!("{cause}: {reason}");
+        }
+    }
     Err(match status {
         StatusCode::BAD_REQUEST | StatusCode::UNAUTHORIZED => {
             let remedy = "Check the client's id, secret and scope, in sasl.jaas.config or the sasl.oauthbearer settings";
@@ -161,12 +159,10 @@ fn authorization(settings: &Settings, options: &JaasOptions) -> Result<String> {
             .get(key)
             .or_else(|| options.get(option).cloned())
             .ok_or(missing)?;
-        Ok(
-            match settings.get(keys::SASL_OAUTHBEARER_HEADER_URLENCODE) {
-                true => form_urlencoded::byte_serialize(text.as_bytes()).collect(),
-                false => text,
-            },
-        )
+        if settings.get(keys::SASL_OAUTHBEARER_HEADER_URLENCODE) {
+            return Ok(form_urlencoded::byte_serialize(text.as_bytes()).collect());
+        }
+        Ok(text)
     };
     let id = part(keys::SASL_OAUTHBEARER_CLIENT_ID, "clientId")?;
     let secret = part(keys::SASL_OAUTHBEARER_CLIENT_SECRET, "clientSecret")?;
@@ -186,11 +182,9 @@ fn tls_settings(settings: &Settings, options: &JaasOptions) -> Result<Settings> 
     let from_keys = from_keys
         .into_iter()
         .filter_map(|(to, from)| Some((to.name(), settings.get(from)?)));
-    let config = Config::new("unused").set(keys::SECURITY_PROTOCOL.name(), "ssl");
-    Settings::check(
-        &from_jaas
-            .chain(from_keys)
-            .fold(config, |config, (name, value)| config.set(name, value)),
-        Role::Admin,
-    )
+    let mut config = Config::new("unused").set(keys::SECURITY_PROTOCOL.name(), "ssl");
+    for (name, value) in from_jaas.chain(from_keys) {
+        config = config.set(name, value);
+    }
+    Settings::check(&config, Role::Admin)
 }

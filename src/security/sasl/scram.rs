@@ -1,4 +1,4 @@
-//! SCRAM (RFC 5802) as Kafka speaks it: the password is its plain UTF-8, without SASLprep.
+//! SCRAM (RFC 5802) as Kafka speaks it (KIP-84): the password is its plain UTF-8, without SASLprep.
 
 use std::{num::NonZeroU32, ops::RangeInclusive};
 
@@ -20,7 +20,7 @@ pub(super) struct Scram {
     stretch: pbkdf2::Algorithm,
     user: String,
     password: String,
-    /// Whether the user and the password are a delegation token's id and HMAC.
+    /// Whether the user and the password are a delegation token's id and HMAC (KIP-48).
     delegated: bool,
 }
 
@@ -80,18 +80,15 @@ impl Scram {
                 )
             })?;
         let verdict = channel.exchange(proof.message.clone().into()).await?;
-        proof
-            .is_confirmed_by(&String::from_utf8_lossy(&verdict))
-            .then_some(())
-            .ok_or_else(|| {
-                let cause = "the broker could not prove that it knows the password";
-                Failure::new(
-                    Stage::Sasl,
-                    Problem::WrongCredentials,
-                    cause,
-                    "Check the password, and that the address is the broker's",
-                )
-            })
+        if proof.is_confirmed_by(&String::from_utf8_lossy(&verdict)) {
+            return Ok(());
+        }
+        Err(Failure::new(
+            Stage::Sasl,
+            Problem::WrongCredentials,
+            "the broker could not prove that it knows the password",
+            "Check the password, and that the address is the broker's",
+        ))
     }
 
     fn greeting(&self, nonce: &str) -> String {

@@ -82,8 +82,8 @@ impl Tls {
         let mut current = lock(&self.current);
         let reloaded = TlsMaterial::read(&self.settings).and_then(|material| {
             if material != current.material {
-                (current.config, current.material) =
-                    (client_config(&self.settings, &material)?, material);
+                current.config = client_config(&self.settings, &material)?;
+                current.material = material;
                 tracing::info!("TLS files have changed, and apply to new connections");
             }
             Ok(())

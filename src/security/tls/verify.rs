@@ -125,18 +125,21 @@ pub(super) fn explain(error: &Error, has_identity: bool) -> Option<Failure> {
             | Alert::CertificateRevoked
             | Alert::UnsupportedCertificate
             | Alert::UnknownCA),
-        ) => match has_identity {
-            true => (
-                Problem::ClientCertificateRejected,
-                format!("the broker rejected the client's certificate ({alert:?})"),
-                "Check that the certificate in ssl.keystore.location is current, comes with its chain, and is from an authority that the broker trusts",
-            ),
-            false => (
-                Problem::ClientCertificateRequired,
-                "the broker demands a client certificate".into(),
-                "Set ssl.keystore.location and ssl.keystore.password",
-            ),
-        },
+        ) => {
+            if has_identity {
+                (
+                    Problem::ClientCertificateRejected,
+                    format!("the broker rejected the client's certificate ({alert:?})"),
+                    "Check that the certificate in ssl.keystore.location is current, comes with its chain, and is from an authority that the broker trusts",
+                )
+            } else {
+                (
+                    Problem::ClientCertificateRequired,
+                    "the broker demands a client certificate".into(),
+                    "Set ssl.keystore.location and ssl.keystore.password",
+                )
+            }
+        }
         Error::PeerIncompatible(_)
         | Error::AlertReceived(Alert::HandshakeFailure | Alert::ProtocolVersion) => (
             Problem::TlsMismatch,

@@ -103,9 +103,12 @@ impl ClusterState {
         request: CreatePartitionsRequest,
     ) -> CreatePartitionsResponse {
         let results = each(request.topics, |topic| {
-            let outcome = call.admit().and_then(|()| match request.validate_only {
-                true => self.check_growth(&topic.name, topic.count).map(drop),
-                false => self.grow_topic(&topic.name, topic.count),
+            let outcome = call.admit().and_then(|()| {
+                if request.validate_only {
+                    self.check_growth(&topic.name, topic.count).map(drop)
+                } else {
+                    self.grow_topic(&topic.name, topic.count)
+                }
             });
             CreatePartitionsTopicResult {
                 name: topic.name,

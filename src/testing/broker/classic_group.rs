@@ -365,8 +365,9 @@ impl ClassicGroup {
         for index in 0..self.members.len() {
             let response = self.joined(index);
             let member = &mut self.members[index];
-            (member.last_heard, member.sync_due, member.assignment) =
-                (now, Some(sync_due), Bytes::new());
+            member.last_heard = now;
+            member.sync_due = Some(sync_due);
+            member.assignment = Bytes::new();
             if let Some(reply) = member.join.take() {
                 reply.send(response);
             }

@@ -21,7 +21,7 @@ pub(crate) type PartitionById = (Uuid, i32);
 
 const LEAVE: i32 = -1;
 /// A static member leaves with this epoch when it means to come back.
-const STEP_OUT: i32 = -2;
+const LEAVE_STATIC: i32 = -2;
 
 #[derive(Default)]
 pub(crate) struct ConsumerGroup {
@@ -74,9 +74,10 @@ impl ConsumerGroup {
         let member = &mut self.members[index];
         match request.member_epoch {
             LEAVE => self.remove(|member| member.id == request.member_id),
-            STEP_OUT => {
-                (member.epoch, member.revoking, member.revoke_due) =
-                    (STEP_OUT, BTreeMap::new(), None)
+            LEAVE_STATIC => {
+                member.epoch = LEAVE_STATIC;
+                member.revoking.clear();
+                member.revoke_due = None;
             }
             _ => {
                 member.session_end = call.now + settings.session_timeout;
@@ -130,10 +131,12 @@ impl ConsumerGroup {
         let member = &mut self.members[index];
         if request.member_epoch == 0 {
             if request.instance_id.is_some() {
-                // Even the member that holds the instance id must step out before it joins again.
-                require!(member.epoch == STEP_OUT, UNRELEASED_INSTANCE_ID);
-                (member.id, member.client_id) = (request.member_id.clone(), call.client_id.clone());
-                (member.epoch, member.previous_epoch) = (0, 0);
+                // Even the member that holds the instance id must leave with epoch -2 before it joins again.
+                require!(member.epoch == LEAVE_STATIC, UNRELEASED_INSTANCE_ID);
+                member.id = request.member_id.clone();
+                member.client_id = call.client_id.clone();
+                member.epoch = 0;
+                member.previous_epoch = 0;
             }
             return Ok(index);
         }
@@ -165,8 +168,10 @@ impl ConsumerGroup {
             let matching = matching
                 .map(|(_, topic)| (topic.id, topic.partitions.len() as i32))
                 .collect();
-            changed |= member.topics != matching;
-            member.topics = matching;
+            if member.topics != matching {
+                member.topics = matching;
+                changed = true;
+            }
         }
         if changed {
             self.epoch += 1;
@@ -191,9 +196,9 @@ impl ConsumerGroup {
     }
 
     fn assign_ranges(&mut self, topics: &BTreeMap<Uuid, i32>) {
-        self.members
-            .iter_mut()
-            .for_each(|member| member.target.clear());
+        for member in &mut self.members {
+            member.target.clear();
+        }
         for (&topic, &count) in topics {
             let mut readers: Vec<_> = self
                 .members
@@ -231,8 +236,12 @@ impl ConsumerGroup {
                     .iter()
                     .position(|member| member.target.contains(&slot));
                 if owner.is_none_or(|owner| load(owner) > load(lightest) + 1) {
-                    owner.map(|owner| self.members[owner].target.remove(&slot));
-                    moved |= self.members[lightest].target.insert(slot);
+                    if let Some(owner) = owner {
+                        self.members[owner].target.remove(&slot);
+                    }
+                    if self.members[lightest].target.insert(slot) {
+                        moved = true;
+                    }
                 }
             }
         }
@@ -268,7 +277,8 @@ impl ConsumerGroup {
             member.revoke_due = Some(now + member.rebalance_timeout);
             member.epoch + i32::from(has_revoked)
         } else {
-            (member.revoking, member.revoke_due) = (BTreeMap::new(), None);
+            member.revoking.clear();
+            member.revoke_due = None;
             member
                 .assigned
                 .extend(free.into_iter().map(|slot| (slot, self.epoch)));
@@ -356,7 +366,8 @@ impl ConsumerGroupMember {
             .clone()
             .unwrap_or_else(|| self.pattern.clone());
         let changed = names != self.names || pattern != self.pattern;
-        (self.names, self.pattern) = (names, pattern);
+        self.names = names;
+        self.pattern = pattern;
         changed
     }
 
@@ -373,7 +384,7 @@ impl ConsumerGroupMember {
 /// The rules that a heartbeat must keep whatever the state of its group.
 pub(super) fn validate(request: &ConsumerGroupHeartbeatRequest) -> Checked {
     require!(
-        !request.member_id.is_empty() && request.member_epoch >= STEP_OUT,
+        !request.member_id.is_empty() && request.member_epoch >= LEAVE_STATIC,
         INVALID_REQUEST
     );
     require!(
@@ -381,7 +392,7 @@ pub(super) fn validate(request: &ConsumerGroupHeartbeatRequest) -> Checked {
         INVALID_REQUEST
     );
     require!(
-        request.member_epoch != STEP_OUT || request.instance_id.is_some(),
+        request.member_epoch != LEAVE_STATIC || request.instance_id.is_some(),
         INVALID_REQUEST
     );
     if request.member_epoch == 0 {

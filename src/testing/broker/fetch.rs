@@ -125,10 +125,10 @@ impl ClusterState {
             .is_some()
             .then(|| self.fetches.sessions.remove(&id))
             .flatten();
-        let mut partitions = old
-            .filter(|_| request.session_epoch > 0)
-            .map(|old| old.partitions)
-            .unwrap_or_default();
+        let mut partitions = match old {
+            Some(old) if request.session_epoch > 0 => old.partitions,
+            _ => Default::default(),
+        };
         for topic in &request.topics {
             for wanted in &topic.partitions {
                 let new = CachedPartition {
@@ -180,7 +180,9 @@ impl ClusterState {
             .waiting
             .extract_if(.., |fetch| touched || fetch.deadline <= now)
             .collect();
-        due.into_iter().for_each(|fetch| self.try_fetch(fetch, now));
+        for fetch in due {
+            self.try_fetch(fetch, now);
+        }
     }
 
     /// Answers a fetch if it has enough to say or its time is up, and otherwise lets it wait.
@@ -200,9 +202,11 @@ impl ClusterState {
                 let hint = partition
                     .ok()
                     .and_then(|partition| partition.hint(error_code));
-                let (leader_id, leader_epoch) = hint
-                    .filter(|_| fetch.call.version >= 16)
-                    .unwrap_or((-1, -1));
+                // Version 16 brought the leader hint (KIP-951).
+                let (leader_id, leader_epoch) = match hint {
+                    Some(hint) if fetch.call.version >= 16 => hint,
+                    _ => (-1, -1),
+                };
                 let current_leader = LeaderIdAndEpoch {
                     leader_id,
                     leader_epoch,

@@ -84,11 +84,10 @@ impl ClusterState {
                 group_instance_id: member.instance_id.clone(),
                 client_id: member.client_id.clone(),
                 client_host: CLIENT_HOST.into(),
-                member_metadata: member
-                    .metadata(&group.protocol)
-                    .filter(|_| is_stable)
-                    .cloned()
-                    .unwrap_or_default(),
+                member_metadata: match member.metadata(&group.protocol) {
+                    Some(metadata) if is_stable => metadata.clone(),
+                    _ => Default::default(),
+                },
                 member_assignment: if is_stable {
                     member.assignment.clone()
                 } else {

@@ -52,9 +52,10 @@ impl PartitionLog {
             return Ok(None);
         }
         let Some(producer) = self.producers.get(&stamp.producer_id) else {
-            return unknown_must_start_at_zero
-                .filter(|_| stamp.base_sequence != 0)
-                .map_or(Ok(None), Err);
+            return match unknown_must_start_at_zero {
+                Some(code) if stamp.base_sequence != 0 => Err(code),
+                _ => Ok(None),
+            };
         };
         require!(
             stamp.producer_epoch >= producer.epoch,
@@ -139,11 +140,10 @@ impl PartitionLog {
 
     /// How far a reader may go: to the end, or under `read_committed` to the oldest open transaction.
     pub fn readable_end(&self, isolation_level: i8) -> i64 {
-        self.open
-            .values()
-            .min()
-            .filter(|_| isolation_level == 1)
-            .map_or(self.end, |&first| first.max(self.start))
+        match self.open.values().min() {
+            Some(&first) if isolation_level == 1 => first.max(self.start),
+            _ => self.end,
+        }
     }
 
     /// The bytes from the batch that holds `offset`, cut at `limit` wherever that falls, and the offset that they reach.
@@ -231,10 +231,11 @@ impl PartitionLog {
             epochs: old.epochs,
             ..Self::default()
         };
-        old.batches
-            .into_iter()
-            .filter(|batch| batch.last_offset() < offset)
-            .for_each(|batch| self.push(batch));
+        for batch in old.batches {
+            if batch.last_offset() < offset {
+                self.push(batch);
+            }
+        }
     }
 }
 
@@ -249,9 +250,10 @@ pub(crate) fn visit_records(
     let mut rest = &plain[..];
     for _ in 0..batch.count() {
         let record = split_record(&mut rest).ok_or(ErrorCode::INVALID_RECORD)?;
-        let timestamp = match batch.has_log_append_time() {
-            true => batch.max_timestamp(),
-            false => batch.base_timestamp().wrapping_add(record.timestamp_delta),
+        let timestamp = if batch.has_log_append_time() {
+            batch.max_timestamp()
+        } else {
+            batch.base_timestamp().wrapping_add(record.timestamp_delta)
         };
         visit(
             batch.base_offset().wrapping_add(record.offset_delta.into()),

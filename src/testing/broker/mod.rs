@@ -145,9 +145,9 @@ impl ClusterState {
 
     /// Does whatever the last change, or the passing of time, has made due.
     pub fn advance(&mut self, now: Instant) {
-        self.groups
-            .values_mut()
-            .for_each(|group| group.members.advance(now));
+        for group in self.groups.values_mut() {
+            group.members.advance(now);
+        }
         self.advance_transactions(now);
         self.advance_fetches(now);
         #[cfg(test)]

@@ -212,9 +212,9 @@ impl ClusterState {
         );
         #[cfg(test)]
         if let (Some(observe), None) = (&self.on_commit, producer) {
-            commit
-                .valid()
-                .for_each(|(partition, offset)| observe(&member.group_id, partition, offset));
+            for (partition, offset) in commit.valid() {
+                observe(&member.group_id, partition, offset);
+            }
         }
         Ok(())
     }
@@ -343,12 +343,11 @@ impl ClusterState {
 
 impl StoredGroup {
     pub fn end_transaction(&mut self, producer: i64, committed: bool) {
-        for (partition, commit) in self
-            .pending
-            .remove(&producer)
-            .filter(|_| committed)
-            .unwrap_or_default()
-        {
+        let pending = self.pending.remove(&producer).unwrap_or_default();
+        if !committed {
+            return;
+        }
+        for (partition, commit) in pending {
             if self
                 .offsets
                 .get(&partition)

@@ -51,11 +51,14 @@ impl ClusterState {
                 response.log_start_offset = partition.map_or(-1, |partition| partition.log.start);
                 match outcome {
                     Ok(batch) if batch.has_log_append_time() => {
-                        (response.base_offset, response.log_append_time_ms) =
-                            (batch.base_offset(), batch.max_timestamp());
+                        response.base_offset = batch.base_offset();
+                        response.log_append_time_ms = batch.max_timestamp();
                     }
                     Ok(batch) => response.base_offset = batch.base_offset(),
-                    Err(code) => (response.error_code, failed) = (code, true),
+                    Err(code) => {
+                        response.error_code = code;
+                        failed = true;
+                    }
                 }
                 if let Some((leader_id, leader_epoch)) =
                     partition.and_then(|partition| partition.hint(response.error_code))
@@ -116,7 +119,7 @@ impl ClusterState {
             id: stamp.producer_id,
             epoch: stamp.producer_epoch,
         };
-        let era = call.version - LAST_OF_PROTOCOL_1;
+        let relative_version = call.version - LAST_OF_PROTOCOL_1;
         if stamp.transactional && !self.topics.get(to)?.log.has_open_transaction(producer) {
             let name = request
                 .transactional_id
@@ -127,19 +130,21 @@ impl ClusterState {
                 name,
                 producer,
                 Participant::Partition(to.clone()),
-                era,
+                relative_version,
             )
             .map_err(|code| match code {
-                ErrorCode::CONCURRENT_TRANSACTIONS if era <= 0 => ErrorCode::NOT_ENOUGH_REPLICAS,
+                ErrorCode::CONCURRENT_TRANSACTIONS if relative_version <= 0 => {
+                    ErrorCode::NOT_ENOUGH_REPLICAS
+                }
                 code => code,
             })?;
         }
-        // Until Kafka 2.5, which let producers bump their epoch, a broker refused a producer that it had forgotten.
-        let unknown_must_start_at_zero = match self.serves(InitProducerIdRequest::API_KEY, 3) {
-            true => {
-                (stamp.transactional && era > 0).then_some(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER)
-            }
-            false => Some(ErrorCode::UNKNOWN_PRODUCER_ID),
+        // Until Kafka 2.5, which let producers bump their epoch (KIP-360), a broker refused a producer that it had forgotten.
+        let unknown_must_start_at_zero = if self.serves(InitProducerIdRequest::API_KEY, 3) {
+            (stamp.transactional && relative_version > 0)
+                .then_some(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER)
+        } else {
+            Some(ErrorCode::UNKNOWN_PRODUCER_ID)
         };
         let log = &mut self.topics.get_mut(to)?.log;
         let first_copy = log

@@ -127,9 +127,9 @@ impl ClusterState {
         self.topics.by_name.remove(name);
         self.topics.names.remove(&id);
         self.topics.changes += 1;
-        self.groups
-            .values_mut()
-            .for_each(|group| group.forget_topic(name));
+        for group in self.groups.values_mut() {
+            group.forget_topic(name);
+        }
         Ok(())
     }
 }
@@ -241,9 +241,10 @@ impl BrokerPartition {
             code,
             ErrorCode::NOT_LEADER_OR_FOLLOWER | ErrorCode::FENCED_LEADER_EPOCH
         );
-        self.leader
-            .filter(|_| is_behind)
-            .map(|leader| (leader, self.log.epoch()))
+        if !is_behind {
+            return None;
+        }
+        Some((self.leader?, self.log.epoch()))
     }
 }
 

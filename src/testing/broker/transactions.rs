@@ -203,7 +203,7 @@ impl ClusterState {
         }
     }
 
-    /// Checks a transactional write to a partition or a group. `era` is the request's version, counted from the
+    /// Checks a transactional write to a partition or a group. `relative_version` is the request's version, counted from the
     /// last one of protocol 1: a later one adds its target to the transaction, and an earlier one knows fewer codes.
     pub(super) fn check_write(
         &mut self,
@@ -211,21 +211,24 @@ impl ClusterState {
         name: &str,
         producer: TxnProducer,
         to: Participant,
-        era: i16,
+        relative_version: i16,
     ) -> Checked {
-        let outcome = match era > 0 {
-            true => self.enlist(call, name, producer, [to]),
-            false => self.open_to(name, producer).and_then(|transaction| {
+        let outcome = if relative_version > 0 {
+            self.enlist(call, name, producer, [to])
+        } else {
+            self.open_to(name, producer).and_then(|transaction| {
                 require!(
                     transaction.participants.contains(&to),
                     TRANSACTION_ABORTABLE
                 );
                 Ok(())
-            }),
+            })
         };
         outcome.map_err(|code| match code {
             ErrorCode::PRODUCER_FENCED => ErrorCode::INVALID_PRODUCER_EPOCH,
-            ErrorCode::TRANSACTION_ABORTABLE if era < 0 => ErrorCode::INVALID_TXN_STATE,
+            ErrorCode::TRANSACTION_ABORTABLE if relative_version < 0 => {
+                ErrorCode::INVALID_TXN_STATE
+            }
             code => code,
         })
     }
@@ -329,7 +332,8 @@ impl ClusterState {
                 due,
             };
             if bumps {
-                (transaction.previous, transaction.producer) = (Some(producer), next);
+                transaction.previous = Some(producer);
+                transaction.producer = next;
             }
         }
         Ok(next)
