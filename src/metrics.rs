@@ -98,6 +98,7 @@ impl Metric {
 
 /// A client's figures at one moment.
 #[derive(Clone)]
+#[doc(alias = "Statistics")]
 pub struct Metrics {
     role: Role,
     values: [u64; TABLE.len()],

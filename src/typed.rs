@@ -22,6 +22,7 @@ use crate::{
 /// assert_eq!(i32::decode(bytes.as_deref())?, 7);
 /// # Ok::<(), ottla::BoxError>(())
 /// ```
+#[doc(alias("Serializer", "ToBytes"))]
 pub trait Encode {
     /// The bytes, or `None` for null.
     fn encode(&self) -> Result<Option<Cow<'_, [u8]>>, BoxError>;
@@ -30,6 +31,7 @@ pub trait Encode {
 /// A type that can be read from a key or a value, and may borrow from it.
 ///
 /// It is the reverse of [`Encode`]. Null is an error for every type here but `Option`.
+#[doc(alias("Deserializer", "FromBytes"))]
 pub trait Decode<'a>: Sized {
     /// Reads `bytes`, which is `None` for null.
     fn decode(bytes: Option<&'a [u8]>) -> Result<Self, BoxError>;

@@ -184,6 +184,7 @@ pub enum IsolationLevel {
 /// Where a consumer starts in a partition that has no valid offset; the values of `auto.offset.reset`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "OffsetResetStrategy")]
 pub enum OffsetReset {
     /// At the oldest record.
     Earliest,
@@ -197,6 +198,7 @@ pub enum OffsetReset {
 
 /// A consumer's place in its group. A transaction sends it with offsets, so that the broker can refuse a zombie's.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(alias = "ConsumerGroupMetadata")]
 pub struct GroupMetadata {
     pub(crate) group_id: String,
     pub(crate) generation: i32,
@@ -221,6 +223,7 @@ impl GroupMetadata {
     }
 
     /// The classic group's generation or the member's epoch; -1 outside a group.
+    #[doc(alias = "generationId")]
     pub fn generation(&self) -> i32 {
         self.generation
     }
@@ -231,6 +234,7 @@ impl GroupMetadata {
     }
 
     /// The `group.instance.id` of a static member.
+    #[doc(alias = "groupInstanceId")]
     pub fn instance_id(&self) -> Option<&str> {
         self.instance_id.as_deref()
     }
@@ -238,6 +242,7 @@ impl GroupMetadata {
 
 /// Where a partition lives.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[doc(alias("TopicPartitionInfo", "MetadataPartition"))]
 pub struct PartitionInfo {
     pub(crate) partition: i32,
     pub(crate) leader: Option<i32>,
@@ -263,6 +268,7 @@ impl PartitionInfo {
     }
 
     /// The replicas that have caught up with the leader.
+    #[doc(alias("inSyncReplicas", "isr"))]
     pub fn in_sync_replicas(&self) -> &[i32] {
         &self.in_sync_replicas
     }

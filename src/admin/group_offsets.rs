@@ -40,6 +40,7 @@ impl Admin {
     ///
     /// # Errors
     /// A failure to ask the group's coordinator.
+    #[doc(alias = "listConsumerGroupOffsets")]
     pub async fn list_group_offsets(
         &self,
         group: &str,
@@ -50,6 +51,7 @@ impl Admin {
     /// Commits offsets for a group that has no members, and creates the group if need be.
     ///
     /// With members the code is `UNKNOWN_MEMBER_ID`. A negative offset is `InvalidUse`.
+    #[doc(alias = "alterConsumerGroupOffsets")]
     pub async fn alter_group_offsets(
         &self,
         group: &str,
@@ -97,6 +99,7 @@ impl Admin {
     /// Makes `group` forget its offsets for some partitions. It needs Kafka 2.4.
     ///
     /// While a member subscribes to the topic the code is `GROUP_SUBSCRIBED_TO_TOPIC`.
+    #[doc(alias = "deleteConsumerGroupOffsets")]
     pub async fn delete_group_offsets<'a>(
         &self,
         group: &str,

@@ -28,6 +28,7 @@ const CLASSIC: &str = "classic";
 
 report! {
     /// A group in a listing.
+    #[doc(alias = "ConsumerGroupListing")]
     GroupListing {
         /// Its id.
         id: String => &str,
@@ -40,6 +41,7 @@ report! {
     }
 
     /// A group and its members.
+    #[doc(alias("ConsumerGroupDescription", "GroupInfo"))]
     GroupDescription {
         /// Its id.
         id: String => &str,
@@ -58,6 +60,7 @@ report! {
     }
 
     /// A member of a group.
+    #[doc(alias("MemberDescription", "GroupMemberInfo"))]
     Member {
         /// Its id in the group.
         member_id: String => &str,
@@ -77,6 +80,7 @@ impl Admin {
     ///
     /// # Errors
     /// Only if no broker tells which brokers there are.
+    #[doc(alias("listGroups", "listConsumerGroups", "fetch_group_list"))]
     pub async fn list_groups(&self) -> Result<Outcomes<i32, Vec<GroupListing>>> {
         let call = &AdminCall::new(self);
         let list = &|broker, _| async move {
@@ -109,6 +113,7 @@ impl Admin {
     }
 
     /// Describes classic and KIP-848 groups. One that does not exist has the code `GROUP_ID_NOT_FOUND`.
+    #[doc(alias("describeConsumerGroups", "describeClassicGroups"))]
     pub async fn describe_groups(
         &self,
         groups: impl IntoIterator<Item = impl AsRef<str>>,
@@ -117,6 +122,7 @@ impl Admin {
     }
 
     /// Deletes groups with their offsets. One that has members has the code `NON_EMPTY_GROUP`.
+    #[doc(alias = "deleteConsumerGroups")]
     pub async fn delete_groups(
         &self,
         groups: impl IntoIterator<Item = impl AsRef<str>>,

@@ -55,6 +55,7 @@ use crate::{
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
+#[doc(alias("AdminClient", "KafkaAdminClient"))]
 pub struct Admin {
     network: NetworkClient,
     request_timeout: Duration,
@@ -112,6 +113,7 @@ impl Admin {
     }
 
     /// The cluster's id and its live brokers.
+    #[doc(alias = "describeCluster")]
     pub async fn describe_cluster(&self) -> Result<ClusterDescription> {
         let metadata = AdminCall::new(self).metadata(Some(&[])).await?;
         let brokers = metadata
@@ -154,6 +156,7 @@ report! {
     }
 
     /// A broker, at the address that it advertises.
+    #[doc(alias("Node", "MetadataBroker"))]
     BrokerDescription {
         /// Its node id.
         id: i32 => i32,

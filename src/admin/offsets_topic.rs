@@ -13,6 +13,7 @@ use crate::{
 };
 
 /// The topic in which brokers keep the offsets and members of groups.
+#[doc(alias("GROUP_METADATA_TOPIC_NAME", "__consumer_offsets"))]
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
 /// By the number that starts the key. Every one of these keys goes on with the group's id.
@@ -46,6 +47,7 @@ const RECORD_TYPES: [&str; 24] = [
 /// What one record of [`OFFSETS_TOPIC`] says. Times are milliseconds since the Unix epoch.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(alias("OffsetsMessageFormatter", "GroupMetadataMessageFormatter"))]
 pub enum OffsetsRecord {
     /// A group committed an offset. One from a transaction counts only if the transaction commits.
     #[non_exhaustive]

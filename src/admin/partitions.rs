@@ -15,6 +15,7 @@ use crate::{
 
 impl Admin {
     /// The offset at which each partition's log starts.
+    #[doc(alias("listOffsets", "fetch_watermarks"))]
     pub async fn beginning_offsets<'a>(
         &self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
@@ -30,6 +31,7 @@ impl Admin {
     }
 
     /// The offset after the last record that a reader with this isolation can see.
+    #[doc(alias("listOffsets", "fetch_watermarks"))]
     pub async fn end_offsets<'a>(
         &self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
@@ -47,6 +49,7 @@ impl Admin {
 
     /// Each partition's first record at or after a time, in milliseconds since the Unix epoch; `None` if no record is
     /// that late. A time before the epoch finds the first record.
+    #[doc(alias = "listOffsets")]
     pub async fn offsets_for_times(
         &self,
         times: impl IntoIterator<Item = (TopicPartition, i64)>,
@@ -63,6 +66,7 @@ impl Admin {
     /// Deletes each partition's records below an offset, for good, and gives the offset at which its log now starts.
     ///
     /// An offset past the end has the code `OFFSET_OUT_OF_RANGE`. A negative one is `InvalidUse`.
+    #[doc(alias = "deleteRecords")]
     pub async fn delete_records(
         &self,
         before: impl IntoIterator<Item = (TopicPartition, i64)>,

@@ -77,6 +77,7 @@ impl NewTopic {
 
 report! {
     /// A topic and where its partitions live.
+    #[doc(alias("TopicListing", "MetadataTopic"))]
     TopicDescription {
         /// Its name.
         name: String => &str,
@@ -105,6 +106,7 @@ impl Admin {
     /// A name that is taken has the code `TOPIC_ALREADY_EXISTS`. If that error
     /// [`may_have_been_written`](crate::Error::may_have_been_written), a try of this call whose reply was lost may be
     /// what took it.
+    #[doc(alias = "createTopics")]
     pub async fn create_topics(
         &self,
         topics: impl IntoIterator<Item = NewTopic>,
@@ -146,6 +148,7 @@ impl Admin {
     }
 
     /// Deletes topics with all their records. One that does not exist has the code `UNKNOWN_TOPIC_OR_PARTITION`.
+    #[doc(alias = "deleteTopics")]
     pub async fn delete_topics(
         &self,
         topics: impl IntoIterator<Item = impl AsRef<str>>,
@@ -179,6 +182,7 @@ impl Admin {
     /// Grows each topic to the given total of partitions. Keys then hash to other partitions than before.
     ///
     /// A total that is no increase has the code `INVALID_PARTITIONS`.
+    #[doc(alias("createPartitions", "create_partitions", "NewPartitions"))]
     pub async fn add_partitions(
         &self,
         totals: impl IntoIterator<Item = (impl AsRef<str>, i32)>,
@@ -225,6 +229,7 @@ impl Admin {
     }
 
     /// Every topic that this client may see, internal ones too, by name.
+    #[doc(alias("listTopics", "fetch_metadata"))]
     pub async fn list_topics(&self) -> Result<Vec<TopicDescription>> {
         let metadata = AdminCall::new(self).metadata(None).await?;
         Ok(metadata
@@ -235,6 +240,7 @@ impl Admin {
     }
 
     /// Describes topics, and never creates one. One that does not exist has the code `UNKNOWN_TOPIC_OR_PARTITION`.
+    #[doc(alias = "describeTopics")]
     pub async fn describe_topics(
         &self,
         topics: impl IntoIterator<Item = impl AsRef<str>>,
@@ -261,6 +267,7 @@ impl Admin {
     }
 
     /// Every setting of each topic, by name.
+    #[doc(alias("describeConfigs", "describe_configs"))]
     pub async fn describe_topic_configs(
         &self,
         topics: impl IntoIterator<Item = impl AsRef<str>>,

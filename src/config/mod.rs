@@ -33,6 +33,13 @@ use crate::{
 /// assert_eq!(config.get("linger.ms"), Some("20"));
 /// ```
 #[derive(Clone, Default)]
+#[doc(alias(
+    "ClientConfig",
+    "Properties",
+    "ProducerConfig",
+    "ConsumerConfig",
+    "AdminClientConfig"
+))]
 pub struct Config {
     values: BTreeMap<String, String>,
     attachments: Vec<Arc<dyn Any + Send + Sync>>,

@@ -6,6 +6,7 @@ use super::{Error, ErrorKind, Result};
 
 /// An error code of the Kafka protocol. Its constants have Apache's names.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[doc(alias("Errors", "RDKafkaErrorCode"))]
 pub struct ErrorCode(i16);
 
 /// Whether a retry can cure an error, after Java's `RetriableException` and `InvalidMetadataException`.

@@ -10,6 +10,7 @@ pub use self::code::ErrorCode;
 use crate::types::TopicPartition;
 
 /// The result of any call of this crate.
+#[doc(alias = "KafkaResult")]
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Any error of the application's own, as its callbacks return it.
@@ -24,6 +25,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// the whole chain of its causes. [`source`](std::error::Error::source) gives that error, to downcast. One that is only
 /// words, as a string and the outside of an `anyhow` chain are, is passed over, so that a report says them once.
 #[derive(Clone)]
+#[doc(alias("KafkaException", "KafkaError"))]
 pub struct Error(Arc<ErrorInner>);
 
 #[derive(Clone)]
@@ -93,6 +95,7 @@ pub enum ErrorKind {
 /// What the application should do about an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias("RetriableException", "is_retriable", "is_fatal", "txn_requires_abort"))]
 pub enum Recovery {
     /// The same call may succeed later.
     Retry,
@@ -116,6 +119,7 @@ impl Error {
     }
 
     /// The error code that a broker gave. On a timeout it is the last one before the deadline.
+    #[doc(alias = "rdkafka_error_code")]
     pub fn code(&self) -> Option<ErrorCode> {
         self.0.code
     }

@@ -6,6 +6,7 @@ use super::varint;
 
 /// One header of a record. A record may have several with the same key, and their order is kept.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[doc(alias = "RecordHeader")]
 pub struct Header<'a> {
     pub(super) key: &'a [u8],
     pub(super) value: Option<&'a [u8]>,
@@ -62,6 +63,7 @@ impl fmt::Debug for Header<'_> {
 
 /// The headers of a record that was read, in order. They are decoded as they are asked for.
 #[derive(Clone, Default)]
+#[doc(alias("RecordHeaders", "BorrowedHeaders", "OwnedHeaders"))]
 pub struct Headers<'a> {
     count: usize,
     encoded: &'a [u8],
@@ -69,6 +71,7 @@ pub struct Headers<'a> {
 
 impl<'a> Headers<'a> {
     /// The value of the last header with this key; `None` if there is none, or its value is null.
+    #[doc(alias = "lastHeader")]
     pub fn get(&self, key: &str) -> Option<&'a [u8]> {
         self.clone()
             .filter(|header| header.key == key.as_bytes())

@@ -44,6 +44,7 @@ impl Cluster {
     ///
     /// # Errors
     /// If there is no such broker.
+    #[doc(alias = "broker_down")]
     pub fn stop_broker(&self, id: i32) -> Result<()> {
         if self.is_up(id)? {
             self.with(|state| state.set_up(id, false, runtime::now()));
@@ -56,6 +57,7 @@ impl Cluster {
     ///
     /// # Errors
     /// If there is no such broker, or its port cannot be opened again.
+    #[doc(alias = "broker_up")]
     pub fn start_broker(&self, id: i32) -> Result<()> {
         if !self.is_up(id)? {
             self.0.server.start_listening(id)?;
@@ -68,6 +70,7 @@ impl Cluster {
     ///
     /// # Errors
     /// If there is no such partition or broker, or the broker is stopped.
+    #[doc(alias = "partition_leader")]
     pub fn move_leader(&self, partition: &TopicPartition, to: i32) -> Result<()> {
         let is_up = self.is_up(to)?;
         self.attempt(
@@ -85,6 +88,7 @@ impl Cluster {
     ///
     /// # Errors
     /// If there is no such broker.
+    #[doc(alias = "broker_round_trip_time")]
     pub fn delay_replies(&self, id: i32, delay: Duration) -> Result<()> {
         self.with(|state| {
             state
@@ -97,6 +101,7 @@ impl Cluster {
 
     /// Refuses the next request of a kind, at whichever broker, with `code` for each partition or group in it.
     /// The request has no effect. Each call refuses one more.
+    #[doc(alias = "request_errors")]
     pub fn fail_next(&self, kind: RequestKind, code: ErrorCode) {
         if code != ErrorCode::NONE {
             self.with(|state| state.refusals.push((kind.api_keys(), code)));

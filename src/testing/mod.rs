@@ -59,6 +59,7 @@ const MAX_NODES: usize = 100;
 /// Clones control the same brokers, which stop when the last clone is dropped. A topic that a client asks for is
 /// created with one partition, if the client allows that.
 #[derive(Clone)]
+#[doc(alias("MockCluster", "MockProducer", "MockConsumer"))]
 pub struct Cluster(Arc<RunningCluster>);
 
 struct RunningCluster {

@@ -19,6 +19,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// How the records of a batch are compressed. Each codec needs the crate feature of its name; all are on by default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "CompressionType")]
 pub enum Compression {
     /// No compression.
     #[default]

@@ -41,6 +41,11 @@ const SHARE_OF_LIFETIME_USED: f64 = 0.8;
 ///     .set("sasl.mechanism", "OAUTHBEARER")
 ///     .token_provider(Vault);
 /// ```
+#[doc(alias(
+    "AuthenticateCallbackHandler",
+    "OAuthBearerLoginCallbackHandler",
+    "generate_oauth_token"
+))]
 pub trait TokenProvider: Send + Sync + 'static {
     /// Gets a fresh token. One client makes one call at a time, and drops it at the connection's setup timeout.
     ///
@@ -50,6 +55,7 @@ pub trait TokenProvider: Send + Sync + 'static {
 
 /// A bearer token. `Debug` hides it.
 #[derive(Clone)]
+#[doc(alias("OAuthBearerToken", "OAuthToken"))]
 pub struct Token {
     value: String,
     lifetime: Duration,
