@@ -1,4 +1,5 @@
-//! What the targets in `fuzz/` call. It exists only under `cargo fuzz` and in tests. No input may make any of it panic.
+//! What the targets in `fuzz/` call. It exists only under `cargo fuzz` and in tests. No input may
+//! make any of it panic.
 
 use std::hint::black_box;
 
@@ -73,10 +74,12 @@ pub fn batches(input: &[u8]) {
     );
 }
 
-/// Formats 0 and 1. One byte chooses the format, the codec and the wrapper's flags, and one the wrapper's offset.
+/// Formats 0 and 1. One byte chooses the format, the codec and the wrapper's flags, and one the
+/// wrapper's offset.
 ///
-/// The rest is a log; then a wrapper's compressed bytes; then its plain bytes; then, cut at each 0xff, the offsets and
-/// bodies of messages that get right lengths and checksums; and last the values of a sound log.
+/// The rest is a log; then a wrapper's compressed bytes; then its plain bytes; then, cut at each
+/// 0xff, the offsets and bodies of messages that get right lengths and checksums; and last the
+/// values of a sound log.
 pub fn old_formats(input: &[u8]) {
     let [choice, offset, rest @ ..] = input else {
         return;

@@ -13,7 +13,8 @@ use crate::types::Role;
 
 macro_rules! metrics {
     ($($variant:ident $kind:ident $name:literal [$($role:ident),+] $meaning:literal;)*) => {
-        /// One figure of a client. Counters only grow, so a rate or a mean is a ratio of two differences.
+        /// One figure of a client. Counters only grow, so a rate or a mean is a ratio of two
+        /// differences.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Metric {
@@ -172,12 +173,14 @@ impl Meter {
     }
 }
 
-/// Mirrors each change to the recorder of the `metrics` crate, so that no task has to copy snapshots.
+/// Mirrors each change to the recorder of the `metrics` crate, so that no task has to copy
+/// snapshots.
 #[cfg(feature = "metrics")]
 mod export {
     use super::{MeterCells, Metric, MetricDefinition, MetricKind, Relaxed, Role};
 
-    /// Clients with one role and client id share a series. Each adds its changes, so the series is their sum.
+    /// Clients with one role and client id share a series. Each adds its changes, so the series is
+    /// their sum.
     pub(super) enum SeriesHandle {
         Counter(metrics::Counter),
         Sum(metrics::Gauge),

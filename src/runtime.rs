@@ -1,4 +1,5 @@
-//! The only door to sockets, DNS, clocks, randomness and tasks, so that a whole client can be replayed from a seed.
+//! The only door to sockets, DNS, clocks, randomness and tasks, so that a whole client can be
+//! replayed from a seed.
 #![allow(clippy::disallowed_methods)]
 
 use std::{
@@ -81,7 +82,8 @@ impl Runtime {
         Self::new(Arc::new(Tcp), rng, None)
     }
 
-    /// A runtime whose randomness comes from `seed`, and whose wall clock follows tokio's, which tests can pause.
+    /// A runtime whose randomness comes from `seed`, and whose wall clock follows tokio's, which
+    /// tests can pause.
     #[cfg(feature = "testing")]
     pub(crate) fn replayable(transport: Arc<dyn Transport>, seed: u64) -> Result<Self> {
         Self::new(transport, StdRng::seed_from_u64(seed), Some(now()))
@@ -113,7 +115,8 @@ impl Runtime {
         self.tasks.spawn(task)
     }
 
-    /// Runs `work` off the async threads; in a replay, as a plain task, since threads finish in any order.
+    /// Runs `work` off the async threads; in a replay, as a plain task, since threads finish in any
+    /// order.
     pub(crate) fn spawn_blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,
@@ -218,7 +221,8 @@ pub(crate) async fn timeout_at<T>(deadline: Instant, work: impl Future<Output = 
     tokio::time::timeout_at(deadline.into(), work).await.ok()
 }
 
-/// Locks in spite of poison: a task that panics reports that itself, and others must be able to read the report.
+/// Locks in spite of poison: a task that panics reports that itself, and others must be able to
+/// read the report.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -11,8 +11,8 @@ use crate::{
 
 /// A type that can be written as a key or a value.
 ///
-/// Text is UTF-8. `i16`, `i32`, `i64`, `f32`, `f64` and `bool` are written as Java's serializers write them. `None` is
-/// null.
+/// Text is UTF-8. `i16`, `i32`, `i64`, `f32`, `f64` and `bool` are written as Java's serializers
+/// write them. `None` is null.
 ///
 /// ```
 /// use ottla::{Decode, Encode};

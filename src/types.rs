@@ -78,7 +78,8 @@ pub struct OffsetAndMetadata {
     pub(crate) offset: i64,
     pub(crate) leader_epoch: Option<i32>,
     pub(crate) metadata: String,
-    /// The assignment that a consumer read this offset under, so that it can refuse to commit it under a later one.
+    /// The assignment that a consumer read this offset under, so that it can refuse to commit it
+    /// under a later one.
     pub(crate) assignment: Option<u64>,
 }
 
@@ -93,7 +94,8 @@ impl OffsetAndMetadata {
         }
     }
 
-    /// Adds the leader epoch of the last record done, which lets the next reader notice a truncated log.
+    /// Adds the leader epoch of the last record done, which lets the next reader notice a truncated
+    /// log.
     #[must_use]
     pub fn with_leader_epoch(self, leader_epoch: impl Into<Option<i32>>) -> Self {
         Self {
@@ -181,7 +183,8 @@ pub enum IsolationLevel {
     ReadCommitted = 1,
 }
 
-/// Where a consumer starts in a partition that has no valid offset; the values of `auto.offset.reset`.
+/// Where a consumer starts in a partition that has no valid offset; the values of
+/// `auto.offset.reset`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[doc(alias = "OffsetResetStrategy")]
@@ -196,7 +199,8 @@ pub enum OffsetReset {
     ByDuration(Duration),
 }
 
-/// A consumer's place in its group. A transaction sends it with offsets, so that the broker can refuse a zombie's.
+/// A consumer's place in its group. A transaction sends it with offsets, so that the broker can
+/// refuse a zombie's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[doc(alias = "ConsumerGroupMetadata")]
 pub struct GroupMetadata {
@@ -282,7 +286,8 @@ pub(crate) enum Role {
     Admin,
 }
 
-/// Stands for any longer time, such as `Duration::MAX`. A few of these can be added to an `Instant` without overflow.
+/// Stands for any longer time, such as `Duration::MAX`. A few of these can be added to an `Instant`
+/// without overflow.
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// A wait that doubles with each failure up to a ceiling, and is then spread by a fifth either way.

@@ -40,7 +40,8 @@ impl<'a> AdminCall<'a> {
         }
     }
 
-    /// A part of this call that runs beside others under the same deadline. It starts from `metadata`, and does not wait for missing leaders.
+    /// A part of this call that runs beside others under the same deadline. It starts from
+    /// `metadata`, and does not wait for missing leaders.
     pub(super) fn branch(&self, metadata: &Arc<Metadata>) -> Self {
         Self {
             leaders: LeaderRouting::fail_fast(metadata.clone()),
@@ -197,7 +198,8 @@ impl<'a> AdminCall<'a> {
             .map_err(|error| error.with_broker(broker))
     }
 
-    /// Cuts one request short at the deadline. A bound on a whole attempt would let one silent broker discard the others' answers.
+    /// Cuts one request short at the deadline. A bound on a whole attempt would let one silent
+    /// broker discard the others' answers.
     pub(super) async fn within<T>(
         &self,
         what: &str,
@@ -206,7 +208,8 @@ impl<'a> AdminCall<'a> {
         network::within(self.deadline, what, request).await
     }
 
-    /// A request's `timeout_ms`. It is a little short of the client's own, so that the broker can answer with the cause.
+    /// A request's `timeout_ms`. It is a little short of the client's own, so that the broker can
+    /// answer with the cause.
     pub(super) fn broker_wait_ms(&self) -> i32 {
         let wait = self
             .deadline
@@ -241,7 +244,8 @@ pub(super) fn check_change(
     check(code, message, action).map_err(Error::of_change)
 }
 
-/// Makes UNKNOWN_TOPIC_OR_PARTITION final. A producer waits for a missing topic to appear, but an operator wants to be told.
+/// Makes UNKNOWN_TOPIC_OR_PARTITION final. A producer waits for a missing topic to appear, but an
+/// operator wants to be told.
 pub(super) fn final_if_unknown(error: Error) -> Error {
     match error.code() {
         Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION) => error.with_recovery(Recovery::GiveUp),

@@ -29,9 +29,11 @@ pub enum ResetTo {
     Latest,
     /// This offset.
     Offset(i64),
-    /// The first record at or after this time, in milliseconds since the Unix epoch, or else the end.
+    /// The first record at or after this time, in milliseconds since the Unix epoch, or else the
+    /// end.
     Timestamp(i64),
-    /// This far from the committed offset; back if it is negative. With none committed it is an error, `NoOffset`.
+    /// This far from the committed offset; back if it is negative. With none committed it is an
+    /// error, `NoOffset`.
     ShiftBy(i64),
 }
 
@@ -64,7 +66,8 @@ impl Admin {
         AdminCall::new(self).commit(group, offsets).await
     }
 
-    /// The offsets that [`reset_group_offsets`](Self::reset_group_offsets) would commit now. It changes nothing.
+    /// The offsets that [`reset_group_offsets`](Self::reset_group_offsets) would commit now. It
+    /// changes nothing.
     pub async fn plan_reset<'a>(
         &self,
         group: &str,
@@ -143,7 +146,8 @@ impl Admin {
 }
 
 impl AdminCall<'_> {
-    /// Offsets that an open transaction may yet change are given as they stand, since it may stay open for minutes.
+    /// Offsets that an open transaction may yet change are given as they stand, since it may stay
+    /// open for minutes.
     pub(super) async fn group_offsets(
         &self,
         group: &str,
@@ -174,7 +178,8 @@ impl AdminCall<'_> {
             .into_iter()
             .partition(|(_, offset)| offset.offset >= 0);
         let offsets = &offsets;
-        // Without a member id and a generation, a coordinator takes a commit only for an empty group.
+        // Without a member id and a generation, a coordinator takes a commit only for an empty
+        // group.
         let outsider = &GroupMetadata::new(group);
         let commit = |coordinator, partitions: Vec<TopicPartition>| async move {
             let offsets = partitions
@@ -225,7 +230,8 @@ impl AdminCall<'_> {
                     .collect(),
             ),
             ResetTo::Timestamp(time) => {
-                // The end comes first. Asked for afterwards, it would lie past records that the time did not find yet.
+                // The end comes first. Asked for afterwards, it would lie past records that the
+                // time did not find yet.
                 let ends = at(LATEST).await.try_map(boundary);
                 return at(time.max(0)).await.try_map(|key, found| match found {
                     Some(found) => Ok(found.offset),

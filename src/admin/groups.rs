@@ -34,7 +34,8 @@ report! {
         id: String => &str,
         /// The rebalance protocol: `classic`, `consumer` (KIP-848), `share` or `streams`.
         group_type: String => &str,
-        /// What its members are: `consumer`, `connect`, or empty if it has only ever stored offsets.
+        /// What its members are: `consumer`, `connect`, or empty if it has only ever stored
+        /// offsets.
         protocol_type: String => &str,
         /// Its state, such as `Stable` or `Empty`. Brokers before Kafka 2.6 leave it out.
         state: Option<String> => Option<&str>,
@@ -47,7 +48,8 @@ report! {
         id: String => &str,
         /// The rebalance protocol: `classic` or `consumer` (KIP-848).
         group_type: &'static str => &str,
-        /// What its members are: `consumer`, `connect`, or empty if it has only ever stored offsets.
+        /// What its members are: `consumer`, `connect`, or empty if it has only ever stored
+        /// offsets.
         protocol_type: String => &str,
         /// Its state, such as `Stable`, `Empty`, `PreparingRebalance` or `Reconciling`.
         state: String => &str,
@@ -70,13 +72,15 @@ report! {
         client_id: String => &str,
         /// Where it connects from, as the broker writes that: `/10.0.0.7`.
         host: String => &str,
-        /// The partitions that it owns, in order. Empty while a classic group rebalances, and if it is no consumer.
+        /// The partitions that it owns, in order. Empty while a classic group rebalances, and if it
+        /// is no consumer.
         assignment: Vec<TopicPartition> => &[TopicPartition],
     }
 }
 
 impl Admin {
-    /// The groups that each broker coordinates, by broker id. A broker that is down hides only its own.
+    /// The groups that each broker coordinates, by broker id. A broker that is down hides only its
+    /// own.
     ///
     /// # Errors
     /// Only if no broker tells which brokers there are.
@@ -112,7 +116,8 @@ impl Admin {
             .await)
     }
 
-    /// Describes classic and KIP-848 groups. One that does not exist has the code `GROUP_ID_NOT_FOUND`.
+    /// Describes classic and KIP-848 groups. One that does not exist has the code
+    /// `GROUP_ID_NOT_FOUND`.
     #[doc(alias("describeConsumerGroups", "describeClassicGroups"))]
     pub async fn describe_groups(
         &self,
@@ -156,7 +161,8 @@ impl AdminCall<'_> {
         .await
     }
 
-    /// DescribeGroups knows only classic groups. Those that it calls GROUP_ID_NOT_FOUND are asked for again with ConsumerGroupDescribe (KIP-848).
+    /// DescribeGroups knows only classic groups. Those that it calls GROUP_ID_NOT_FOUND are asked
+    /// for again with ConsumerGroupDescribe (KIP-848).
     async fn describe_at(
         &self,
         coordinator: i32,
@@ -307,7 +313,8 @@ impl Member {
         }
     }
 
-    /// The bytes are whatever the group's leader wrote. If they are no assignment, the rest is still worth showing.
+    /// The bytes are whatever the group's leader wrote. If they are no assignment, the rest is
+    /// still worth showing.
     pub(super) fn classic_assignment(
         protocol_type: &str,
         bytes: Bytes,

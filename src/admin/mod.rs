@@ -33,11 +33,12 @@ use crate::{
 
 /// Inspects and changes a cluster's topics and groups. Clones share its connections.
 ///
-/// A call on many items gives [`Outcomes`], with a result for each. Failures that may pass, such as a moved leader,
-/// are retried item by item until `default.api.timeout.ms`, and then have the kind `Timeout`.
-/// A broker's refusal has its [`code`](crate::Error::code).
+/// A call on many items gives [`Outcomes`], with a result for each. Failures that may pass, such as
+/// a moved leader, are retried item by item until `default.api.timeout.ms`, and then have the kind
+/// `Timeout`. A broker's refusal has its [`code`](crate::Error::code).
 ///
-/// Every call is cancel-safe: dropping it leaves the client sound. A change that was sent already may still happen.
+/// Every call is cancel-safe: dropping it leaves the client sound. A change that was sent already
+/// may still happen.
 ///
 /// ```
 /// use ottla::admin::{Admin, NewTopic};
@@ -81,10 +82,12 @@ impl AdminBuilder {
         self.set(keys::DEFAULT_API_TIMEOUT_MS.name(), timeout.as_millis())
     }
 
-    /// Makes the client and waits for the cluster's first answer, so that a wrong address or password shows here.
+    /// Makes the client and waits for the cluster's first answer, so that a wrong address or
+    /// password shows here.
     ///
     /// # Errors
-    /// Those of [`build`](Self::build), `Authentication`, and `Timeout` with the cause if no broker answers.
+    /// Those of [`build`](Self::build), `Authentication`, and `Timeout` with the cause if no broker
+    /// answers.
     pub async fn connect(self) -> Result<Admin> {
         let admin = self.build()?;
         admin.network.connect().await?;
@@ -149,7 +152,8 @@ report! {
     ClusterDescription {
         /// The cluster's id.
         id: Option<String> => Option<&str>,
-        /// The broker that takes changes to topics. A KRaft cluster names any broker, which forwards them.
+        /// The broker that takes changes to topics. A KRaft cluster names any broker, which
+        /// forwards them.
         controller: Option<i32> => Option<i32>,
         /// The live brokers, by id.
         brokers: Vec<BrokerDescription> => &[BrokerDescription],

@@ -95,7 +95,8 @@ pub enum OffsetsRecord {
         /// The group's id.
         group: String,
     },
-    /// A record that is not decoded: the state of a KIP-848, share or streams group, or something newer than this crate.
+    /// A record that is not decoded: the state of a KIP-848, share or streams group, or something
+    /// newer than this crate.
     #[non_exhaustive]
     Other {
         /// The number that starts the key.
@@ -113,8 +114,9 @@ impl OffsetsRecord {
     /// Decodes a record from its key and value.
     ///
     /// # Errors
-    /// `Corrupt` if there is no key, or if a commit or a classic group's record is cut off or malformed.
-    /// A type or version that this crate does not know is [`Other`](Self::Other), never an error.
+    /// `Corrupt` if there is no key, or if a commit or a classic group's record is cut off or
+    /// malformed. A type or version that this crate does not know is [`Other`](Self::Other), never
+    /// an error.
     ///
     /// ```
     /// use ottla::admin::OffsetsRecord;

@@ -7,7 +7,8 @@ use std::{
 
 use crate::error::{Error, ErrorKind, Result};
 
-/// One result for each item of a call, in the order of the keys, so that one failure hides nothing else.
+/// One result for each item of a call, in the order of the keys, so that one failure hides nothing
+/// else.
 ///
 /// A failure of the whole call, such as a cluster out of reach, is the result of every item.
 #[derive(Clone, Debug)]
@@ -23,7 +24,8 @@ impl<K: Ord, V> Outcomes<K, V> {
             .collect()
     }
 
-    /// The result of a call on one item. On any other number of items it is an error of kind `InvalidUse`.
+    /// The result of a call on one item. On any other number of items it is an error of kind
+    /// `InvalidUse`.
     pub fn only(mut self) -> Result<V> {
         match (self.0.len(), self.0.pop_first()) {
             (1, Some((_, outcome))) => outcome,

@@ -47,8 +47,8 @@ impl Admin {
             .try_map(boundary)
     }
 
-    /// Each partition's first record at or after a time, in milliseconds since the Unix epoch; `None` if no record is
-    /// that late. A time before the epoch finds the first record.
+    /// Each partition's first record at or after a time, in milliseconds since the Unix epoch;
+    /// `None` if no record is that late. A time before the epoch finds the first record.
     #[doc(alias = "listOffsets")]
     pub async fn offsets_for_times(
         &self,
@@ -63,7 +63,8 @@ impl Admin {
             .await
     }
 
-    /// Deletes each partition's records below an offset, for good, and gives the offset at which its log now starts.
+    /// Deletes each partition's records below an offset, for good, and gives the offset at which
+    /// its log now starts.
     ///
     /// An offset past the end has the code `OFFSET_OUT_OF_RANGE`. A negative one is `InvalidUse`.
     #[doc(alias = "deleteRecords")]

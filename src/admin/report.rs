@@ -1,6 +1,7 @@
 //! Declares the read-only structs that admin calls return.
 
-/// A struct with private fields, and for each `field: Stored => Shown` a getter with the field's documentation.
+/// A struct with private fields, and for each `field: Stored => Shown` a getter with the field's
+/// documentation.
 macro_rules! report {
     ($($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident: $stored:ty => $shown:ty,)* })*) => {$(
         $(#[$meta])*

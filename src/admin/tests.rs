@@ -18,7 +18,8 @@ async fn start() -> (Cluster, Admin) {
     (cluster, admin)
 }
 
-/// Gives each partition two records of `size` bytes in one batch, of which the group "g" has read one.
+/// Gives each partition two records of `size` bytes in one batch, of which the group "g" has read
+/// one.
 async fn one_behind(cluster: &Cluster, admin: &Admin, topic: &str, partitions: i32, size: usize) {
     cluster.create_topic(topic, partitions).unwrap();
     let partitions: Vec<_> = (0..partitions)

@@ -101,11 +101,12 @@ report! {
 }
 
 impl Admin {
-    /// Creates topics, and waits until the brokers know their leaders, so that they can be used at once.
+    /// Creates topics, and waits until the brokers know their leaders, so that they can be used at
+    /// once.
     ///
     /// A name that is taken has the code `TOPIC_ALREADY_EXISTS`. If that error
-    /// [`may_have_been_written`](crate::Error::may_have_been_written), a try of this call whose reply was lost may be
-    /// what took it.
+    /// [`may_have_been_written`](crate::Error::may_have_been_written), a try of this call whose
+    /// reply was lost may be what took it.
     #[doc(alias = "createTopics")]
     pub async fn create_topics(
         &self,
@@ -147,7 +148,8 @@ impl Admin {
         outcomes
     }
 
-    /// Deletes topics with all their records. One that does not exist has the code `UNKNOWN_TOPIC_OR_PARTITION`.
+    /// Deletes topics with all their records. One that does not exist has the code
+    /// `UNKNOWN_TOPIC_OR_PARTITION`.
     #[doc(alias = "deleteTopics")]
     pub async fn delete_topics(
         &self,
@@ -179,7 +181,8 @@ impl Admin {
         outcomes
     }
 
-    /// Grows each topic to the given total of partitions. Keys then hash to other partitions than before.
+    /// Grows each topic to the given total of partitions. Keys then hash to other partitions than
+    /// before.
     ///
     /// A total that is no increase has the code `INVALID_PARTITIONS`.
     #[doc(alias("createPartitions", "create_partitions", "NewPartitions"))]
@@ -239,7 +242,8 @@ impl Admin {
             .collect())
     }
 
-    /// Describes topics, and never creates one. One that does not exist has the code `UNKNOWN_TOPIC_OR_PARTITION`.
+    /// Describes topics, and never creates one. One that does not exist has the code
+    /// `UNKNOWN_TOPIC_OR_PARTITION`.
     #[doc(alias = "describeTopics")]
     pub async fn describe_topics(
         &self,
@@ -309,9 +313,11 @@ impl Admin {
 }
 
 impl AdminCall<'_> {
-    /// Waits until every broker's metadata shows the `changed` topics. Brokers hear of a change a moment after the controller has confirmed it, and until then a next call would not see it.
+    /// Waits until every broker's metadata shows the `changed` topics. Brokers hear of a change a
+    /// moment after the controller has confirmed it, and until then a next call would not see it.
     ///
-    /// `shows` is given a topic and how many of its partitions have a leader. The change stands either way, so a broker that is slow or refuses to tell is no failure.
+    /// `shows` is given a topic and how many of its partitions have a leader. The change stands
+    /// either way, so a broker that is slow or refuses to tell is no failure.
     async fn await_propagation(
         &self,
         changed: &Outcomes<String, ()>,

@@ -2,7 +2,8 @@
 
 use super::{keys, redact::redacted_name};
 
-/// Keys that change nothing here. A name that ends in a dot stands for every key that starts with it.
+/// Keys that change nothing here. A name that ends in a dot stands for every key that starts with
+/// it.
 pub(super) const IGNORED: &[(&str, &str)] = &[
     (
         "Java's client",
@@ -39,7 +40,8 @@ pub(super) const IGNORED: &[(&str, &str)] = &[
     ),
 ];
 
-/// A setting that would change who is trusted or how the client logs in, and that cannot be honoured.
+/// A setting that would change who is trusted or how the client logs in, and that cannot be
+/// honoured.
 pub(super) struct UnsupportedKey {
     pub name: &'static str,
     /// Values that ask for nothing more than this client does, separated by spaces.
@@ -107,7 +109,8 @@ pub(super) fn is_known(name: &str) -> bool {
     keys::find(name).is_some() || unsupported(name).is_some() || ignored_names().any(ignored)
 }
 
-/// The known key that `name` is most like, if the likeness is at least `floor`, on a scale from 0 to 1.
+/// The known key that `name` is most like, if the likeness is at least `floor`, on a scale from 0
+/// to 1.
 pub(super) fn nearest(name: &str, floor: f64) -> Option<&'static str> {
     const LONGEST_KEY: usize = 100;
     if name.len() > LONGEST_KEY {
@@ -133,7 +136,8 @@ pub(super) fn nearest(name: &str, floor: f64) -> Option<&'static str> {
         .map(|(_, known)| known)
 }
 
-/// Why `name` is refused. A stray line of a password or a key also arrives here, so only what looks like a key is quoted.
+/// Why `name` is refused. A stray line of a password or a key also arrives here, so only what looks
+/// like a key is quoted.
 pub(super) fn describe_unknown(name: &str) -> String {
     let plain = name.len() < 100
         && name

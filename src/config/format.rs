@@ -20,7 +20,8 @@ pub(crate) trait ValueFormat<T>: Sync {
 
 /// Milliseconds. librdkafka allows fractions.
 ///
-/// No time is too long: Java users write `Long.MAX_VALUE` for "no limit", and builders are given `Duration::MAX`.
+/// No time is too long: Java users write `Long.MAX_VALUE` for "no limit", and builders are given
+/// `Duration::MAX`.
 pub(super) struct Millis {
     least: u32,
     /// What every longer time is cut to.
@@ -142,8 +143,8 @@ impl ValueFormat<Option<String>> for Secret {
     }
 }
 
-/// One word of a fixed set, in any letter case. Each entry is the canonical word, then its other spellings,
-/// separated by spaces. A class of Apache's may be given with its package.
+/// One word of a fixed set, in any letter case. Each entry is the canonical word, then its other
+/// spellings, separated by spaces. A class of Apache's may be given with its package.
 pub(super) struct Choice(pub &'static [&'static str]);
 
 impl ValueFormat<&'static str> for Choice {
@@ -230,7 +231,8 @@ impl ValueFormat<Vec<(String, u16)>> for Addresses {
     }
 }
 
-/// A listener's prefix such as `SASL_SSL://` says nothing to Java's client either. librdkafka lets the port be left out.
+/// A listener's prefix such as `SASL_SSL://` says nothing to Java's client either. librdkafka lets
+/// the port be left out.
 fn address(text: &str) -> Option<(String, u16)> {
     let text = text
         .split_once("://")

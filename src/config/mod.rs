@@ -1,4 +1,5 @@
-//! Kafka properties: what the user gave ([`Config`]), and what one client makes of it ([`Settings`]).
+//! Kafka properties: what the user gave ([`Config`]), and what one client makes of it
+//! ([`Settings`]).
 
 mod foreign;
 mod format;
@@ -24,7 +25,8 @@ use crate::{
     types::Role,
 };
 
-/// Kafka properties under the names that Java's client uses. One value can serve a producer, a consumer and an admin.
+/// Kafka properties under the names that Java's client uses. One value can serve a producer, a
+/// consumer and an admin.
 ///
 /// docs/configuration.md lists every key. `Debug` hides secrets.
 ///
@@ -46,7 +48,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// Default settings for the cluster at `bootstrap_servers`, a list such as `"kafka-1:9092,kafka-2:9092"`.
+    /// Default settings for the cluster at `bootstrap_servers`, a list such as
+    /// `"kafka-1:9092,kafka-2:9092"`.
     pub fn new(bootstrap_servers: impl ToString) -> Self {
         Self::default().set(keys::BOOTSTRAP_SERVERS.name(), bootstrap_servers)
     }

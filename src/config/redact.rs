@@ -1,7 +1,8 @@
 //! Hides the secrets in text that logs, errors and `Debug` quote.
 //!
-//! A setting that is meant for a secret is never shown. This is for a secret in some other setting, such as a key
-//! where its path belongs, which only its shape gives away. To hide too much costs little.
+//! A setting that is meant for a secret is never shown. This is for a secret in some other setting,
+//! such as a key where its path belongs, which only its shape gives away. To hide too much costs
+//! little.
 
 use std::borrow::Cow;
 
@@ -24,7 +25,8 @@ const SECRET_NAMES: [&str; 9] = [
 /// Shorter runs of letters in both cases are often names.
 const SHORTEST_BASE64: usize = 32;
 
-/// `text`, without the credentials and the query of a URL; or nothing of it, if it has the shape of a secret.
+/// `text`, without the credentials and the query of a URL; or nothing of it, if it has the shape of
+/// a secret.
 pub(crate) fn redacted(text: &str) -> Cow<'_, str> {
     let shown = without_url_secrets(text);
     if shown.contains("-----") || is_jwt(&shown) || has_base64(&shown) || assigns_a_secret(&shown) {

@@ -14,7 +14,8 @@ use crate::{
     types::Role,
 };
 
-/// Properties that are known to be valid. Cheap to clone. `get` parses, so keep its result off the hot path.
+/// Properties that are known to be valid. Cheap to clone. `get` parses, so keep its result off the
+/// hot path.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings(Arc<Config>);
 

@@ -17,7 +17,8 @@ impl Config {
     ///
     /// # Errors
     ///
-    /// [`Config`](crate::ErrorKind::Config) if the file cannot be read, is over 4 MiB, or has a bad line.
+    /// [`Config`](crate::ErrorKind::Config) if the file cannot be read, is over 4 MiB, or has a bad
+    /// line.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let unreadable = |cause| {
@@ -31,7 +32,8 @@ impl Config {
             .map_err(|error| error.context(path.display()))
     }
 
-    /// Reads the properties of Java's client or librdkafka, or the settings that Java's client wrote to its log.
+    /// Reads the properties of Java's client or librdkafka, or the settings that Java's client
+    /// wrote to its log.
     ///
     /// Nothing is expanded, and the value `null` means that a key is not set.
     ///
@@ -43,19 +45,21 @@ impl Config {
     ///
     /// # Errors
     ///
-    /// [`Config`](crate::ErrorKind::Config), with the line, for a key that no client knows, and for two spellings of
-    /// one key that disagree. Values are checked when a client is built.
+    /// [`Config`](crate::ErrorKind::Config), with the line, for a key that no client knows, and for
+    /// two spellings of one key that disagree. Values are checked when a client is built.
     pub fn from_properties(text: &str) -> Result<Self> {
         parse(text)
     }
 
-    /// Reads the environment: `KAFKA_BOOTSTRAP_SERVERS` sets `bootstrap.servers`, and so on for every key.
+    /// Reads the environment: `KAFKA_BOOTSTRAP_SERVERS` sets `bootstrap.servers`, and so on for
+    /// every key.
     ///
     /// Other variables with that prefix, such as `KAFKA_HOME`, are passed over.
     ///
     /// # Errors
     ///
-    /// [`Config`](crate::ErrorKind::Config) for a name that is nearly a key's, and for two that disagree.
+    /// [`Config`](crate::ErrorKind::Config) for a name that is nearly a key's, and for two that
+    /// disagree.
     pub fn from_env() -> Result<Self> {
         from_variables(std::env::vars_os())
     }
@@ -111,7 +115,8 @@ fn parse(text: &str) -> Result<Config> {
     Ok(config)
 }
 
-/// The log lines around a dump: `... INFO ProducerConfig values:` and `(org.apache.kafka...ProducerConfig)`.
+/// The log lines around a dump: `... INFO ProducerConfig values:` and
+/// `(org.apache.kafka...ProducerConfig)`.
 fn frames_a_dump(name: &str, value: &str) -> bool {
     name.starts_with("(org.apache.kafka.")
         || format!("{name} {value}")
@@ -144,7 +149,8 @@ fn from_variables(variables: impl Iterator<Item = (OsString, OsString)>) -> Resu
     Ok(entries.config)
 }
 
-/// As in Java, a repeated key overrides itself. Two spellings of one key come from two clients, and must agree.
+/// As in Java, a repeated key overrides itself. Two spellings of one key come from two clients, and
+/// must agree.
 #[derive(Default)]
 struct PropertyEntries {
     config: Config,

@@ -5,7 +5,8 @@ use std::{error::Error, iter};
 /// A chain may be a cycle.
 const LONGEST_CHAIN: usize = 32;
 
-/// What the sources of `error` add to its own text, each after a colon. Many errors already quote their source.
+/// What the sources of `error` add to its own text, each after a colon. Many errors already quote
+/// their source.
 pub(crate) fn deeper_causes(error: &dyn Error) -> String {
     let mut deeper = String::new();
     let mut above = error.to_string();
@@ -20,14 +21,16 @@ pub(crate) fn deeper_causes(error: &dyn Error) -> String {
     deeper
 }
 
-/// Whether `error` is only words, of a private type that no program can downcast to: a string that became a
-/// `BoxError`, or the outside of an `anyhow` chain. Only `Debug` tells, as a `dyn Error` does not name its type.
+/// Whether `error` is only words, of a private type that no program can downcast to: a string that
+/// became a `BoxError`, or the outside of an `anyhow` chain. Only `Debug` tells, as a `dyn Error`
+/// does not name its type.
 pub(super) fn is_only_words(error: &dyn Error) -> bool {
     let text = error.to_string();
     let debug = format!("{error:?}");
     let alternate = format!("{error:#?}");
     let is_string = error.source().is_none() && debug == format!("{text:?}");
-    // anyhow writes a report that starts with the message, and in the alternate form the fields instead.
+    // anyhow writes a report that starts with the message, and in the alternate form the fields
+    // instead.
     let is_report = debug
         .strip_prefix(&text)
         .is_some_and(|rest| rest.is_empty() || rest.starts_with("\n\n"));

@@ -9,7 +9,8 @@ use super::{Error, ErrorKind, Result};
 #[doc(alias("Errors", "RDKafkaErrorCode"))]
 pub struct ErrorCode(i16);
 
-/// Whether a retry can cure an error, after Java's `RetriableException` and `InvalidMetadataException`.
+/// Whether a retry can cure an error, after Java's `RetriableException` and
+/// `InvalidMetadataException`.
 #[derive(PartialEq)]
 enum Retriability {
     NotRetriable,

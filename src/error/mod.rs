@@ -18,12 +18,13 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a call failed. It is cheap to clone.
 ///
-/// The message is for people and may change between releases. Programs decide by [`kind`](Self::kind),
-/// [`recovery`](Self::recovery) and [`code`](Self::code).
+/// The message is for people and may change between releases. Programs decide by
+/// [`kind`](Self::kind), [`recovery`](Self::recovery) and [`code`](Self::code).
 ///
-/// When the application's own code has failed, `{}` ends with that error's message, and `{:#}` and `{:?}` go on with
-/// the whole chain of its causes. [`source`](std::error::Error::source) gives that error, to downcast. One that is only
-/// words, as a string and the outside of an `anyhow` chain are, is passed over, so that a report says them once.
+/// When the application's own code has failed, `{}` ends with that error's message, and `{:#}` and
+/// `{:?}` go on with the whole chain of its causes. [`source`](std::error::Error::source) gives
+/// that error, to downcast. One that is only words, as a string and the outside of an `anyhow`
+/// chain are, is passed over, so that a report says them once.
 #[derive(Clone)]
 #[doc(alias("KafkaException", "KafkaError"))]
 pub struct Error(Arc<ErrorInner>);
@@ -84,7 +85,8 @@ pub enum ErrorKind {
     Fenced,
     /// The transaction was aborted before the record was sent or the commit was made.
     Aborted,
-    /// The application's listener, handler or other callback failed or panicked, or it dropped an ack.
+    /// The application's listener, handler or other callback failed or panicked, or it dropped an
+    /// ack.
     Application,
     /// `wakeup` interrupted the poll.
     Wakeup,
@@ -124,7 +126,8 @@ impl Error {
         self.0.code
     }
 
-    /// Whether the record or request may have taken effect in spite of the error. If not, it certainly did not.
+    /// Whether the record or request may have taken effect in spite of the error. If not, it
+    /// certainly did not.
     pub fn may_have_been_written(&self) -> bool {
         self.0.may_have_been_written
     }
@@ -244,7 +247,8 @@ impl Error {
         self.edit(|inner| inner.may_have_been_written |= maybe)
     }
 
-    /// Clears `may_have_been_written`, for the failure of a look-up that kept the real request from being sent.
+    /// Clears `may_have_been_written`, for the failure of a look-up that kept the real request from
+    /// being sent.
     pub(crate) fn never_sent(self) -> Self {
         self.edit(|inner| inner.may_have_been_written = false)
     }
@@ -272,7 +276,8 @@ impl Error {
         })
     }
 
-    /// Attaches a report whose type belongs to a higher layer, which gives `Error` the getter for it.
+    /// Attaches a report whose type belongs to a higher layer, which gives `Error` the getter for
+    /// it.
     pub(crate) fn with_detail(self, detail: impl Any + Send + Sync) -> Self {
         self.edit(|inner| inner.details.push(Arc::new(detail)))
     }
@@ -291,7 +296,8 @@ impl Error {
 }
 
 impl fmt::Display for Error {
-    /// Messages quote names that others chose, so control characters are escaped here, once for all.
+    /// Messages quote names that others chose, so control characters are escaped here, once for
+    /// all.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let message = match &self.0.full_message {
             Some(full) if f.alternate() => full,

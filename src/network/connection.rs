@@ -28,8 +28,8 @@ use crate::{
 /// A failure that goes on is logged this often.
 const SUMMARY_EVERY: Duration = Duration::from_secs(60);
 
-/// A connection never reconnects. So requests sent through one handle reach the broker in order, and none
-/// arrives after an earlier one was lost.
+/// A connection never reconnects. So requests sent through one handle reach the broker in order,
+/// and none arrives after an earlier one was lost.
 #[derive(Clone)]
 pub(crate) struct Connection {
     pub(super) shared: Arc<ConnectionShared>,
@@ -88,12 +88,13 @@ pub(super) struct ClientRequest {
 
 #[derive(Clone)]
 pub(crate) struct SendOptions {
-    /// The versions that may be chosen: from the first with a field that is needed, up to the last that
-    /// does without a topic id that is not known.
+    /// The versions that may be chosen: from the first with a field that is needed, up to the last
+    /// that does without a topic id that is not known.
     pub(crate) versions: RangeInclusive<i16>,
     /// How long the broker may hold the request on purpose. It adds to `request.timeout.ms`.
     pub(crate) broker_wait: Duration,
-    /// `false` for `acks=0`. The reply is then the default value, and comes once the request is written.
+    /// `false` for `acks=0`. The reply is then the default value, and comes once the request is
+    /// written.
     pub(crate) expects_reply: bool,
 }
 
@@ -168,7 +169,8 @@ impl Connection {
         self.send(request, options).await
     }
 
-    /// Waits for the handshake, which the reconnect backoff and `socket.connection.setup.timeout.ms` bound.
+    /// Waits for the handshake, which the reconnect backoff and
+    /// `socket.connection.setup.timeout.ms` bound.
     pub(crate) async fn ready(&self) -> Result<Arc<NodeApiVersions>> {
         self.shared
             .wait_for(|state| match state {
@@ -245,14 +247,16 @@ impl Connection {
         lock(&self.shared.status).state.clone()
     }
 
-    /// The end of the broker's `throttle_time_ms` (KIP-219). Requests that are sent before it are held.
+    /// The end of the broker's `throttle_time_ms` (KIP-219). Requests that are sent before it are
+    /// held.
     pub(crate) fn throttled_until(&self) -> Option<Instant> {
         lock(&self.shared.status)
             .throttled_until
             .filter(|&until| until > runtime::now())
     }
 
-    /// Closes the socket without a reconnect backoff, as when a request on it is stuck and no longer needed. Pending requests fail retriably.
+    /// Closes the socket without a reconnect backoff, as when a request on it is stuck and no
+    /// longer needed. Pending requests fail retriably.
     pub(crate) fn abandon(&self, reason: &str) {
         self.shared
             .close(self.shared.peer.error(ErrorKind::Network, reason));
@@ -279,7 +283,8 @@ impl ConnectionShared {
         }
     }
 
-    /// Closes the connection for a fault. That starts the reconnect backoff, and asks for fresh metadata.
+    /// Closes the connection for a fault. That starts the reconnect backoff, and asks for fresh
+    /// metadata.
     pub(super) fn fail(&self, cause: Error) -> Error {
         let mut status = lock(&self.status);
         if !matches!(status.state, ConnectionState::Closed(_)) {
@@ -298,7 +303,8 @@ impl ConnectionShared {
         self.close(cause)
     }
 
-    /// Warns of the first failure of a run and of a new `Problem`, and otherwise once in `SUMMARY_EVERY`.
+    /// Warns of the first failure of a run and of a new `Problem`, and otherwise once in
+    /// `SUMMARY_EVERY`.
     fn log_failure(&self, reconnect: &mut ReconnectState, cause: &Error, now: Instant) {
         let broker = self.peer.node;
         let failures = reconnect.retry.failures().saturating_add(1);
@@ -365,7 +371,8 @@ impl fmt::Display for BrokerEndpoint {
     }
 }
 
-/// The reply to one request. Its error is `may_have_been_written` if the request may have reached the broker.
+/// The reply to one request. Its error is `may_have_been_written` if the request may have reached
+/// the broker.
 pub(crate) struct Reply<R> {
     receiver: oneshot::Receiver<Result<Option<Bytes>>>,
     shared: Arc<ConnectionShared>,

@@ -1,6 +1,8 @@
-//! The task of one connection: it writes requests in order, matches replies to them, and keeps their deadlines.
+//! The task of one connection: it writes requests in order, matches replies to them, and keeps
+//! their deadlines.
 //!
-//! Java divides this between `Selector` and `InFlightRequests`. A request is first queued, then held, then in flight. A timeout or a break ends the task, and fails every request.
+//! Java divides this between `Selector` and `InFlightRequests`. A request is first queued, then
+//! held, then in flight. A timeout or a break ends the task, and fails every request.
 
 use std::{
     collections::VecDeque,
@@ -44,7 +46,8 @@ struct ConnectionTask {
     /// What is left to write of the newest request. Once this is empty, the socket is flushed.
     unwritten: Option<VecDeque<Bytes>>,
     last_progress: Instant,
-    /// When the SASL session must be renewed (KIP-368). An idle connection waits for its next request.
+    /// When the SASL session must be renewed (KIP-368). An idle connection waits for its next
+    /// request.
     renew_at: Option<Instant>,
     has_had_reply: bool,
     /// A request with `acks=0` has gone out. Azure Event Hubs answers those all the same.
@@ -63,7 +66,8 @@ pub(super) fn run(
     shared: Arc<ConnectionShared>,
     queue: UnboundedReceiver<ClientRequest>,
 ) -> impl Future<Output = ()> {
-    // Built outside the future, so that its `Drop` fails the queued requests even if the task never runs.
+    // Built outside the future, so that its `Drop` fails the queued requests even if the task never
+    // runs.
     let mut task = ConnectionTask {
         shared: shared.clone(),
         queue,
@@ -115,7 +119,8 @@ impl ConnectionTask {
             match self.serve(&mut socket).await? {
                 ServeEnd::Unused => return Ok(()),
                 ServeEnd::ReauthenticationDue => {
-                    // A rejection here is retriable: the next connection's login decides whether the credentials are wrong.
+                    // A rejection here is retriable: the next connection's login decides whether
+                    // the credentials are wrong.
                     self.renew_at = login::log_in(&handshake, &mut socket, &versions)
                         .await
                         .map_err(|failure| {
@@ -171,7 +176,9 @@ impl ConnectionTask {
 
     /// Starts to write the held request, unless a throttle or re-authentication holds it back.
     ///
-    /// Returns when to wake: at the end of the throttle, at the oldest request's deadline, or after `connections.max.idle.ms`. `None` means that the connection has drained, and must re-authenticate now.
+    /// Returns when to wake: at the end of the throttle, at the oldest request's deadline, or after
+    /// `connections.max.idle.ms`. `None` means that the connection has drained, and must
+    /// re-authenticate now.
     fn start_held_request(&mut self) -> Option<Instant> {
         let now = runtime::now();
         let mut status = lock(&self.shared.status);
@@ -207,7 +214,8 @@ impl ConnectionTask {
         })
     }
 
-    /// How long the broker may hold the requests in flight. It hangs up on one that it reads after the session's end.
+    /// How long the broker may hold the requests in flight. It hangs up on one that it reads after
+    /// the session's end.
     fn broker_waits(&self) -> Duration {
         self.in_flight
             .iter()
@@ -215,8 +223,8 @@ impl ConnectionTask {
             .sum()
     }
 
-    /// A broker takes one request at a time, so a request's clock starts only when those before it are answered,
-    /// and when the broker has stopped throttling.
+    /// A broker takes one request at a time, so a request's clock starts only when those before it
+    /// are answered, and when the broker has stopped throttling.
     fn oldest_deadline(&self) -> Option<Instant> {
         let (request, started) = self.in_flight.front()?;
         let throttle = lock(&self.shared.status)
@@ -287,7 +295,8 @@ impl ConnectionTask {
         Ok(())
     }
 
-    /// The error for a broken socket. A hang-up on a connection's first Metadata request counts as a failed set-up, since that is how a listener that demands SASL treats a client without it.
+    /// The error for a broken socket. A hang-up on a connection's first Metadata request counts as
+    /// a failed set-up, since that is how a listener that demands SASL treats a client without it.
     async fn explain_break(
         &self,
         handshake: &Handshake<'_>,

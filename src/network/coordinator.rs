@@ -1,8 +1,8 @@
 //! Finding the coordinator of a group or a transactional id, and remembering it until it fails.
 //!
 //! [`CachedCoordinator`] has the one rule for when a coordinator is forgotten. A state machine owns
-//! one directly. Async callers keep theirs in a [`CoordinatorCache`], whose lock is never held across
-//! an await, and go through [`NetworkClient::at_coordinator`].
+//! one directly. Async callers keep theirs in a [`CoordinatorCache`], whose lock is never held
+//! across an await, and go through [`NetworkClient::at_coordinator`].
 
 use std::{collections::BTreeMap, sync::Mutex};
 
@@ -80,8 +80,8 @@ impl CachedCoordinator {
 
 /// The coordinators that one async caller has found.
 ///
-/// A caller that only reads keeps its cache for one call. A replaced coordinator that is cut off from
-/// the cluster answers reads from its old state, and no error would ever evict it.
+/// A caller that only reads keeps its cache for one call. A replaced coordinator that is cut off
+/// from the cluster answers reads from its old state, and no error would ever evict it.
 #[derive(Default)]
 pub(crate) struct CoordinatorCache(Mutex<BTreeMap<(CoordinatorKind, String), CachedCoordinator>>);
 

@@ -30,8 +30,8 @@ const FAILURES_IN_A_MESSAGE: usize = 5;
 
 /// Tries each bootstrap address once, and then each address that the cluster advertises.
 ///
-/// An advertised address must also lead to its own broker. Brokers before Kafka 4.4 tell that only to a client that
-/// may describe the cluster's settings.
+/// An advertised address must also lead to its own broker. Brokers before Kafka 4.4 tell that only
+/// to a client that may describe the cluster's settings.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> ottla::Result<()> {
@@ -337,11 +337,13 @@ impl NetworkContext {
     }
 }
 
-/// Which addresses have ever been reached, and who advertised them. That tells a broker that is down from a wrong `advertised.listeners`.
+/// Which addresses have ever been reached, and who advertised them. That tells a broker that is
+/// down from a wrong `advertised.listeners`.
 #[derive(Default)]
 pub(super) struct AddressBook {
     histories: Mutex<BTreeMap<String, AddressHistory>>,
-    /// The cluster id that [`diagnose`] has found. The handshake takes it from here, since `diagnose` keeps no metadata.
+    /// The cluster id that [`diagnose`] has found. The handshake takes it from here, since
+    /// `diagnose` keeps no metadata.
     diagnosed_cluster: OnceLock<String>,
 }
 

@@ -1,4 +1,5 @@
-//! Which error codes prove that a write took no effect, and which leave it in doubt. This decides `Error::may_have_been_written` for commits and admin changes.
+//! Which error codes prove that a write took no effect, and which leave it in doubt. This decides
+//! `Error::may_have_been_written` for commits and admin changes.
 
 use std::fmt;
 
@@ -10,7 +11,9 @@ impl ErrorCode {
         self.check(action).map_err(Error::of_change)
     }
 
-    /// Whether a broker can give this code after making the change. Controllers, coordinators and leaders write first and then wait for their replicas, and a failure in that wait comes back as a retriable or unknown code.
+    /// Whether a broker can give this code after making the change. Controllers, coordinators and
+    /// leaders write first and then wait for their replicas, and a failure in that wait comes back
+    /// as a retriable or unknown code.
     fn may_follow_effect(self) -> bool {
         match self {
             Self::UNKNOWN_TOPIC_OR_PARTITION
@@ -26,7 +29,8 @@ impl ErrorCode {
 }
 
 impl Error {
-    /// Marks the refusal of a change as in doubt, if a broker can give its code after making the change.
+    /// Marks the refusal of a change as in doubt, if a broker can give its code after making the
+    /// change.
     pub(crate) fn of_change(self) -> Self {
         let in_doubt = self.code().is_none_or(ErrorCode::may_follow_effect);
         self.maybe_written(in_doubt)

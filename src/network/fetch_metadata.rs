@@ -32,8 +32,8 @@ pub(super) struct MetadataReply {
     pub(super) answered_by: i32,
 }
 
-/// Asks about the named topics, or all of them. A reply that `is_suspect` counts only if another broker's is too, or if
-/// no other answers.
+/// Asks about the named topics, or all of them. A reply that `is_suspect` counts only if another
+/// broker's is too, or if no other answers.
 pub(super) async fn fetch(
     context: &NetworkContext,
     pool: &ConnectionPool,

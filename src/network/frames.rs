@@ -16,7 +16,8 @@ pub(super) struct FrameReader {
     small: BytesMut,
     /// A large reply that is partly read, and its size.
     large: Option<(BytesMut, usize)>,
-    /// Empty handles on the buffers of earlier replies. One can be used again once its reply is dropped.
+    /// Empty handles on the buffers of earlier replies. One can be used again once its reply is
+    /// dropped.
     recycled_buffers: VecDeque<BytesMut>,
 }
 

@@ -23,8 +23,9 @@ const LAST_COMMIT_BY_NAME: i16 = 9;
 pub(crate) type PerPartition<T> = BTreeMap<TopicPartition, Result<T>>;
 
 impl NetworkClient {
-    /// The group's committed offsets: of `partitions`, or with `None` all of them. Where nothing is committed the
-    /// result is `Ok(None)`. With `stable`, an offset that an open transaction may change is the retriable error UNSTABLE_OFFSET_COMMIT (KIP-447).
+    /// The group's committed offsets: of `partitions`, or with `None` all of them. Where nothing is
+    /// committed the result is `Ok(None)`. With `stable`, an offset that an open transaction may
+    /// change is the retriable error UNSTABLE_OFFSET_COMMIT (KIP-447).
     pub(crate) async fn committed_offsets(
         &self,
         coordinator: i32,
@@ -33,8 +34,8 @@ impl NetworkClient {
         stable: bool,
     ) -> Result<PerPartition<Option<OffsetAndMetadata>>> {
         let connection = self.connection(coordinator, Lane::Control);
-        // Before version 7 (KIP-447, Kafka 2.5) a broker cannot wait for open transactions. As in Java,
-        // the last committed offset then has to do.
+        // Before version 7 (KIP-447, Kafka 2.5) a broker cannot wait for open transactions. As in
+        // Java, the last committed offset then has to do.
         let offers_stable = connection.ready().await?.best::<OffsetFetchRequest>() >= Some(7);
         let asked =
             partitions.map(|partitions| by_topic(partitions.iter().map(|it| (it, it.partition))));
@@ -170,7 +171,8 @@ pub(super) fn check_partition(
         .map_err(|error| error.with_partition(partition))
 }
 
-/// The results of exactly the partitions that were asked about. One that the reply leaves out gets a `Protocol` error.
+/// The results of exactly the partitions that were asked about. One that the reply leaves out gets
+/// a `Protocol` error.
 pub(super) fn results_for<'a, T>(
     asked: impl IntoIterator<Item = &'a TopicPartition>,
     mut results: PerPartition<T>,

@@ -1,4 +1,5 @@
-//! From a host name to a socket that is ready for requests: DNS, TCP, TLS, ApiVersions (KIP-35), SASL.
+//! From a host name to a socket that is ready for requests: DNS, TCP, TLS, ApiVersions (KIP-35),
+//! SASL.
 
 use std::{
     io,
@@ -22,10 +23,12 @@ use crate::{
     security::{Failure, Problem, Stage},
 };
 
-/// No reply of a handshake comes near this size. The first four bytes of most other protocols, read as a size, exceed it.
+/// No reply of a handshake comes near this size. The first four bytes of most other protocols, read
+/// as a size, exceed it.
 const MAX_REPLY_BYTES: u32 = 1 << 20;
 
-/// Some proxies reset the connection on an ApiVersions that they do not know. Version 3 still has the features.
+/// Some proxies reset the connection on an ApiVersions that they do not know. Version 3 still has
+/// the features.
 const API_VERSIONS_FALLBACKS: [i16; 3] = [*ApiVersionsRequest::VERSIONS.end(), 3, 0];
 
 const CORRELATION_ID: i32 = -1;
@@ -41,7 +44,8 @@ pub(super) struct ReadySocket {
 pub(super) struct Handshake<'a> {
     pub(super) context: &'a NetworkContext,
     pub(super) peer: &'a BrokerEndpoint,
-    /// How long each step may take: `socket.connection.setup.timeout.ms`, which grows with each failure (KIP-601).
+    /// How long each step may take: `socket.connection.setup.timeout.ms`, which grows with each
+    /// failure (KIP-601).
     pub(super) limit: Duration,
     /// How many tries in a row have failed.
     failures: u32,
@@ -70,7 +74,8 @@ impl<'a> Handshake<'a> {
             .map_err(|failure| self.context.report(self.peer, failure))
     }
 
-    /// Runs `attempt` on each IP address of the host until one succeeds (KIP-302). If all fail, the failure at the latest stage is returned, since it says the most.
+    /// Runs `attempt` on each IP address of the host until one succeeds (KIP-302). If all fail, the
+    /// failure at the latest stage is returned, since it says the most.
     pub(super) async fn on_each_address<T, F: Future<Output = Result<T, Failure>>>(
         &self,
         attempt: impl Fn(SocketAddr) -> F,
@@ -158,7 +163,8 @@ impl<'a> Handshake<'a> {
         Ok(socket)
     }
 
-    /// A plaintext listener just hangs up on TLS. A plaintext ApiVersions request, which holds no secret, shows whether this is one.
+    /// A plaintext listener just hangs up on TLS. A plaintext ApiVersions request, which holds no
+    /// secret, shows whether this is one.
     async fn why_no_tls(&self, address: SocketAddr, cause: &io::Error) -> Failure {
         let probe = async {
             let mut socket = self.connect_plain(address).await?;
@@ -174,7 +180,8 @@ impl<'a> Handshake<'a> {
 
     async fn negotiate(&self, socket: &mut Socket, offer: i16) -> Result<NodeApiVersions, Failure> {
         let (context, peer) = (self.context, self.peer);
-        // KIP-1242: a broker that is told the cluster and node that the client expects refuses a misrouted connection.
+        // KIP-1242: a broker that is told the cluster and node that the client expects refuses a
+        // misrouted connection.
         let mut cluster_id = None;
         if context.check_cluster && peer.node >= 0 {
             let known = context.updater.snapshot().cluster_id.clone();
@@ -193,7 +200,8 @@ impl<'a> Handshake<'a> {
                 .await?;
             let code = ErrorCode::from_number((&body[..]).try_get_i16().unwrap_or(0));
             if code == ErrorCode::UNSUPPORTED_VERSION && version > 0 {
-                // The refusal comes in version 0. From Kafka 2.4 on it lists the broker's versions of ApiVersions (KIP-511).
+                // The refusal comes in version 0. From Kafka 2.4 on it lists the broker's versions
+                // of ApiVersions (KIP-511).
                 let hint = frame::read_response::<ApiVersionsRequest>(body, 0)
                     .map(NodeApiVersions::new)
                     .unwrap_or_default();

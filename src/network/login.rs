@@ -75,7 +75,8 @@ pub(super) async fn log_in(
     Ok(Some(renew_at.max(runtime::now() + SHORTEST_SESSION)))
 }
 
-/// The mechanisms of a listener that demands SASL, or `None` for any other. A SaslHandshake with an empty mechanism, on a new connection, is refused with that list.
+/// The mechanisms of a listener that demands SASL, or `None` for any other. A SaslHandshake with an
+/// empty mechanism, on a new connection, is refused with that list.
 pub(super) async fn demanded_mechanisms(handshake: &Handshake<'_>) -> Option<Vec<String>> {
     let probe = |address| async move {
         propose(handshake, &mut handshake.connect(address).await?, "").await

@@ -1,4 +1,5 @@
-//! An immutable snapshot of the cluster, Java's `MetadataSnapshot`, and how a reply updates it. No I/O.
+//! An immutable snapshot of the cluster, Java's `MetadataSnapshot`, and how a reply updates it. No
+//! I/O.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -78,7 +79,8 @@ impl Metadata {
             .map_or_else(Uuid::default, |topic| topic.id)
     }
 
-    /// The snapshot after `reply`. It holds the topics that were `asked` for, and any others in the reply.
+    /// The snapshot after `reply`. It holds the topics that were `asked` for, and any others in the
+    /// reply.
     pub(super) fn updated(
         &self,
         reply: MetadataResponse,
@@ -131,7 +133,8 @@ impl Metadata {
         }
     }
 
-    /// Whether `reply` says what a broker with a stale view would: that a topic is gone or back, or has an older leader.
+    /// Whether `reply` says what a broker with a stale view would: that a topic is gone or back, or
+    /// has an older leader.
     pub(super) fn is_contradicted_by(
         &self,
         reply: &MetadataResponse,
@@ -186,7 +189,8 @@ impl Metadata {
         self.brokers != before.brokers || !self.topics.iter().all(is_known)
     }
 
-    /// Takes the leader that a Produce or Fetch reply names (KIP-951), if its epoch is newer. Returns whether it was.
+    /// Takes the leader that a Produce or Fetch reply names (KIP-951), if its epoch is newer.
+    /// Returns whether it was.
     pub(super) fn apply_hint(
         &mut self,
         partition: &TopicPartition,

@@ -1,6 +1,8 @@
 //! The task that keeps the metadata fresh, and the calls that read and steer it.
 //!
-//! Every request for a refresh draws a ticket, from a counter. A snapshot carries the last ticket that was drawn before its Metadata request went out, so a caller can tell whether a snapshot is newer than its own failure. One lock guards the snapshot, the tracked topics and the counter.
+//! Every request for a refresh draws a ticket, from a counter. A snapshot carries the last ticket
+//! that was drawn before its Metadata request went out, so a caller can tell whether a snapshot is
+//! newer than its own failure. One lock guards the snapshot, the tracked topics and the counter.
 
 use std::{
     collections::BTreeSet,
@@ -42,16 +44,19 @@ pub(super) struct MetadataUpdater {
 struct MetadataUpdaterState {
     snapshot: Arc<Metadata>,
     topics: BTreeSet<Arc<str>>,
-    /// Topics that stay in the snapshots, but are asked about only once in `metadata.max.age.ms` and never created.
+    /// Topics that stay in the snapshots, but are asked about only once in `metadata.max.age.ms`
+    /// and never created.
     idle_topics: BTreeSet<Arc<str>>,
     all_topics: bool,
     /// Counts the requests for a refresh.
     ticket: u64,
-    /// The last ticket that asked for every tracked topic. Once the snapshot has reached it, a refresh asks only about the `wanted` topics.
+    /// The last ticket that asked for every tracked topic. Once the snapshot has reached it, a
+    /// refresh asks only about the `wanted` topics.
     ticket_for_all: u64,
     /// The topics that a refresh has been requested for since the last one began.
     wanted: BTreeSet<Arc<str>>,
-    /// The next refresh skips the backoff, because a topic is new or a group waits for its leader's assignment.
+    /// The next refresh skips the backoff, because a topic is new or a group waits for its leader's
+    /// assignment.
     urgent: bool,
 }
 
@@ -72,8 +77,8 @@ impl NetworkClient {
         }
     }
 
-    /// Asks for a refresh, which comes after a backoff. A snapshot whose `ticket` has reached the returned
-    /// number was fetched after this call.
+    /// Asks for a refresh, which comes after a backoff. A snapshot whose `ticket` has reached the
+    /// returned number was fetched after this call.
     pub(crate) fn refresh_metadata(&self) -> u64 {
         self.context.updater.request()
     }
@@ -95,7 +100,8 @@ impl NetworkClient {
         }
     }
 
-    /// Leaves a tracked topic out of all refreshes but one in each `metadata.max.age.ms`, until it is tracked again.
+    /// Leaves a tracked topic out of all refreshes but one in each `metadata.max.age.ms`, until it
+    /// is tracked again.
     pub(crate) fn track_as_idle(&self, topic: &str) {
         let mut state = lock(&self.context.updater.state);
         let tracked = state.topics.take(topic);
@@ -108,8 +114,8 @@ impl NetworkClient {
         state.idle_topics.remove(topic);
     }
 
-    /// Replaces the tracked topics, and gives a ticket as `refresh_metadata` does. With `all_topics`, snapshots hold
-    /// every topic that exists as well.
+    /// Replaces the tracked topics, and gives a ticket as `refresh_metadata` does. With
+    /// `all_topics`, snapshots hold every topic that exists as well.
     pub(crate) fn track_only(
         &self,
         topics: BTreeSet<Arc<str>>,
@@ -140,7 +146,8 @@ impl NetworkClient {
         Ok(self.metadata().updated(reply, version, asked))
     }
 
-    /// Takes in what a produce or fetch reply says about new leaders (KIP-951), as `(partition, leader, epoch)`.
+    /// Takes in what a produce or fetch reply says about new leaders (KIP-951), as
+    /// `(partition, leader, epoch)`.
     pub(crate) fn apply_leader_hints(
         &self,
         endpoints: impl IntoIterator<Item = (i32, Address)>,
@@ -221,7 +228,8 @@ impl MetadataUpdater {
         }
     }
 
-    /// Replaces the snapshot with what `change` gives, if anything, and wakes those who wait for one.
+    /// Replaces the snapshot with what `change` gives, if anything, and wakes those who wait for
+    /// one.
     fn publish(&self, change: impl FnOnce(&MetadataUpdaterState) -> Option<Metadata>) {
         let mut state = lock(&self.state);
         if let Some(next) = change(&state) {
@@ -305,7 +313,8 @@ async fn keep_fresh(context: &NetworkContext, pool: &ConnectionPool) {
     }
 }
 
-/// An urgent refresh is due at once, a requested one after the backoff, and otherwise one at `all_due`.
+/// An urgent refresh is due at once, a requested one after the backoff, and otherwise one at
+/// `all_due`.
 async fn wait_until_due(
     updater: &MetadataUpdater,
     answered_ticket: u64,

@@ -6,12 +6,12 @@
 //! - `connection` is the handle to one socket, and `connection_task` the task that owns it.
 //! - `pool` has a connection for each broker and [`Lane`], and picks a broker when any will do.
 //! - `metadata_updater` is the task that publishes immutable [`Metadata`] snapshots.
-//! - `retry`, `fan_out` and `coordinator` have the retry loop, the routing to leaders and the cache of
-//!   coordinators. `offsets` and `group_offsets` have the requests that several clients share.
+//! - `retry`, `fan_out` and `coordinator` have the retry loop, the routing to leaders and the cache
+//!   of coordinators. `offsets` and `group_offsets` have the requests that several clients share.
 //! - `symptoms` and `diagnosis` explain why a connection could not be set up.
 //!
-//! Locks nest in one order: the pool's state, a connection's status, the updater's state. None is held
-//! across an await.
+//! Locks nest in one order: the pool's state, a connection's status, the updater's state. None is
+//! held across an await.
 
 mod connection;
 mod connection_task;
@@ -64,7 +64,8 @@ use crate::{
     types::{Backoff, Role},
 };
 
-/// One client's connections and metadata, as in Java's class of this name. Its tasks and sockets end with the last clone, or at `close`.
+/// One client's connections and metadata, as in Java's class of this name. Its tasks and sockets
+/// end with the last clone, or at `close`.
 #[derive(Clone)]
 pub(crate) struct NetworkClient {
     context: Arc<NetworkContext>,
@@ -179,7 +180,8 @@ impl NetworkClient {
         self.pool.close();
     }
 
-    /// The connection that serves `lane` of a broker. If there is none, this starts one, after any reconnect backoff.
+    /// The connection that serves `lane` of a broker. If there is none, this starts one, after any
+    /// reconnect backoff.
     pub(crate) fn connection(&self, node: i32, lane: Lane) -> Connection {
         self.pool.connection(node, lane)
     }
@@ -206,7 +208,8 @@ impl NetworkClient {
         self.pool.distrust(node);
     }
 
-    /// [`distrust`](Self::distrust)s the broker that answered the last look-up, since acting on that has failed.
+    /// [`distrust`](Self::distrust)s the broker that answered the last look-up, since acting on
+    /// that has failed.
     pub(crate) fn distrust_last_lookup_broker(&self) {
         self.pool.distrust_last_lookup_broker();
     }

@@ -1,4 +1,5 @@
-//! ListOffsets and OffsetForLeaderEpoch: the offset at a time, at either end of a log, or at the end of a leader epoch.
+//! ListOffsets and OffsetForLeaderEpoch: the offset at a time, at either end of a log, or at the
+//! end of a leader epoch.
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
@@ -25,8 +26,9 @@ pub(crate) const EARLIEST: i64 = -2;
 const ACTION: &str = "cannot look up offsets";
 
 impl NetworkClient {
-    /// The first offset at or after each time; `None` if no record is that late. It takes one request per leader,
-    /// and retries each partition until the deadline. A topic that does not exist fails at once.
+    /// The first offset at or after each time; `None` if no record is that late. It takes one
+    /// request per leader, and retries each partition until the deadline. A topic that does not
+    /// exist fails at once.
     pub(crate) async fn list_offsets(
         &self,
         times: &BTreeMap<TopicPartition, i64>,
@@ -108,8 +110,9 @@ impl NetworkClient {
         results_for(times.keys(), results)
     }
 
-    /// One attempt to learn, for each epoch, the last epoch up to it in the leader's log and the offset at which that
-    /// one ends, which shows a truncation (KIP-320). `None` if the leader cannot tell.
+    /// One attempt to learn, for each epoch, the last epoch up to it in the leader's log and the
+    /// offset at which that one ends, which shows a truncation (KIP-320). `None` if the leader
+    /// cannot tell.
     pub(crate) async fn epoch_ends_at(
         &self,
         leader: i32,

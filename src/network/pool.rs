@@ -1,6 +1,7 @@
 //! The address of each broker, the connections to it, and the choice of a broker when any will do.
 //!
-//! A look-up is a request that any broker can answer, such as Metadata or FindCoordinator. It is hedged: while one broker is silent the next is asked as well, and the first answer counts.
+//! A look-up is a request that any broker can answer, such as Metadata or FindCoordinator. It is
+//! hedged: while one broker is silent the next is asked as well, and the first answer counts.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -21,22 +22,28 @@ use crate::{
     runtime::{self, lock},
 };
 
-/// A frozen broker would hold a look-up for a whole request timeout, so after this long the next is asked as well.
+/// A frozen broker would hold a look-up for a whole request timeout, so after this long the next is
+/// asked as well.
 const ASK_NEXT_AFTER: Duration = Duration::from_secs(2);
 
-/// The wait for a broker that has been failing. Such a broker is still asked, since the others may be stale.
+/// The wait for a broker that has been failing. Such a broker is still asked, since the others may
+/// be stale.
 const ASK_NEXT_SOON: Duration = Duration::from_millis(100);
 
-/// How many known brokers are asked before `bootstrap.servers` (KIP-899). To ask all of a large cluster that has moved would take minutes.
+/// How many known brokers are asked before `bootstrap.servers` (KIP-899). To ask all of a large
+/// cluster that has moved would take minutes.
 const BROKERS_BEFORE_BOOTSTRAP: usize = 3;
 
-/// Look-ups that keep failing rotate over one broker more than this, and so do not connect to all of a large cluster.
+/// Look-ups that keep failing rotate over one broker more than this, and so do not connect to all
+/// of a large cluster.
 const MAX_DISTRUSTED: usize = 4;
 
-/// An address that is still needed is tried again within this time, so a timeout's message leaves older failures out.
+/// An address that is still needed is tried again within this time, so a timeout's message leaves
+/// older failures out.
 const FAILURES_MATTER_FOR: Duration = Duration::from_secs(120);
 
-/// A broker answers each connection in order, so traffic that must not wait for other traffic has its own.
+/// A broker answers each connection in order, so traffic that must not wait for other traffic has
+/// its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Lane {
     /// Metadata, look-ups and admin requests.
@@ -60,8 +67,9 @@ struct ConnectionPoolState {
     connections: BTreeMap<(i32, Lane), Connection>,
     /// The broker that answered the last look-up.
     last_lookup_broker: Option<i32>,
-    /// Brokers that are asked only after the others, the least trusted last. One that is cut off from the controller
-    /// goes on answering from its old view of the cluster, and nothing in its answers says so.
+    /// Brokers that are asked only after the others, the least trusted last. One that is cut off
+    /// from the controller goes on answering from its old view of the cluster, and nothing in its
+    /// answers says so.
     distrusted: VecDeque<i32>,
     closed: bool,
 }
@@ -159,7 +167,8 @@ impl ConnectionPool {
         .await
     }
 
-    /// Runs `ask` on one broker after another until one succeeds, or gives an error that is not retriable. Also gives that broker's id.
+    /// Runs `ask` on one broker after another until one succeeds, or gives an error that is not
+    /// retriable. Also gives that broker's id.
     pub(super) async fn ask_any<T, F: Future<Output = Result<T>>>(
         &self,
         ask: impl Fn(Connection) -> F,
@@ -253,7 +262,8 @@ impl ConnectionPool {
         });
     }
 
-    /// The last failure of each broker that has not answered since: first the brokers, then the bootstrap addresses.
+    /// The last failure of each broker that has not answered since: first the brokers, then the
+    /// bootstrap addresses.
     pub(super) fn recent_failures(&self, with_bootstrap: bool) -> Vec<Error> {
         let nodes = lock(&self.nodes);
         let mut latest: BTreeMap<_, (Instant, Error)> = BTreeMap::new();
@@ -318,7 +328,8 @@ impl ConnectionPoolState {
         }
     }
 
-    /// Whether a connection to the broker has failed and not answered since, or the broker is distrusted and still owes a reply.
+    /// Whether a connection to the broker has failed and not answered since, or the broker is
+    /// distrusted and still owes a reply.
     fn is_failing(&self, node: i32) -> bool {
         for (&(other, _), connection) in &self.connections {
             if other == node && lock(&connection.shared.status).reconnect.retry.failures() > 0 {

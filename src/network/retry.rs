@@ -96,11 +96,11 @@ impl NetworkClient {
     /// Repeats `attempt` on the items that have failed retriably, and gives a result for each item.
     /// An `Err` from `attempt` is the result of every item in that attempt.
     ///
-    /// An item fails with `Timeout` as soon as its next attempt would start after the deadline, which
-    /// leaves a call of several steps the time to go on with its other items.
+    /// An item fails with `Timeout` as soon as its next attempt would start after the deadline,
+    /// which leaves a call of several steps the time to go on with its other items.
     ///
-    /// `attempt` must bound each of its requests with [`within`]. A bound on the whole attempt would
-    /// let one silent broker discard the answers of the others.
+    /// `attempt` must bound each of its requests with [`within`]. A bound on the whole attempt
+    /// would let one silent broker discard the answers of the others.
     pub(crate) async fn retry_each<K: Ord + Clone, V, F>(
         &self,
         deadline: Instant,

@@ -1,4 +1,5 @@
-//! The `Failure`, with its cause and remedy, for each way in which a connection's set-up can go wrong. docs/troubleshooting.md quotes these words.
+//! The `Failure`, with its cause and remedy, for each way in which a connection's set-up can go
+//! wrong. docs/troubleshooting.md quotes these words.
 
 use std::{fmt::Display, io, time::Duration};
 

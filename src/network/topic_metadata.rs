@@ -1,8 +1,8 @@
 //! What is known of one topic, and the rules that keep a lagging broker from turning that back.
 //!
-//! A partition's leader is replaced only by one of an equal or higher leader epoch (KIP-320), unless
-//! the topic id shows that the topic was recreated (KIP-516). Replies that look stale are counted,
-//! and are believed once they persist. No I/O.
+//! A partition's leader is replaced only by one of an equal or higher leader epoch (KIP-320),
+//! unless the topic id shows that the topic was recreated (KIP-516). Replies that look stale are
+//! counted, and are believed once they persist. No I/O.
 
 use std::collections::BTreeSet;
 
@@ -12,17 +12,22 @@ use crate::{
     types::{PartitionInfo, known_epoch},
 };
 
-/// This many stale replies in a row are believed where the client has reason to doubt itself: a topic without an id may have been recreated, and a leader hint names no topic id, so it may be about a deleted topic of the same name.
+/// This many stale replies in a row are believed where the client has reason to doubt itself: a
+/// topic without an id may have been recreated, and a leader hint names no topic id, so it may be
+/// about a deleted topic of the same name.
 const STALE_REPLY_LIMIT: u32 = 5;
 
-/// Refreshes rotate over the brokers, so after this many lower epochs in a row it is the known epoch that is wrong.
+/// Refreshes rotate over the brokers, so after this many lower epochs in a row it is the known
+/// epoch that is wrong.
 const STALE_EPOCH_LIMIT: u32 = 30;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct TopicMetadata {
-    /// Zero if the cluster has no ids. A change between two others means that the topic was recreated.
+    /// Zero if the cluster has no ids. A change between two others means that the topic was
+    /// recreated.
     pub(crate) id: Uuid,
-    /// With an error the topic keeps its id and the partitions that it had, but they have no leaders.
+    /// With an error the topic keeps its id and the partitions that it had, but they have no
+    /// leaders.
     pub(crate) error: ErrorCode,
     pub(crate) internal: bool,
     /// Indexed by partition number.
@@ -36,7 +41,8 @@ pub(crate) struct TopicMetadata {
 }
 
 impl TopicMetadata {
-    /// Whether `report` has the topic's former id, revives a deleted topic, or lowers a leader epoch.
+    /// Whether `report` has the topic's former id, revives a deleted topic, or lowers a leader
+    /// epoch.
     pub(super) fn is_contradicted_by(
         &self,
         report: &MetadataResponseTopic,

@@ -1,4 +1,5 @@
-//! Which version of each API to speak on one connection (KIP-35), and the cluster's features (KIP-584).
+//! Which version of each API to speak on one connection (KIP-35), and the cluster's features
+//! (KIP-584).
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
@@ -77,13 +78,15 @@ impl NodeApiVersions {
         }
     }
 
-    /// The level at which the cluster has turned on a feature such as `transaction.version`; 0 if it has not.
+    /// The level at which the cluster has turned on a feature such as `transaction.version`; 0 if
+    /// it has not.
     pub(crate) fn feature_level(&self, name: &str) -> i16 {
         self.features.get(name).copied().unwrap_or(0)
     }
 }
 
-/// The first release of Apache Kafka that offers `R` from `version` on, for the cases that this crate may need.
+/// The first release of Apache Kafka that offers `R` from `version` on, for the cases that this
+/// crate may need.
 fn first_release<R: Request>(version: i16) -> &'static str {
     match (R::API_KEY, version) {
         (ConsumerGroupHeartbeatRequest::API_KEY | ConsumerGroupDescribeRequest::API_KEY, _) => {

@@ -1,6 +1,7 @@
 //! Which of one partition's waiting records may start next.
 //!
-//! Records with one order key run one after another. The key is a hash of the record's key under `Order::Key`, a constant under `Order::Partition`, and absent under `Order::Unordered`.
+//! Records with one order key run one after another. The key is a hash of the record's key under
+//! `Order::Key`, a constant under `Order::Partition`, and absent under `Order::Unordered`.
 
 use std::{
     cmp::Reverse,
@@ -29,12 +30,15 @@ impl Hasher for AlreadyHashed {
 
 /// Records wait here from their arrival until they start.
 ///
-/// A record stays in its poll until a worker gets to it, and is parked only if its order key is busy then. So the usual record is never moved, indexed or touched by two cores, which would cost more than a quick handler.
+/// A record stays in its poll until a worker gets to it, and is parked only if its order key is
+/// busy then. So the usual record is never moved, indexed or touched by two cores, which would cost
+/// more than a quick handler.
 pub(super) struct Backlog<P: ExactSizeIterator> {
     polls: VecDeque<P>,
     /// A key is here while one of its records is running or parked.
     key_queues: KeyQueues<P::Item>,
-    /// `(arrival, key)` of each parked record that may start, oldest first: the commit can only move once the oldest is done.
+    /// `(arrival, key)` of each parked record that may start, oldest first: the commit can only
+    /// move once the oldest is done.
     ready_keys: BinaryHeap<Reverse<(u64, u64)>>,
     arrived: u64,
     /// Records from this one on wait for their batch to fill.
@@ -50,7 +54,8 @@ pub(super) struct Backlog<P: ExactSizeIterator> {
 pub(super) struct Job<T> {
     /// Counts arrivals. Offsets would not do, since a truncated log makes them repeat.
     pub(super) arrival: u64,
-    /// The key to give to [`Backlog::finish_key`] when the record is done. In a batch only the first record of each key has it.
+    /// The key to give to [`Backlog::finish_key`] when the record is done. In a batch only the
+    /// first record of each key has it.
     pub(super) order_key: Option<u64>,
     pub(super) item: T,
 }
@@ -95,7 +100,8 @@ impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
         self.admitted += count as u64;
     }
 
-    /// Starts up to `most` records, in order. One batch may hold several of one key, since it runs as a whole.
+    /// Starts up to `most` records, in order. One batch may hold several of one key, since it runs
+    /// as a whole.
     pub(super) fn take(
         &mut self,
         most: usize,
@@ -171,12 +177,14 @@ impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
         }
     }
 
-    /// Where a drain closes the backlog. Older records must still run, or the commit would stop short of work that is done.
+    /// Where a drain closes the backlog. Older records must still run, or the commit would stop
+    /// short of work that is done.
     pub(super) fn started_end(&self) -> u64 {
         self.started
     }
 
-    /// Gives back every waiting record from `end` on, which is at most one past a started one, and takes no more.
+    /// Gives back every waiting record from `end` on, which is at most one past a started one, and
+    /// takes no more.
     pub(super) fn close_at(&mut self, end: u64) -> Vec<T> {
         self.is_closed = true;
         self.arrived = self.next_arrival;

@@ -1,4 +1,5 @@
-//! The loop that reads, transforms and writes in transactions, fenced by the group's generation (KIP-447).
+//! The loop that reads, transforms and writes in transactions, fenced by the group's generation
+//! (KIP-447).
 
 use std::{collections::BTreeMap, panic::AssertUnwindSafe, pin::pin, time::Duration};
 
@@ -18,20 +19,23 @@ const BACKOFF: Backoff = Backoff {
     ceiling: Duration::from_secs(2),
 };
 
-/// A poll does not return for markers and aborted records, so it ends this often to let the offsets pass them.
+/// A poll does not return for markers and aborted records, so it ends this often to let the offsets
+/// pass them.
 const POLL_TIMEOUT: Duration = Duration::from_secs(1);
 
 const DEFAULT_RETRIES: u32 = 10;
 
 type InputOffsets = BTreeMap<TopicPartition, OffsetAndMetadata>;
 
-/// Turns records of some topics into records of others, so that readers with `read_committed` see the result of each
-/// input exactly once. It needs Kafka 2.5 or later.
+/// Turns records of some topics into records of others, so that readers with `read_committed` see
+/// the result of each input exactly once. It needs Kafka 2.5 or later.
 ///
-/// Each poll is one transaction, which holds the output and the input's offsets. After an abort the loop goes back and
-/// the handler sees the same records again, so its effects outside Kafka are not exactly-once.
+/// Each poll is one transaction, which holds the output and the input's offsets. After an abort the
+/// loop goes back and the handler sees the same records again, so its effects outside Kafka are not
+/// exactly-once.
 ///
-/// Where the group has no offset, the start that `auto.offset.reset` gives is committed before any record is handled.
+/// Where the group has no offset, the start that `auto.offset.reset` gives is committed before any
+/// record is handled.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")]
@@ -69,7 +73,8 @@ pub struct ExactlyOnce {
 pub struct Output(Transaction);
 
 impl Output {
-    /// Adds a record to the transaction, and waits only for room. If it fails later, the transaction aborts.
+    /// Adds a record to the transaction, and waits only for room. If it fails later, the
+    /// transaction aborts.
     ///
     /// The errors and the cancel safety are those of [`Producer::send`].
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<()> {
@@ -78,8 +83,9 @@ impl Output {
 }
 
 impl ExactlyOnce {
-    /// A member of `group` that reads `topics`. `config` serves the consumer and the producer; the consumer reads only
-    /// committed records and commits only through transactions, whatever it says.
+    /// A member of `group` that reads `topics`. `config` serves the consumer and the producer; the
+    /// consumer reads only committed records and commits only through transactions, whatever it
+    /// says.
     pub fn new(
         config: &Config,
         group: impl Into<String>,
@@ -94,14 +100,16 @@ impl ExactlyOnce {
         }
     }
 
-    /// Sets `transactional.id`, which is required. Each instance needs its own. One that keeps its id through a restart
-    /// aborts its old transaction at once; otherwise its partitions wait for `transaction.timeout.ms`.
+    /// Sets `transactional.id`, which is required. Each instance needs its own. One that keeps its
+    /// id through a restart aborts its old transaction at once; otherwise its partitions wait for
+    /// `transaction.timeout.ms`.
     pub fn transactional_id(mut self, id: impl ToString) -> Self {
         self.config = self.config.set(keys::TRANSACTIONAL_ID.name(), id);
         self
     }
 
-    /// How many transactions in a row may abort, for whatever reason, before the loop gives up. The default is 10.
+    /// How many transactions in a row may abort, for whatever reason, before the loop gives up. The
+    /// default is 10.
     ///
     /// Transactions that hold only offsets are counted apart, and get at least the default.
     pub fn retries(mut self, retries: u32) -> Self {
@@ -111,17 +119,18 @@ impl ExactlyOnce {
 
     /// Runs until `shutdown` ends, then finishes the open transaction and leaves the group.
     ///
-    /// An error or a panic of `handler` aborts the transaction. It must return within `max.poll.interval.ms` and
-    /// `transaction.timeout.ms`.
+    /// An error or a panic of `handler` aborts the transaction. It must return within
+    /// `max.poll.interval.ms` and `transaction.timeout.ms`.
     ///
     /// # Errors
     ///
-    /// Bad settings, an error of the consumer, being fenced, or the last cause once the retries are used up. Whatever
-    /// the error, the next run carries on with nothing lost or repeated.
+    /// Bad settings, an error of the consumer, being fenced, or the last cause once the retries are
+    /// used up. Whatever the error, the next run carries on with nothing lost or repeated.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future aborts the open transaction, unless its commit has begun. The guarantee holds either way.
+    /// Dropping the future aborts the open transaction, unless its commit has begun. The guarantee
+    /// holds either way.
     pub async fn run(
         self,
         handler: impl AsyncFnMut(&Records, &Output) -> Result<(), BoxError>,
@@ -140,7 +149,8 @@ impl ExactlyOnce {
 
     async fn connect(self) -> Result<ExactlyOnceLoop> {
         let producer = Producer::builder(&self.config).connect().await?;
-        // This settles what an earlier instance left open. The group's offsets cannot be read before that.
+        // This settles what an earlier instance left open. The group's offsets cannot be read
+        // before that.
         producer.init_transactions().await?;
         let mut consumer = Consumer::builder(&self.config)
             .group(self.group)
@@ -179,7 +189,8 @@ impl ExactlyOnceLoop {
         shutdown: impl Future,
     ) -> Result<()> {
         let mut shutdown = pin!(shutdown);
-        // Were they counted together, a commit of offsets alone would give a failing handler its retries back.
+        // Were they counted together, a commit of offsets alone would give a failing handler its
+        // retries back.
         let mut aborts_with_records = 0;
         let mut aborts_without_records = 0;
         loop {
@@ -257,8 +268,9 @@ impl ExactlyOnceLoop {
         Ok(Err(cause))
     }
 
-    /// The broker refuses offsets from a member that it has replaced, but checks nothing for one that claims no
-    /// generation. So a member that has dropped out since it read the records must refuse by itself.
+    /// The broker refuses offsets from a member that it has replaced, but checks nothing for one
+    /// that claims no generation. So a member that has dropped out since it read the records must
+    /// refuse by itself.
     async fn add_offsets(
         &self,
         transaction: &Transaction,
@@ -270,7 +282,8 @@ impl ExactlyOnceLoop {
                 if then.member_id() == now.member_id()
                     && (1..=now.generation()).contains(&then.generation()) =>
             {
-                // The producer would retry an offset of a deleted topic for `max.block.ms`, while the others wait.
+                // The producer would retry an offset of a deleted topic for `max.block.ms`, while
+                // the others wait.
                 tokio::select! {
                     biased;
                     cause = self.consumer.until_uncommittable(offsets) => Err(cause),
@@ -284,7 +297,8 @@ impl ExactlyOnceLoop {
         }
     }
 
-    /// Seeks back to the first of `records` in each partition. Everything before it is committed, or is hidden from `read_committed`.
+    /// Seeks back to the first of `records` in each partition. Everything before it is committed,
+    /// or is hidden from `read_committed`.
     fn rewind(&mut self, records: &Records) -> Result<()> {
         let read_under = records.next_offsets();
         let mut firsts = BTreeMap::new();
@@ -300,7 +314,8 @@ impl ExactlyOnceLoop {
         Ok(())
     }
 
-    /// Repeats a step whose outcome is unknown. It must not be taken for a failure, since it may have succeeded.
+    /// Repeats a step whose outcome is unknown. It must not be taken for a failure, since it may
+    /// have succeeded.
     async fn until_known<T, F: Future<Output = Result<T>>>(
         &self,
         step: impl Fn() -> F,

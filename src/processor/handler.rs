@@ -1,4 +1,5 @@
-//! One record's way through the handler: the time limit, the retries, and what happens when they are used up.
+//! One record's way through the handler: the time limit, the retries, and what happens when they
+//! are used up.
 
 use std::{fmt, panic::AssertUnwindSafe, slice, sync::Arc, time::Duration};
 
@@ -186,7 +187,8 @@ where
     }
 }
 
-/// The whole chain of causes. A long one loses its middle, since its start names the record and its end the root cause.
+/// The whole chain of causes. A long one loses its middle, since its start names the record and its
+/// end the root cause.
 fn error_header(error: &Error) -> String {
     const GAP: &str = " ... ";
     let text = format!("{error:#}");

@@ -19,7 +19,8 @@ use crate::{
     types::TopicPartition,
 };
 
-/// Takes snapshots of a [`Processor`](super::Processor) from any task, before, during and after its run.
+/// Takes snapshots of a [`Processor`](super::Processor) from any task, before, during and after its
+/// run.
 #[derive(Clone)]
 pub struct HealthProbe(pub(super) Arc<HealthState>);
 
@@ -113,11 +114,12 @@ impl fmt::Debug for HealthProbe {
 }
 
 impl Health {
-    /// Whether the member has its place in the group, has found its topics and where to start in them, is not shutting
-    /// down, and has neither a stalled record nor a [stall of the consumer](Self::consumer_stalls). One dead topic
-    /// among living ones is such a stall.
+    /// Whether the member has its place in the group, has found its topics and where to start in
+    /// them, is not shutting down, and has neither a stalled record nor a [stall of the
+    /// consumer](Self::consumer_stalls). One dead topic among living ones is such a stall.
     ///
-    /// A rebalance does not end readiness, or each step of a deploy would take every instance out of service.
+    /// A rebalance does not end readiness, or each step of a deploy would take every instance out
+    /// of service.
     pub fn is_ready(&self) -> bool {
         self.in_service
             && matches!(self.state, MemberState::Joined | MemberState::Rebalancing)
@@ -130,7 +132,8 @@ impl Health {
         self.state
     }
 
-    /// The calls of the handler that have run for [`stall_after`](super::Processor::stall_after), longest first.
+    /// The calls of the handler that have run for [`stall_after`](super::Processor::stall_after),
+    /// longest first.
     pub fn stalled(&self) -> &[StalledRecord] {
         &self.stalled
     }

@@ -1,6 +1,9 @@
 //! Two ready-made consumer loops: a pool of handlers, and exactly-once from topic to topic.
 //!
-//! [`Processor`] has one poll loop (`run`), which hands each poll to the workers (`pool`). Each partition's `backlog` keeps the order, and `handler` applies the time limit, the retries and the dead letters. Commits follow from the consumer's acks. [`ExactlyOnce`] is one loop without tasks.
+//! [`Processor`] has one poll loop (`run`), which hands each poll to the workers (`pool`). Each
+//! partition's `backlog` keeps the order, and `handler` applies the time limit, the retries and the
+//! dead letters. Commits follow from the consumer's acks. [`ExactlyOnce`] is one loop without
+//! tasks.
 
 mod backlog;
 mod exactly_once;
@@ -25,8 +28,8 @@ use crate::{
 
 /// Runs an async handler on every record of some topics, many at a time, at least once each.
 ///
-/// It polls, commits and hands partitions over by itself, so a slow handler cannot get the member evicted.
-/// `docs/processing.md` says what is guaranteed.
+/// It polls, commits and hands partitions over by itself, so a slow handler cannot get the member
+/// evicted. `docs/processing.md` says what is guaranteed.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")]
@@ -77,8 +80,8 @@ pub enum OnFailure {
     Stop,
     /// The error is logged, and the record counts as done.
     Skip,
-    /// It is written to this topic, with its origin and the error in headers, and only then counts as done. If it cannot
-    /// be written, the processor stops.
+    /// It is written to this topic, with its origin and the error in headers, and only then counts
+    /// as done. If it cannot be written, the processor stops.
     DeadLetter(String),
 }
 
@@ -133,7 +136,8 @@ impl Processor {
         self
     }
 
-    /// Retries only the handler's errors for which `worth_it` holds. Panics and timeouts are always retried.
+    /// Retries only the handler's errors for which `worth_it` holds. Panics and timeouts are always
+    /// retried.
     pub fn retry_if(
         mut self,
         worth_it: impl Fn(&BoxError) -> bool + Send + Sync + 'static,
@@ -142,13 +146,15 @@ impl Processor {
         self
     }
 
-    /// The wait before a retry, which doubles from `first` up to `ceiling`. The defaults are 100 ms and 10 s.
+    /// The wait before a retry, which doubles from `first` up to `ceiling`. The defaults are 100 ms
+    /// and 10 s.
     pub fn retry_backoff(mut self, first: Duration, ceiling: Duration) -> Self {
         self.policy.backoff = Backoff { first, ceiling };
         self
     }
 
-    /// Cancels a call that runs for longer, which counts as a failure. By default there is no limit.
+    /// Cancels a call that runs for longer, which counts as a failure. By default there is no
+    /// limit.
     pub fn time_limit(mut self, limit: Duration) -> Self {
         self.policy.time_limit = Some(limit);
         self
@@ -160,8 +166,9 @@ impl Processor {
         self
     }
 
-    /// `ack.max.unfinished.records`: the most records in hand, counted in each partition from the first unfinished
-    /// one. It bounds what repeats after a crash. The default is 10,000, or more if that would not keep every call busy.
+    /// `ack.max.unfinished.records`: the most records in hand, counted in each partition from the
+    /// first unfinished one. It bounds what repeats after a crash. The default is 10,000, or more
+    /// if that would not keep every call busy.
     pub fn max_unfinished_records(mut self, records: usize) -> Self {
         self.config = self
             .config
@@ -177,8 +184,8 @@ impl Processor {
         self
     }
 
-    /// `ack.drain.timeout.ms`: how long a handover or a shutdown waits for started work before it cancels it. The
-    /// default is 30 s.
+    /// `ack.drain.timeout.ms`: how long a handover or a shutdown waits for started work before it
+    /// cancels it. The default is 30 s.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.config = self
             .config
@@ -186,13 +193,15 @@ impl Processor {
         self
     }
 
-    /// The running time, retries included, from which [`Health`] shows a call as stalled. The default is 60 s.
+    /// The running time, retries included, from which [`Health`] shows a call as stalled. The
+    /// default is 60 s.
     pub fn stall_after(mut self, time: Duration) -> Self {
         self.stall_after = time;
         self
     }
 
-    /// Shows `observer` the consumer's events. [`ConsumerEvent::DrainTimedOut`] names the records that may repeat.
+    /// Shows `observer` the consumer's events. [`ConsumerEvent::DrainTimedOut`] names the records
+    /// that may repeat.
     ///
     /// It runs in the poll loop, so it must not block.
     pub fn on_event(mut self, observer: impl FnMut(ConsumerEvent) + Send + 'static) -> Self {
@@ -205,16 +214,18 @@ impl Processor {
         self.probe.clone()
     }
 
-    /// Calls `handler` for each record until `shutdown` ends, then drains, commits and leaves the group.
+    /// Calls `handler` for each record until `shutdown` ends, then drains, commits and leaves the
+    /// group.
     ///
     /// # Errors
     ///
-    /// Bad settings, an error of the consumer, or a record that failed under [`OnFailure::Stop`]. It has drained,
-    /// committed and left as far as it could by then.
+    /// Bad settings, an error of the consumer, or a record that failed under [`OnFailure::Stop`].
+    /// It has drained, committed and left as far as it could by then.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future cancels the handlers with no drain. No record is lost, but some may repeat.
+    /// Dropping the future cancels the handlers with no drain. No record is lost, but some may
+    /// repeat.
     pub async fn run<H, F>(self, handler: H, shutdown: impl Future) -> Result<()>
     where
         H: Fn(OwnedRecord) -> F + Send + Sync + 'static,
@@ -227,10 +238,11 @@ impl Processor {
         .await
     }
 
-    /// Like [`run`](Self::run), for bulk writes: `handler` gets up to `max_records` records of one partition, in order.
-    /// A batch that is not full goes after `max_wait`.
+    /// Like [`run`](Self::run), for bulk writes: `handler` gets up to `max_records` records of one
+    /// partition, in order. A batch that is not full goes after `max_wait`.
     ///
-    /// A batch is retried as a whole. Before any of it is skipped or becomes a dead letter, each record is tried alone.
+    /// A batch is retried as a whole. Before any of it is skipped or becomes a dead letter, each
+    /// record is tried alone.
     pub async fn run_batches<H, F>(
         mut self,
         max_records: usize,

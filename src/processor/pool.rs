@@ -1,9 +1,10 @@
 //! The records in hand, and the tasks that work through them.
 //!
-//! A worker is a task that takes one record or batch after another until none is ready. So a busy pool spawns nothing
-//! and wakes nobody, and a record costs one turn of the lock.
+//! A worker is a task that takes one record or batch after another until none is ready. So a busy
+//! pool spawns nothing and wakes nobody, and a record costs one turn of the lock.
 //!
-//! That one lock guards all backlogs and workers. The handler never runs under it. Acks are settled under it, so it comes before the consumer's locks.
+//! That one lock guards all backlogs and workers. The handler never runs under it. Acks are settled
+//! under it, so it comes before the consumer's locks.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -56,7 +57,8 @@ struct WorkerPoolState {
     ready: VecDeque<TopicPartition>,
     workers: BTreeMap<u64, Worker>,
     last_worker_id: u64,
-    /// Whether the newest worker has yet to run. Workers are spawned one at a time, which keeps quick handlers on few tasks.
+    /// Whether the newest worker has yet to run. Workers are spawned one at a time, which keeps
+    /// quick handlers on few tasks.
     is_worker_starting: bool,
     /// Scratch space for `Backlog::take`, kept to avoid an allocation for each record.
     taken: Vec<Job<RecordWithAck>>,
@@ -73,7 +75,8 @@ struct PartitionWork {
     is_ready: bool,
 }
 
-/// The acks stay here and not in the task, so that cancelling it settles them at once, whatever the handler does.
+/// The acks stay here and not in the task, so that cancelling it settles them at once, whatever the
+/// handler does.
 struct Worker {
     task: JoinHandle<()>,
     running: Option<(TopicPartition, Instant)>,
@@ -99,7 +102,8 @@ impl WorkerPool {
         })
     }
 
-    /// Takes in one poll's records, and gives the time at which to call again even if there are none.
+    /// Takes in one poll's records, and gives the time at which to call again even if there are
+    /// none.
     pub(super) fn add(self: &Arc<Self>, records: AckedRecords) -> Option<Instant> {
         let parts = records.into_partitions();
         let now = runtime::now();
@@ -130,7 +134,8 @@ impl WorkerPool {
         next_call
     }
 
-    /// In each partition that is being revoked, hands back what need not run and lets the rest go first.
+    /// In each partition that is being revoked, hands back what need not run and lets the rest go
+    /// first.
     pub(super) fn drain_revoked(&self) {
         let state = &mut *lock(&self.state);
         for partition in state.partitions.values_mut() {
@@ -148,7 +153,8 @@ impl WorkerPool {
             .sort_by_key(|name| partitions.get(name).is_some_and(|p| !p.backlog.is_closed()));
     }
 
-    /// Hands back all records of the partitions that are `gone`, and gives the aborted tasks that were running some.
+    /// Hands back all records of the partitions that are `gone`, and gives the aborted tasks that
+    /// were running some.
     pub(super) fn cancel(
         self: &Arc<Self>,
         gone: impl Fn(&TopicPartition) -> bool,
@@ -235,7 +241,8 @@ impl WorkerPool {
         }
     }
 
-    /// Settles what worker `id` was running, and fills `records` with its next work. Returns `false`, and lets the worker go, if there is none.
+    /// Settles what worker `id` was running, and fills `records` with its next work. Returns
+    /// `false`, and lets the worker go, if there is none.
     fn settle_and_take(
         self: &Arc<Self>,
         id: u64,

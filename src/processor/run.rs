@@ -23,10 +23,12 @@ use crate::{
     types::{Role, TopicPartition},
 };
 
-/// What the broker allows beyond the drain: time to hear of the rebalance, to cancel, and to commit.
+/// What the broker allows beyond the drain: time to hear of the rebalance, to cancel, and to
+/// commit.
 const REBALANCE_MARGIN: Duration = Duration::from_secs(30);
 
-/// A cancelled handler stops at its next await. One that blocks its thread is not waited for longer than this.
+/// A cancelled handler stops at its next await. One that blocks its thread is not waited for longer
+/// than this.
 const CANCEL_WAIT: Duration = Duration::from_secs(1);
 
 impl Processor {
@@ -119,7 +121,8 @@ impl Processor {
             .group(&self.group)
             .manual_acks()
             .commit_starts();
-        // The cap bounds the work in hand, and smaller polls would only wake the workers more often.
+        // The cap bounds the work in hand, and smaller polls would only wake the workers more
+        // often.
         if !settings.is_set(keys::MAX_POLL_RECORDS) {
             builder = builder.max_poll_records(cap);
         }
@@ -196,7 +199,8 @@ struct EventObserver {
 
 impl EventObserver {
     fn on_consumer_event(&mut self, event: ConsumerEvent) {
-        // The acks say which partitions are going. The event's list may be out of date by the time it is read.
+        // The acks say which partitions are going. The event's list may be out of date by the time
+        // it is read.
         if matches!(event, ConsumerEvent::RevocationPending { .. }) {
             self.pool.drain_revoked();
         }
@@ -204,7 +208,8 @@ impl EventObserver {
     }
 }
 
-/// The consumer's rebalance listener. The reference is weak, because `HealthState` holds the consumer's handle, which holds the listener.
+/// The consumer's rebalance listener. The reference is weak, because `HealthState` holds the
+/// consumer's handle, which holds the listener.
 struct CancelOnRevoke(Weak<HealthState>);
 
 impl CancelOnRevoke {

@@ -1,4 +1,5 @@
-//! What members of a classic group tell each other through the broker: a version, then a subscription or an assignment.
+//! What members of a classic group tell each other through the broker: a version, then a
+//! subscription or an assignment.
 
 use bytes::{Buf, Bytes};
 
@@ -18,7 +19,8 @@ pub(crate) fn decode_subscription(input: Bytes) -> Result<ConsumerProtocolSubscr
         .map_err(|cause| unreadable("subscription", cause))
 }
 
-/// kafka-go says version 1 and writes the fields of version 0. Bytes that end inside a field match no layout.
+/// kafka-go says version 1 and writes the fields of version 0. Bytes that end inside a field match
+/// no layout.
 fn decode_older_layout(mut input: Bytes) -> Option<ConsumerProtocolSubscription> {
     let claimed = input
         .try_get_i16()
@@ -34,7 +36,8 @@ pub(crate) fn encode_assignment(assignment: &ConsumerProtocolAssignment) -> Resu
     encode_versioned(assignment)
 }
 
-/// No bytes at all mean no partitions: that is what a broker hands to a member that the leader left out.
+/// No bytes at all mean no partitions: that is what a broker hands to a member that the leader left
+/// out.
 pub(crate) fn decode_assignment(input: Bytes) -> Result<ConsumerProtocolAssignment> {
     if input.is_empty() {
         return Ok(ConsumerProtocolAssignment::default());

@@ -72,7 +72,8 @@ pub(crate) fn response<R: Request>(
     sized(writer)
 }
 
-/// An ApiVersions reply must be readable before any version is agreed, so its header never has tagged fields (KIP-511).
+/// An ApiVersions reply must be readable before any version is agreed, so its header never has
+/// tagged fields (KIP-511).
 fn response_header_has_tags<R: Request>(version: i16) -> bool {
     version >= R::FLEXIBLE_FROM && R::API_KEY != ApiVersionsRequest::API_KEY
 }

@@ -64,7 +64,8 @@ macro_rules! structs {
     (@or_default $default:expr) => { $default };
 }
 
-/// `Name, versions, flexible from N`, then `throttle FIELD` for a reply or `key N => Response` for a request.
+/// `Name, versions, flexible from N`, then `throttle FIELD` for a reply or `key N => Response` for
+/// a request.
 macro_rules! message {
     ($name:ident, $versions:expr, flexible from $flexible:expr $(, throttle $throttle:ident)?) => {
         impl $crate::protocol::Message for $name {

@@ -1,10 +1,10 @@
 //! Kafka's wire format: primitives, framing and the generated messages. No I/O, no clock, no locks.
 //!
-//! One struct serves every version of a message. Encoding leaves out a field that the chosen version
-//! lacks if the field has its default value or the schema calls it `ignorable`. Otherwise a request
-//! fails with `Unsupported`, since the broker would do something else than was asked. Responses and
-//! stored messages are exempt: only the embedded cluster writes responses, and it builds one for all
-//! versions.
+//! One struct serves every version of a message. Encoding leaves out a field that the chosen
+//! version lacks if the field has its default value or the schema calls it `ignorable`. Otherwise a
+//! request fails with `Unsupported`, since the broker would do something else than was asked.
+//! Responses and stored messages are exempt: only the embedded cluster writes responses, and it
+//! builds one for all versions.
 
 pub(crate) mod consumer_protocol;
 pub(crate) mod frame;

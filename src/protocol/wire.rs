@@ -4,10 +4,12 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::error::{Error, ErrorCode, ErrorKind, Result};
 
-/// Payloads from this size on are chained into the output; below it a copy is cheaper than another slice to write.
+/// Payloads from this size on are chained into the output; below it a copy is cheaper than another
+/// slice to write.
 const CHAIN_FROM_BYTES: usize = 2048;
 
-/// The most that the arrays of one message may take in memory, where an element can be far larger than on the wire.
+/// The most that the arrays of one message may take in memory, where an element can be far larger
+/// than on the wire.
 const MAX_DECODED_BYTES: usize = 256 << 20;
 
 /// What is wrong with bytes that cannot be decoded.
@@ -35,7 +37,8 @@ pub(crate) trait Wire {
     where
         Self: Sized;
 
-    /// A struct marks null with a byte in front. Types with a length override this, and mark it there.
+    /// A struct marks null with a byte in front. Types with a length override this, and mark it
+    /// there.
     fn write_nullable(value: Option<&Self>, writer: &mut Writer)
     where
         Self: Sized,
@@ -196,7 +199,8 @@ impl Reader {
         Ok(())
     }
 
-    /// `None` is null. Every element takes a byte or more, so no length can exceed the input that is left.
+    /// `None` is null. Every element takes a byte or more, so no length can exceed the input that
+    /// is left.
     fn get_length(&mut self, width: usize) -> Result<Option<usize>, Malformed> {
         let length = match (self.flexible, width) {
             (true, _) => self.get_varint()? as i64 - 1,

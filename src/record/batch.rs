@@ -46,7 +46,8 @@ pub(crate) enum ControlType {
 }
 
 impl RecordBatch {
-    /// Splits the first batch off `log`. `None` if `log` ends before that batch does, which leaves `log` as it was.
+    /// Splits the first batch off `log`. `None` if `log` ends before that batch does, which leaves
+    /// `log` as it was.
     ///
     /// A fetched log may have older formats too, and is for [`LogEntry`](super::LogEntry).
     pub(crate) fn split_from(log: &mut Bytes) -> Result<Option<Self>> {
@@ -118,7 +119,8 @@ impl RecordBatch {
         i64::from_be_bytes(field(&self.0, at::MAX_TIMESTAMP))
     }
 
-    /// Under `LogAppendTime` (KIP-32) every record's time is [`max_timestamp`](Self::max_timestamp), whatever its delta.
+    /// Under `LogAppendTime` (KIP-32) every record's time is
+    /// [`max_timestamp`](Self::max_timestamp), whatever its delta.
     pub(crate) fn has_log_append_time(&self) -> bool {
         self.0[at::FLAGS] & LOG_APPEND_TIME != 0
     }
@@ -174,7 +176,8 @@ impl RecordBatch {
     }
 }
 
-/// The producer's fields of a batch header (KIP-98), by which a broker detects duplicates and gaps. Java sets them in `setProducerState`.
+/// The producer's fields of a batch header (KIP-98), by which a broker detects duplicates and gaps.
+/// Java sets them in `setProducerState`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stamp {
     pub(crate) producer_id: i64,

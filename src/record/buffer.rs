@@ -1,7 +1,7 @@
 //! Recycled buffers.
 //!
-//! A buffer is zeroed once, when it is allocated, and its whole capacity stays initialised. That lets safe code and
-//! codecs write into it again and again at no cost.
+//! A buffer is zeroed once, when it is allocated, and its whole capacity stays initialised. That
+//! lets safe code and codecs write into it again and again at no cost.
 
 use std::{
     collections::VecDeque,
@@ -37,7 +37,8 @@ impl BufferPool {
         })))
     }
 
-    /// An empty buffer of exactly this capacity. Callers keep to a few sizes, so that buffers are found again.
+    /// An empty buffer of exactly this capacity. Callers keep to a few sizes, so that buffers are
+    /// found again.
     pub(super) fn take(&self, capacity: usize) -> Buffer {
         let mut idle = self.idle();
         let found = idle
@@ -115,10 +116,12 @@ impl Buffer {
         self.len += written;
     }
 
-    /// Brings the next stretch of room into the cache, if the last `written` bytes have begun a new stretch.
+    /// Brings the next stretch of room into the cache, if the last `written` bytes have begun a new
+    /// stretch.
     ///
-    /// A recycled buffer is cold, and the producer's lock waits for each record's writes to land. Written together
-    /// like this, the lines miss the cache side by side instead of one after the other.
+    /// A recycled buffer is cold, and the producer's lock waits for each record's writes to land.
+    /// Written together like this, the lines miss the cache side by side instead of one after the
+    /// other.
     #[inline]
     pub(super) fn warm_ahead(&mut self, written: usize) {
         if self.len % STRETCH < written && written < STRETCH {

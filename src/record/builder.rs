@@ -41,7 +41,8 @@ fn with_prefix(body_len: usize) -> usize {
     varint::len(body_len as i64) + body_len
 }
 
-/// A batch that is being filled, Java's `MemoryRecordsBuilder`. Its owner decides how far it may grow.
+/// A batch that is being filled, Java's `MemoryRecordsBuilder`. Its owner decides how far it may
+/// grow.
 pub(crate) struct BatchBuilder {
     buffer: Buffer,
     count: i32,
@@ -69,7 +70,8 @@ impl BatchBuilder {
         }
     }
 
-    /// Appends a record that already has its offset, and grows as needed. The caller sets the header's last offset.
+    /// Appends a record that already has its offset, and grows as needed. The caller sets the
+    /// header's last offset.
     pub(super) fn append_at(&mut self, offset_delta: i32, record: &RecordParts<'_>) {
         while self.try_append_at(offset_delta, record).is_none() {
             self.set_capacity(
@@ -169,7 +171,8 @@ impl BatchBuilder {
 pub(crate) struct SealedBatch(pub(super) Buffer);
 
 impl SealedBatch {
-    /// Compresses the records, once. If that would not make them smaller they stay plain, so a batch never grows.
+    /// Compresses the records, once. If that would not make them smaller they stay plain, so a
+    /// batch never grows.
     pub(crate) fn compress(&mut self, compressor: &mut Compressor) -> Result<()> {
         let (header, records) = self.0.as_ref().split_at(BATCH_HEADER_LEN);
         let Some(packed) = compressor.compress(records)? else {

@@ -12,7 +12,8 @@ pub(crate) enum LogEntry {
 }
 
 impl LogEntry {
-    /// Splits the first entry off `log`. `None` if `log` ends before that entry does, which leaves `log` as it was.
+    /// Splits the first entry off `log`. `None` if `log` ends before that entry does, which leaves
+    /// `log` as it was.
     pub(crate) fn split_from(log: &mut Bytes) -> Result<Option<Self>> {
         // The magic byte has the same place in every format.
         match log.get(at::MAGIC) {

@@ -12,7 +12,8 @@ pub(crate) struct RecordView<'a> {
     pub(crate) headers: Headers<'a>,
 }
 
-/// Splits the first record off `input`. If `input` is empty or the record is malformed, returns `None` and leaves it.
+/// Splits the first record off `input`. If `input` is empty or the record is malformed, returns
+/// `None` and leaves it.
 #[inline(always)]
 pub(crate) fn split_record<'a>(input: &mut &'a [u8]) -> Option<RecordView<'a>> {
     let mut rest = *input;

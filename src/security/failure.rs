@@ -25,7 +25,8 @@ pub enum Stage {
     Metadata,
 }
 
-/// The kinds of failure that call for different remedies. docs/troubleshooting.md has a section on each.
+/// The kinds of failure that call for different remedies. docs/troubleshooting.md has a section on
+/// each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Problem {
@@ -61,7 +62,8 @@ pub enum Problem {
     SaslNotOffered,
     /// The listener does not offer the client's SASL mechanism.
     WrongMechanism,
-    /// The broker or the token endpoint rejects the credentials, or the broker cannot prove that it knows them.
+    /// The broker or the token endpoint rejects the credentials, or the broker cannot prove that it
+    /// knows them.
     WrongCredentials,
     /// The token provider or endpoint gave no token.
     NoToken,

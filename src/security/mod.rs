@@ -26,7 +26,8 @@ fn missing_feature(what: &str, feature: &str) -> Error {
     ))
 }
 
-/// Without the feature there is no value of this type, so the callers need no conditions of their own.
+/// Without the feature there is no value of this type, so the callers need no conditions of their
+/// own.
 #[cfg(not(feature = "tls"))]
 mod tls {
     use std::io;

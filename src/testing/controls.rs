@@ -1,4 +1,5 @@
-//! Lets this crate's own tests look into the cluster and change it. A name that does not exist is a panic.
+//! Lets this crate's own tests look into the cluster and change it. A name that does not exist is a
+//! panic.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -72,7 +73,8 @@ impl Cluster {
         self.configure(|settings| settings.auto_create_topics = on);
     }
 
-    /// Every reply to Produce and Fetch carries this throttle time, and fetches are empty. Zero ends it.
+    /// Every reply to Produce and Fetch carries this throttle time, and fetches are empty. Zero
+    /// ends it.
     pub(crate) fn throttle(&self, time: Duration) {
         self.configure(|settings| settings.throttle_ms = time.as_millis() as i32);
     }
@@ -81,7 +83,8 @@ impl Cluster {
         self.with(|state| state.cluster_id = id.into());
     }
 
-    /// Gives a node of an in-memory cluster a new IP address and a new name. Its bootstrap name follows it.
+    /// Gives a node of an in-memory cluster a new IP address and a new name. Its bootstrap name
+    /// follows it.
     pub(crate) fn change_address(&self, id: i32) {
         let address = self.change_ip(id);
         self.with(|state| {
@@ -183,14 +186,16 @@ impl Cluster {
         self.append_batch(partition, &builder.seal().finish(Stamp::NONE))
     }
 
-    /// Appends a batch or a marker unchecked, and gives its first offset. Transactions in it count as such.
+    /// Appends a batch or a marker unchecked, and gives its first offset. Transactions in it count
+    /// as such.
     pub(crate) fn append_batch(&self, partition: &TopicPartition, batch: &RecordBatch) -> i64 {
         self.with_partition(partition, |partition| {
             partition.log.append(batch, None).base_offset()
         })
     }
 
-    /// Appends whole batches unchecked. One whose base offset is past the end keeps it, which leaves a gap.
+    /// Appends whole batches unchecked. One whose base offset is past the end keeps it, which
+    /// leaves a gap.
     pub(crate) fn append_raw(&self, partition: &TopicPartition, batches: impl Into<Bytes>) {
         let mut batches = batches.into();
         while let Some(batch) = RecordBatch::split_from(&mut batches).unwrap() {
@@ -202,7 +207,8 @@ impl Cluster {
         assert!(batches.is_empty(), "the last batch is cut off");
     }
 
-    /// An unclean election: drops every batch that reaches `offset`, and starts a new epoch under the same leader.
+    /// An unclean election: drops every batch that reaches `offset`, and starts a new epoch under
+    /// the same leader.
     pub(crate) fn truncate(&self, partition: &TopicPartition, offset: i64) {
         self.with_partition(partition, |partition| {
             partition.log.truncate(offset);

@@ -39,8 +39,8 @@ pub enum RequestKind {
 }
 
 impl Cluster {
-    /// Stops a broker as a crash would. Its connections close, and others take over its partitions and groups.
-    /// No record is lost.
+    /// Stops a broker as a crash would. Its connections close, and others take over its partitions
+    /// and groups. No record is lost.
     ///
     /// # Errors
     /// If there is no such broker.
@@ -53,7 +53,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// Starts a stopped broker again, at the same address. It leads only partitions that had no leader.
+    /// Starts a stopped broker again, at the same address. It leads only partitions that had no
+    /// leader.
     ///
     /// # Errors
     /// If there is no such broker, or its port cannot be opened again.
@@ -99,8 +100,8 @@ impl Cluster {
         .ok_or_else(|| no_broker(id))
     }
 
-    /// Refuses the next request of a kind, at whichever broker, with `code` for each partition or group in it.
-    /// The request has no effect. Each call refuses one more.
+    /// Refuses the next request of a kind, at whichever broker, with `code` for each partition or
+    /// group in it. The request has no effect. Each call refuses one more.
     #[doc(alias = "request_errors")]
     pub fn fail_next(&self, kind: RequestKind, code: ErrorCode) {
         if code != ErrorCode::NONE {

@@ -24,7 +24,8 @@ use crate::{
     runtime::{self, lock},
 };
 
-/// How long a test waits for a request before it fails, so that it does not spin for ever on a paused clock.
+/// How long a test waits for a request before it fails, so that it does not spin for ever on a
+/// paused clock.
 const PATIENCE: Duration = Duration::from_secs(900);
 
 /// A request as it arrived.
@@ -39,7 +40,8 @@ pub(crate) struct Seen<R> {
     pub request: R,
 }
 
-/// What becomes of a request. Later requests on its connection wait their turn, as on a real broker.
+/// What becomes of a request. Later requests on its connection wait their turn, as on a real
+/// broker.
 pub(crate) enum Action<R: Request> {
     Pass,
     /// Gives this reply. The request has no effect.
@@ -79,7 +81,8 @@ impl<R: Request> Action<R> {
 }
 
 impl Cluster {
-    /// Decides for one request of this type. Calls queue up, and come before any [`intercept`](Self::intercept).
+    /// Decides for one request of this type. Calls queue up, and come before any
+    /// [`intercept`](Self::intercept).
     pub(crate) fn on_next<R: Api>(&self, action: Action<R>) {
         self.0
             .server
@@ -87,7 +90,8 @@ impl Cluster {
             .with(|api: &mut ApiInterceptors<R>| api.next.push_back(action));
     }
 
-    /// Decides for each request of this type when its turn comes. Rules are asked, newest first, until one does not pass.
+    /// Decides for each request of this type when its turn comes. Rules are asked, newest first,
+    /// until one does not pass.
     pub(crate) fn intercept<R: Api>(
         &self,
         decide: impl FnMut(&Seen<R>) -> Action<R> + Send + 'static,
@@ -112,7 +116,8 @@ impl Cluster {
             .with(|api: &mut ApiInterceptors<R>| api.seen.clone())
     }
 
-    /// Waits until `count` requests of this type have arrived since the start, and gives all that have.
+    /// Waits until `count` requests of this type have arrived since the start, and gives all that
+    /// have.
     pub(crate) async fn wait_for<R: Api>(&self, count: usize) -> Vec<Seen<R>> {
         let interceptors = &self.0.server.interceptors;
         let arrived = until(&interceptors.arrival, || {

@@ -1,7 +1,8 @@
 //! A Kafka cluster inside the process, for tests and examples. It needs the feature `testing`.
 //!
-//! [`Cluster`] speaks the protocol of Kafka 4.4: idempotent and transactional producers, groups of both protocols, and
-//! the admin requests of this crate. It starts in milliseconds, and breaks when a test tells it to:
+//! [`Cluster`] speaks the protocol of Kafka 4.4: idempotent and transactional producers, groups of
+//! both protocols, and the admin requests of this crate. It starts in milliseconds, and breaks when
+//! a test tells it to:
 //!
 //! ```
 //! use ottla::{ErrorCode, TopicPartition, testing::{Cluster, RequestKind}};
@@ -17,9 +18,9 @@
 //! # }
 //! ```
 //!
-//! It is not a broker to keep data in. Records stay in memory until the cluster is dropped: nothing is compacted or
-//! expired. Replicas are never behind. There is no TLS, SASL, ACL, quota or `__consumer_offsets` topic, and the members
-//! of one group must all use the same group protocol.
+//! It is not a broker to keep data in. Records stay in memory until the cluster is dropped: nothing
+//! is compacted or expired. Replicas are never behind. There is no TLS, SASL, ACL, quota or
+//! `__consumer_offsets` topic, and the members of one group must all use the same group protocol.
 
 mod broker;
 #[cfg(test)]
@@ -56,8 +57,8 @@ const MAX_NODES: usize = 100;
 
 /// Several brokers in this process. Their ids start at 1.
 ///
-/// Clones control the same brokers, which stop when the last clone is dropped. A topic that a client asks for is
-/// created with one partition, if the client allows that.
+/// Clones control the same brokers, which stop when the last clone is dropped. A topic that a
+/// client asks for is created with one partition, if the client allows that.
 #[derive(Clone)]
 #[doc(alias("MockCluster", "MockProducer", "MockConsumer"))]
 pub struct Cluster(Arc<RunningCluster>);
@@ -68,7 +69,8 @@ struct RunningCluster {
 }
 
 impl Cluster {
-    /// Starts `nodes` brokers on free loopback ports, where any Kafka client or other process can reach them.
+    /// Starts `nodes` brokers on free loopback ports, where any Kafka client or other process can
+    /// reach them.
     ///
     /// # Errors
     /// If `nodes` is not between 1 and 100, or a port cannot be opened.
@@ -80,9 +82,11 @@ impl Cluster {
         listener::on_loopback(nodes).map(Self::new)
     }
 
-    /// Starts `nodes` brokers that use no sockets, and that only clients made from [`config`](Self::config) can reach.
+    /// Starts `nodes` brokers that use no sockets, and that only clients made from
+    /// [`config`](Self::config) can reach.
     ///
-    /// Under `#[tokio::test(start_paused = true)]` timeouts then take no real time, and every run is the same.
+    /// Under `#[tokio::test(start_paused = true)]` timeouts then take no real time, and every run
+    /// is the same.
     ///
     /// # Panics
     /// Outside a tokio runtime, or if `nodes` is not between 1 and 100.
@@ -110,7 +114,8 @@ impl Cluster {
         self.0.config.get("bootstrap.servers").unwrap_or_default()
     }
 
-    /// Creates a topic that every broker holds a copy of. Brokers lead its partitions in turn, from broker 1.
+    /// Creates a topic that every broker holds a copy of. Brokers lead its partitions in turn, from
+    /// broker 1.
     ///
     /// # Errors
     /// If the topic exists, the name is not legal, or `partitions` is not between 1 and 100,000.

@@ -284,7 +284,8 @@ impl ReceivedRequest {
         if !delay.is_zero() {
             runtime::sleep(delay).await;
         }
-        // An ApiVersions request that is too new is answered in the version that every client reads.
+        // An ApiVersions request that is too new is answered in the version that every client
+        // reads.
         let version = if is_served || R::API_KEY != ApiVersionsRequest::API_KEY {
             self.header.version
         } else {

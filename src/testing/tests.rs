@@ -1,4 +1,5 @@
-//! Conversations in the raw protocol, held with both the embedded cluster and Apache Kafka, which must answer alike.
+//! Conversations in the raw protocol, held with both the embedded cluster and Apache Kafka, which
+//! must answer alike.
 
 use std::time::Duration;
 

@@ -27,8 +27,9 @@ use crate::{
 
 /// What one fetch may bring in all.
 const FETCH_BYTES: i32 = 32 << 20;
-/// A broker sends whole batches or nothing, and their sizes are unknown. So the share of each partition starts at
-/// what all of them can have at once, within these bounds, and grows for those that got nothing.
+/// A broker sends whole batches or nothing, and their sizes are unknown. So the share of each
+/// partition starts at what all of them can have at once, within these bounds, and grows for those
+/// that got nothing.
 const FIRST_SHARE_BYTES: (i32, i32) = (4 << 10, 64 << 10);
 /// A transaction marker takes 78 bytes.
 const MARKER_BYTES: i32 = 128;
@@ -43,7 +44,8 @@ pub struct GroupLag {
 }
 
 impl GroupLag {
-    /// The group's state, such as `Stable`. `None` for a kind of group that has offsets but cannot be described.
+    /// The group's state, such as `Stable`. `None` for a kind of group that has offsets but cannot
+    /// be described.
     pub fn state(&self) -> Option<&str> {
         self.state.as_deref()
     }
@@ -70,7 +72,8 @@ impl GroupLag {
     }
 }
 
-/// How far a group is behind on one partition. A figure that could not be had is `None`; see [`error`](Self::error).
+/// How far a group is behind on one partition. A figure that could not be had is `None`; see
+/// [`error`](Self::error).
 #[derive(Clone, Debug)]
 pub struct PartitionLag {
     partition: TopicPartition,
@@ -99,8 +102,9 @@ impl PartitionLag {
         self.end
     }
 
-    /// The offsets from the committed one to the end, less the transaction markers and aborted records that come
-    /// first and a marker that comes last. So it is 0 for a group that has read every record.
+    /// The offsets from the committed one to the end, less the transaction markers and aborted
+    /// records that come first and a marker that comes last. So it is 0 for a group that has read
+    /// every record.
     pub fn lag(&self) -> Option<i64> {
         Some(
             (self.end?.saturating_sub(self.committed.as_ref()?.offset) - self.invisible_offsets)
@@ -108,13 +112,14 @@ impl PartitionLag {
         )
     }
 
-    /// The age of the first unread record, by its timestamp and this machine's clock. Zero if there is none.
+    /// The age of the first unread record, by its timestamp and this machine's clock. Zero if there
+    /// is none.
     pub fn lag_time(&self) -> Option<Duration> {
         self.lag_time
     }
 
-    /// Where the earliest open transaction starts. A `read_committed` consumer cannot pass it, so lag from there on
-    /// is the producer's doing.
+    /// Where the earliest open transaction starts. A `read_committed` consumer cannot pass it, so
+    /// lag from there on is the producer's doing.
     pub fn open_transaction(&self) -> Option<i64> {
         self.stable_end.filter(|&stable| Some(stable) < self.end)
     }
@@ -124,7 +129,8 @@ impl PartitionLag {
         self.owner.as_deref()
     }
 
-    /// Why a figure is missing: the partition has no leader, say, or this client may not read the topic.
+    /// Why a figure is missing: the partition has no leader, say, or this client may not read the
+    /// topic.
     pub fn error(&self) -> Option<&Error> {
         self.error.as_ref()
     }
@@ -150,14 +156,15 @@ impl PartitionLag {
 type LagRows = BTreeMap<TopicPartition, PartitionLag>;
 
 impl Admin {
-    /// How far `group` is behind on each partition, in records and in time, and which member owns it.
+    /// How far `group` is behind on each partition, in records and in time, and which member owns
+    /// it.
     ///
-    /// It takes a few requests for each broker, however many partitions there are. The time comes from the first
-    /// unread record, so it needs permission to read the topic.
+    /// It takes a few requests for each broker, however many partitions there are. The time comes
+    /// from the first unread record, so it needs permission to read the topic.
     ///
     /// # Errors
-    /// The code `GROUP_ID_NOT_FOUND` if there is no such group, or a failure to ask its coordinator.
-    /// A partition's own failure is in its [`error`](PartitionLag::error).
+    /// The code `GROUP_ID_NOT_FOUND` if there is no such group, or a failure to ask its
+    /// coordinator. A partition's own failure is in its [`error`](PartitionLag::error).
     ///
     /// ```
     /// # use ottla::{TopicPartition, admin::Admin};
@@ -200,7 +207,8 @@ impl Admin {
             }
         }
 
-        // Each leader's partitions are measured apart, so that a silent broker does not use up the deadline of the others.
+        // Each leader's partitions are measured apart, so that a silent broker does not use up the
+        // deadline of the others.
         let metadata = Arc::new(call.metadata(Some(&topics_of(rows.keys()))).await?);
         let mut branches = Vec::new();
         for rows in split_by_leader(&metadata, rows, |(partition, _)| partition) {
@@ -232,7 +240,8 @@ fn row<'a>(rows: &'a mut LagRows, partition: &TopicPartition) -> &'a mut Partiti
 impl AdminCall<'_> {
     async fn measure(self, mut measured: LagRows) -> LagRows {
         let rows = &mut measured;
-        // The stable end is read second: then it is below the end only if a transaction is really open.
+        // The stable end is read second: then it is below the end only if a transaction is really
+        // open.
         self.list_offsets_into(
             rows,
             LATEST,
@@ -270,7 +279,8 @@ impl AdminCall<'_> {
         )
         .await;
 
-        // Only a `read_committed` fetch tells what was aborted, and only the other kind enters an open transaction.
+        // Only a `read_committed` fetch tells what was aborted, and only the other kind enters an
+        // open transaction.
         self.scan(rows, &mut scans, ReadCommitted).await;
         for (partition, scan) in &mut scans {
             scan.end = rows[partition].end.unwrap_or(scan.end);
@@ -330,7 +340,8 @@ impl AdminCall<'_> {
         }
     }
 
-    /// Fetches until every scan is done. One that fails leaves its error in its row, and is dropped.
+    /// Fetches until every scan is done. One that fails leaves its error in its row, and is
+    /// dropped.
     async fn scan(
         &self,
         rows: &mut LagRows,
@@ -365,7 +376,8 @@ impl AdminCall<'_> {
                     None => scans.remove(&partition),
                 };
             }
-            // A broker always sends the first batch that it has. If none came, compaction has left these ranges empty.
+            // A broker always sends the first batch that it has. If none came, compaction has left
+            // these ranges empty.
             if !moved {
                 if bytes > 0 {
                     let error = Error::new(

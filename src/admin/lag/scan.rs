@@ -47,7 +47,8 @@ impl LagScan {
         {
             let batch = match entry {
                 LogEntry::Batch(batch) => batch,
-                // The first converted batch starts with the first unread record, if the set has one.
+                // The first converted batch starts with the first unread record, if the set has
+                // one.
                 LogEntry::Legacy(set) => {
                     let mut messages =
                         set.open(self.position, &mut Decompressor::default(), MAX_BATCH_BYTES)?;

@@ -113,7 +113,8 @@ impl ConsumeLoop {
         while self.records_left > 0 && !interrupt.cancels(self.is_at_end()).await?? {
             let records = interrupt.cancels(self.consumer.poll(wait)).await??;
             progress.inc(self.print(&records, out)?);
-            // Cut short, this would leave half a record, or records that are printed and not committed.
+            // Cut short, this would leave half a record, or records that are printed and not
+            // committed.
             interrupt.spares(out.flush()).await??;
             if self.in_group {
                 self.last_commit = Some(self.consumer.commit_async());
@@ -123,7 +124,8 @@ impl ConsumeLoop {
         Ok(())
     }
 
-    /// Goes back to the first record of each partition that is not printed, so that no commit covers it.
+    /// Goes back to the first record of each partition that is not printed, so that no commit
+    /// covers it.
     fn print(&mut self, records: &Records, out: &mut Printer) -> Result<u64> {
         let (before, mut unprinted) = (self.records_left, BTreeMap::new());
         for record in records {

@@ -30,7 +30,8 @@ const COLUMNS: [&str; 10] = [
     "CLIENT-ID",
 ];
 
-/// Commits come in steps, every five seconds by default, so a trend over one pause would swing wildly.
+/// Commits come in steps, every five seconds by default, so a trend over one pause would swing
+/// wildly.
 const TREND_WINDOW: Duration = Duration::from_secs(30);
 
 pub async fn describe(admin: &Admin, group: &str, out: &mut Printer) -> Result {

@@ -1,4 +1,5 @@
-//! Standard output and error: tables, JSON, progress, and keeping others' text from steering a terminal.
+//! Standard output and error: tables, JSON, progress, and keeping others' text from steering a
+//! terminal.
 
 use std::{
     fmt::{Display, Write as _},
@@ -76,7 +77,8 @@ impl Printer {
         self.pending.extend(table.trim_fmt().bytes().chain([b'\n']));
     }
 
-    /// One set of rows, as a JSON array or as a table of the fields that `header` names (`NEW-OFFSET`: `new_offset`).
+    /// One set of rows, as a JSON array or as a table of the fields that `header` names
+    /// (`NEW-OFFSET`: `new_offset`).
     pub fn rows(&mut self, header: &[&str], rows: Vec<Value>) {
         if self.json {
             return self.json_line(&rows.into());
@@ -96,7 +98,8 @@ impl Printer {
         self.pending.extend_from_slice(b"\x1b[H\x1b[2J");
     }
 
-    /// Gives the value, or reports the failure at once and lets the command go on with its other items.
+    /// Gives the value, or reports the failure at once and lets the command go on with its other
+    /// items.
     pub fn or_report<T>(&mut self, outcome: ottla::Result<T>) -> Option<T> {
         self.failures += usize::from(outcome.is_err());
         outcome.inspect_err(complain).ok()

@@ -94,7 +94,8 @@ impl ProduceArgs {
             line.clear();
             let mut limited = (&mut input).take(limit.saturating_add(1));
             let read = limited.read_until(b'\n', &mut line);
-            // A signal stops only the reading of more: lines already taken from a pipe cannot be put back.
+            // A signal stops only the reading of more: lines already taken from a pipe cannot be
+            // put back.
             let read = if is_buffered {
                 read.await
             } else {

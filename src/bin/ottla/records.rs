@@ -100,7 +100,8 @@ impl OffsetsRecordFields {
         Value::from_iter(self.0)
     }
 
-    /// `name=value` pairs. A text is quoted unless it is one plain word, so that no name can pose as another field.
+    /// `name=value` pairs. A text is quoted unless it is one plain word, so that no name can pose
+    /// as another field.
     pub fn into_line(self) -> String {
         let is_word = |text: &&str| {
             !text.is_empty()

@@ -1,7 +1,8 @@
 //! Whether an advertised address leads to its own broker.
 //!
-//! From ApiVersions v5 on (KIP-1242) the handshake has asked that. An older broker gives its id away in one place: it
-//! refuses to describe the settings of any broker but itself, and names itself in the refusal.
+//! From ApiVersions v5 on (KIP-1242) the handshake has asked that. An older broker gives its id
+//! away in one place: it refuses to describe the settings of any broker but itself, and names
+//! itself in the refusal.
 
 use crate::{
     network::{Connection, NodeApiVersions, SendOptions, symptoms},

@@ -132,7 +132,8 @@ async fn a_client_that_starts_before_the_cluster_connects_once_it_is_up() {
     ping(&client, 1).await.unwrap();
 }
 
-/// From now on the broker that serves the next metadata request answers as it does then. Returns its id.
+/// From now on the broker that serves the next metadata request answers as it does then. Returns
+/// its id.
 async fn freeze_informant(cluster: &Cluster, client: &NetworkClient) -> i32 {
     let request = MetadataRequest {
         topics: None,

@@ -129,7 +129,8 @@ impl Instance {
         }
     }
 
-    /// Runs a handler that takes as long as `time` says, and then logs the partition and the offset.
+    /// Runs a handler that takes as long as `time` says, and then logs the partition and the
+    /// offset.
     fn taking(
         processor: Processor,
         done: &Log<(i32, i64)>,

@@ -1,4 +1,5 @@
-//! The LZ4 frame, around the library's block calls. Its own frame calls allocate a context and copy, for each batch.
+//! The LZ4 frame, around the library's block calls. Its own frame calls allocate a context and
+//! copy, for each batch.
 
 use std::io;
 
@@ -51,8 +52,8 @@ impl CodecEncoder for Lz4Encoder {
     }
 }
 
-/// The frame's own checksums are skipped: Kafka's cover the same data, and in message format 0 the one of the frame's
-/// header is wrong (KIP-57).
+/// The frame's own checksums are skipped: Kafka's cover the same data, and in message format 0 the
+/// one of the frame's header is wrong (KIP-57).
 pub(super) fn decode(mut packed: &[u8], out: &mut Buffer, limit: usize) -> io::Result<()> {
     while !packed.is_empty() {
         let start = take(&mut packed, 6)?;

@@ -16,7 +16,8 @@ use bytes::Bytes;
 use super::{BATCH_HEADER_LEN, BufferPool, RecordBatch, buffer::Buffer};
 use crate::error::{Error, ErrorKind, Result};
 
-/// How the records of a batch are compressed. Each codec needs the crate feature of its name; all are on by default.
+/// How the records of a batch are compressed. Each codec needs the crate feature of its name; all
+/// are on by default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "CompressionType")]
@@ -28,7 +29,8 @@ pub enum Compression {
     Gzip = 1,
     /// Fast. It has no levels.
     Snappy = 2,
-    /// The fastest. As in Java, level 9 is the fast default, and the others from 1 to 17 are LZ4 HC's.
+    /// The fastest. As in Java, level 9 is the fast default, and the others from 1 to 17 are LZ4
+    /// HC's.
     Lz4 = 3,
     /// About as small as gzip, and several times as fast. Levels are -131072 to 22.
     Zstd = 4,
@@ -107,7 +109,8 @@ pub(crate) struct Compressor {
 }
 
 impl Compressor {
-    /// Without a `level`, the codec's default. Fails if the level is out of range or the codec's feature is off.
+    /// Without a `level`, the codec's default. Fails if the level is out of range or the codec's
+    /// feature is off.
     pub(crate) fn new(compression: Compression, level: Option<i32>) -> Result<Self> {
         if let Some(level) = level {
             compression.check_level(level)?;
@@ -155,7 +158,8 @@ impl Compressor {
     }
 }
 
-/// Gives the plain records of one batch after another, in buffers that come back to it when they are dropped.
+/// Gives the plain records of one batch after another, in buffers that come back to it when they
+/// are dropped.
 pub(crate) struct Decompressor {
     pool: BufferPool,
     /// The last output's size. Most codecs do not say theirs, and batches tend to be alike.
@@ -176,7 +180,8 @@ impl Default for Decompressor {
 }
 
 impl Decompressor {
-    /// The batch's records, for [`split_record`](super::split_record). Those of a plain batch are not copied.
+    /// The batch's records, for [`split_record`](super::split_record). Those of a plain batch are
+    /// not copied.
     ///
     /// Fails with `TooLarge` as soon as decompressing passes `limit` bytes.
     pub(crate) fn records(&mut self, batch: &RecordBatch, limit: usize) -> Result<Bytes> {

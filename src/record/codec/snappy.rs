@@ -1,4 +1,5 @@
-//! Java writes snappy in the xerial library's chunks; librdkafka writes one raw block. Both are read.
+//! Java writes snappy in the xerial library's chunks; librdkafka writes one raw block. Both are
+//! read.
 
 use std::io;
 
@@ -33,7 +34,8 @@ pub(super) fn decode(mut packed: &[u8], out: &mut Buffer, limit: usize) -> io::R
         return decode_block(packed, out, limit);
     }
     while !packed.is_empty() {
-        // Streams may be concatenated. Some writers get the versions' byte order wrong, so those are not looked at.
+        // Streams may be concatenated. Some writers get the versions' byte order wrong, so those
+        // are not looked at.
         if packed.starts_with(XERIAL_MAGIC) {
             take(&mut packed, XERIAL_MAGIC.len() + XERIAL_VERSIONS.len())?;
         } else {

@@ -34,8 +34,8 @@ impl CodecEncoder for ZstdEncoder {
 pub(super) struct ZstdDecoder(Option<DCtx<'static>>);
 
 impl ZstdDecoder {
-    /// Decodes in one call, which needs no window and no copy. Java's frames do not say their size, so a guess that
-    /// was too small is doubled.
+    /// Decodes in one call, which needs no window and no copy. Java's frames do not say their size,
+    /// so a guess that was too small is doubled.
     pub(super) fn decode(
         &mut self,
         packed: &[u8],

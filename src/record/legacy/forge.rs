@@ -30,7 +30,8 @@ impl ForgedMessage {
             .ok()??;
         let mut value = packed.as_ref().to_vec();
         if magic == 0 && compression == Compression::Lz4 {
-            // The header checksum as Kafka computed it before KIP-57, over the frame's magic number too.
+            // The header checksum as Kafka computed it before KIP-57, over the frame's magic number
+            // too.
             value[6] = 0x1a;
         }
         Some(Self {
@@ -56,7 +57,8 @@ impl ForgedMessage {
         Self::frame(self.offset, &body)
     }
 
-    /// Puts an offset, a length and a checksum in front of `body`, which starts with the magic byte.
+    /// Puts an offset, a length and a checksum in front of `body`, which starts with the magic
+    /// byte.
     pub(crate) fn frame(offset: i64, body: &[u8]) -> Vec<u8> {
         let mut bytes = Vec::new();
         bytes.put_i64(offset);

@@ -29,7 +29,8 @@ pub(super) struct LegacyMessage<'a> {
 }
 
 impl<'a> LegacyMessage<'a> {
-    /// Splits the first message off `input`. `None` if `input` ends before it does, which leaves `input` as it was.
+    /// Splits the first message off `input`. `None` if `input` ends before it does, which leaves
+    /// `input` as it was.
     pub(super) fn split_from(input: &mut &'a [u8]) -> Result<Option<Self>> {
         let mut rest = *input;
         let (Ok(offset), Ok(length)) = (rest.try_get_i64(), rest.try_get_i32()) else {
@@ -109,7 +110,8 @@ impl<'a> LegacyMessage<'a> {
     }
 }
 
-/// The outer `None` is malformed input; the inner one is a null field, which has any negative length.
+/// The outer `None` is malformed input; the inner one is a null field, which has any negative
+/// length.
 fn take_field<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     match usize::try_from(input.try_get_i32().ok()?) {
         Ok(length) => input.split_off(..length).map(Some),

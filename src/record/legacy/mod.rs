@@ -1,10 +1,13 @@
-//! Message formats 0 and 1, which brokers before Kafka 4.0 may write and any broker may still have in its log.
+//! Message formats 0 and 1, which brokers before Kafka 4.0 may write and any broker may still have
+//! in its log.
 //!
-//! Such a log is a row of messages, each either one record or a compressed wrapper around more messages. They are
-//! rewritten as batches of format 2, so that nothing above this module has a second way to read a record.
+//! Such a log is a row of messages, each either one record or a compressed wrapper around more
+//! messages. They are rewritten as batches of format 2, so that nothing above this module has a
+//! second way to read a record.
 //!
-//! What is accepted is what Java's consumer accepts. It verifies the checksum of each record that it hands out and
-//! never a wrapper's, and it passes over a record whose offset is behind its position.
+//! What is accepted is what Java's consumer accepts. It verifies the checksum of each record that
+//! it hands out and never a wrapper's, and it passes over a record whose offset is behind its
+//! position.
 
 #[cfg(any(test, fuzzing))]
 pub(super) mod forge;
@@ -19,7 +22,8 @@ use super::{
 };
 use crate::error::Result;
 
-/// Messages are taken together up to this size, the default of `batch.size`, so that work stays per batch.
+/// Messages are taken together up to this size, the default of `batch.size`, so that work stays per
+/// batch.
 const BATCH_BYTES: usize = 16 << 10;
 
 /// Holds the header and one small record. Buffers grow from here by doubling.
@@ -64,7 +68,8 @@ impl MessageSet {
         self.bytes.len()
     }
 
-    /// Decompresses a wrapper to at most `limit` bytes, unless it lies before `from`. An error has the wrapper's offset.
+    /// Decompresses a wrapper to at most `limit` bytes, unless it lies before `from`. An error has
+    /// the wrapper's offset.
     pub(crate) fn open(
         &self,
         from: i64,
@@ -118,8 +123,8 @@ impl WrapperMessage {
         }
         let last_inner = last_inner.ok_or_else(empty)?;
 
-        // Format 1 counts back from the wrapper (KIP-31), since compaction may have removed the first messages.
-        // Some releases of librdkafka leave the wrapper's offset at 0.
+        // Format 1 counts back from the wrapper (KIP-31), since compaction may have removed the
+        // first messages. Some releases of librdkafka leave the wrapper's offset at 0.
         let base_offset = if wrapper.magic() == 0 || wrapper.offset == 0 {
             0
         } else if wrapper.offset >= last_inner {
@@ -140,7 +145,8 @@ impl WrapperMessage {
     }
 }
 
-/// Gives the records of one [`MessageSet`] as uncompressed batches of format 2, with no leader epoch and no producer.
+/// Gives the records of one [`MessageSet`] as uncompressed batches of format 2, with no leader
+/// epoch and no producer.
 pub(crate) struct Upconverter {
     /// Those not yet converted, all of them whole.
     messages: Bytes,
@@ -238,7 +244,8 @@ impl UpconvertedBatch {
         self.builder.count() == 0
     }
 
-    /// Takes any first record. In format 2 the broker's time is that of the whole batch, and a delta has 32 bits.
+    /// Takes any first record. In format 2 the broker's time is that of the whole batch, and a
+    /// delta has 32 bits.
     fn try_append(
         &mut self,
         offset: i64,

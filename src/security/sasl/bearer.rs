@@ -1,4 +1,5 @@
-//! OAUTHBEARER (RFC 7628, KIP-255): where tokens come from, how long they are kept, and how they are sent.
+//! OAUTHBEARER (RFC 7628, KIP-255): where tokens come from, how long they are kept, and how they
+//! are sent.
 
 use std::{
     fmt,
@@ -19,7 +20,8 @@ use crate::{
     security::{Failure, Problem, Stage},
 };
 
-/// Sessions are renewed from 85% of their lifetime on, so a token that ends its session is by then replaced.
+/// Sessions are renewed from 85% of their lifetime on, so a token that ends its session is by then
+/// replaced.
 const SHARE_OF_LIFETIME_USED: f64 = 0.8;
 
 /// A source of tokens for `sasl.mechanism=OAUTHBEARER`.
@@ -47,7 +49,8 @@ const SHARE_OF_LIFETIME_USED: f64 = 0.8;
     "generate_oauth_token"
 ))]
 pub trait TokenProvider: Send + Sync + 'static {
-    /// Gets a fresh token. One client makes one call at a time, and drops it at the connection's setup timeout.
+    /// Gets a fresh token. One client makes one call at a time, and drops it at the connection's
+    /// setup timeout.
     ///
     /// After an error or a panic the client tries again, and its timeouts quote the cause.
     fn token(&self) -> impl Future<Output = Result<Token, BoxError>> + Send;
@@ -95,7 +98,8 @@ impl fmt::Debug for Token {
 }
 
 impl Config {
-    /// Gives the tokens for `sasl.mechanism=OAUTHBEARER`, in place of `sasl.oauthbearer.token.endpoint.url`.
+    /// Gives the tokens for `sasl.mechanism=OAUTHBEARER`, in place of
+    /// `sasl.oauthbearer.token.endpoint.url`.
     #[must_use]
     pub fn token_provider(self, provider: impl TokenProvider) -> Self {
         self.attach(Arc::new(provider) as Arc<dyn TokenSource>)
@@ -191,7 +195,8 @@ impl Bearer {
             .message(runtime, runtime::now() + token_timeout)
             .await?;
         let outcome = match channel.exchange(message).await {
-            // A challenge is a rejection (RFC 7628, 3.2.2). The broker sends its error code once the client has acknowledged it.
+            // A challenge is a rejection (RFC 7628, 3.2.2). The broker sends its error code once
+            // the client has acknowledged it.
             Ok(challenge) if !challenge.is_empty() => {
                 channel.exchange(vec![1]).await.and_then(|_| {
                     let cause = format!(
@@ -206,7 +211,8 @@ impl Bearer {
         match outcome {
             Err(rejection) if rejection.problem == Problem::WrongCredentials => {
                 *self.cached.lock().await = None;
-                // A cached token may have been revoked, so only the rejection of a fresh one is final.
+                // A cached token may have been revoked, so only the rejection of a fresh one is
+                // final.
                 Err(if was_cached {
                     no_token(rejection.cause())
                 } else {
@@ -217,7 +223,8 @@ impl Bearer {
         }
     }
 
-    /// The first message, and whether its token came from the cache. A stale token serves while its source is down.
+    /// The first message, and whether its token came from the cache. A stale token serves while its
+    /// source is down.
     async fn message(
         &self,
         runtime: &Runtime,

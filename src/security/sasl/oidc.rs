@@ -122,7 +122,8 @@ impl TokenSource for TokenEndpoint {
     }
 }
 
-/// Of the reply only the standard fields for errors are ever quoted, since the rest may hold a token.
+/// Of the reply only the standard fields for errors are ever quoted, since the rest may hold a
+/// token.
 fn token_from(status: StatusCode, body: &[u8], endpoint: &str) -> Result<Token, Failure> {
     let reply: Value = serde_json::from_slice(body).unwrap_or_default();
     if status.is_success()
@@ -169,7 +170,8 @@ fn authorization(settings: &Settings, options: &JaasOptions) -> Result<String> {
     Ok(format!("Basic {}", BASE64.encode(format!("{id}:{secret}"))))
 }
 
-/// The endpoint has its own trust: Java takes `ssl.*` options from the JAAS line, and librdkafka has `https.ca.*`.
+/// The endpoint has its own trust: Java takes `ssl.*` options from the JAAS line, and librdkafka
+/// has `https.ca.*`.
 fn tls_settings(settings: &Settings, options: &JaasOptions) -> Result<Settings> {
     let from_jaas = options
         .iter()

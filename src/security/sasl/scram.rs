@@ -11,7 +11,8 @@ use crate::{
     security::{Failure, Problem, Stage},
 };
 
-/// Fewer would let an impostor guess the password cheaply, and more would let it burn the client's processor.
+/// Fewer would let an impostor guess the password cheaply, and more would let it burn the client's
+/// processor.
 const ITERATIONS: RangeInclusive<u32> = 4096..=1_000_000;
 
 #[derive(Clone)]

@@ -88,7 +88,8 @@ fn sized<'a>(input: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
     input.split_off(..length as usize)
 }
 
-/// The key is XORed with a chain of hashes that starts from a salt, and is followed by a hash of itself.
+/// The key is XORed with a chain of hashes that starts from a salt, and is followed by a hash of
+/// itself.
 fn unlock(locked: &[u8], password: &str) -> Option<Vec<u8>> {
     let (_algorithm, rest) = split_der(split_der(locked)?.0)?;
     let (salt, rest) = split_der(rest)?.0.split_at_checked(SHA1_OUTPUT_LEN)?;

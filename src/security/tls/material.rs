@@ -1,4 +1,5 @@
-//! The files and inline texts that the settings name, and the trust and identity that they add up to.
+//! The files and inline texts that the settings name, and the trust and identity that they add up
+//! to.
 
 use std::{io, path::Path};
 
@@ -114,7 +115,8 @@ impl TlsMaterial {
             fault("the private key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519")
         })?;
         let identity = CertifiedKey::new(chain, key);
-        // A certificate that rustls cannot parse, such as one of version 1, is for the broker to judge.
+        // A certificate that rustls cannot parse, such as one of version 1, is for the broker to
+        // judge.
         match identity.keys_match() {
             Err(rustls::Error::NoCertificatesPresented) => {
                 Err(fault("there is no certificate for the private key"))

@@ -77,7 +77,8 @@ impl Tls {
         ))
     }
 
-    /// Files are replaced one by one, so while they do not make sense together the last good ones serve.
+    /// Files are replaced one by one, so while they do not make sense together the last good ones
+    /// serve.
     fn reload(&self) -> Arc<ClientConfig> {
         let mut current = lock(&self.current);
         let reloaded = TlsMaterial::read(&self.settings).and_then(|material| {
@@ -95,7 +96,8 @@ impl Tls {
         current.config.clone()
     }
 
-    /// What a socket's error means, if it is one of TLS. Under TLS 1.3 a broker's verdict comes with the first read.
+    /// What a socket's error means, if it is one of TLS. Under TLS 1.3 a broker's verdict comes
+    /// with the first read.
     pub(crate) fn explain(&self, error: &io::Error) -> Option<Failure> {
         verify::explain(
             error.get_ref()?.downcast_ref()?,
@@ -124,7 +126,8 @@ fn client_config(settings: &Settings, material: &TlsMaterial) -> Result<Arc<Clie
         }
         None => builder.with_no_client_auth(),
     };
-    // Connections are few and long, and brokers that share a host name cannot resume each other's sessions.
+    // Connections are few and long, and brokers that share a host name cannot resume each other's
+    // sessions.
     config.resumption = Resumption::disabled();
     Ok(Arc::new(config))
 }

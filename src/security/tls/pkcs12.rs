@@ -51,8 +51,9 @@ pub(super) fn open(bytes: &[u8], purpose: Purpose<'_>, password: Option<&str>) -
     })
 }
 
-/// Older Java reads only keys encrypted with PKCS#12's own ciphers, so Kafka's users have such keys. The `pkcs8` crate
-/// lacks those ciphers, but the store reader has them and the modern ones too, so the key is handed to it as a store.
+/// Older Java reads only keys encrypted with PKCS#12's own ciphers, so Kafka's users have such
+/// keys. The `pkcs8` crate lacks those ciphers, but the store reader has them and the modern ones
+/// too, so the key is handed to it as a store.
 pub(super) fn decrypt_key(encrypted: &[u8], password: Option<&str>) -> Result<Vec<u8>> {
     let password = password
         .ok_or_else(|| invalid("the private key is encrypted, and ssl.key.password is not set"))?;

@@ -1,4 +1,5 @@
-//! Tells a store's format from its content, since its name and declared type are so often wrong, and reads PEM.
+//! Tells a store's format from its content, since its name and declared type are so often wrong,
+//! and reads PEM.
 
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};

@@ -20,8 +20,8 @@ use crate::{
     security::{Failure, Problem, Stage},
 };
 
-/// The checks of rustls, with two things that Java allows: no check of the name, and a broker's own certificate as the
-/// one that is trusted.
+/// The checks of rustls, with two things that Java allows: no check of the name, and a broker's own
+/// certificate as the one that is trusted.
 #[derive(Debug)]
 pub(super) struct BrokerCertVerifier {
     trusted: Vec<CertificateDer<'static>>,
@@ -69,7 +69,8 @@ impl ServerCertVerifier for BrokerCertVerifier {
             now,
             self.algorithms.all,
         ) {
-            // The dates are checked before the issuer, so a certificate that is trusted itself still expires.
+            // The dates are checked before the issuer, so a certificate that is trusted itself
+            // still expires.
             Err(Error::InvalidCertificate(fault))
                 if lacks_issuer(&fault) && self.trusted.contains(own) => {}
             other => other?,

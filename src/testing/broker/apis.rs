@@ -27,8 +27,8 @@ pub(crate) trait Visitor {
     fn visit<R: Api>(self) -> Self::Output;
 }
 
-/// Each line is a request, its handler, `later` if the handler takes the responder, and the newest version in Kafka
-/// 2.1, 2.6 and 3.9 (-1 if the release lacks it).
+/// Each line is a request, its handler, `later` if the handler takes the responder, and the newest
+/// version in Kafka 2.1, 2.6 and 3.9 (-1 if the release lacks it).
 macro_rules! apis {
     ($($request:ident => $handler:ident $($later:ident)? [$($old:literal),*],)*) => {
         $(impl Api for $request {

@@ -1,4 +1,5 @@
-//! A group of the consumer protocol (KIP-848): the coordinator assigns, and members catch up by heartbeat.
+//! A group of the consumer protocol (KIP-848): the coordinator assigns, and members catch up by
+//! heartbeat.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -27,7 +28,8 @@ const LEAVE_STATIC: i32 = -2;
 pub(crate) struct ConsumerGroup {
     pub epoch: i32,
     pub members: Vec<ConsumerGroupMember>,
-    /// The state of the topics that the targets were made for; `None` once members or subscriptions change.
+    /// The state of the topics that the targets were made for; `None` once members or subscriptions
+    /// change.
     assigned_for: Option<u64>,
 }
 
@@ -92,7 +94,8 @@ impl ConsumerGroup {
                 let subscribes = request.subscribed_topic_names.is_some()
                     || request.subscribed_topic_regex.is_some();
                 let is_full = request.rebalance_timeout_ms != -1 && subscribes && owned.is_some();
-                // An assignment is sent once. A member that may have missed it asks with a full request.
+                // An assignment is sent once. A member that may have missed it asks with a full
+                // request.
                 response.assignment = (is_full || before != member.assigned).then(|| Assignment {
                     topic_partitions: by_topic_id(member.assigned.keys())
                         .map(|(topic_id, partitions)| TopicPartitions {
@@ -131,7 +134,8 @@ impl ConsumerGroup {
         let member = &mut self.members[index];
         if request.member_epoch == 0 {
             if request.instance_id.is_some() {
-                // Even the member that holds the instance id must leave with epoch -2 before it joins again.
+                // Even the member that holds the instance id must leave with epoch -2 before it
+                // joins again.
                 require!(member.epoch == LEAVE_STATIC, UNRELEASED_INSTANCE_ID);
                 member.id = request.member_id.clone();
                 member.client_id = call.client_id.clone();
@@ -247,7 +251,8 @@ impl ConsumerGroup {
         }
     }
 
-    /// Takes a member one step towards its target: it gives up first, and gains only what others have let go.
+    /// Takes a member one step towards its target: it gives up first, and gains only what others
+    /// have let go.
     fn reconcile(&mut self, index: usize, owned: Option<&BTreeSet<PartitionById>>, now: Instant) {
         let is_free = |slot: &PartitionById| {
             self.members

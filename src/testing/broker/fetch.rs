@@ -93,7 +93,8 @@ impl ClusterState {
         );
     }
 
-    /// Applies a request to its session. Gives the session's id, or 0, and all the partitions to read.
+    /// Applies a request to its session. Gives the session's id, or 0, and all the partitions to
+    /// read.
     fn open_session(
         &mut self,
         call: &RequestContext,

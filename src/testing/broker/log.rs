@@ -41,7 +41,8 @@ pub(crate) struct AbortedTxn {
 }
 
 impl PartitionLog {
-    /// Checks a batch against what its producer wrote before. Gives the first copy if this is a repeat.
+    /// Checks a batch against what its producer wrote before. Gives the first copy if this is a
+    /// repeat.
     pub fn check_sequence(
         &self,
         batch: &RecordBatch,
@@ -138,7 +139,8 @@ impl PartitionLog {
         self.batches.push(batch);
     }
 
-    /// How far a reader may go: to the end, or under `read_committed` to the oldest open transaction.
+    /// How far a reader may go: to the end, or under `read_committed` to the oldest open
+    /// transaction.
     pub fn readable_end(&self, isolation_level: i8) -> i64 {
         match self.open.values().min() {
             Some(&first) if isolation_level == 1 => first.max(self.start),
@@ -146,7 +148,8 @@ impl PartitionLog {
         }
     }
 
-    /// The bytes from the batch that holds `offset`, cut at `limit` wherever that falls, and the offset that they reach.
+    /// The bytes from the batch that holds `offset`, cut at `limit` wherever that falls, and the
+    /// offset that they reach.
     pub fn read(&self, offset: i64, end: i64, limit: usize, at_least_one: bool) -> (Bytes, i64) {
         let batches = &self.batches[self
             .batches
@@ -199,12 +202,14 @@ impl PartitionLog {
     }
 
     pub fn start_epoch(&mut self, epoch: i32) {
-        // After a truncation the log has no trace of the epochs that began in the part that it lost.
+        // After a truncation the log has no trace of the epochs that began in the part that it
+        // lost.
         self.epochs.retain(|&(_, start)| start < self.end);
         self.epochs.push((epoch, self.end));
     }
 
-    /// The last epoch up to `epoch` that this log knows, and where it ends. `None` for an epoch yet to come.
+    /// The last epoch up to `epoch` that this log knows, and where it ends. `None` for an epoch yet
+    /// to come.
     pub fn end_of_epoch(&self, epoch: i32) -> Option<(i32, i64)> {
         let (earlier, later) = self
             .epochs

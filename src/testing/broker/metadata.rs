@@ -35,7 +35,8 @@ impl ClusterState {
                     }
                 })
             });
-        // As in Apache's broker, a request that names any topic by id alone is answered for ids only.
+        // As in Apache's broker, a request that names any topic by id alone is answered for ids
+        // only.
         let by_id = |topic: &MetadataRequestTopic| {
             topic.name.as_deref().is_none_or(str::is_empty) && !topic.topic_id.is_zero()
         };
@@ -231,7 +232,8 @@ impl ClusterState {
     }
 }
 
-/// The offset, time and leader epoch that a time, or one of the negative numbers that stand for a place, leads to.
+/// The offset, time and leader epoch that a time, or one of the negative numbers that stand for a
+/// place, leads to.
 fn find_offset(log: &PartitionLog, time: i64, isolation_level: i8) -> Option<(i64, i64, i32)> {
     const LATEST: i64 = -1;
     const EARLIEST: i64 = -2;

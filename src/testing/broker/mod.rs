@@ -207,7 +207,8 @@ impl ClusterState {
         }
     }
 
-    /// The node for a group or a transactional id: its own, or while that is down the next one that is up.
+    /// The node for a group or a transactional id: its own, or while that is down the next one that
+    /// is up.
     pub fn coordinator(&self, key: &str) -> Option<i32> {
         let by_name =
             || (key.bytes().map(usize::from).sum::<usize>() % self.nodes.len()) as i32 + 1;

@@ -24,7 +24,8 @@ pub(crate) type CommitObserver = Box<dyn Fn(&str, &TopicPartition, &OffsetAndMet
 #[derive(Clone)]
 pub(crate) struct StoredOffset {
     pub offset: OffsetAndMetadata,
-    /// Of two commits the one written later counts, even if the other's transaction ends later still.
+    /// Of two commits the one written later counts, even if the other's transaction ends later
+    /// still.
     order: i64,
 }
 

@@ -139,7 +139,8 @@ impl ClusterState {
                 code => code,
             })?;
         }
-        // Until Kafka 2.5, which let producers bump their epoch (KIP-360), a broker refused a producer that it had forgotten.
+        // Until Kafka 2.5, which let producers bump their epoch (KIP-360), a broker refused a
+        // producer that it had forgotten.
         let unknown_must_start_at_zero = if self.serves(InitProducerIdRequest::API_KEY, 3) {
             (stamp.transactional && relative_version > 0)
                 .then_some(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER)
@@ -154,7 +155,8 @@ impl ClusterState {
     }
 }
 
-/// A partition's share of a request is exactly one batch, whose records are numbered from zero without a gap.
+/// A partition's share of a request is exactly one batch, whose records are numbered from zero
+/// without a gap.
 fn validate(mut records: Bytes, version: i16) -> Checked<RecordBatch> {
     let batch = RecordBatch::split_from(&mut records)
         .ok()

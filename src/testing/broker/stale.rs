@@ -12,7 +12,8 @@ use crate::{
 pub(crate) enum Staleness {
     /// It names the leaders and coordinators of the past, and otherwise works.
     Metadata,
-    /// The cluster has fenced it and elected other leaders. It believes that it still leads, and its logs stand still.
+    /// The cluster has fenced it and elected other leaders. It believes that it still leads, and
+    /// its logs stand still.
     CutOff,
 }
 
@@ -60,7 +61,8 @@ impl ClusterState {
             .is_some_and(|stale| stale.node == node && stale.staleness == Staleness::CutOff)
     }
 
-    /// The state from which a node answers a request, and the code that it refuses the request with.
+    /// The state from which a node answers a request, and the code that it refuses the request
+    /// with.
     pub fn as_seen_by(
         &mut self,
         node: i32,

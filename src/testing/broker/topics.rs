@@ -235,7 +235,8 @@ impl BrokerPartition {
         Ok(())
     }
 
-    /// The leader and its epoch, for a reply with a code that says that the client is behind (KIP-951).
+    /// The leader and its epoch, for a reply with a code that says that the client is behind
+    /// (KIP-951).
     pub fn hint(&self, code: ErrorCode) -> Option<(i32, i32)> {
         let is_behind = matches!(
             code,

@@ -22,7 +22,8 @@ pub(crate) struct TxnProducer {
 /// All that the coordinator knows of one transactional id.
 pub(crate) struct TransactionMetadata {
     pub producer: TxnProducer,
-    /// Who the producer was before the last bump, if it may not have heard of the bump and may ask again.
+    /// Who the producer was before the last bump, if it may not have heard of the bump and may ask
+    /// again.
     previous: Option<TxnProducer>,
     timeout_ms: i32,
     started_ms: i64,
@@ -203,8 +204,9 @@ impl ClusterState {
         }
     }
 
-    /// Checks a transactional write to a partition or a group. `relative_version` is the request's version, counted from the
-    /// last one of protocol 1: a later one adds its target to the transaction, and an earlier one knows fewer codes.
+    /// Checks a transactional write to a partition or a group. `relative_version` is the request's
+    /// version, counted from the last one of protocol 1: a later one adds its target to the
+    /// transaction, and an earlier one knows fewer codes.
     pub(super) fn check_write(
         &mut self,
         call: &RequestContext,
@@ -295,7 +297,8 @@ impl ClusterState {
             rotated || producer.id == known.producer.id,
             INVALID_PRODUCER_ID_MAPPING
         );
-        // Under protocol 2 a repeat comes with the epoch before the current one; under protocol 1 with the same.
+        // Under protocol 2 a repeat comes with the epoch before the current one; under protocol 1
+        // with the same.
         let is_current = producer == known.producer;
         let may_repeat = if bumps {
             rotated || producer.bumped() == known.producer
@@ -310,7 +313,8 @@ impl ClusterState {
             _ if !is_current => return Err(ErrorCode::PRODUCER_FENCED),
             TxnPhase::Ending { .. } => return Err(ErrorCode::CONCURRENT_TRANSACTIONS),
             TxnPhase::Ongoing { .. } => {}
-            // Protocol 2 cannot tell the client whether a transaction began, so it may always abort.
+            // Protocol 2 cannot tell the client whether a transaction began, so it may always
+            // abort.
             TxnPhase::Empty | TxnPhase::Ended { .. } => {
                 require!(bumps && !request.committed, INVALID_TXN_STATE)
             }
