@@ -114,9 +114,9 @@ impl ValueFormat<bool> for Flag {
 }
 
 /// Text that goes on the wire unchanged. Empty means none.
-pub(super) struct WireText;
+pub(super) struct Text;
 
-impl ValueFormat<Option<String>> for WireText {
+impl ValueFormat<Option<String>> for Text {
     fn parse(&self, text: &str) -> Option<Option<String>> {
         (text.len() <= i16::MAX as usize).then(|| (!text.is_empty()).then(|| text.to_owned()))
     }

@@ -7,10 +7,10 @@ use crate::config::format::*;
 keys! {
     BOOTSTRAP_SERVERS: Vec<(String, u16)> = "bootstrap.servers" | "metadata.broker.list", Addresses, "",
         "Brokers to ask for the cluster's addresses. Required.";
-    CLIENT_ID: Option<String> = "client.id", WireText, "ottla",
+    CLIENT_ID: Option<String> = "client.id", Text, "ottla",
         "The name that brokers use for this client in their logs and quotas."
         differs "Java numbers its clients (`producer-1`). One fixed name is easier to set a quota for.";
-    CLIENT_RACK: Option<String> = "client.rack", WireText, "",
+    CLIENT_RACK: Option<String> = "client.rack", Text, "",
         "Where the client runs. A consumer may then fetch from a replica in the same rack.";
     CLIENT_DNS_LOOKUP: &'static str = "client.dns.lookup",
         Choice(&["use_all_dns_ips default", "resolve_canonical_bootstrap_servers_only"]), "use_all_dns_ips",

@@ -12,12 +12,12 @@ const ASSIGNORS: &[&str] = &[
 ];
 
 keys! {
-    GROUP_ID: Option<String> = "group.id", WireText, "", "The group whose members share the partitions and the offsets.";
-    GROUP_INSTANCE_ID: Option<String> = "group.instance.id", WireText, "",
+    GROUP_ID: Option<String> = "group.id", Text, "", "The group whose members share the partitions and the offsets.";
+    GROUP_INSTANCE_ID: Option<String> = "group.instance.id", Text, "",
         "Makes the member static: it keeps its partitions through a restart within the session timeout.";
     GROUP_PROTOCOL: &'static str = "group.protocol", Choice(&["classic", "consumer"]), "classic",
         "Whether the members assign partitions, or the broker does (KIP-848, Kafka 4.0 and later).";
-    GROUP_REMOTE_ASSIGNOR: Option<String> = "group.remote.assignor", WireText, "",
+    GROUP_REMOTE_ASSIGNOR: Option<String> = "group.remote.assignor", Text, "",
         "The broker's assignor to ask for under the `consumer` protocol.";
     PARTITION_ASSIGNMENT_STRATEGY: Vec<&'static str> = "partition.assignment.strategy", Choices(ASSIGNORS),
         "range,cooperative-sticky", "The classic protocol's assignors, best first. Java's class names are understood.";

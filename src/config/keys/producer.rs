@@ -48,7 +48,7 @@ keys! {
         "A partition that could not be sent to for this long gets no more records without a key. 0 turns this off.";
     METADATA_MAX_IDLE_MS: Duration = "metadata.max.idle.ms", TIME, "300000",
         "After this long without a send, a topic's metadata is refreshed only once in each metadata.max.age.ms.";
-    TRANSACTIONAL_ID: Option<String> = "transactional.id", WireText, "",
+    TRANSACTIONAL_ID: Option<String> = "transactional.id", Text, "",
         "The name under which the producer runs transactions. A newer producer with the same name fences it.";
     TRANSACTION_TIMEOUT_MS: Duration = "transaction.timeout.ms", POSITIVE_WIRE_TIME, "60000",
         "The broker aborts a transaction that is open for longer.";

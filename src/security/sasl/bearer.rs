@@ -349,12 +349,12 @@ mod tests {
         }
     }
 
-    struct Broker {
+    struct FakeBroker {
         accepts: bool,
         heard: String,
     }
 
-    impl SaslChannel for Broker {
+    impl SaslChannel for FakeBroker {
         async fn exchange(&mut self, message: Vec<u8>) -> Result<Bytes, Failure> {
             self.heard = String::from_utf8(message).unwrap();
             self.accepts.then(Bytes::new).ok_or(Failure::new(
@@ -374,7 +374,7 @@ mod tests {
 
     async fn log_in(bearer: &Bearer, after_seconds: u64, accepts: bool) -> Result<String, Failure> {
         runtime::sleep(Duration::from_secs(after_seconds)).await;
-        let mut broker = Broker {
+        let mut broker = FakeBroker {
             accepts,
             heard: String::new(),
         };
