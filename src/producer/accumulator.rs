@@ -11,11 +11,11 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::{
     Delivery,
-    batch::{BATCH_OVERHEAD, Batch, BatchId, Ledger, Origin, Slot},
-    budget::{Applicant, Budget},
-    delivery::Promise,
-    options::Options,
-    partitioner::Target,
+    batch::{BATCH_OVERHEAD, BatchId, CompletedBatches, PartitionSlot, ProducerBatch, SendOrigin},
+    budget::{BufferBudget, RoomRequest},
+    delivery::BatchPromise,
+    options::ProducerOptions,
+    partitioner::PartitionTarget,
 };
 use crate::{
     error::ErrorKind,
@@ -32,14 +32,14 @@ const STICKY_SAMPLE: usize = 128;
 pub(super) const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct RecordAccumulator {
-    topics: BTreeMap<Arc<str>, Topic>,
-    partitions: Vec<Partition>,
+    topics: BTreeMap<Arc<str>, AccumulatorTopic>,
+    partitions: Vec<AccumulatorPartition>,
     /// Those of topics that were removed, to be used again.
-    free_slots: Vec<Slot>,
+    free_slots: Vec<PartitionSlot>,
     /// Idle topics that have been sent to again, for the sender to track.
     pub(super) woken_topics: Vec<Arc<str>>,
     pool: BufferPool,
-    pub(super) budget: Budget,
+    pub(super) budget: BufferBudget,
     /// No batch of several records is larger.
     batch_limit: usize,
     linger: Duration,
@@ -49,8 +49,8 @@ pub(super) struct RecordAccumulator {
     next_batch: u64,
     /// No batch below this one is open.
     sealed_below: BatchId,
-    unsettled: BTreeMap<BatchId, Slot>,
-    news: Vec<News>,
+    unsettled: BTreeMap<BatchId, PartitionSlot>,
+    events: Vec<AccumulatorEvent>,
     /// When the sender will look at the news in any case.
     sender_wakes_at: Option<Instant>,
     sender_needed: bool,
@@ -63,50 +63,50 @@ pub(super) struct RecordAccumulator {
     clippy::large_enum_variant,
     reason = "a box would cost an allocation for each batch"
 )]
-pub(super) enum News {
-    Opened(Opened),
-    Sealed(Batch),
+pub(super) enum AccumulatorEvent {
+    Opened(BatchOpening),
+    Sealed(ProducerBatch),
 }
 
 #[derive(Clone)]
-pub(super) struct Opened {
-    pub(super) slot: Slot,
+pub(super) struct BatchOpening {
+    pub(super) slot: PartitionSlot,
     pub(super) partition: TopicPartition,
     pub(super) id: BatchId,
-    pub(super) origin: Origin,
+    pub(super) origin: SendOrigin,
     pub(super) linger_until: Instant,
 }
 
 /// Why a record cannot be appended yet.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Lack {
-    Metadata,
+pub(super) enum AppendError {
+    NoMetadata,
     /// The topic has only this many partitions.
-    Partition(usize),
-    Room,
+    NoSuchPartition(usize),
+    BufferFull,
     /// What room there is must stay free for partitions that have not stalled.
-    Progress,
+    PartitionStalled,
 }
 
 #[derive(Default)]
-struct Topic {
+struct AccumulatorTopic {
     /// Empty until the metadata is known.
     layout: Arc<[PartitionInfo]>,
     /// By partition number. They outlive the metadata, as the sequences that hang on them must.
-    slots: Vec<Slot>,
+    slots: Vec<PartitionSlot>,
     /// The slots of the partitions that have leaders, or all of them if none has.
-    led: Vec<Slot>,
+    led: Vec<PartitionSlot>,
     turn: usize,
-    sticky: Option<Slot>,
+    sticky: Option<PartitionSlot>,
     sticky_bytes: usize,
     used_lately: bool,
     /// It has gone unused for `metadata.max.idle.ms`.
     is_idle: bool,
 }
 
-struct Partition {
+struct AccumulatorPartition {
     name: TopicPartition,
-    open: Option<OpenBatch>,
+    open: Option<FillingBatch>,
     /// What recent batches came to, and so the capacity to start with.
     usual_size: usize,
     has_leader: bool,
@@ -119,14 +119,14 @@ struct Partition {
     has_timed_out: bool,
 }
 
-struct OpenBatch {
+struct FillingBatch {
     builder: BatchBuilder,
-    promise: Promise,
-    about: Opened,
+    promise: BatchPromise,
+    about: BatchOpening,
 }
 
 impl RecordAccumulator {
-    pub(super) fn new(options: &Options, seed: u64) -> Self {
+    pub(super) fn new(options: &ProducerOptions, seed: u64) -> Self {
         let affordable = options.buffer_memory.saturating_sub(BATCH_OVERHEAD);
         Self {
             topics: BTreeMap::new(),
@@ -134,7 +134,7 @@ impl RecordAccumulator {
             free_slots: Vec::new(),
             woken_topics: Vec::new(),
             pool: BufferPool::new(IDLE_BUFFERS.min(options.buffer_memory)),
-            budget: Budget::new(options.buffer_memory),
+            budget: BufferBudget::new(options.buffer_memory),
             batch_limit: options
                 .batch_size
                 .min(options.max_request_size)
@@ -146,7 +146,7 @@ impl RecordAccumulator {
             next_batch: 0,
             sealed_below: BatchId(0, 0),
             unsettled: BTreeMap::new(),
-            news: Vec::new(),
+            events: Vec::new(),
             sender_wakes_at: None,
             sender_needed: false,
             fresh_bytes: 0,
@@ -158,7 +158,7 @@ impl RecordAccumulator {
     pub(super) fn append_to_open(
         &mut self,
         topic: &str,
-        target: Target,
+        target: PartitionTarget,
         record: &RecordParts<'_>,
     ) -> Option<Delivery> {
         let topic = self.topics.get_mut(topic)?;
@@ -166,7 +166,7 @@ impl RecordAccumulator {
         let index = open.builder.try_append(record)?;
         topic.turn = topic
             .turn
-            .wrapping_add(usize::from(matches!(target, Target::RoundRobin)));
+            .wrapping_add(usize::from(matches!(target, PartitionTarget::RoundRobin)));
         Some(open.promise.delivery(index, record.timestamp))
     }
 
@@ -174,11 +174,11 @@ impl RecordAccumulator {
     pub(super) fn append(
         &mut self,
         name: &str,
-        target: Target,
+        target: PartitionTarget,
         record: &RecordParts<'_>,
-        (now, origin): (Instant, Origin),
+        (now, origin): (Instant, SendOrigin),
         first_in_line: bool,
-    ) -> Result<Delivery, Lack> {
+    ) -> Result<Delivery, AppendError> {
         loop {
             let slot = self.choose(name, target, now)?;
             if let Some(delivery) = self.append_to_open(name, target, record) {
@@ -187,7 +187,7 @@ impl RecordAccumulator {
             }
             let partition = &mut self.partitions[slot];
             let is_stalled = partition.is_stalled(self.linger, now);
-            let applicant = Applicant {
+            let applicant = RoomRequest {
                 held: partition.held,
                 is_stalled,
                 is_first_in_line: first_in_line,
@@ -212,30 +212,35 @@ impl RecordAccumulator {
         }
     }
 
-    fn choose(&mut self, name: &str, target: Target, now: Instant) -> Result<Slot, Lack> {
+    fn choose(
+        &mut self,
+        name: &str,
+        target: PartitionTarget,
+        now: Instant,
+    ) -> Result<PartitionSlot, AppendError> {
         let topic = self
             .topics
             .get_mut(name)
             .filter(|topic| !topic.layout.is_empty())
-            .ok_or(Lack::Metadata)?;
+            .ok_or(AppendError::NoMetadata)?;
         topic.used_lately = true;
         if mem::take(&mut topic.is_idle) {
             self.woken_topics.push(name.into());
         }
         let is_tight = self.budget.needs_reserve(self.batch_limit + BATCH_OVERHEAD);
         let may_get_no_room =
-            |slot: &Slot| is_tight && self.partitions[*slot].is_stalled(self.linger, now);
+            |slot: &PartitionSlot| is_tight && self.partitions[*slot].is_stalled(self.linger, now);
         topic.sticky.take_if(|slot| may_get_no_room(slot));
-        if matches!(target, Target::Sticky) && topic.sticky.is_none() {
+        if matches!(target, PartitionTarget::Sticky) && topic.sticky.is_none() {
             // A partition's chance falls with its backlog, so that a slow broker gets less.
-            let backlog = |slot: &Slot| {
+            let backlog = |slot: &PartitionSlot| {
                 if self.adaptive {
                     self.partitions[*slot].backlog
                 } else {
                     0
                 }
             };
-            let stalled = |slot: &Slot| {
+            let stalled = |slot: &PartitionSlot| {
                 let since_and_limit = self.partitions[*slot]
                     .stalled_since
                     .zip(self.availability_timeout);
@@ -263,16 +268,16 @@ impl RecordAccumulator {
         }
         topic
             .slot(target)
-            .ok_or(Lack::Partition(topic.layout.len()))
+            .ok_or(AppendError::NoSuchPartition(topic.layout.len()))
     }
 
     fn open(
         &mut self,
-        slot: Slot,
+        slot: PartitionSlot,
         size: usize,
-        when: (Instant, Origin),
-        applicant: Applicant,
-    ) -> Result<(), Lack> {
+        when: (Instant, SendOrigin),
+        applicant: RoomRequest,
+    ) -> Result<(), AppendError> {
         let (partition, (now, origin)) = (&mut self.partitions[slot], when);
         // Few distinct capacities, so that buffers are recycled.
         let ceiling = if size <= self.batch_limit {
@@ -296,25 +301,25 @@ impl RecordAccumulator {
         self.unsettled.insert(id, slot);
         partition.backlog += 1;
         partition.stalled_since.get_or_insert(now);
-        let about = Opened {
+        let about = BatchOpening {
             slot,
             partition: partition.name.clone(),
             id,
             origin,
             linger_until,
         };
-        self.news.push(News::Opened(about.clone()));
+        self.events.push(AccumulatorEvent::Opened(about.clone()));
         self.sender_needed |= self.sender_wakes_at.is_none_or(|at| at > linger_until);
         let builder = BatchBuilder::new(&self.pool, capacity);
-        partition.open = Some(OpenBatch {
+        partition.open = Some(FillingBatch {
             builder,
-            promise: Promise::default(),
+            promise: BatchPromise::default(),
             about,
         });
         Ok(())
     }
 
-    fn after_append(&mut self, slot: Slot, origin: Origin, now: Instant) {
+    fn after_append(&mut self, slot: PartitionSlot, origin: SendOrigin, now: Instant) {
         let Some(open) = &mut self.partitions[slot].open else {
             return;
         };
@@ -322,7 +327,8 @@ impl RecordAccumulator {
         self.sender_needed |= origin.started < now;
         if origin.started < open.about.origin.started {
             open.about.origin = origin;
-            self.news.push(News::Opened(open.about.clone()));
+            self.events
+                .push(AccumulatorEvent::Opened(open.about.clone()));
         }
         if open.builder.size() >= self.batch_limit {
             self.seal_slot(slot, true);
@@ -330,7 +336,7 @@ impl RecordAccumulator {
     }
 
     /// Seals the batch, if it is still open.
-    pub(super) fn seal(&mut self, slot: Slot, id: BatchId) {
+    pub(super) fn seal(&mut self, slot: PartitionSlot, id: BatchId) {
         if self.partitions[slot]
             .open
             .as_ref()
@@ -354,9 +360,9 @@ impl RecordAccumulator {
         end
     }
 
-    fn seal_slot(&mut self, slot: Slot, full: bool) {
+    fn seal_slot(&mut self, slot: PartitionSlot, full: bool) {
         let partition = &mut self.partitions[slot];
-        let Some(OpenBatch {
+        let Some(FillingBatch {
             builder,
             promise,
             about,
@@ -377,9 +383,9 @@ impl RecordAccumulator {
                 .sticky
                 .take_if(|_| full || topic.sticky_bytes >= self.batch_limit);
         }
-        let batch = Batch::new(about.id, slot, builder, promise, about.origin);
+        let batch = ProducerBatch::new(about.id, slot, builder, promise, about.origin);
         partition.held += batch.memory;
-        self.news.push(News::Sealed(batch));
+        self.events.push(AccumulatorEvent::Sealed(batch));
         self.fresh_bytes += size;
         self.sender_needed = true;
     }
@@ -392,7 +398,7 @@ impl RecordAccumulator {
     }
 
     /// The partition of the oldest batch that has no outcome.
-    pub(super) fn oldest_slot(&self) -> Option<Slot> {
+    pub(super) fn oldest_slot(&self) -> Option<PartitionSlot> {
         self.unsettled.values().next().copied()
     }
 
@@ -411,32 +417,32 @@ impl RecordAccumulator {
     }
 
     /// Swaps the news for the sender's empty list.
-    pub(super) fn take_news(&mut self, empty: &mut Vec<News>, now: Instant) {
-        mem::swap(&mut self.news, empty);
+    pub(super) fn take_events(&mut self, empty: &mut Vec<AccumulatorEvent>, now: Instant) {
+        mem::swap(&mut self.events, empty);
         (self.sender_wakes_at, self.fresh_bytes) = (Some(now), 0);
     }
 
     /// Notes that the sender sleeps until `planned`, or until the returned earlier time if there is news.
     pub(super) fn sender_sleeps(&mut self, planned: Instant) -> Instant {
-        let lingers = self.news.iter().filter_map(|news| match news {
-            News::Opened(opened) => Some(opened.linger_until),
-            News::Sealed(_) => None,
+        let lingers = self.events.iter().filter_map(|events| match events {
+            AccumulatorEvent::Opened(opened) => Some(opened.linger_until),
+            AccumulatorEvent::Sealed(_) => None,
         });
         *self
             .sender_wakes_at
             .insert(lingers.fold(planned, Instant::min))
     }
 
-    pub(super) fn record_outcomes(&mut self, ledger: &Ledger, now: Instant) {
-        for &(slot, id) in &ledger.new_halves {
+    pub(super) fn record_outcomes(&mut self, completed: &CompletedBatches, now: Instant) {
+        for &(slot, id) in &completed.new_halves {
             self.unsettled.insert(id, slot);
             self.partitions[slot].backlog += 1;
         }
-        for &(slot, growth) in &ledger.growth {
+        for &(slot, growth) in &completed.growth {
             self.budget.used = self.budget.used.saturating_add_signed(growth);
             self.partitions[slot].held = self.partitions[slot].held.saturating_add_signed(growth);
         }
-        for (batch, outcome) in &ledger.settled {
+        for (batch, outcome) in &completed.settled {
             self.unsettled.remove(&batch.id);
             self.budget.used = self.budget.used.saturating_sub(batch.memory);
             let partition = &mut self.partitions[batch.slot];
@@ -466,19 +472,22 @@ impl RecordAccumulator {
         let topic = self.topics.entry(name.clone()).or_default();
         topic.used_lately = true;
         topic.is_idle = false;
-        topic.set_layout(name, layout, &mut self.partitions, &mut self.free_slots);
+        topic.set_partitions(name, layout, &mut self.partitions, &mut self.free_slots);
     }
 
     /// Brings the topics in use up to date.
-    pub(super) fn update_layouts<'a>(&mut self, layout_of: impl Fn(&str) -> &'a [PartitionInfo]) {
+    pub(super) fn update_partitions<'a>(
+        &mut self,
+        usable_partitions: impl Fn(&str) -> &'a [PartitionInfo],
+    ) {
         for (name, topic) in self
             .topics
             .iter_mut()
             .filter(|(_, topic)| !topic.layout.is_empty())
         {
-            topic.set_layout(
+            topic.set_partitions(
                 name,
-                layout_of(name),
+                usable_partitions(name),
                 &mut self.partitions,
                 &mut self.free_slots,
             );
@@ -502,7 +511,7 @@ impl RecordAccumulator {
     }
 
     /// The slots of a topic, if it is idle.
-    pub(super) fn slots_if_idle(&self, name: &str) -> Option<&[Slot]> {
+    pub(super) fn slots_if_idle(&self, name: &str) -> Option<&[PartitionSlot]> {
         self.topics
             .get(name)
             .filter(|topic| topic.is_idle)
@@ -517,15 +526,15 @@ impl RecordAccumulator {
     }
 }
 
-fn lack_of_room(applicant: Applicant) -> Lack {
+fn lack_of_room(applicant: RoomRequest) -> AppendError {
     if applicant.is_stalled {
-        Lack::Progress
+        AppendError::PartitionStalled
     } else {
-        Lack::Room
+        AppendError::BufferFull
     }
 }
 
-impl Partition {
+impl AccumulatorPartition {
     fn new(name: TopicPartition) -> Self {
         Self {
             name,
@@ -545,36 +554,37 @@ impl Partition {
     }
 }
 
-impl Topic {
+impl AccumulatorTopic {
     #[inline]
-    fn slot(&self, target: Target) -> Option<Slot> {
+    fn slot(&self, target: PartitionTarget) -> Option<PartitionSlot> {
         let slots = self.slots.get(..self.layout.len())?;
         match target {
-            Target::Sticky => self.sticky,
-            Target::Hash(hash) => slots
+            PartitionTarget::Sticky => self.sticky,
+            PartitionTarget::Hash(hash) => slots
                 .get(hash.checked_rem(slots.len() as u32)? as usize)
                 .copied(),
-            Target::Partition(number) => slots.get(usize::try_from(number).ok()?).copied(),
-            Target::RoundRobin => self
+            PartitionTarget::Partition(number) => slots.get(usize::try_from(number).ok()?).copied(),
+            PartitionTarget::RoundRobin => self
                 .led
                 .get(self.turn.checked_rem(self.led.len())?)
                 .copied(),
         }
     }
 
-    fn set_layout(
+    fn set_partitions(
         &mut self,
         name: &Arc<str>,
         layout: &[PartitionInfo],
-        partitions: &mut Vec<Partition>,
-        free_slots: &mut Vec<Slot>,
+        partitions: &mut Vec<AccumulatorPartition>,
+        free_slots: &mut Vec<PartitionSlot>,
     ) {
         if *self.layout == *layout {
             return;
         }
         self.layout = layout.into();
         for number in self.slots.len()..layout.len() {
-            let partition = Partition::new(TopicPartition::new(name.clone(), number as i32));
+            let partition =
+                AccumulatorPartition::new(TopicPartition::new(name.clone(), number as i32));
             if let Some(slot) = free_slots.pop() {
                 partitions[slot] = partition;
                 self.slots.push(slot);

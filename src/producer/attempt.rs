@@ -7,11 +7,11 @@ use std::{
 
 use super::{
     Delivery, Record,
-    accumulator::{Lack, STALLED_AFTER},
-    batch::{BATCH_OVERHEAD, Origin},
+    accumulator::{AppendError, STALLED_AFTER},
+    batch::{BATCH_OVERHEAD, SendOrigin},
     explain::counted,
-    partitioner::Target,
-    shared::{Sending, Shared},
+    partitioner::PartitionTarget,
+    shared::{ProducerShared, Sending},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -26,19 +26,19 @@ const NEW_PARTITION_WAIT: Duration = Duration::from_secs(2);
 /// A send to a stalled partition does not look again for each batch that another partition writes.
 const STALLED_RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-pub(super) struct Attempt<'a> {
-    shared: &'a Shared,
+pub(super) struct BlockedSend<'a> {
+    shared: &'a ProducerShared,
     to: Sending<'a>,
     parts: RecordParts<'a>,
-    target: Option<Target>,
-    origin: Origin,
+    target: Option<PartitionTarget>,
+    origin: SendOrigin,
     /// The start of the send, or the end of its last wait.
     now: Instant,
 }
 
-impl<'a> Attempt<'a> {
+impl<'a> BlockedSend<'a> {
     pub(super) fn new(
-        shared: &'a Shared,
+        shared: &'a ProducerShared,
         to: Sending<'a>,
         record: &'a Record<'_>,
         now_ms: i64,
@@ -49,27 +49,27 @@ impl<'a> Attempt<'a> {
             to,
             parts: record.parts(now_ms),
             target,
-            origin: Origin::at(now),
+            origin: SendOrigin::at(now),
             now,
         }
     }
 
-    pub(super) fn append(&mut self, first_in_line: bool) -> Result<Result<Delivery, Lack>> {
+    pub(super) fn append(&mut self, first_in_line: bool) -> Result<Result<Delivery, AppendError>> {
         let (shared, Sending { transaction, topic }) = (self.shared, self.to);
         if let (None, Some(partitioner)) = (self.target, &shared.partitioner) {
             let (key, layout) = (self.parts.key, shared.state().accumulator.layout(topic));
             self.target = layout.map(|layout| {
                 match partitioner.partition(topic, key, self.parts.value, &layout) {
-                    Some(partition) => Target::Partition(partition),
+                    Some(partition) => PartitionTarget::Partition(partition),
                     None => shared.options.partitioning.target(key),
                 }
             });
         }
         let mut state = shared.state();
-        state.check_admits(transaction)?;
+        state.check_accepts_work(transaction)?;
         self.check_record()?;
         let Some(target) = self.target else {
-            return Ok(Err(Lack::Metadata));
+            return Ok(Err(AppendError::NoMetadata));
         };
         state.count_record();
         let outcome = state.accumulator.append(
@@ -101,7 +101,9 @@ impl<'a> Attempt<'a> {
             ))
         };
         match self.target {
-            Some(Target::Partition(partition @ ..0)) => negative("partition", partition.into()),
+            Some(PartitionTarget::Partition(partition @ ..0)) => {
+                negative("partition", partition.into())
+            }
             _ if self.parts.timestamp < 0 => negative("timestamp", self.parts.timestamp),
             _ if size > options.max_request_size => {
                 too_large("max.request.size", options.max_request_size)
@@ -113,15 +115,15 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    pub(super) async fn wait_and_append(&mut self, mut lack: Lack) -> Result<Delivery> {
+    pub(super) async fn wait_and_append(&mut self, mut cause: AppendError) -> Result<Delivery> {
         let (shared, topic) = (self.shared, self.to.topic);
         let deadline = self.origin.started + shared.block_limit().0;
         loop {
-            let outcome = match lack {
-                Lack::Room | Lack::Progress => {
+            let outcome = match cause {
+                AppendError::BufferFull | AppendError::PartitionStalled => {
                     let since = (self.now, self.origin.room_wait);
-                    let outcome = match lack {
-                        Lack::Room => {
+                    let outcome = match cause {
+                        AppendError::BufferFull => {
                             runtime::timeout_at(deadline, self.append_in_turn(since)).await
                         }
                         _ => runtime::timeout_at(deadline, self.append_out_of_line(since)).await,
@@ -132,14 +134,14 @@ impl<'a> Attempt<'a> {
                         .add_time(Metric::BufferWaitMicros, runtime::now() - since.0);
                     outcome.transpose()?
                 }
-                Lack::Metadata | Lack::Partition(_) => {
-                    let (known, deadline) = match lack {
-                        Lack::Partition(known) => {
+                AppendError::NoMetadata | AppendError::NoSuchPartition(_) => {
+                    let (known, deadline) = match cause {
+                        AppendError::NoSuchPartition(known) => {
                             (known, deadline.min(self.now + NEW_PARTITION_WAIT))
                         }
                         _ => (0, deadline),
                     };
-                    let found = shared.wait_for_layout(topic, known, deadline).await?;
+                    let found = shared.wait_for_partitions(topic, known, deadline).await?;
                     let since = std::mem::replace(&mut self.now, runtime::now());
                     self.origin.metadata_wait += self.now - since;
                     found.map(|_| self.append(false)).transpose()?
@@ -147,8 +149,8 @@ impl<'a> Attempt<'a> {
             };
             match outcome {
                 Some(Ok(delivery)) => return Ok(delivery),
-                Some(Err(other)) => lack = other,
-                None => return Err(self.gave_up(lack)),
+                Some(Err(other)) => cause = other,
+                None => return Err(self.gave_up(cause)),
             }
         }
     }
@@ -156,8 +158,8 @@ impl<'a> Attempt<'a> {
     async fn append_in_turn(
         &mut self,
         (since, waited_before): (Instant, Duration),
-    ) -> Result<Result<Delivery, Lack>> {
-        struct InLine<'a>(&'a Shared);
+    ) -> Result<Result<Delivery, AppendError>> {
+        struct InLine<'a>(&'a ProducerShared);
         impl Drop for InLine<'_> {
             fn drop(&mut self) {
                 self.0.state().accumulator.budget.waiting -= 1;
@@ -176,7 +178,7 @@ impl<'a> Attempt<'a> {
             self.origin.room_wait = waited_before + (self.now - since);
             match self.append(true)? {
                 // Time alone can show that the partition has stalled, and the line must then move on.
-                Err(Lack::Room) => {
+                Err(AppendError::BufferFull) => {
                     _ = runtime::timeout_at(self.now + STALLED_AFTER / 10, changed).await
                 }
                 outcome => return Ok(outcome),
@@ -188,14 +190,14 @@ impl<'a> Attempt<'a> {
     async fn append_out_of_line(
         &mut self,
         (since, waited_before): (Instant, Duration),
-    ) -> Result<Result<Delivery, Lack>> {
+    ) -> Result<Result<Delivery, AppendError>> {
         let shared = self.shared;
         loop {
             let changed = pin!(shared.changed.notified());
             self.now = runtime::now();
             self.origin.room_wait = waited_before + (self.now - since);
             match self.append(false)? {
-                Err(Lack::Progress) => {
+                Err(AppendError::PartitionStalled) => {
                     runtime::sleep(STALLED_RETRY_PAUSE).await;
                     // The line, which this send may not pass, ends without a word.
                     runtime::timeout_at(self.now + STALLED_AFTER, changed).await;
@@ -205,35 +207,35 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    pub(super) fn gave_up(&self, lack: Lack) -> Error {
+    pub(super) fn gave_up(&self, cause: AppendError) -> Error {
         let (shared, topic) = (self.shared, self.to.topic);
-        match (lack, self.target) {
-            (Lack::Partition(count), Some(Target::Partition(partition))) => {
+        match (cause, self.target) {
+            (AppendError::NoSuchPartition(count), Some(PartitionTarget::Partition(partition))) => {
                 let has = counted(count, "partition");
                 Error::new(
                     ErrorKind::InvalidUse,
                     format_args!("topic {topic:?} has {has}, so no number {partition}"),
                 )
             }
-            (Lack::Room | Lack::Progress, _) => {
+            (AppendError::BufferFull | AppendError::PartitionStalled, _) => {
                 let (now, limit) = (runtime::now(), shared.options.buffer_memory);
                 let waited = (now - self.origin.started).as_millis();
                 let mut full = format!(
                     "a record for {topic:?} found no room in buffer.memory ({limit}) in {waited} ms"
                 );
-                if lack == Lack::Progress {
+                if cause == AppendError::PartitionStalled {
                     full += ", whose last quarter is kept for partitions that have not stalled";
                 }
                 let bottleneck = shared.state().bottleneck.clone();
                 match bottleneck
                     .as_ref()
-                    .and_then(|trail| Some((trail, trail.partition.as_ref()?)))
+                    .and_then(|context| Some((context, context.partition.as_ref()?)))
                 {
-                    Some((trail, partition)) => {
+                    Some((context, partition)) => {
                         let headline = format_args!(
                             "{full}; the oldest batch, for {partition}, is still there"
                         );
-                        trail.error(
+                        context.error(
                             ErrorKind::BufferFull,
                             headline,
                             now,

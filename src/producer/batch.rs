@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::{
-    delivery::{Promise, Written},
-    explain::Times,
+    delivery::{BatchAck, BatchPromise},
+    explain::WaitTimes,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -20,7 +20,7 @@ use crate::{
 pub(super) const BATCH_OVERHEAD: usize = 512;
 
 /// A partition's index in the accumulator, and in the sender.
-pub(super) type Slot = usize;
+pub(super) type PartitionSlot = usize;
 
 /// Batches sort in the order of their opening. The second number tells apart the pieces of one that was split.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,13 +28,13 @@ pub(super) struct BatchId(pub(super) u64, pub(super) u32);
 
 /// The start of a batch's oldest send, and what that send waited for before it was queued.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Origin {
+pub(super) struct SendOrigin {
     pub(super) started: Instant,
     pub(super) metadata_wait: Duration,
     pub(super) room_wait: Duration,
 }
 
-impl Origin {
+impl SendOrigin {
     pub(super) fn at(started: Instant) -> Self {
         Self {
             started,
@@ -44,33 +44,33 @@ impl Origin {
     }
 }
 
-pub(super) struct Batch {
+pub(super) struct ProducerBatch {
     pub(super) id: BatchId,
-    pub(super) slot: Slot,
+    pub(super) slot: PartitionSlot,
     pub(super) count: u32,
     /// What the budget is charged for it.
     pub(super) memory: usize,
     pub(super) plain_size: usize,
-    pub(super) origin: Origin,
-    pub(super) promise: Promise,
+    pub(super) origin: SendOrigin,
+    pub(super) promise: BatchPromise,
     /// `None` while it is away to be compressed.
-    payload: Option<Payload>,
+    payload: Option<BatchPayload>,
     /// Given at the first attempt, and kept for every retry.
     pub(super) stamp: Option<Stamp>,
     /// Its records are so old that the broker may forget their producer as soon as it has written them.
     pub(super) is_old: bool,
-    pub(super) history: History,
+    pub(super) history: AttemptHistory,
 }
 
-enum Payload {
+enum BatchPayload {
     Sealed(SealedBatch),
     Stamped(record::RecordBatch),
 }
 
 #[derive(Clone, Default)]
-pub(super) struct History {
+pub(super) struct AttemptHistory {
     /// What its partition's stopwatch showed when it was opened.
-    pub(super) mark: Times,
+    pub(super) mark: WaitTimes,
     pub(super) attempts: usize,
     pub(super) in_flight_since: Option<Instant>,
     pub(super) in_flight_before: Duration,
@@ -78,13 +78,13 @@ pub(super) struct History {
     pub(super) in_doubt: bool,
 }
 
-impl Batch {
+impl ProducerBatch {
     pub(super) fn new(
         id: BatchId,
-        slot: Slot,
+        slot: PartitionSlot,
         builder: BatchBuilder,
-        promise: Promise,
-        origin: Origin,
+        promise: BatchPromise,
+        origin: SendOrigin,
     ) -> Self {
         Self {
             id,
@@ -94,18 +94,18 @@ impl Batch {
             plain_size: builder.size(),
             origin,
             promise,
-            payload: Some(Payload::Sealed(builder.seal())),
+            payload: Some(BatchPayload::Sealed(builder.seal())),
             stamp: None,
             is_old: false,
-            history: History::default(),
+            history: AttemptHistory::default(),
         }
     }
 
     /// Its size on the wire, once that is known.
     pub(super) fn size(&self) -> Option<usize> {
         self.payload.as_ref().map(|payload| match payload {
-            Payload::Sealed(sealed) => sealed.size(),
-            Payload::Stamped(stamped) => stamped.bytes().len(),
+            BatchPayload::Sealed(sealed) => sealed.size(),
+            BatchPayload::Stamped(stamped) => stamped.bytes().len(),
         })
     }
 
@@ -119,40 +119,40 @@ impl Batch {
 
     pub(super) fn take_for_compression(&mut self) -> Option<SealedBatch> {
         match self.payload.take()? {
-            Payload::Sealed(sealed) => Some(sealed),
-            Payload::Stamped(_) => None,
+            BatchPayload::Sealed(sealed) => Some(sealed),
+            BatchPayload::Stamped(_) => None,
         }
     }
 
     pub(super) fn put_compressed(&mut self, sealed: SealedBatch) {
         self.memory = sealed.capacity() + BATCH_OVERHEAD;
-        self.payload = Some(Payload::Sealed(sealed));
+        self.payload = Some(BatchPayload::Sealed(sealed));
     }
 
     /// The bytes to send. A retry under the same stamp reuses them.
     pub(super) fn bytes(&mut self) -> Option<Bytes> {
         let stamp = self.stamp.unwrap_or(Stamp::NONE);
         let stamped = match self.payload.take()? {
-            Payload::Sealed(sealed) => sealed.finish(stamp),
-            Payload::Stamped(stamped) if stamped.stamp() == stamp => stamped,
-            Payload::Stamped(stamped) => stamped.restamped(stamp),
+            BatchPayload::Sealed(sealed) => sealed.finish(stamp),
+            BatchPayload::Stamped(stamped) if stamped.stamp() == stamp => stamped,
+            BatchPayload::Stamped(stamped) => stamped.restamped(stamp),
         };
         let bytes = stamped.bytes().clone();
-        self.payload = Some(Payload::Stamped(stamped));
+        self.payload = Some(BatchPayload::Stamped(stamped));
         Some(bytes)
     }
 
     /// The time of its newest record, once it has been sent.
     pub(super) fn max_timestamp(&self) -> Option<i64> {
         match self.payload.as_ref()? {
-            Payload::Sealed(_) => None,
-            Payload::Stamped(stamped) => Some(stamped.max_timestamp()),
+            BatchPayload::Sealed(_) => None,
+            BatchPayload::Stamped(stamped) => Some(stamped.max_timestamp()),
         }
     }
 
     /// Two batches that take over this one's records, sequences and deliveries. It must have been sent.
     pub(super) fn split(&self, compressor: &mut Compressor) -> Result<[Self; 2]> {
-        let Some(Payload::Stamped(whole)) = &self.payload else {
+        let Some(BatchPayload::Stamped(whole)) = &self.payload else {
             return Err(Error::new(
                 ErrorKind::Protocol,
                 "a broker refused a batch that was never sent",
@@ -174,7 +174,7 @@ impl Batch {
             // A split cannot wait for room in the budget, so it takes no more than it must.
             builder.set_capacity(builder.size());
             let id = BatchId(self.id.0, self.id.1 + skipped);
-            let mut half = Self::new(id, self.slot, builder, Promise::default(), self.origin);
+            let mut half = Self::new(id, self.slot, builder, BatchPromise::default(), self.origin);
             half.history = self.history.clone();
             half.stamp = self.stamp.map(|stamp| Stamp {
                 base_sequence: sequence_after(stamp.base_sequence, skipped as i32),
@@ -195,17 +195,17 @@ impl Batch {
 
 /// What the sender's queues have done that the state under the lock has yet to hear of.
 #[derive(Default)]
-pub(super) struct Ledger {
-    pub(super) settled: Vec<(Batch, Result<Written>)>,
+pub(super) struct CompletedBatches {
+    pub(super) settled: Vec<(ProducerBatch, Result<BatchAck>)>,
     /// The second half of each batch that was split.
-    pub(super) new_halves: Vec<(Slot, BatchId)>,
+    pub(super) new_halves: Vec<(PartitionSlot, BatchId)>,
     /// How much more memory a partition's batches take, through splitting and compression.
-    pub(super) growth: Vec<(Slot, isize)>,
+    pub(super) growth: Vec<(PartitionSlot, isize)>,
     pub(super) retries: usize,
 }
 
-impl Ledger {
-    pub(super) fn fail(&mut self, batch: Batch, error: Error) {
+impl CompletedBatches {
+    pub(super) fn fail(&mut self, batch: ProducerBatch, error: Error) {
         let error = error.maybe_written(batch.history.in_doubt || batch.is_in_flight());
         self.settled.push((batch, Err(error)));
     }

@@ -11,13 +11,13 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
-    agenda::Agenda,
-    batch::{BatchId, Slot},
-    budget::Pressure,
-    delivery::Written,
-    identity::Identity,
-    options::Options,
-    queue::{Queue, Refusal},
+    batch::{BatchId, PartitionSlot},
+    budget::BufferPressure,
+    delivery::BatchAck,
+    identity::ProducerIdentity,
+    options::ProducerOptions,
+    queue::{BatchError, PartitionQueue},
+    ready_set::ReadySet,
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
@@ -65,46 +65,46 @@ const REFUSED_BEFORE_APPEND: &[ErrorCode] = &[
     ErrorCode::UNSUPPORTED_FOR_MESSAGE_FORMAT,
 ];
 
-pub(super) struct Broker {
+pub(super) struct LeaderNode {
     node: i32,
     connection: Option<Connection>,
     connecting: Option<BoxFuture<'static, Result<Connection>>>,
     /// Why the last dial failed.
     pub(super) failure: Option<Error>,
     /// Replies are read strictly in this order, which the queues rely on.
-    requests: VecDeque<Request>,
+    requests: VecDeque<InFlightProduce>,
     throttled_until: Option<Instant>,
     pub(super) silent_since: Option<Instant>,
     has_dialled: bool,
     /// Its last reply said REQUEST_TIMED_OUT.
     is_timing_out: bool,
     /// What the queues have offered: batches that could go now, and open ones that could if sealed.
-    ready: BTreeSet<(BatchId, Slot)>,
-    lingering: BTreeSet<(Instant, BatchId, Slot)>,
+    ready: BTreeSet<(BatchId, PartitionSlot)>,
+    lingering: BTreeSet<(Instant, BatchId, PartitionSlot)>,
 }
 
 /// The next batch of a queue that waits for nothing but its turn.
 #[derive(Clone, Copy)]
-pub(super) enum Offer {
+pub(super) enum ReadyBatch {
     Sealed(BatchId),
     /// It lingers until then.
     Open(Instant, BatchId),
 }
 
-struct Request {
+struct InFlightProduce {
     reply: Reply<ProduceRequest>,
     /// The oldest first.
-    batches: Vec<Sent>,
+    batches: Vec<InFlightBatch>,
 }
 
-struct Sent {
-    slot: Slot,
+struct InFlightBatch {
+    slot: PartitionSlot,
     id: BatchId,
     partition: TopicPartition,
     topic_id: Uuid,
 }
 
-impl Broker {
+impl LeaderNode {
     pub(super) fn new(node: i32) -> Self {
         Self {
             node,
@@ -166,17 +166,17 @@ impl Broker {
         }
     }
 
-    pub(super) fn offer(&mut self, slot: Slot, offer: Offer) {
+    pub(super) fn offer(&mut self, slot: PartitionSlot, offer: ReadyBatch) {
         match offer {
-            Offer::Sealed(id) => self.ready.insert((id, slot)),
-            Offer::Open(until, id) => self.lingering.insert((until, id, slot)),
+            ReadyBatch::Sealed(id) => self.ready.insert((id, slot)),
+            ReadyBatch::Open(until, id) => self.lingering.insert((until, id, slot)),
         };
     }
 
-    pub(super) fn withdraw(&mut self, slot: Slot, offer: Offer) {
+    pub(super) fn withdraw(&mut self, slot: PartitionSlot, offer: ReadyBatch) {
         match offer {
-            Offer::Sealed(id) => self.ready.remove(&(id, slot)),
-            Offer::Open(until, id) => self.lingering.remove(&(until, id, slot)),
+            ReadyBatch::Sealed(id) => self.ready.remove(&(id, slot)),
+            ReadyBatch::Open(until, id) => self.lingering.remove(&(until, id, slot)),
         };
     }
 
@@ -184,8 +184,8 @@ impl Broker {
     /// Otherwise returns when that time comes, unless it takes a reply.
     pub(super) fn end_lingering(
         &mut self,
-        to_seal: &mut Vec<(Slot, BatchId)>,
-        (options, pressure): (&Options, Pressure),
+        to_seal: &mut Vec<(PartitionSlot, BatchId)>,
+        (options, pressure): (&ProducerOptions, BufferPressure),
         now: Instant,
     ) -> Option<Instant> {
         let Some(&(until, oldest, _)) = self.lingering.first() else {
@@ -199,11 +199,11 @@ impl Broker {
             .filter_map(|request| Some(request.batches.first()?.id));
         let mut ahead = in_flight.chain(self.ready.first().map(|&(id, _)| id));
         if self.requests.len() >= options.max_in_flight
-            || (pressure >= Pressure::High && ahead.any(|id| id < oldest))
+            || (pressure >= BufferPressure::High && ahead.any(|id| id < oldest))
         {
             return None;
         }
-        if until > now && pressure < Pressure::Full {
+        if until > now && pressure < BufferPressure::Full {
             return Some(until);
         }
         to_seal.extend(
@@ -217,9 +217,9 @@ impl Broker {
     /// Sends one request with the oldest of the ready batches, if it may. Returns whether it took up any offer.
     pub(super) fn send(
         &mut self,
-        (queues, agenda): (&mut [Option<Queue>], &mut Agenda),
-        (identity, versions): (Identity, RangeInclusive<i16>),
-        (options, metadata, network): (&Options, &Metadata, &NetworkClient),
+        (queues, ready_set): (&mut [Option<PartitionQueue>], &mut ReadySet),
+        (identity, versions): (ProducerIdentity, RangeInclusive<i16>),
+        (options, metadata, network): (&ProducerOptions, &Metadata, &NetworkClient),
         now: Instant,
     ) -> bool {
         let can_send = !self.ready.is_empty() && self.requests.len() < options.max_in_flight;
@@ -236,7 +236,7 @@ impl Broker {
             if bytes > 0 && bytes + size > options.max_request_size {
                 break;
             }
-            agenda.stir(slot);
+            ready_set.mark_dirty(slot);
             // Time may have closed the window since the offer.
             let sent = queue
                 .has_window(self.node, now)
@@ -257,7 +257,7 @@ impl Broker {
                 index: partition.partition,
                 records: Some(records),
             });
-            batches.push(Sent {
+            batches.push(InFlightBatch {
                 slot,
                 id,
                 partition,
@@ -287,7 +287,7 @@ impl Broker {
             expects_reply: options.acks != 0,
             ..SendOptions::versions(*versions.start()..=newest)
         };
-        self.requests.push_back(Request {
+        self.requests.push_back(InFlightProduce {
             reply: connection.send(&request, how),
             batches,
         });
@@ -299,8 +299,8 @@ impl Broker {
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        (options, network): (&Options, &NetworkClient),
-        mut answered: impl FnMut(Slot, (BatchId, Result<Written, Refusal>)),
+        (options, network): (&ProducerOptions, &NetworkClient),
+        mut answered: impl FnMut(PartitionSlot, (BatchId, Result<BatchAck, BatchError>)),
     ) -> bool {
         let mut progress = false;
         while let Some(Poll::Ready(reply)) = self
@@ -323,7 +323,7 @@ impl Broker {
                         sent.slot,
                         (
                             sent.id,
-                            answer.map_err(|error| Refusal {
+                            answer.map_err(|error| BatchError {
                                 error: error.clone(),
                                 blamed: 0,
                             }),
@@ -348,9 +348,9 @@ impl Broker {
     fn read(
         &mut self,
         reply: &ProduceResponse,
-        request: &Request,
+        request: &InFlightProduce,
         network: &NetworkClient,
-        answered: &mut impl FnMut(Slot, (BatchId, Result<Written, Refusal>)),
+        answered: &mut impl FnMut(PartitionSlot, (BatchId, Result<BatchAck, BatchError>)),
     ) {
         let mut rows = BTreeMap::new();
         for topic in &reply.responses {
@@ -388,7 +388,10 @@ impl Broker {
                 self.is_timing_out |= row.error_code == ErrorCode::REQUEST_TIMED_OUT;
                 network.refresh_topic(sent.partition.topic());
             }
-            answered(sent.slot, (sent.id, self.judge(sent, row)));
+            answered(
+                sent.slot,
+                (sent.id, self.handle_partition_response(sent, row)),
+            );
         }
         let endpoints = reply
             .node_endpoints
@@ -397,18 +400,18 @@ impl Broker {
         network.apply_leader_hints(endpoints, hints);
     }
 
-    fn judge(
+    fn handle_partition_response(
         &self,
-        sent: &Sent,
+        sent: &InFlightBatch,
         row: Option<&PartitionProduceResponse>,
-    ) -> Result<Written, Refusal> {
+    ) -> Result<BatchAck, BatchError> {
         let (node, partition) = (self.node, &sent.partition);
         let Some(row) = row else {
             let cause = format_args!("broker {node} did not answer exactly once about {partition}");
             let error = Error::new(ErrorKind::Protocol, cause)
                 .with_broker(node)
                 .maybe_written(true);
-            return Err(Refusal { error, blamed: 0 });
+            return Err(BatchError { error, blamed: 0 });
         };
         let known = |value: i64| (value >= 0).then_some(value);
         let code = match row.error_code {
@@ -441,16 +444,16 @@ impl Broker {
             .into_iter()
             .fold(error, Error::advice)
             .with_broker(node);
-        Err(Refusal {
+        Err(BatchError {
             error: error.maybe_written(!REFUSED_BEFORE_APPEND.contains(&code)),
             blamed: row.record_errors.len(),
         })
     }
 }
 
-impl Sent {
-    fn written(&self, base_offset: Option<i64>, log_append_time: Option<i64>) -> Written {
-        Written {
+impl InFlightBatch {
+    fn written(&self, base_offset: Option<i64>, log_append_time: Option<i64>) -> BatchAck {
+        BatchAck {
             partition: self.partition.partition,
             base_offset,
             log_append_time,

@@ -4,7 +4,7 @@
 //! dead leader cannot hold up the others. A partition gets of it only while it holds no more than would stay free,
 //! which protects it before anyone knows that the partition has stalled.
 
-pub(super) struct Budget {
+pub(super) struct BufferBudget {
     pub(super) used: usize,
     pub(super) limit: usize,
     /// Sends in line for room. Others may not pass them, or a large record could wait for ever.
@@ -14,7 +14,7 @@ pub(super) struct Budget {
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(super) enum Pressure {
+pub(super) enum BufferPressure {
     Low,
     /// Over half of the budget is in use.
     High,
@@ -24,14 +24,14 @@ pub(super) enum Pressure {
 
 /// The partition that asks for room.
 #[derive(Clone, Copy)]
-pub(super) struct Applicant {
+pub(super) struct RoomRequest {
     /// The memory of its sealed batches.
     pub(super) held: usize,
     pub(super) is_stalled: bool,
     pub(super) is_first_in_line: bool,
 }
 
-impl Budget {
+impl BufferBudget {
     pub(super) fn new(limit: usize) -> Self {
         Self {
             used: 0,
@@ -41,11 +41,11 @@ impl Budget {
         }
     }
 
-    pub(super) fn pressure(&self) -> Pressure {
+    pub(super) fn pressure(&self) -> BufferPressure {
         match self.waiting {
-            0 if self.used <= self.limit / 2 => Pressure::Low,
-            0 => Pressure::High,
-            _ => Pressure::Full,
+            0 if self.used <= self.limit / 2 => BufferPressure::Low,
+            0 => BufferPressure::High,
+            _ => BufferPressure::Full,
         }
     }
 
@@ -54,7 +54,7 @@ impl Budget {
         self.used + bytes > self.limit - self.limit / 4
     }
 
-    pub(super) fn take(&mut self, bytes: usize, applicant: Applicant) -> bool {
+    pub(super) fn take(&mut self, bytes: usize, applicant: RoomRequest) -> bool {
         let may_pass = self.is_line_passable && applicant.held == 0 && !applicant.is_stalled;
         if self.waiting > 0 && !applicant.is_first_in_line && !may_pass {
             return false;

@@ -2,7 +2,9 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::{Partitioner, Partitioning, Producer, options::Options, sender, shared::Shared};
+use super::{
+    Partitioner, Partitioning, Producer, options::ProducerOptions, sender, shared::ProducerShared,
+};
 use crate::{
     config::{Config, keys},
     error::Result,
@@ -64,9 +66,9 @@ impl ProducerBuilder {
     /// runtime.
     pub fn build(self) -> Result<Producer> {
         let settings = self.config.resolve(Role::Producer)?;
-        let options = Options::new(&settings, self.compression_level)?;
+        let options = ProducerOptions::new(&settings, self.compression_level)?;
         let network = NetworkClient::new(&self.config, &settings, Role::Producer)?;
-        let shared = Arc::new(Shared::new(options, network, self.partitioner));
+        let shared = Arc::new(ProducerShared::new(options, network, self.partitioner));
         shared.network.runtime().spawn(sender::run(shared.clone()));
         Ok(Producer::new(shared))
     }

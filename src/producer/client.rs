@@ -4,9 +4,9 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
     Delivery, ProducerBuilder, Record,
-    batch::Origin,
-    flush::{FirstSend, Flush},
-    shared::{Sending, Shared, State},
+    batch::SendOrigin,
+    flush::{FirstSend, PendingFlush},
+    shared::{ProducerShared, ProducerState, Sending},
 };
 use crate::{
     config::Config,
@@ -38,11 +38,11 @@ use crate::{
 /// # }
 /// ```
 pub struct Producer {
-    handle: Arc<Handle>,
+    handle: Arc<CloseOnDrop>,
     first_send: FirstSend,
 }
 
-struct Handle(Arc<Shared>);
+struct CloseOnDrop(Arc<ProducerShared>);
 
 impl Producer {
     /// Starts from the settings in `config`.
@@ -50,15 +50,15 @@ impl Producer {
         ProducerBuilder::new(config)
     }
 
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
+    pub(super) fn new(shared: Arc<ProducerShared>) -> Self {
         Self {
-            handle: Arc::new(Handle(shared)),
+            handle: Arc::new(CloseOnDrop(shared)),
             first_send: FirstSend::default(),
         }
     }
 
     #[inline]
-    pub(super) fn shared(&self) -> &Shared {
+    pub(super) fn shared(&self) -> &ProducerShared {
         &self.handle.0
     }
 
@@ -181,14 +181,14 @@ impl Producer {
     pub async fn partitions_for(&self, topic: &str) -> Result<Vec<PartitionInfo>> {
         let (shared, started) = (self.shared(), runtime::now());
         let layout = shared
-            .wait_for_layout(topic, 0, started + shared.block_limit().0)
+            .wait_for_partitions(topic, 0, started + shared.block_limit().0)
             .await?;
         layout.map(|layout| layout.to_vec()).ok_or_else(|| {
             shared.metadata_timeout(
                 topic,
-                Origin {
+                SendOrigin {
                     metadata_wait: runtime::now() - started,
-                    ..Origin::at(started)
+                    ..SendOrigin::at(started)
                 },
                 0,
             )
@@ -209,8 +209,8 @@ impl Producer {
     /// # Cancel safety
     /// Dropping the future loses nothing. The next `flush` or `close` reports the failures.
     pub async fn flush(&self) -> Result<()> {
-        let mut flush = Flush::begin(self.shared(), &self.first_send);
-        let outcome = |state: &mut State| {
+        let mut flush = PendingFlush::begin(self.shared(), &self.first_send);
+        let outcome = |state: &mut ProducerState| {
             let is_over = state.ended.is_some() || state.accumulator.is_settled_below(flush.below);
             is_over.then(|| flush.outcome(state))
         };
@@ -238,7 +238,7 @@ impl Producer {
             self.handle.begin_close(timeout);
             return self.shared().wait_for(transactional_end).await;
         }
-        let mut flush = Flush::begin(self.shared(), &self.first_send);
+        let mut flush = PendingFlush::begin(self.shared(), &self.first_send);
         self.handle.begin_close(timeout);
         self.shared()
             .wait_for(|state| state.ended.is_some().then(|| flush.outcome(state)))
@@ -256,7 +256,7 @@ impl Producer {
     }
 }
 
-fn transactional_end(state: &mut State) -> Option<Result<()>> {
+fn transactional_end(state: &mut ProducerState) -> Option<Result<()>> {
     let ended = state.ended.clone()?;
     Some(ended.and_then(|()| {
         state
@@ -275,7 +275,7 @@ impl Clone for Producer {
     }
 }
 
-impl Handle {
+impl CloseOnDrop {
     fn begin_close(&self, timeout: Duration) {
         let deadline = runtime::deadline_after(timeout);
         self.0.update(|state| {
@@ -292,7 +292,7 @@ impl Handle {
     }
 }
 
-impl Drop for Handle {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         self.begin_close(self.0.options.delivery_timeout);
     }

@@ -10,8 +10,8 @@ use futures_util::FutureExt;
 use tokio::task::JoinHandle;
 
 use super::{
-    batch::{Batch, BatchId, Slot},
-    options::Options,
+    batch::{BatchId, PartitionSlot, ProducerBatch},
+    options::ProducerOptions,
 };
 use crate::{
     error::Result,
@@ -24,17 +24,20 @@ const MAX_JOBS: usize = 4;
 /// Enough to pay for a task, and little enough that a fast codec is done in about a millisecond.
 const JOB_BYTES: usize = 256 << 10;
 
-type Done = (Compressor, Vec<(Slot, BatchId, Result<SealedBatch>)>);
+type CompressionOutput = (
+    Compressor,
+    Vec<(PartitionSlot, BatchId, Result<SealedBatch>)>,
+);
 
 #[derive(Default)]
 pub(super) struct CompressionJobs {
-    waiting: VecDeque<(Slot, BatchId, SealedBatch)>,
-    running: Vec<JoinHandle<Done>>,
+    waiting: VecDeque<(PartitionSlot, BatchId, SealedBatch)>,
+    running: Vec<JoinHandle<CompressionOutput>>,
     idle: Vec<Compressor>,
 }
 
 impl CompressionJobs {
-    pub(super) fn add(&mut self, batch: &mut Batch) {
+    pub(super) fn add(&mut self, batch: &mut ProducerBatch) {
         self.waiting.extend(
             batch
                 .take_for_compression()
@@ -42,7 +45,7 @@ impl CompressionJobs {
         );
     }
 
-    pub(super) fn start(&mut self, options: &Options, runtime: &Runtime) -> Result<()> {
+    pub(super) fn start(&mut self, options: &ProducerOptions, runtime: &Runtime) -> Result<()> {
         while !self.waiting.is_empty() && self.running.len() < MAX_JOBS {
             let mut compressor = self.idle.pop().map_or_else(|| options.compressor(), Ok)?;
             let mut bytes = 0;
@@ -73,7 +76,7 @@ impl CompressionJobs {
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        mut done: impl FnMut(Slot, BatchId, Result<SealedBatch>),
+        mut done: impl FnMut(PartitionSlot, BatchId, Result<SealedBatch>),
     ) -> bool {
         let before = self.running.len();
         self.running.retain_mut(|job| {
@@ -97,7 +100,7 @@ impl CompressionJobs {
     }
 }
 
-fn is_fast(options: &Options) -> bool {
+fn is_fast(options: &ProducerOptions) -> bool {
     match options.compression {
         Compression::Gzip => false,
         Compression::Lz4 => options.compression_level == Some(9),

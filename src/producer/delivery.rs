@@ -46,7 +46,7 @@ impl RecordMetadata {
 ///
 /// Dropping it cancels nothing. If the record then fails, the next `flush` or `close` reports that.
 pub struct Delivery {
-    outcome: Arc<Outcome>,
+    outcome: Arc<ProduceRequestResult>,
     timestamp: i64,
     index: u32,
     /// This future's place among the outcome's wakers, so that polling again does not add another.
@@ -56,20 +56,26 @@ pub struct Delivery {
 const NO_WAKER: u32 = u32::MAX;
 
 #[derive(Default)]
-struct Outcome {
-    fate: OnceLock<Fate>,
+struct ProduceRequestResult {
+    result: OnceLock<BatchResult>,
     wakers: Mutex<Vec<Waker>>,
 }
 
-enum Fate {
-    Written(Written),
-    Failed { error: Error, unseen: AtomicUsize },
-    Split { at: u32, halves: [Arc<Outcome>; 2] },
+enum BatchResult {
+    Written(BatchAck),
+    Failed {
+        error: Error,
+        unseen: AtomicUsize,
+    },
+    Split {
+        at: u32,
+        halves: [Arc<ProduceRequestResult>; 2],
+    },
 }
 
 /// Where a batch was written.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Written {
+pub(super) struct BatchAck {
     pub(super) partition: i32,
     pub(super) base_offset: Option<i64>,
     pub(super) log_append_time: Option<i64>,
@@ -80,8 +86,8 @@ impl Future for Delivery {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.outcome.fate.get() {
-            Some(Fate::Written(written)) => Poll::Ready(Ok(self.metadata(written))),
+        match self.outcome.result.get() {
+            Some(BatchResult::Written(written)) => Poll::Ready(Ok(self.metadata(written))),
             _ => self.get_mut().poll_slowly(cx),
         }
     }
@@ -92,14 +98,14 @@ impl Delivery {
     #[inline]
     pub fn is_finished(&self) -> bool {
         let (mut outcome, mut index) = (&self.outcome, self.index);
-        while let Some(Fate::Split { at, halves }) = outcome.fate.get() {
+        while let Some(BatchResult::Split { at, halves }) = outcome.result.get() {
             (outcome, index) = half(halves, *at, index);
         }
-        outcome.fate.get().is_some()
+        outcome.result.get().is_some()
     }
 
     #[inline]
-    fn metadata(&self, written: &Written) -> RecordMetadata {
+    fn metadata(&self, written: &BatchAck) -> RecordMetadata {
         RecordMetadata {
             partition: written.partition,
             offset: written
@@ -111,19 +117,21 @@ impl Delivery {
 
     fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Result<RecordMetadata>> {
         loop {
-            match self.outcome.fate.get() {
-                Some(Fate::Written(written)) => return Poll::Ready(Ok(self.metadata(written))),
-                Some(Fate::Failed { error, unseen }) => {
+            match self.outcome.result.get() {
+                Some(BatchResult::Written(written)) => {
+                    return Poll::Ready(Ok(self.metadata(written)));
+                }
+                Some(BatchResult::Failed { error, unseen }) => {
                     _ = unseen.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
                     return Poll::Ready(Err(error.clone()));
                 }
-                Some(Fate::Split { at, halves }) => {
+                Some(BatchResult::Split { at, halves }) => {
                     let (outcome, index) = half(halves, *at, self.index);
                     (self.outcome, self.index, self.waker) = (outcome.clone(), index, NO_WAKER);
                 }
                 None => {
                     let mut wakers = lock(&self.outcome.wakers);
-                    if self.outcome.fate.get().is_some() {
+                    if self.outcome.result.get().is_some() {
                         continue;
                     }
                     match wakers.get_mut(self.waker as usize) {
@@ -140,7 +148,11 @@ impl Delivery {
     }
 }
 
-fn half(halves: &[Arc<Outcome>; 2], at: u32, index: u32) -> (&Arc<Outcome>, u32) {
+fn half(
+    halves: &[Arc<ProduceRequestResult>; 2],
+    at: u32,
+    index: u32,
+) -> (&Arc<ProduceRequestResult>, u32) {
     if index < at {
         (&halves[0], index)
     } else {
@@ -158,9 +170,9 @@ impl fmt::Debug for Delivery {
 
 /// A batch's side of its deliveries. They are woken when it is dropped, so drop it outside the producer's lock.
 #[derive(Default)]
-pub(super) struct Promise(Arc<Outcome>);
+pub(super) struct BatchPromise(Arc<ProduceRequestResult>);
 
-impl Promise {
+impl BatchPromise {
     #[inline]
     pub(super) fn delivery(&self, index: u32, timestamp: i64) -> Delivery {
         Delivery {
@@ -171,12 +183,12 @@ impl Promise {
         }
     }
 
-    pub(super) fn keep(&self, written: Written) {
-        _ = self.0.fate.set(Fate::Written(written));
+    pub(super) fn keep(&self, written: BatchAck) {
+        _ = self.0.result.set(BatchResult::Written(written));
     }
 
     pub(super) fn fail(&self, error: Error, records: usize) {
-        _ = self.0.fate.set(Fate::Failed {
+        _ = self.0.result.set(BatchResult::Failed {
             error,
             unseen: records.into(),
         });
@@ -185,7 +197,7 @@ impl Promise {
     /// Hands the first `at` records to one new promise, and the rest to another.
     pub(super) fn split(&self, at: u32) -> [Self; 2] {
         let halves = [Arc::default(), Arc::default()];
-        _ = self.0.fate.set(Fate::Split {
+        _ = self.0.result.set(BatchResult::Split {
             at,
             halves: halves.clone(),
         });
@@ -193,10 +205,10 @@ impl Promise {
     }
 }
 
-impl Drop for Promise {
+impl Drop for BatchPromise {
     fn drop(&mut self) {
         // Only a panic can lose a batch, and even then nobody may be left waiting.
-        if self.0.fate.get().is_none() {
+        if self.0.result.get().is_none() {
             self.fail(
                 Error::new(ErrorKind::Closed, "the producer's task failed").maybe_written(true),
                 0,
@@ -211,13 +223,13 @@ impl Drop for Promise {
 #[derive(Default)]
 pub(super) struct UnseenFailures {
     /// Those whose deliveries may still be awaited.
-    watched: Vec<Arc<Outcome>>,
+    watched: Vec<Arc<ProduceRequestResult>>,
     records: usize,
     first: Option<Error>,
 }
 
 impl UnseenFailures {
-    pub(super) fn add(&mut self, failed: &Promise) {
+    pub(super) fn add(&mut self, failed: &BatchPromise) {
         // An application that never flushes must not grow this for ever.
         if self.watched.len() == self.watched.capacity() {
             self.tally(|outcome| Arc::strong_count(outcome) == 1);
@@ -238,9 +250,9 @@ impl UnseenFailures {
             .map_or(Ok(()), |first| Err(first.context(context)))
     }
 
-    fn tally(&mut self, is_final: impl Fn(&Arc<Outcome>) -> bool) {
+    fn tally(&mut self, is_final: impl Fn(&Arc<ProduceRequestResult>) -> bool) {
         for outcome in self.watched.extract_if(.., |outcome| is_final(outcome)) {
-            if let Some(Fate::Failed { error, unseen }) = outcome.fate.get()
+            if let Some(BatchResult::Failed { error, unseen }) = outcome.result.get()
                 && let count @ 1.. = unseen.load(Relaxed)
             {
                 self.records += count;

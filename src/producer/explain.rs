@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::batch::Origin;
+use super::batch::SendOrigin;
 use crate::{
     error::{Error, ErrorCode, ErrorKind},
     network::Metadata,
@@ -119,7 +119,7 @@ impl TimeoutCause {
 #[derive(Clone, Debug)]
 pub struct TimeoutReport {
     records: usize,
-    times: Times,
+    times: WaitTimes,
     attempts: usize,
     last_error: Option<Error>,
     cause: TimeoutCause,
@@ -183,16 +183,16 @@ impl Error {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Times([Duration; WAITS.len()]);
+pub(super) struct WaitTimes([Duration; WAITS.len()]);
 
 /// Totals for one partition. A batch's share is the difference between two readings, so nothing is kept up per batch.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Stopwatch {
-    totals: Times,
+pub(super) struct WaitStopwatch {
+    totals: WaitTimes,
     running: Option<(Wait, Instant)>,
 }
 
-impl Stopwatch {
+impl WaitStopwatch {
     pub(super) fn switch(&mut self, wait: Wait, now: Instant) {
         if self.running.is_none_or(|(running, _)| running != wait) {
             *self = Self {
@@ -202,7 +202,7 @@ impl Stopwatch {
         }
     }
 
-    pub(super) fn read(&self, now: Instant) -> Times {
+    pub(super) fn read(&self, now: Instant) -> WaitTimes {
         let mut times = self.totals;
         if let Some((wait, since)) = self.running {
             times.0[wait as usize] += now - since;
@@ -213,12 +213,12 @@ impl Stopwatch {
 
 /// What is known of a partition's way to its leader.
 #[derive(Clone, Default)]
-pub(super) struct Conditions {
-    pub(super) stopwatch: Stopwatch,
+pub(super) struct PartitionConditions {
+    pub(super) stopwatch: WaitStopwatch,
     /// The last known leader.
     pub(super) broker: Option<i32>,
     /// Why it has no leader now.
-    pub(super) unled: Option<ErrorCode>,
+    pub(super) leader_error: Option<ErrorCode>,
     /// Since when the leader has owed an answer, without giving any.
     pub(super) silent_since: Option<Instant>,
     pub(super) last_error: Option<Error>,
@@ -226,15 +226,15 @@ pub(super) struct Conditions {
 
 /// All that is needed to explain some records' wait, at any later moment.
 #[derive(Clone)]
-pub(super) struct Trail {
+pub(super) struct TimeoutContext {
     pub(super) partition: Option<TopicPartition>,
     pub(super) records: usize,
-    pub(super) origin: Origin,
-    pub(super) history: super::batch::History,
-    pub(super) conditions: Conditions,
+    pub(super) origin: SendOrigin,
+    pub(super) history: super::batch::AttemptHistory,
+    pub(super) conditions: PartitionConditions,
 }
 
-impl Trail {
+impl TimeoutContext {
     /// An error that reads "`headline` N records for P waited ...", with the remedy and the report.
     pub(super) fn error(
         &self,
@@ -272,7 +272,7 @@ impl Trail {
         let mut error = Error::new(kind, message).advice(report.cause.remedy());
         if let Some(code) = self
             .conditions
-            .unled
+            .leader_error
             .or(report.last_error.as_ref().and_then(Error::code))
         {
             error = error.with_code(code);
@@ -290,11 +290,13 @@ impl Trail {
     }
 
     /// Whether the records have failed or waited enough for their cause to mean anything.
-    pub(super) fn is_telling(&self, now: Instant) -> bool {
-        let Conditions {
-            unled, last_error, ..
+    pub(super) fn is_conclusive(&self, now: Instant) -> bool {
+        let PartitionConditions {
+            leader_error,
+            last_error,
+            ..
         } = &self.conditions;
-        unled.is_some() || last_error.is_some() || now - self.origin.started >= FAIR_WAIT
+        leader_error.is_some() || last_error.is_some() || now - self.origin.started >= FAIR_WAIT
     }
 
     pub(super) fn likeliest_cause(&self, now: Instant) -> TimeoutCause {
@@ -302,9 +304,9 @@ impl Trail {
     }
 
     /// What the partition has waited for since the first of the records was sent.
-    fn partition_times(&self, now: Instant) -> Times {
+    fn partition_times(&self, now: Instant) -> WaitTimes {
         let reading = self.conditions.stopwatch.read(now);
-        let mut times = Times(std::array::from_fn(|wait| {
+        let mut times = WaitTimes(std::array::from_fn(|wait| {
             reading.0[wait].saturating_sub(self.history.mark.0[wait])
         }));
         times.0[Wait::Metadata as usize] += self.origin.metadata_wait;
@@ -327,12 +329,12 @@ impl Trail {
         times.0[Wait::Queued as usize] =
             (now - self.origin.started).saturating_sub(times.0.iter().sum());
 
-        let unled = || {
+        let leader_error = || {
             self.conditions
-                .unled
+                .leader_error
                 .map(|code| Error::from_code(code, "the metadata names no leader"))
         };
-        let last_error = self.conditions.last_error.clone().or_else(unled);
+        let last_error = self.conditions.last_error.clone().or_else(leader_error);
         TimeoutReport {
             records: self.records,
             times,
@@ -343,9 +345,9 @@ impl Trail {
     }
 
     /// `times` are the partition's.
-    fn cause(&self, times: &Times, now: Instant) -> TimeoutCause {
-        let Conditions {
-            unled,
+    fn cause(&self, times: &WaitTimes, now: Instant) -> TimeoutCause {
+        let PartitionConditions {
+            leader_error,
             silent_since,
             last_error,
             ..
@@ -373,8 +375,8 @@ impl Trail {
         let refusal = last_error
             .as_ref()
             .filter(|last| code.is_some() && last.diagnosis().is_none());
-        let is_early = !self.is_telling(now);
-        match (longest.filter(|_| !total.is_zero()), *unled) {
+        let is_early = !self.is_conclusive(now);
+        match (longest.filter(|_| !total.is_zero()), *leader_error) {
             _ if times.0[Wait::Throttled as usize] > total / 4 => TimeoutCause::Quota,
             (_, Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)) => TimeoutCause::UnknownTopic,
             _ if is_early && self.partition.is_none() => TimeoutCause::LimitTooShort,

@@ -10,19 +10,19 @@ use std::{
 };
 
 use super::{
-    batch::{Batch, BatchId},
+    batch::{BatchId, ProducerBatch},
     delivery::UnseenFailures,
     explain::counted,
-    shared::{Shared, State},
+    shared::{ProducerShared, ProducerState},
 };
 use crate::error::{Error, Result};
 
 const NOTHING_SENT: u64 = u64::MAX;
 
 #[derive(Default)]
-pub(super) struct Failures {
+pub(super) struct FlushFailures {
     pub(super) unseen: UnseenFailures,
-    flushes: BTreeMap<u64, Awaited>,
+    flushes: BTreeMap<u64, AwaitedBatches>,
     next_flush: u64,
     /// How often unseen failures have been reported, the last report, and the number of the last one with a doubt.
     reports: u64,
@@ -31,14 +31,14 @@ pub(super) struct Failures {
 }
 
 /// The batches that one call waits for, and those of them that have failed.
-struct Awaited {
+struct AwaitedBatches {
     below: BatchId,
     failed_records: usize,
     first_failure: Option<Error>,
 }
 
-impl Failures {
-    pub(super) fn tell_flushes(&mut self, batch: &Batch, error: &Error) {
+impl FlushFailures {
+    pub(super) fn note_failure(&mut self, batch: &ProducerBatch, error: &Error) {
         for flush in self
             .flushes
             .values_mut()
@@ -83,7 +83,7 @@ impl Default for FirstSend {
 
 impl FirstSend {
     #[inline]
-    pub(super) fn note(&self, shared: &Shared) {
+    pub(super) fn note(&self, shared: &ProducerShared) {
         if self.0.load(Relaxed) == NOTHING_SENT {
             self.0.fetch_min(shared.state().failures.reports, Relaxed);
         }
@@ -91,23 +91,23 @@ impl FirstSend {
 }
 
 /// A call that waits for every record so far.
-pub(super) struct Flush<'a> {
-    shared: &'a Shared,
+pub(super) struct PendingFlush<'a> {
+    shared: &'a ProducerShared,
     serial: u64,
     pub(super) below: BatchId,
     first_send: &'a FirstSend,
     reports_at_first_send: u64,
 }
 
-impl<'a> Flush<'a> {
-    pub(super) fn begin(shared: &'a Shared, first_send: &'a FirstSend) -> Self {
+impl<'a> PendingFlush<'a> {
+    pub(super) fn begin(shared: &'a ProducerShared, first_send: &'a FirstSend) -> Self {
         shared.update(|state| {
             let (below, failures) = (state.accumulator.seal_all(), &mut state.failures);
             let serial = failures.next_flush;
             failures.next_flush += 1;
             failures.flushes.insert(
                 serial,
-                Awaited {
+                AwaitedBatches {
                     below,
                     failed_records: 0,
                     first_failure: None,
@@ -123,7 +123,7 @@ impl<'a> Flush<'a> {
         })
     }
 
-    pub(super) fn outcome(&mut self, state: &mut State) -> Result<()> {
+    pub(super) fn outcome(&mut self, state: &mut ProducerState) -> Result<()> {
         state.ended.clone().unwrap_or(Ok(()))?;
         let failures = &mut state.failures;
         let reported = failures.reported_since(std::mem::replace(
@@ -149,7 +149,7 @@ impl<'a> Flush<'a> {
     }
 }
 
-impl Drop for Flush<'_> {
+impl Drop for PendingFlush<'_> {
     /// A call that is cancelled leaves its news for the next.
     fn drop(&mut self) {
         self.shared.state().failures.flushes.remove(&self.serial);

@@ -2,24 +2,24 @@
 
 /// A producer id with its epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct ProducerId {
+pub(super) struct ProducerIdAndEpoch {
     pub(super) id: i64,
     pub(super) epoch: i16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Identity {
+pub(super) enum ProducerIdentity {
     /// Without idempotence.
     Anonymous,
     /// `None` while an id is being fetched. Brokers keep epochs by partition, so a partition stays with the one that
     /// it has until its own sequence breaks.
-    Idempotent(Option<ProducerId>),
+    Idempotent(Option<ProducerIdAndEpoch>),
     /// Only the coordinator changes this, between transactions, and every partition follows.
-    Transactional(Option<ProducerId>),
+    Transactional(Option<ProducerIdAndEpoch>),
 }
 
-impl Identity {
-    pub(super) fn current(self) -> Option<ProducerId> {
+impl ProducerIdentity {
+    pub(super) fn current(self) -> Option<ProducerIdAndEpoch> {
         match self {
             Self::Anonymous => None,
             Self::Idempotent(current) | Self::Transactional(current) => current,
@@ -27,13 +27,13 @@ impl Identity {
     }
 
     /// Makes sure that the current identity is not `spent`. When the epochs run out, there is none.
-    pub(super) fn retire(&mut self, spent: ProducerId) {
+    pub(super) fn retire(&mut self, spent: ProducerIdAndEpoch) {
         if *self == Self::Idempotent(Some(spent)) {
             *self = Self::Idempotent(
                 spent
                     .epoch
                     .checked_add(1)
-                    .map(|epoch| ProducerId { epoch, ..spent }),
+                    .map(|epoch| ProducerIdAndEpoch { epoch, ..spent }),
             );
         }
     }

@@ -4,7 +4,6 @@
 //! batches pass to the [`sender`] task, which keeps a [`queue`] for each partition and a [`broker`] for each leader.
 
 mod accumulator;
-mod agenda;
 mod attempt;
 mod batch;
 mod broker;
@@ -19,6 +18,7 @@ mod identity;
 mod options;
 mod partitioner;
 mod queue;
+mod ready_set;
 mod record;
 mod sender;
 mod shared;

@@ -9,7 +9,7 @@ use crate::{
     record::{Compression, Compressor},
 };
 
-pub(super) struct Options {
+pub(super) struct ProducerOptions {
     pub(super) acks: i16,
     pub(super) idempotent: bool,
     pub(super) linger: Duration,
@@ -31,7 +31,7 @@ pub(super) struct Options {
     pub(super) transaction_timeout: Duration,
 }
 
-impl Options {
+impl ProducerOptions {
     /// `level` overrides the level setting of whichever codec is in use.
     pub(super) fn new(settings: &Settings, level: Option<i32>) -> Result<Self> {
         let compression = settings.get(keys::COMPRESSION_TYPE).parse()?;

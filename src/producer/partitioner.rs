@@ -51,7 +51,7 @@ pub trait Partitioner: Send + Sync + 'static {
 
 /// As much of the choice as can be made before the lock is taken.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Target {
+pub(super) enum PartitionTarget {
     Partition(i32),
     Hash(u32),
     RoundRobin,
@@ -60,12 +60,12 @@ pub(super) enum Target {
 
 impl Partitioning {
     #[inline]
-    pub(super) fn target(self, key: Option<&[u8]>) -> Target {
+    pub(super) fn target(self, key: Option<&[u8]>) -> PartitionTarget {
         match (self, key) {
-            (Self::Murmur2, Some(key)) => Target::Hash(murmur2(key) & 0x7fff_ffff),
-            (Self::Crc32, Some(key @ [_, ..])) => Target::Hash(crc32(key)),
-            (Self::RoundRobin, _) => Target::RoundRobin,
-            _ => Target::Sticky,
+            (Self::Murmur2, Some(key)) => PartitionTarget::Hash(murmur2(key) & 0x7fff_ffff),
+            (Self::Crc32, Some(key @ [_, ..])) => PartitionTarget::Hash(crc32(key)),
+            (Self::RoundRobin, _) => PartitionTarget::RoundRobin,
+            _ => PartitionTarget::Sticky,
         }
     }
 }
@@ -117,12 +117,15 @@ mod tests {
     fn java_hashes_an_empty_key_and_librdkafka_does_not() {
         assert!(matches!(
             Partitioning::Murmur2.target(Some(b"")),
-            Target::Hash(_)
+            PartitionTarget::Hash(_)
         ));
-        assert!(matches!(Partitioning::Murmur2.target(None), Target::Sticky));
+        assert!(matches!(
+            Partitioning::Murmur2.target(None),
+            PartitionTarget::Sticky
+        ));
         assert!(matches!(
             Partitioning::Crc32.target(Some(b"")),
-            Target::Sticky
+            PartitionTarget::Sticky
         ));
     }
 }

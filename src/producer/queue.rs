@@ -14,13 +14,13 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    accumulator::Opened,
-    batch::{Batch, BatchId, History, Ledger},
-    broker::Offer,
-    delivery::Written,
-    explain::{Conditions, Times, Trail},
-    identity::{Identity, ProducerId},
-    options::Options,
+    accumulator::BatchOpening,
+    batch::{AttemptHistory, BatchId, CompletedBatches, ProducerBatch},
+    broker::ReadyBatch,
+    delivery::BatchAck,
+    explain::{PartitionConditions, TimeoutContext, WaitTimes},
+    identity::{ProducerIdAndEpoch, ProducerIdentity},
+    options::ProducerOptions,
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
@@ -36,21 +36,21 @@ const STATE_TRUSTED_FOR: Duration = Duration::from_secs(60);
 /// A broker counts `producer.id.expiration.ms`, a day by default, from the newest timestamp in the producer's last batch.
 const OLD_RECORDS_MS: i64 = 23 * 60 * 60 * 1000;
 
-pub(super) struct Queue {
+pub(super) struct PartitionQueue {
     pub(super) partition: TopicPartition,
     /// The batch that is still filling, and the stopwatch's reading at its opening.
-    pub(super) open: Option<(Opened, Times)>,
-    pub(super) conditions: Conditions,
+    pub(super) open: Option<(BatchOpening, WaitTimes)>,
+    pub(super) conditions: PartitionConditions,
     /// What it has offered to which broker.
-    pub(super) offer: Option<(i32, Offer)>,
-    batches: VecDeque<Batch>,
+    pub(super) offer: Option<(i32, ReadyBatch)>,
+    batches: VecDeque<ProducerBatch>,
     /// No sealed batch started earlier. It is not raised as batches are written.
     oldest_start: Option<Instant>,
     /// Requests that await an answer, including those whose batch has expired meanwhile; and their broker.
     in_flight: usize,
     in_flight_to: i32,
     pub(super) retry_at: Option<Instant>,
-    sequence: Option<(ProducerId, i32)>,
+    sequence: Option<(ProducerIdAndEpoch, i32)>,
     /// A sequence was given out and will not be written, so later ones need a new epoch.
     broken: bool,
     /// The last ack that shows that the broker holds the producer's state.
@@ -59,18 +59,18 @@ pub(super) struct Queue {
 }
 
 /// A broker's refusal of a batch, or the failure of its request.
-pub(super) struct Refusal {
+pub(super) struct BatchError {
     pub(super) error: Error,
     /// How many of the records the broker blames; 0 if it names none.
     pub(super) blamed: usize,
 }
 
-impl Queue {
+impl PartitionQueue {
     pub(super) fn new(partition: TopicPartition) -> Self {
         Self {
             partition,
             open: None,
-            conditions: Conditions::default(),
+            conditions: PartitionConditions::default(),
             offer: None,
             batches: VecDeque::new(),
             oldest_start: None,
@@ -84,7 +84,7 @@ impl Queue {
         }
     }
 
-    pub(super) fn opened(&mut self, opened: Opened, now: Instant) {
+    pub(super) fn opened(&mut self, opened: BatchOpening, now: Instant) {
         let known = self.open.take().filter(|(known, _)| known.id == opened.id);
         self.open = Some((
             opened,
@@ -92,7 +92,7 @@ impl Queue {
         ));
     }
 
-    pub(super) fn push(&mut self, mut batch: Batch) {
+    pub(super) fn push(&mut self, mut batch: ProducerBatch) {
         batch.history.mark = self.open.take().map(|(_, mark)| mark).unwrap_or_default();
         let earlier = self.oldest_start.filter(|_| !self.batches.is_empty());
         self.oldest_start = earlier.into_iter().chain([batch.origin.started]).min();
@@ -103,7 +103,7 @@ impl Queue {
         &mut self,
         id: BatchId,
         outcome: Result<SealedBatch>,
-        ledger: &mut Ledger,
+        completed: &mut CompletedBatches,
     ) {
         let Some(index) = self.position(id) else {
             return;
@@ -113,11 +113,11 @@ impl Queue {
                 let batch = &mut self.batches[index];
                 let before = batch.memory;
                 batch.put_compressed(sealed);
-                ledger
+                completed
                     .growth
                     .push((batch.slot, batch.memory as isize - before as isize));
             }
-            Err(error) => self.fail(index, error, ledger),
+            Err(error) => self.fail(index, error, completed),
         }
     }
 
@@ -131,18 +131,18 @@ impl Queue {
 
     /// The broker that owes it answers, if that is not its leader any more.
     pub(super) fn awaited_former_leader(&self) -> Option<i32> {
-        let has_moved =
-            self.conditions.unled.is_none() && self.conditions.broker != Some(self.in_flight_to);
+        let has_moved = self.conditions.leader_error.is_none()
+            && self.conditions.broker != Some(self.in_flight_to);
         (self.awaits_answer() && has_moved).then_some(self.in_flight_to)
     }
 
     /// The identity that its sequences count under.
-    pub(super) fn producer(&self) -> Option<ProducerId> {
+    pub(super) fn producer(&self) -> Option<ProducerIdAndEpoch> {
         self.sequence.map(|(producer, _)| producer)
     }
 
     /// The batch to send next.
-    pub(super) fn next(&self) -> Option<&Batch> {
+    pub(super) fn next(&self) -> Option<&ProducerBatch> {
         self.batches.iter().find(|batch| !batch.is_in_flight())
     }
 
@@ -162,13 +162,13 @@ impl Queue {
     }
 
     /// Moves to a new epoch if one is due. Returns whether the next batch can be given a sequence.
-    pub(super) fn align(&mut self, identity: &mut Identity) -> bool {
+    pub(super) fn align(&mut self, identity: &mut ProducerIdentity) -> bool {
         match (*identity, self.sequence) {
-            (Identity::Anonymous, _) => return true,
-            (Identity::Transactional(current), Some((own, _))) if current == Some(own) => {
+            (ProducerIdentity::Anonymous, _) => return true,
+            (ProducerIdentity::Transactional(current), Some((own, _))) if current == Some(own) => {
                 return !self.broken;
             }
-            (Identity::Idempotent(_), Some((own, _))) => {
+            (ProducerIdentity::Idempotent(_), Some((own, _))) => {
                 // If the first batch is surely not in the log, those behind it cannot be.
                 let in_doubt = self
                     .batches
@@ -194,7 +194,7 @@ impl Queue {
     pub(super) fn send(
         &mut self,
         leader: i32,
-        identity: Identity,
+        identity: ProducerIdentity,
         (now, now_ms): (Instant, i64),
     ) -> Option<(BatchId, Bytes)> {
         let batch = self
@@ -207,7 +207,7 @@ impl Queue {
                 producer_id: producer.id,
                 producer_epoch: producer.epoch,
                 base_sequence: *next,
-                transactional: matches!(identity, Identity::Transactional(_)),
+                transactional: matches!(identity, ProducerIdentity::Transactional(_)),
             });
             *next = sequence_after(*next, batch.count as i32);
         }
@@ -216,7 +216,7 @@ impl Queue {
         (self.in_flight, self.in_flight_to) = (self.in_flight + 1, leader);
         let bytes = batch.bytes()?;
         // A broker keeps a producer for as long as its transaction is open.
-        batch.is_old = matches!(identity, Identity::Idempotent(_))
+        batch.is_old = matches!(identity, ProducerIdentity::Idempotent(_))
             && batch
                 .max_timestamp()
                 .is_some_and(|newest| newest < now_ms - OLD_RECORDS_MS);
@@ -226,20 +226,20 @@ impl Queue {
     /// Takes in the answer about one batch. `backoff` gives the pause after a number of earlier failures.
     pub(super) fn answered(
         &mut self,
-        (id, answer): (BatchId, Result<Written, Refusal>),
+        (id, answer): (BatchId, Result<BatchAck, BatchError>),
         now: Instant,
-        (options, backoff): (&Options, impl FnOnce(u32) -> Duration),
-        ledger: &mut Ledger,
+        (options, backoff): (&ProducerOptions, impl FnOnce(u32) -> Duration),
+        completed: &mut CompletedBatches,
     ) {
         self.in_flight -= 1;
         let Some(index) = self.position(id) else {
             return;
         };
-        let Batch {
+        let ProducerBatch {
             history, is_old, ..
         } = &mut self.batches[index];
         history.in_flight_before += now - history.in_flight_since.take().unwrap_or(now);
-        let Refusal { error, blamed } = match answer {
+        let BatchError { error, blamed } = match answer {
             Ok(written) => {
                 self.acked_at = if *is_old && written.log_append_time.is_none() {
                     None
@@ -248,7 +248,7 @@ impl Queue {
                 };
                 self.written_at = Some(now);
                 self.conditions.last_error = None;
-                return ledger
+                return completed
                     .settled
                     .extend(self.batches.remove(index).map(|batch| (batch, Ok(written))));
             }
@@ -274,11 +274,11 @@ impl Queue {
 
         if out_of_sequence && index > 0 {
             // It only came too early: the batch before it is unresolved.
-            ledger.retries += 1;
+            completed.retries += 1;
         } else if divisible {
-            self.split(index, error, options, ledger);
+            self.split(index, error, options, completed);
         } else if out_of_sequence && (in_doubt || transactional) {
-            self.fail(index, error, ledger);
+            self.fail(index, error, completed);
         } else if attempts <= options.retries && (out_of_sequence || error.is_retriable()) {
             tracing::debug!(partition = %self.partition, attempts, %error, "a batch will be sent again");
             // A first gap is mended at once. One that a new epoch does not mend must not make a busy loop.
@@ -287,27 +287,33 @@ impl Queue {
             }
             self.broken |= out_of_sequence;
             self.conditions.last_error = Some(error);
-            ledger.retries += 1;
+            completed.retries += 1;
         } else {
-            self.fail(index, error, ledger);
+            self.fail(index, error, completed);
         }
     }
 
-    fn split(&mut self, index: usize, refusal: Error, options: &Options, ledger: &mut Ledger) {
+    fn split(
+        &mut self,
+        index: usize,
+        refusal: Error,
+        options: &ProducerOptions,
+        completed: &mut CompletedBatches,
+    ) {
         tracing::warn!(partition = %self.partition, %refusal, "a batch is split in two and sent again");
         let whole = &self.batches[index];
         let Ok([first, second]) = options
             .compressor()
             .and_then(|mut compressor| whole.split(&mut compressor))
         else {
-            return self.fail(index, refusal, ledger);
+            return self.fail(index, refusal, completed);
         };
-        ledger.growth.push((
+        completed.growth.push((
             whole.slot,
             (first.memory + second.memory) as isize - whole.memory as isize,
         ));
-        ledger.new_halves.push((second.slot, second.id));
-        ledger.retries += 1;
+        completed.new_halves.push((second.slot, second.id));
+        completed.retries += 1;
         self.batches[index] = first;
         self.batches.insert(index + 1, second);
     }
@@ -327,47 +333,47 @@ impl Queue {
     pub(super) fn expire(
         &mut self,
         cutoff: Option<Instant>,
-        explain: impl Fn(Trail) -> Error,
-        ledger: &mut Ledger,
+        explain: impl Fn(TimeoutContext) -> Error,
+        completed: &mut CompletedBatches,
     ) {
         while let Some(index) = self
             .batches
             .iter()
             .position(|it| cutoff.is_none_or(|at| it.origin.started <= at))
         {
-            let error = explain(self.trail(&self.batches[index]));
-            self.fail(index, error, ledger);
+            let error = explain(self.context(&self.batches[index]));
+            self.fail(index, error, completed);
         }
         self.oldest_start = self.batches.iter().map(|batch| batch.origin.started).min();
     }
 
     /// Fails the batches that are not in flight.
-    pub(super) fn fail_waiting(&mut self, error: &Error, ledger: &mut Ledger) {
+    pub(super) fn fail_waiting(&mut self, error: &Error, completed: &mut CompletedBatches) {
         while let Some(index) = self.batches.iter().position(|batch| !batch.is_in_flight()) {
-            self.fail(index, error.clone(), ledger);
+            self.fail(index, error.clone(), completed);
         }
     }
 
-    fn fail(&mut self, index: usize, error: Error, ledger: &mut Ledger) {
+    fn fail(&mut self, index: usize, error: Error, completed: &mut CompletedBatches) {
         let Some(batch) = self.batches.remove(index) else {
             return;
         };
         self.broken |= batch.stamp.is_some();
-        ledger.fail(batch, error.with_partition(&self.partition));
+        completed.fail(batch, error.with_partition(&self.partition));
     }
 
     /// What holds up the first batch.
-    pub(super) fn first_trail(&self) -> Option<Trail> {
+    pub(super) fn oldest_batch_context(&self) -> Option<TimeoutContext> {
         let open = || {
             let (opened, mark) = self.open.as_ref()?;
             let (partition, history) = (
                 Some(self.partition.clone()),
-                History {
+                AttemptHistory {
                     mark: *mark,
-                    ..History::default()
+                    ..AttemptHistory::default()
                 },
             );
-            Some(Trail {
+            Some(TimeoutContext {
                 partition,
                 records: 0,
                 origin: opened.origin,
@@ -377,12 +383,12 @@ impl Queue {
         };
         self.batches
             .front()
-            .map(|batch| self.trail(batch))
+            .map(|batch| self.context(batch))
             .or_else(open)
     }
 
-    fn trail(&self, batch: &Batch) -> Trail {
-        Trail {
+    fn context(&self, batch: &ProducerBatch) -> TimeoutContext {
+        TimeoutContext {
             partition: Some(self.partition.clone()),
             records: batch.count as usize,
             origin: batch.origin,
@@ -402,28 +408,28 @@ impl Queue {
 mod tests {
     use super::*;
     use crate::{
-        producer::{batch::Origin, delivery::Promise},
+        producer::{batch::SendOrigin, delivery::BatchPromise},
         record::{self, BatchBuilder, BufferPool, Compression, Compressor, RecordParts},
         runtime,
     };
 
     #[test]
     fn sequences_wrap_after_the_largest_even_inside_a_batch_that_is_split() {
-        let (now, producer) = (runtime::now(), ProducerId { id: 1, epoch: 0 });
-        let mut queue = Queue::new(TopicPartition::new("t", 0));
+        let (now, producer) = (runtime::now(), ProducerIdAndEpoch { id: 1, epoch: 0 });
+        let mut queue = PartitionQueue::new(TopicPartition::new("t", 0));
         queue.sequence = Some((producer, i32::MAX - 2));
         let sequences = [2, 4, 1].into_iter().zip(0..).map(|(count, id)| {
             let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
             (0..count).for_each(|_| builder.append(&RecordParts::default()));
-            queue.push(Batch::new(
+            queue.push(ProducerBatch::new(
                 BatchId(id, 0),
                 0,
                 builder,
-                Promise::default(),
-                Origin::at(now),
+                BatchPromise::default(),
+                SendOrigin::at(now),
             ));
             let (_, mut bytes) = queue
-                .send(1, Identity::Idempotent(Some(producer)), (now, 0))
+                .send(1, ProducerIdentity::Idempotent(Some(producer)), (now, 0))
                 .unwrap();
             record::RecordBatch::split_from(&mut bytes)
                 .unwrap()

@@ -16,17 +16,17 @@ use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
     Wait,
-    accumulator::News,
-    agenda::Agenda,
-    batch::{BatchId, Ledger, Slot},
-    broker::{Broker, Offer},
-    budget::Pressure,
+    accumulator::AccumulatorEvent,
+    batch::{BatchId, CompletedBatches, PartitionSlot},
+    broker::{LeaderNode, ReadyBatch},
+    budget::BufferPressure,
     compress::CompressionJobs,
-    explain::{Trail, counted},
-    identity::{Identity, ProducerId},
-    queue::Queue,
-    shared::{Shared, State, closed, layout_of},
-    transaction::{Answer, Permit},
+    explain::{TimeoutContext, counted},
+    identity::{ProducerIdAndEpoch, ProducerIdentity},
+    queue::PartitionQueue,
+    ready_set::ReadySet,
+    shared::{ProducerShared, ProducerState, closed, usable_partitions},
+    transaction::{ProducePermit, TxnResponse},
 };
 use crate::{
     error::{Error, ErrorKind, Recovery, Result},
@@ -36,32 +36,32 @@ use crate::{
     runtime,
 };
 
-pub(super) fn run(shared: Arc<Shared>) -> impl Future<Output = ()> {
+pub(super) fn run(shared: Arc<ProducerShared>) -> impl Future<Output = ()> {
     // Made out here, so that its drop also reports a task that never got to run.
     let mut sender = Sender::new(shared);
     async move { sender.serve_to_the_end().await }
 }
 
 struct Sender {
-    shared: Arc<Shared>,
+    shared: Arc<ProducerShared>,
     metadata: Arc<Metadata>,
     /// By slot. A queue is made at its partition's first batch and stays while its topic exists, for the sake of its
     /// sequence.
-    queues: Vec<Option<Queue>>,
-    agenda: Agenda,
-    brokers: BTreeMap<i32, Broker>,
+    queues: Vec<Option<PartitionQueue>>,
+    ready_set: ReadySet,
+    brokers: BTreeMap<i32, LeaderNode>,
     compression: CompressionJobs,
-    identity: Identity,
+    identity: ProducerIdentity,
     /// What the open transaction allows.
-    permit: Permit,
+    permit: ProducePermit,
     /// The one request to a coordinator that is under way.
-    control: Option<BoxFuture<'static, Control>>,
+    control: Option<BoxFuture<'static, CoordinatorResponse>>,
     /// How often fetching a producer id has failed in a row, and why.
     id_failure: Option<(u32, Error)>,
-    news: Vec<News>,
-    ledger: Ledger,
-    to_seal: Vec<(Slot, BatchId)>,
-    pressure: Pressure,
+    events: Vec<AccumulatorEvent>,
+    completed: CompletedBatches,
+    to_seal: Vec<(PartitionSlot, BatchId)>,
+    pressure: BufferPressure,
     next_sweep: Instant,
     /// Idle topics that do not exist, until their slots can be freed.
     dead_topics: Vec<Arc<str>>,
@@ -71,32 +71,32 @@ struct Sender {
     end: Result<()>,
 }
 
-enum Control {
-    ProducerId(Result<ProducerId>),
-    Transaction(Answer),
+enum CoordinatorResponse {
+    ProducerId(Result<ProducerIdAndEpoch>),
+    Transaction(TxnResponse),
 }
 
 impl Sender {
-    fn new(shared: Arc<Shared>) -> Self {
+    fn new(shared: Arc<ProducerShared>) -> Self {
         let (options, now) = (&shared.options, runtime::now());
         Self {
             metadata: Arc::default(),
             queues: Vec::new(),
-            agenda: Agenda::default(),
+            ready_set: ReadySet::default(),
             brokers: BTreeMap::new(),
             compression: CompressionJobs::default(),
             identity: match options.transactional_id {
-                Some(_) => Identity::Transactional(None),
-                None if options.idempotent => Identity::Idempotent(None),
-                None => Identity::Anonymous,
+                Some(_) => ProducerIdentity::Transactional(None),
+                None if options.idempotent => ProducerIdentity::Idempotent(None),
+                None => ProducerIdentity::Anonymous,
             },
-            permit: Permit::default(),
+            permit: ProducePermit::default(),
             control: None,
             id_failure: None,
-            news: Vec::new(),
-            ledger: Ledger::default(),
+            events: Vec::new(),
+            completed: CompletedBatches::default(),
             to_seal: Vec::new(),
-            pressure: Pressure::Low,
+            pressure: BufferPressure::Low,
             next_sweep: now + options.metadata_max_idle,
             dead_topics: Vec::new(),
             next_stall_check: now,
@@ -140,15 +140,15 @@ impl Sender {
         let Self {
             shared,
             queues,
-            agenda,
-            ledger,
+            ready_set,
+            completed,
             ..
         } = self;
         let (options, network, now) = (&shared.options, &shared.network, runtime::now());
         let mut progress = self.compression.poll(cx, |slot, id, outcome| {
             if let Some(queue) = &mut queues[slot] {
-                queue.compressed(id, outcome, ledger);
-                agenda.stir(slot);
+                queue.compressed(id, outcome, completed);
+                ready_set.mark_dirty(slot);
             }
         });
         for broker in self.brokers.values_mut() {
@@ -158,9 +158,9 @@ impl Sender {
                         answer,
                         now,
                         (options, |failures| network.retry_wait(failures)),
-                        ledger,
+                        completed,
                     );
-                    agenda.stir(slot);
+                    ready_set.mark_dirty(slot);
                 }
             });
         }
@@ -168,18 +168,19 @@ impl Sender {
             self.control.as_mut().map(|request| request.poll_unpin(cx))
         {
             (self.control, progress) = (None, true);
-            agenda.stir_all();
+            ready_set.mark_all_dirty();
             match answer {
-                Control::ProducerId(Ok(id)) => {
-                    (self.identity, self.id_failure) = (Identity::Idempotent(Some(id)), None)
+                CoordinatorResponse::ProducerId(Ok(id)) => {
+                    (self.identity, self.id_failure) =
+                        (ProducerIdentity::Idempotent(Some(id)), None)
                 }
-                Control::ProducerId(Err(error)) => {
+                CoordinatorResponse::ProducerId(Err(error)) => {
                     self.id_failure = Some((
                         self.id_failure.take().map_or(0, |(earlier, _)| earlier + 1),
                         error,
                     ));
                 }
-                Control::Transaction(answer) => {
+                CoordinatorResponse::Transaction(answer) => {
                     if let Some(transactions) = &mut self.shared.state().transactions {
                         transactions.handle(answer);
                     }
@@ -198,7 +199,9 @@ impl Sender {
         loop {
             self.exchange(now);
             self.survey(now);
-            if self.to_seal.is_empty() && self.ledger.settled.is_empty() && !self.send_requests(now)
+            if self.to_seal.is_empty()
+                && self.completed.settled.is_empty()
+                && !self.send_requests(now)
             {
                 break;
             }
@@ -218,8 +221,8 @@ impl Sender {
             .oldest_slot()
             .and_then(|slot| self.queues.get(slot)?.as_ref());
         state.bottleneck = oldest
-            .and_then(Queue::first_trail)
-            .map(|trail| with_silence(trail, &self.brokers));
+            .and_then(PartitionQueue::oldest_batch_context)
+            .map(|context| with_silence(context, &self.brokers));
         let transactions = state.transactions.as_ref();
         let finished =
             state.accumulator.is_empty() && transactions.is_none_or(|it| it.is_at_rest());
@@ -253,9 +256,9 @@ impl Sender {
         if changed {
             state
                 .accumulator
-                .update_layouts(|topic| layout_of(&metadata, topic));
+                .update_partitions(|topic| usable_partitions(&metadata, topic));
             self.metadata = metadata;
-            self.agenda.stir_all();
+            self.ready_set.mark_all_dirty();
         }
         for topic in state.accumulator.woken_topics.drain(..) {
             network.track(&topic);
@@ -263,34 +266,34 @@ impl Sender {
         if now >= self.next_sweep {
             self.sweep(&mut state, now);
         }
-        changed |= !self.ledger.settled.is_empty()
-            || self.ledger.growth.iter().any(|&(_, growth)| growth < 0);
+        changed |= !self.completed.settled.is_empty()
+            || self.completed.growth.iter().any(|&(_, growth)| growth < 0);
         self.record_outcomes(&mut state, now);
         self.to_seal
             .drain(..)
             .for_each(|(slot, id)| state.accumulator.seal(slot, id));
-        state.accumulator.take_news(&mut self.news, now);
+        state.accumulator.take_events(&mut self.events, now);
         self.pressure = state.accumulator.budget.pressure();
         changed |= self.advance_transaction(&mut state, now);
         self.remove_dead_topics(&mut state);
         drop(state);
 
         // This wakes the deliveries and recycles the buffers.
-        self.ledger.settled.clear();
+        self.completed.settled.clear();
         if changed {
             shared.changed.notify_waiters();
         }
-        self.take_in_news(now);
+        self.handle_events(now);
     }
 
-    fn record_outcomes(&mut self, state: &mut State, now: Instant) {
+    fn record_outcomes(&mut self, state: &mut ProducerState, now: Instant) {
         let meter = self.shared.network.meter();
-        state.accumulator.record_outcomes(&self.ledger, now);
-        self.ledger.growth.clear();
-        self.ledger.new_halves.clear();
+        state.accumulator.record_outcomes(&self.completed, now);
+        self.completed.growth.clear();
+        self.completed.new_halves.clear();
         meter.set(Metric::BufferBytes, state.accumulator.budget.used as u64);
-        meter.add(Metric::BatchRetries, mem::take(&mut self.ledger.retries));
-        for (batch, outcome) in &self.ledger.settled {
+        meter.add(Metric::BatchRetries, mem::take(&mut self.completed.retries));
+        for (batch, outcome) in &self.completed.settled {
             let records = batch.count as usize;
             match outcome {
                 Ok(written) => {
@@ -312,7 +315,7 @@ impl Sender {
                             error.clone()
                         }
                     };
-                    state.failures.tell_flushes(batch, &error);
+                    state.failures.note_failure(batch, &error);
                     batch.promise.fail(error, records);
                 }
             }
@@ -320,48 +323,48 @@ impl Sender {
     }
 
     /// Returns whether the transaction may have changed.
-    fn advance_transaction(&mut self, state: &mut State, now: Instant) -> bool {
+    fn advance_transaction(&mut self, state: &mut ProducerState, now: Instant) -> bool {
         let Some(transactions) = &mut state.transactions else {
             return false;
         };
-        for news in &self.news {
-            if let News::Opened(opened) = news {
+        for events in &self.events {
+            if let AccumulatorEvent::Opened(opened) = events {
                 transactions.include(opened.slot, &opened.partition, now);
             }
         }
         if let Some(request) = transactions.next_request(now, state.accumulator.is_empty()) {
             let coordinators = self.shared.coordinators.clone();
             self.control = Some(Box::pin(async move {
-                Control::Transaction(coordinators.perform(request).await)
+                CoordinatorResponse::Transaction(coordinators.perform(request).await)
             }));
         }
         let former = mem::replace(&mut self.permit, transactions.permit());
         if (former.producer, former.refusal.is_some())
             != (self.permit.producer, self.permit.refusal.is_some())
         {
-            self.agenda.stir_all();
+            self.ready_set.mark_all_dirty();
         }
-        self.identity = Identity::Transactional(self.permit.producer);
+        self.identity = ProducerIdentity::Transactional(self.permit.producer);
         true
     }
 
-    fn take_in_news(&mut self, now: Instant) {
-        for news in self.news.drain(..) {
-            match news {
-                News::Opened(opened) => {
+    fn handle_events(&mut self, now: Instant) {
+        for events in self.events.drain(..) {
+            match events {
+                AccumulatorEvent::Opened(opened) => {
                     self.queues
                         .resize_with(self.queues.len().max(opened.slot + 1), || None);
-                    self.agenda.stir(opened.slot);
+                    self.ready_set.mark_dirty(opened.slot);
                     let queue = self.queues[opened.slot]
-                        .get_or_insert_with(|| Queue::new(opened.partition.clone()));
+                        .get_or_insert_with(|| PartitionQueue::new(opened.partition.clone()));
                     queue.opened(opened, now);
                 }
-                News::Sealed(mut batch) => {
+                AccumulatorEvent::Sealed(mut batch) => {
                     if self.shared.options.compression != Compression::None {
                         self.compression.add(&mut batch);
                     }
                     if let Some(queue) = &mut self.queues[batch.slot] {
-                        self.agenda.stir(batch.slot);
+                        self.ready_set.mark_dirty(batch.slot);
                         queue.push(batch);
                     }
                 }
@@ -376,14 +379,14 @@ impl Sender {
             .values_mut()
             .fold(false, |changed, broker| broker.check_connection() | changed)
         {
-            self.agenda.stir_all();
+            self.ready_set.mark_all_dirty();
         }
         let mut queues = mem::take(&mut self.queues);
-        for slot in self.agenda.take_due(now) {
+        for slot in self.ready_set.take_due(now) {
             let alarm = queues[slot]
                 .as_mut()
                 .and_then(|queue| self.review(slot, queue, now));
-            self.agenda.set_alarm(slot, alarm);
+            self.ready_set.set_alarm(slot, alarm);
         }
         self.queues = queues;
         let setting = (&self.shared.options, self.pressure);
@@ -392,12 +395,17 @@ impl Sender {
             .values_mut()
             .filter_map(|it| it.end_lingering(&mut self.to_seal, setting, now));
         self.wake_at = pauses
-            .chain(self.agenda.next_alarm())
+            .chain(self.ready_set.next_alarm())
             .fold(self.next_sweep, Instant::min);
     }
 
     /// Finds what has expired, what the queue waits for, and what it could send. Returns when time alone changes that.
-    fn review(&mut self, slot: Slot, queue: &mut Queue, now: Instant) -> Option<Instant> {
+    fn review(
+        &mut self,
+        slot: PartitionSlot,
+        queue: &mut PartitionQueue,
+        now: Instant,
+    ) -> Option<Instant> {
         if let Some((leader, offer)) = queue.offer.take()
             && let Some(broker) = self.brokers.get_mut(&leader)
         {
@@ -424,15 +432,15 @@ impl Sender {
         if let Err(refusal) = wait {
             self.to_seal
                 .extend(queue.open.as_ref().map(|(open, _)| (slot, open.id)));
-            queue.fail_waiting(&refusal, &mut self.ledger);
+            queue.fail_waiting(&refusal, &mut self.completed);
         }
         let deadline = queue.deadline(self.shared.options.delivery_timeout)?;
         Some(queue.retry_at.map_or(deadline, |at| at.min(deadline)))
     }
 
-    fn route(&self, queue: &mut Queue) {
+    fn route(&self, queue: &mut PartitionQueue) {
         let leader = self.metadata.leader(&queue.partition);
-        queue.conditions.unled = leader.err();
+        queue.conditions.leader_error = leader.err();
         if let Ok(leader) = leader
             && queue.conditions.broker.replace(leader) != Some(leader)
         {
@@ -440,7 +448,7 @@ impl Sender {
         }
     }
 
-    fn expire(&mut self, queue: &mut Queue, now: Instant) {
+    fn expire(&mut self, queue: &mut PartitionQueue, now: Instant) {
         let timeout = self.shared.options.delivery_timeout;
         if queue
             .deadline(timeout)
@@ -452,30 +460,35 @@ impl Sender {
                 .filter(|(open, _)| open.origin.started + timeout <= now);
             self.to_seal
                 .extend(late.map(|(open, _)| (open.slot, open.id)));
-            let explain = |trail| {
-                let trail = with_silence(trail, &self.brokers);
+            let explain = |context| {
+                let context = with_silence(context, &self.brokers);
                 failure(
-                    &trail,
+                    &context,
                     ErrorKind::Timeout,
                     "delivery.timeout.ms passed",
                     now,
                     &self.metadata,
                 )
             };
-            queue.expire(Some(now - timeout), explain, &mut self.ledger);
+            queue.expire(Some(now - timeout), explain, &mut self.completed);
         }
     }
 
     /// Offers the queue's next batch to its broker if it can go, and says what the partition waits for. An error
     /// means that waiting is of no use.
-    fn examine(&mut self, slot: Slot, queue: &mut Queue, now: Instant) -> Result<Wait> {
+    fn examine(
+        &mut self,
+        slot: PartitionSlot,
+        queue: &mut PartitionQueue,
+        now: Instant,
+    ) -> Result<Wait> {
         if let Some(refusal) = &self.permit.refusal {
             return Err(refusal.clone());
         }
         let Some(leader) = queue
             .conditions
             .broker
-            .filter(|_| queue.conditions.unled.is_none())
+            .filter(|_| queue.conditions.leader_error.is_none())
         else {
             self.shared.network.refresh_topic(queue.partition.topic());
             queue.conditions.last_error = queue
@@ -485,7 +498,7 @@ impl Sender {
                 .or(self.metadata.failure.clone());
             return self
                 .shared
-                .lasting_failure(queue.partition.topic(), &self.metadata)
+                .permanent_failure(queue.partition.topic(), &self.metadata)
                 .map_or(Ok(Wait::Metadata), Err);
         };
         let admitted = self.admit(slot, queue)?;
@@ -493,7 +506,7 @@ impl Sender {
         let broker = self
             .brokers
             .entry(leader)
-            .or_insert_with(|| Broker::new(leader));
+            .or_insert_with(|| LeaderNode::new(leader));
         if let Some(failure) = broker
             .failure
             .as_ref()
@@ -520,10 +533,10 @@ impl Sender {
         }
 
         let offer = match (queue.next(), &queue.open) {
-            (Some(batch), _) => batch.size().map(|_| Offer::Sealed(batch.id)),
+            (Some(batch), _) => batch.size().map(|_| ReadyBatch::Sealed(batch.id)),
             (None, open) => open
                 .as_ref()
-                .map(|(open, _)| Offer::Open(open.linger_until, open.id)),
+                .map(|(open, _)| ReadyBatch::Open(open.linger_until, open.id)),
         };
         if let Some(offer) = offer.filter(|_| queue.has_window(leader, now)) {
             broker.offer(slot, offer);
@@ -537,7 +550,7 @@ impl Sender {
     }
 
     /// Whether the queue has what it needs from a coordinator.
-    fn admit(&mut self, slot: Slot, queue: &mut Queue) -> Result<bool> {
+    fn admit(&mut self, slot: PartitionSlot, queue: &mut PartitionQueue) -> Result<bool> {
         if self.permit.covers(slot) && queue.align(&mut self.identity) {
             return Ok(true);
         }
@@ -557,13 +570,13 @@ impl Sender {
     }
 
     fn fetch_producer_id(&mut self) {
-        if self.identity == Identity::Idempotent(None) && self.control.is_none() {
+        if self.identity == ProducerIdentity::Idempotent(None) && self.control.is_none() {
             let (coordinators, failures) = (
                 self.shared.coordinators.clone(),
                 self.id_failure.as_ref().map(|it| it.0),
             );
             self.control = Some(Box::pin(async move {
-                Control::ProducerId(coordinators.new_id(failures).await)
+                CoordinatorResponse::ProducerId(coordinators.new_id(failures).await)
             }));
         }
     }
@@ -573,7 +586,12 @@ impl Sender {
         let setting = (&self.shared.options, &*self.metadata, &self.shared.network);
         self.brokers.values_mut().fold(false, |sent, broker| {
             let sender = (self.identity, self.permit.produce_versions());
-            broker.send((&mut self.queues, &mut self.agenda), sender, setting, now) | sent
+            broker.send(
+                (&mut self.queues, &mut self.ready_set),
+                sender,
+                setting,
+                now,
+            ) | sent
         })
     }
 }
@@ -589,14 +607,14 @@ impl Drop for Sender {
         let mut state = shared.state();
         state.close_by.get_or_insert(now);
         state.accumulator.seal_all();
-        self.news.clear();
-        state.accumulator.take_news(&mut self.news, now);
-        self.take_in_news(now);
-        let explain = |trail| match &end {
+        self.events.clear();
+        state.accumulator.take_events(&mut self.events, now);
+        self.handle_events(now);
+        let explain = |context| match &end {
             Ok(()) => {
-                let trail = with_silence(trail, &self.brokers);
+                let context = with_silence(context, &self.brokers);
                 failure(
-                    &trail,
+                    &context,
                     ErrorKind::Closed,
                     "the producer was closed",
                     now,
@@ -608,7 +626,7 @@ impl Drop for Sender {
         self.queues
             .iter_mut()
             .flatten()
-            .for_each(|queue| queue.expire(None, explain, &mut self.ledger));
+            .for_each(|queue| queue.expire(None, explain, &mut self.completed));
         if let Some(transactions) = &mut state.transactions {
             transactions.shut_down(end.clone().err().unwrap_or_else(closed));
         }
@@ -621,36 +639,39 @@ impl Drop for Sender {
 }
 
 /// Adds how long the partition's leader has been silent.
-fn with_silence(mut trail: Trail, brokers: &BTreeMap<i32, Broker>) -> Trail {
-    let leader = trail
+fn with_silence(
+    mut context: TimeoutContext,
+    brokers: &BTreeMap<i32, LeaderNode>,
+) -> TimeoutContext {
+    let leader = context
         .conditions
         .broker
-        .filter(|_| trail.conditions.unled.is_none());
-    trail.conditions.silent_since = leader.and_then(|leader| brokers.get(&leader)?.silent_since);
-    trail
+        .filter(|_| context.conditions.leader_error.is_none());
+    context.conditions.silent_since = leader.and_then(|leader| brokers.get(&leader)?.silent_since);
+    context
 }
 
 fn failure(
-    trail: &Trail,
+    context: &TimeoutContext,
     kind: ErrorKind,
     reason: &str,
     now: Instant,
     metadata: &Metadata,
 ) -> Error {
-    let in_doubt = trail.history.in_doubt || trail.history.in_flight_since.is_some();
-    let fate = if in_doubt {
+    let in_doubt = context.history.in_doubt || context.history.in_flight_since.is_some();
+    let result = if in_doubt {
         "may or may not have been written"
     } else {
         "not written"
     };
-    let partition = trail
+    let partition = context
         .partition
         .as_ref()
         .map(ToString::to_string)
         .unwrap_or_default();
     let headline = format_args!(
-        "{} for {partition} {fate}: {reason}",
-        counted(trail.records, "record")
+        "{} for {partition} {result}: {reason}",
+        counted(context.records, "record")
     );
-    trail.error(kind, headline, now, metadata)
+    context.error(kind, headline, now, metadata)
 }

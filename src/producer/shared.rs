@@ -10,15 +10,15 @@ use tokio::sync::Notify;
 
 use super::{
     Delivery, Partitioner, Record,
-    accumulator::{Lack, RecordAccumulator},
-    attempt::Attempt,
-    batch::Origin,
-    explain::{Conditions, Trail},
-    flush::Failures,
-    options::Options,
-    partitioner::Target,
-    stalls::{self, Stalls},
-    transaction::{Coordinators, Serial, Transactions},
+    accumulator::{AppendError, RecordAccumulator},
+    attempt::BlockedSend,
+    batch::SendOrigin,
+    explain::{PartitionConditions, TimeoutContext},
+    flush::FlushFailures,
+    options::ProducerOptions,
+    partitioner::PartitionTarget,
+    stalls::{self, StalledTopics},
+    transaction::{TransactionManager, TransactionSerial, TxnCoordinatorClient},
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
@@ -33,12 +33,12 @@ const LONGEST_TOPIC_NAME: usize = 249;
 /// A bulk send lets go of the lock after this many records.
 const BULK_RUN: usize = 256;
 
-pub(super) struct Shared {
-    pub(super) options: Options,
+pub(super) struct ProducerShared {
+    pub(super) options: ProducerOptions,
     pub(super) network: NetworkClient,
-    pub(super) coordinators: Coordinators,
+    pub(super) coordinators: TxnCoordinatorClient,
     pub(super) partitioner: Option<Arc<dyn Partitioner>>,
-    state: Mutex<State>,
+    state: Mutex<ProducerState>,
     pub(super) wake_sender: Notify,
     /// Tells those who wait that the sender has changed the state.
     pub(super) changed: Notify,
@@ -46,22 +46,22 @@ pub(super) struct Shared {
     pub(super) line: tokio::sync::Mutex<()>,
 }
 
-pub(super) struct State {
+pub(super) struct ProducerState {
     pub(super) accumulator: RecordAccumulator,
-    pub(super) transactions: Option<Transactions>,
-    pub(super) failures: Failures,
-    pub(super) stalls: Stalls,
+    pub(super) transactions: Option<TransactionManager>,
+    pub(super) failures: FlushFailures,
+    pub(super) stalls: StalledTopics,
     /// What holds up the oldest batch, as of the sender's last look.
-    pub(super) bottleneck: Option<Trail>,
+    pub(super) bottleneck: Option<TimeoutContext>,
     pub(super) close_by: Option<Instant>,
     /// Set as the sender ends: `Ok` after a close.
     pub(super) ended: Option<Result<()>>,
-    pace: Pace,
+    pace: YieldPace,
 }
 
 /// A loop of sends never has to wait, so on one thread it would starve the sender until the buffer was full.
 #[derive(Default)]
-struct Pace {
+struct YieldPace {
     yielded_at_ms: i64,
     records: usize,
 }
@@ -69,24 +69,24 @@ struct Pace {
 /// A send in progress.
 #[derive(Clone, Copy)]
 pub(super) struct Sending<'a> {
-    pub(super) transaction: Option<Serial>,
+    pub(super) transaction: Option<TransactionSerial>,
     pub(super) topic: &'a str,
 }
 
-impl State {
+impl ProducerState {
     #[inline]
-    fn admits(&self, transaction: Option<Serial>) -> bool {
+    fn accepts_work(&self, transaction: Option<TransactionSerial>) -> bool {
         self.close_by.is_none()
             && self
                 .transactions
                 .as_ref()
-                .is_none_or(|it| it.admits(transaction))
+                .is_none_or(|it| it.accepts_work(transaction))
     }
 
-    pub(super) fn check_admits(&self, transaction: Option<Serial>) -> Result<()> {
+    pub(super) fn check_accepts_work(&self, transaction: Option<TransactionSerial>) -> Result<()> {
         self.check_open()?;
         self.transactions.as_ref().map_or(Ok(()), |transactions| {
-            transactions.check_admits(transaction)
+            transactions.check_accepts_work(transaction)
         })
     }
 
@@ -109,7 +109,7 @@ impl State {
     fn append_to_open(
         &mut self,
         to: Sending<'_>,
-        target: Target,
+        target: PartitionTarget,
         record: &RecordParts<'_>,
     ) -> Option<Delivery> {
         self.count_record();
@@ -126,26 +126,26 @@ impl State {
     }
 }
 
-impl Shared {
+impl ProducerShared {
     pub(super) fn new(
-        options: Options,
+        options: ProducerOptions,
         network: NetworkClient,
         partitioner: Option<Arc<dyn Partitioner>>,
     ) -> Self {
-        let state = State {
+        let state = ProducerState {
             accumulator: RecordAccumulator::new(&options, network.runtime().random()),
             transactions: options.transactional_id.clone().map(|id| {
-                Transactions::new(id, options.transaction_timeout, network.meter().clone())
+                TransactionManager::new(id, options.transaction_timeout, network.meter().clone())
             }),
-            failures: Failures::default(),
-            stalls: Stalls::default(),
+            failures: FlushFailures::default(),
+            stalls: StalledTopics::default(),
             bottleneck: None,
             close_by: None,
             ended: None,
-            pace: Pace::default(),
+            pace: YieldPace::default(),
         };
         Self {
-            coordinators: Coordinators::new(network.clone()),
+            coordinators: TxnCoordinatorClient::new(network.clone()),
             options,
             network,
             partitioner,
@@ -157,12 +157,12 @@ impl Shared {
     }
 
     #[inline]
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, ProducerState> {
         lock(&self.state)
     }
 
     /// Changes the state, and has the sender and every waiter look at it.
-    pub(super) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut ProducerState) -> T) -> T {
         let outcome = change(&mut self.state());
         self.wake_sender.notify_one();
         self.changed.notify_waiters();
@@ -170,7 +170,10 @@ impl Shared {
     }
 
     /// Waits until `test` has an answer.
-    pub(super) async fn wait_for<T>(&self, mut test: impl FnMut(&mut State) -> Option<T>) -> T {
+    pub(super) async fn wait_for<T>(
+        &self,
+        mut test: impl FnMut(&mut ProducerState) -> Option<T>,
+    ) -> T {
         loop {
             let changed = pin!(self.changed.notified());
             if let Some(answer) = test(&mut self.state()) {
@@ -186,7 +189,7 @@ impl Shared {
         let target = self.built_in_target(record)?;
         let now_ms = self.network.runtime().wall_clock_ms();
         let mut state = self.state();
-        if !state.admits(to.transaction) || state.should_yield(now_ms) {
+        if !state.accepts_work(to.transaction) || state.should_yield(now_ms) {
             return None;
         }
         state.append_to_open(to, target, &record.parts(now_ms))
@@ -194,9 +197,9 @@ impl Shared {
 
     /// `None` if the application's partitioner must be asked.
     #[inline]
-    pub(super) fn built_in_target(&self, record: &Record<'_>) -> Option<Target> {
+    pub(super) fn built_in_target(&self, record: &Record<'_>) -> Option<PartitionTarget> {
         match record.partition {
-            Some(partition) => Some(Target::Partition(partition)),
+            Some(partition) => Some(PartitionTarget::Partition(partition)),
             None => self
                 .partitioner
                 .is_none()
@@ -215,7 +218,7 @@ impl Shared {
             out.push(self.send(to, first).await?);
             let (now_ms, before) = (self.network.runtime().wall_clock_ms(), out.len());
             let mut state = self.state();
-            if state.admits(to.transaction) {
+            if state.accepts_work(to.transaction) {
                 let append = |it: &Record<'_>| {
                     state.append_to_open(to, self.built_in_target(it)?, &it.parts(now_ms))
                 };
@@ -232,29 +235,33 @@ impl Shared {
         if self.take_turn_to_yield(now_ms) {
             tokio::task::yield_now().await;
         }
-        let mut attempt = Attempt::new(self, to, record, now_ms);
+        let mut attempt = BlockedSend::new(self, to, record, now_ms);
         let outcome = match attempt.append(false) {
             Ok(Ok(delivery)) => return Ok(delivery),
-            Ok(Err(lack)) => Box::pin(attempt.wait_and_append(lack)).await,
+            Ok(Err(cause)) => Box::pin(attempt.wait_and_append(cause)).await,
             Err(error) => Err(error),
         };
         outcome.map_err(|error| self.fail_transaction(to.transaction, error))
     }
 
     pub(super) fn try_send(&self, to: Sending<'_>, record: &Record<'_>) -> Result<Delivery> {
-        let mut attempt = Attempt::new(self, to, record, self.network.runtime().wall_clock_ms());
+        let mut attempt =
+            BlockedSend::new(self, to, record, self.network.runtime().wall_clock_ms());
         let mut outcome = attempt.append(false)?;
-        if matches!(outcome, Err(Lack::Metadata | Lack::Partition(_))) {
+        if matches!(
+            outcome,
+            Err(AppendError::NoMetadata | AppendError::NoSuchPartition(_))
+        ) {
             self.use_topic(to.topic)?;
             self.network.refresh_topic(to.topic);
             outcome = attempt.append(false)?;
         }
-        if matches!(outcome, Err(Lack::Metadata)) {
+        if matches!(outcome, Err(AppendError::NoMetadata)) {
             self.note_missing_topic(to.topic, runtime::now());
         }
-        outcome.map_err(|lack| match lack {
-            Lack::Metadata => self
-                .lasting_failure(to.topic, &self.network.metadata())
+        outcome.map_err(|cause| match cause {
+            AppendError::NoMetadata => self
+                .permanent_failure(to.topic, &self.network.metadata())
                 .unwrap_or_else(|| {
                     let cause =
                         format_args!("the partitions of topic {:?} are not known yet", to.topic);
@@ -263,7 +270,7 @@ impl Shared {
                     self.network
                         .explain(Error::new(ErrorKind::Timeout, cause).advice(advice))
                 }),
-            lack => attempt.gave_up(lack),
+            cause => attempt.gave_up(cause),
         })
     }
 
@@ -272,7 +279,7 @@ impl Shared {
         let yields = state.should_yield(now_ms);
         if yields {
             (state.pace, state.accumulator.fresh_bytes) = (
-                Pace {
+                YieldPace {
                     yielded_at_ms: now_ms,
                     records: 0,
                 },
@@ -282,18 +289,24 @@ impl Shared {
         yields
     }
 
-    pub(super) fn fail_transaction(&self, transaction: Option<Serial>, error: Error) -> Error {
+    pub(super) fn fail_transaction(
+        &self,
+        transaction: Option<TransactionSerial>,
+        error: Error,
+    ) -> Error {
         let Some(serial) = transaction else {
             return error;
         };
         self.update(|state| match &mut state.transactions {
-            Some(transactions) if transactions.admits(Some(serial)) => transactions.fail(error),
+            Some(transactions) if transactions.accepts_work(Some(serial)) => {
+                transactions.fail(error)
+            }
             _ => error,
         })
     }
 
     /// The topic's partitions, once the metadata has more than `known` of them. `Ok(None)` at the deadline.
-    pub(super) async fn wait_for_layout(
+    pub(super) async fn wait_for_partitions(
         &self,
         topic: &str,
         known: usize,
@@ -308,7 +321,7 @@ impl Shared {
             let (ticket, version) = (self.network.refresh_topic(topic), last.version);
             let (ticket, version) = *first.get_or_insert((ticket, version));
             let fresh = last.ticket >= ticket || (last.failure.is_some() && last.version > version);
-            if let Some(failure) = self.lasting_failure(topic, &last).filter(|_| fresh) {
+            if let Some(failure) = self.permanent_failure(topic, &last).filter(|_| fresh) {
                 return Err(failure);
             }
             if known == 0 {
@@ -328,9 +341,9 @@ impl Shared {
     fn note_missing_topic(&self, topic: &str, started: Instant) {
         let now = runtime::now();
         if self.state().stalls.note(topic, now) {
-            let origin = Origin {
+            let origin = SendOrigin {
                 metadata_wait: now - started,
-                ..Origin::at(started)
+                ..SendOrigin::at(started)
             };
             stalls::warn(
                 topic,
@@ -359,12 +372,12 @@ impl Shared {
         self.network.track(&name);
         state
             .accumulator
-            .use_topic(&name, layout_of(&self.network.metadata(), topic));
+            .use_topic(&name, usable_partitions(&self.network.metadata(), topic));
         Ok(state.accumulator.layout(topic))
     }
 
     /// Why waiting for the topic's metadata is of no use, if so.
-    pub(super) fn lasting_failure(&self, topic: &str, metadata: &Metadata) -> Option<Error> {
+    pub(super) fn permanent_failure(&self, topic: &str, metadata: &Metadata) -> Option<Error> {
         let code = metadata
             .topic(topic)
             .map(|known| known.error)
@@ -379,7 +392,12 @@ impl Shared {
             .find(|error| !error.is_retriable())
     }
 
-    pub(super) fn metadata_timeout(&self, topic: &str, origin: Origin, records: usize) -> Error {
+    pub(super) fn metadata_timeout(
+        &self,
+        topic: &str,
+        origin: SendOrigin,
+        records: usize,
+    ) -> Error {
         let headline = format!(
             "no partitions of topic {topic:?} were found: {} passed",
             self.block_limit().1
@@ -391,19 +409,19 @@ impl Shared {
         &self,
         topic: &str,
         headline: &str,
-        origin: Origin,
+        origin: SendOrigin,
         records: usize,
     ) -> Error {
         let metadata = self.network.metadata();
-        let conditions = Conditions {
-            unled: metadata
+        let conditions = PartitionConditions {
+            leader_error: metadata
                 .topic(topic)
                 .map(|known| known.error)
                 .filter(|code| *code != ErrorCode::NONE),
             last_error: metadata.failure.clone(),
-            ..Conditions::default()
+            ..PartitionConditions::default()
         };
-        let trail = Trail {
+        let context = TimeoutContext {
             partition: None,
             records,
             origin,
@@ -411,7 +429,7 @@ impl Shared {
             conditions,
         };
         self.network
-            .explain(trail.error(ErrorKind::Timeout, headline, runtime::now(), &metadata))
+            .explain(context.error(ErrorKind::Timeout, headline, runtime::now(), &metadata))
     }
 
     /// How long a send may wait, and the setting that says so.
@@ -422,7 +440,7 @@ impl Shared {
 }
 
 /// The partitions to send to. A passing error leaves those that were known, so that records keep their places.
-pub(super) fn layout_of<'a>(metadata: &'a Metadata, topic: &str) -> &'a [PartitionInfo] {
+pub(super) fn usable_partitions<'a>(metadata: &'a Metadata, topic: &str) -> &'a [PartitionInfo] {
     let usable = metadata
         .topic(topic)
         .filter(|topic| topic.error == ErrorCode::NONE || topic.error.is_retriable());

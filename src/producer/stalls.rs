@@ -19,14 +19,14 @@ pub(super) const CHECK_EVERY: Duration = Duration::from_secs(5);
 const OVER_AFTER: Duration = Duration::from_secs(8);
 
 #[derive(Default)]
-pub(super) struct Stalls(BTreeMap<Box<str>, Stall>);
+pub(super) struct StalledTopics(BTreeMap<Box<str>, TopicStall>);
 
-struct Stall {
+struct TopicStall {
     seen_at: Instant,
     warn_at: Instant,
 }
 
-impl Stalls {
+impl StalledTopics {
     /// Notes that records for the topic are stuck now. Returns whether to warn of it.
     pub(super) fn note(&mut self, topic: &str, now: Instant) -> bool {
         let Some(stall) = self
@@ -36,7 +36,7 @@ impl Stalls {
         else {
             self.0.insert(
                 topic.into(),
-                Stall {
+                TopicStall {
                     seen_at: now,
                     warn_at: now + WARN_AFTER,
                 },

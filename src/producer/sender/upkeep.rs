@@ -5,12 +5,12 @@ use std::{mem, time::Instant};
 use super::{Sender, with_silence};
 use crate::{
     error::{ErrorCode, ErrorKind},
-    producer::{TimeoutCause, shared::State, stalls},
+    producer::{TimeoutCause, shared::ProducerState, stalls},
 };
 
 impl Sender {
     /// Takes idle topics out of the refreshes. Their partitions stay known, so that the next send need not wait.
-    pub(super) fn sweep(&mut self, state: &mut State, now: Instant) {
+    pub(super) fn sweep(&mut self, state: &mut ProducerState, now: Instant) {
         self.next_sweep = now + self.shared.options.metadata_max_idle;
         state.stalls.forget_past(now);
         self.dead_topics.clear();
@@ -31,7 +31,7 @@ impl Sender {
     }
 
     /// The topic may yet turn out to exist. Its sequences would then start at 0 again, which takes a new epoch.
-    pub(super) fn remove_dead_topics(&mut self, state: &mut State) {
+    pub(super) fn remove_dead_topics(&mut self, state: &mut ProducerState) {
         if self.dead_topics.is_empty()
             || state
                 .transactions
@@ -69,7 +69,7 @@ impl Sender {
         }
         self.next_stall_check = now + stalls::CHECK_EVERY;
         for queue in self
-            .agenda
+            .ready_set
             .busy_slots()
             .filter_map(|slot| self.queues[slot].as_ref())
         {
@@ -79,14 +79,14 @@ impl Sender {
             {
                 continue;
             }
-            let Some(trail) = queue
-                .first_trail()
-                .map(|trail| with_silence(trail, &self.brokers))
+            let Some(context) = queue
+                .oldest_batch_context()
+                .map(|context| with_silence(context, &self.brokers))
             else {
                 continue;
             };
             if matches!(
-                trail.likeliest_cause(now),
+                context.likeliest_cause(now),
                 TimeoutCause::Backlog | TimeoutCause::LimitTooShort
             ) {
                 continue;
@@ -97,7 +97,7 @@ impl Sender {
                     format_args!("the oldest batch for {} has no outcome", queue.partition);
                 stalls::warn(
                     topic,
-                    &trail.error(ErrorKind::Timeout, headline, now, &self.metadata),
+                    &context.error(ErrorKind::Timeout, headline, now, &self.metadata),
                 );
             }
         }

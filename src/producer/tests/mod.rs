@@ -103,9 +103,9 @@ fn stamps(cluster: &Cluster) -> Vec<(i16, i32)> {
 
 /// The warnings that are logged on this thread.
 #[derive(Clone, Default)]
-struct Warnings(Arc<Mutex<Vec<u8>>>);
+struct LoggedWarnings(Arc<Mutex<Vec<u8>>>);
 
-impl Warnings {
+impl LoggedWarnings {
     fn capture() -> (Self, tracing::subscriber::DefaultGuard) {
         // While there is only one subscriber, tracing lets any thread without it switch an event off for all.
         static SECOND_SUBSCRIBER: LazyLock<tracing::Dispatch> =
@@ -131,7 +131,7 @@ impl Warnings {
     }
 }
 
-impl std::io::Write for Warnings {
+impl std::io::Write for LoggedWarnings {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
         self.0.lock().unwrap().write(bytes)
     }

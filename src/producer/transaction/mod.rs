@@ -13,16 +13,16 @@ use std::{
 
 pub use self::prepared::{PreparedTransaction, TransactionOutcome};
 use self::{
-    requests::Offsets,
-    state::{End, Goal, aborted},
+    requests::PendingTxnOffsets,
+    state::{TransactionEnd, TransactionGoal, aborted},
 };
 pub(super) use self::{
-    requests::{Answer, Coordinators},
-    state::{Permit, Serial, Transactions},
+    requests::{TxnCoordinatorClient, TxnResponse},
+    state::{ProducePermit, TransactionManager, TransactionSerial},
 };
 use super::{
     Delivery, Producer, Record,
-    shared::{Sending, Shared, State},
+    shared::{ProducerShared, ProducerState, Sending},
 };
 use crate::{
     error::{Error, ErrorKind, Recovery, Result},
@@ -58,7 +58,7 @@ impl Producer {
     /// If the future is dropped before it ends, no transaction is open.
     pub async fn begin_transaction(&self) -> Result<Transaction> {
         let (serial, end) = self
-            .with_session("cannot begin a transaction", Transactions::begin)
+            .with_session("cannot begin a transaction", TransactionManager::begin)
             .await?;
         Ok(Transaction {
             producer: self.clone(),
@@ -71,16 +71,16 @@ impl Producer {
     async fn with_session<T>(
         &self,
         action: &str,
-        test: impl Fn(&mut Transactions) -> Result<Option<T>>,
+        test: impl Fn(&mut TransactionManager) -> Result<Option<T>>,
     ) -> Result<T> {
         let shared = self.shared();
         shared.update(|state| {
             state
                 .check_open()
                 .and(transactions(state))
-                .map(Transactions::want_session)
+                .map(TransactionManager::want_session)
         })?;
-        let test = |state: &mut State| {
+        let test = |state: &mut ProducerState| {
             state
                 .check_open()
                 .and(transactions(state))
@@ -113,8 +113,8 @@ impl Producer {
 #[must_use = "a transaction that is dropped is aborted"]
 pub struct Transaction {
     producer: Producer,
-    serial: Serial,
-    end: Arc<OnceLock<End>>,
+    serial: TransactionSerial,
+    end: Arc<OnceLock<TransactionEnd>>,
     prepared: bool,
 }
 
@@ -201,7 +201,7 @@ impl Transaction {
             .into_iter()
             .map(|(partition, offset)| (partition, offset.into()))
             .collect();
-        let job = Offsets {
+        let job = PendingTxnOffsets {
             group: group.clone(),
             offsets,
             outcome: OnceLock::new(),
@@ -229,15 +229,16 @@ impl Transaction {
     /// Once polled, the commit goes on, even if the transaction is dropped. Call it again for the outcome.
     pub async fn commit(&self) -> Result<()> {
         let shared = self.producer.shared();
-        self.aim(Goal::Commit);
+        self.set_goal(TransactionGoal::Commit);
         match shared
             .wait_or_time_out("cannot commit the transaction", |_| self.end.get())
             .await
         {
-            Ok(End::Committed) => Ok(()),
+            Ok(TransactionEnd::Committed) => Ok(()),
             Ok(end) => Err(not_committed(end)),
             Err(timeout)
-                if self.aim(Goal::Commit) || matches!(self.end.get(), Some(End::Committed)) =>
+                if self.set_goal(TransactionGoal::Commit)
+                    || matches!(self.end.get(), Some(TransactionEnd::Committed)) =>
             {
                 Err(timeout
                     .maybe_written(true)
@@ -265,7 +266,7 @@ impl Transaction {
                 format_args!("the transaction cannot abort: {why}"),
             ))
         };
-        if self.aim(Goal::Abort) {
+        if self.set_goal(TransactionGoal::Abort) {
             return too_late(
                 "its commit has begun. Call commit again for the outcome, or close the producer",
             );
@@ -276,9 +277,9 @@ impl Transaction {
             .wait_or_time_out("cannot abort the transaction", |_| self.end.get())
             .await?
         {
-            End::Aborted(_) => Ok(()),
-            End::Committed => too_late("it is committed"),
-            End::Failed(error) => Err(error.clone()),
+            TransactionEnd::Aborted(_) => Ok(()),
+            TransactionEnd::Committed => too_late("it is committed"),
+            TransactionEnd::Failed(error) => Err(error.clone()),
         }
     }
 
@@ -300,11 +301,11 @@ impl Transaction {
                 "the transaction cannot be prepared: its commit has begun",
             )
         };
-        if self.aim(Goal::Prepare) {
+        if self.set_goal(TransactionGoal::Prepare) {
             return Err(too_late());
         }
-        let test = |state: &mut State| match self.end.get() {
-            Some(End::Committed) => Some(Err(too_late())),
+        let test = |state: &mut ProducerState| match self.end.get() {
+            Some(TransactionEnd::Committed) => Some(Err(too_late())),
             Some(end) => Some(Err(not_committed(end))),
             None => state
                 .transactions
@@ -324,16 +325,16 @@ impl Transaction {
     }
 
     /// Returns whether the transaction is bound to commit.
-    fn aim(&self, goal: Goal) -> bool {
+    fn set_goal(&self, goal: TransactionGoal) -> bool {
         self.producer.shared().update(|state| {
             let transactions = state.transactions.as_mut();
             if transactions
                 .as_ref()
-                .is_some_and(|it| it.admits(Some(self.serial)))
+                .is_some_and(|it| it.accepts_work(Some(self.serial)))
             {
                 state.accumulator.seal_all();
             }
-            transactions.is_some_and(|it| it.aim(self.serial, goal))
+            transactions.is_some_and(|it| it.set_goal(self.serial, goal))
         })
     }
 
@@ -341,7 +342,7 @@ impl Transaction {
     fn root_cause(&self, error: Error) -> Error {
         let mut state = self.producer.shared().state();
         let failure = match self.end.get() {
-            Some(End::Aborted(failure)) => failure.clone(),
+            Some(TransactionEnd::Aborted(failure)) => failure.clone(),
             _ => state
                 .transactions
                 .as_mut()
@@ -357,7 +358,7 @@ impl Transaction {
 impl Drop for Transaction {
     fn drop(&mut self) {
         if !self.prepared && self.end.get().is_none() {
-            self.aim(Goal::Abort);
+            self.set_goal(TransactionGoal::Abort);
         }
     }
 }
@@ -372,12 +373,12 @@ impl fmt::Debug for Transaction {
     }
 }
 
-impl Shared {
+impl ProducerShared {
     /// Waits up to `max.block.ms`. The timeout names what the coordinator or the oldest batch last ran into.
     async fn wait_or_time_out<T>(
         &self,
         action: &str,
-        test: impl FnMut(&mut State) -> Option<T>,
+        test: impl FnMut(&mut ProducerState) -> Option<T>,
     ) -> Result<T> {
         if let Some(answer) =
             runtime::timeout_at(runtime::now() + self.options.max_block, self.wait_for(test)).await
@@ -388,22 +389,22 @@ impl Shared {
         let last = state
             .transactions
             .as_ref()
-            .and_then(Transactions::last_failure);
+            .and_then(TransactionManager::last_failure);
         let bottleneck = state
             .bottleneck
             .clone()
-            .filter(|trail| trail.is_telling(runtime::now()));
+            .filter(|context| context.is_conclusive(runtime::now()));
         drop(state);
         let timeout = match (
             last,
             bottleneck
                 .as_ref()
-                .and_then(|trail| Some((trail, trail.partition.as_ref()?))),
+                .and_then(|context| Some((context, context.partition.as_ref()?))),
         ) {
-            (None, Some((trail, partition))) => {
+            (None, Some((context, partition))) => {
                 let headline =
                     format_args!("{action} in time: a batch for {partition} has no outcome");
-                trail.error(
+                context.error(
                     ErrorKind::Timeout,
                     headline,
                     runtime::now(),
@@ -418,7 +419,7 @@ impl Shared {
     }
 }
 
-fn transactions(state: &mut State) -> Result<&mut Transactions> {
+fn transactions(state: &mut ProducerState) -> Result<&mut TransactionManager> {
     let lacking = || {
         Error::new(
             ErrorKind::InvalidUse,
@@ -428,11 +429,11 @@ fn transactions(state: &mut State) -> Result<&mut Transactions> {
     state.transactions.as_mut().ok_or_else(lacking)
 }
 
-fn not_committed(end: &End) -> Error {
+fn not_committed(end: &TransactionEnd) -> Error {
     match end {
-        End::Failed(error) => error.clone(),
+        TransactionEnd::Failed(error) => error.clone(),
         // Whatever is in the log, no reader of committed records will see it.
-        End::Aborted(Some(failure)) => failure
+        TransactionEnd::Aborted(Some(failure)) => failure
             .clone()
             .without_doubt()
             .context("the transaction was aborted"),

@@ -20,10 +20,10 @@ const SHORTEST_EXPIRATION: Duration = Duration::from_secs(5);
 const RENEW_AFTER: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
-pub(super) struct Ownership {
-    history: Option<History>,
+pub(super) struct IdOwnership {
+    history: Option<OwnershipHistory>,
     /// What must succeed before the open transaction sends anything.
-    pub(super) due: Option<Due>,
+    pub(super) due: Option<OwnershipAction>,
     /// The coordinator may have raised the epoch by one on this producer's behalf, without telling it.
     pub(super) epoch_in_doubt: bool,
     /// Why the id is lost, if that came to light while the producer was idle. Its next use fails with this.
@@ -31,13 +31,13 @@ pub(super) struct Ownership {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Due {
+pub(super) enum OwnershipAction {
     Check,
     Renewal,
 }
 
 /// The starts of requests, since a process may be frozen before it reads a reply.
-struct History {
+struct OwnershipHistory {
     used_at: Instant,
     proven_at: Instant,
     checked_at: Instant,
@@ -45,16 +45,16 @@ struct History {
 
 /// What a request needs to know to judge the coordinator's view of the id.
 #[derive(Clone, Copy)]
-pub(super) struct Claim {
+pub(super) struct OwnershipClaim {
     pub(super) epoch_in_doubt: bool,
     /// An id that is found expired after this time may have had another owner in between.
     pub(super) renewable_until: Option<Instant>,
 }
 
-impl Ownership {
+impl IdOwnership {
     /// The coordinator has taken a request under the current epoch.
     pub(super) fn note_use(&mut self, at: Instant) {
-        self.history = Some(History {
+        self.history = Some(OwnershipHistory {
             used_at: at,
             proven_at: at,
             checked_at: at,
@@ -76,9 +76,9 @@ impl Ownership {
         let Some(history) = &self.history else { return };
         let idle = now.saturating_duration_since(history.used_at);
         if idle >= RENEW_AFTER {
-            self.due = Some(Due::Renewal);
+            self.due = Some(OwnershipAction::Renewal);
         } else if idle >= IDLE_AFTER {
-            self.due.get_or_insert(Due::Check);
+            self.due.get_or_insert(OwnershipAction::Check);
         }
     }
 
@@ -87,7 +87,7 @@ impl Ownership {
         if self.lost.is_some() || self.epoch_in_doubt {
             return None;
         }
-        let History {
+        let OwnershipHistory {
             used_at,
             checked_at,
             ..
@@ -95,12 +95,12 @@ impl Ownership {
         Some(checked_at + ((checked_at - used_at) / 2).clamp(IDLE_AFTER, LONGEST_BETWEEN_CHECKS))
     }
 
-    pub(super) fn claim(&self) -> Claim {
+    pub(super) fn claim(&self) -> OwnershipClaim {
         // The expiration time is the broker's secret, but it is about as long as the id has been seen to last unused.
-        let until = |history: &History| {
+        let until = |history: &OwnershipHistory| {
             history.proven_at + (history.proven_at - history.used_at).max(SHORTEST_EXPIRATION)
         };
-        Claim {
+        OwnershipClaim {
             epoch_in_doubt: self.epoch_in_doubt,
             renewable_until: self.history.as_ref().map(until),
         }

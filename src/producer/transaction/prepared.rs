@@ -2,10 +2,10 @@
 
 use std::{fmt, str::FromStr, sync::Arc};
 
-use super::requests::{Protocol, Session};
+use super::requests::{TransactionSession, TransactionVersion};
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
-    producer::{Producer, identity::ProducerId},
+    producer::{Producer, identity::ProducerIdAndEpoch},
     runtime,
 };
 
@@ -19,8 +19,8 @@ const FORMAT: &str = "1";
 #[must_use = "only this token can commit the transaction"]
 pub struct PreparedTransaction {
     id: Arc<str>,
-    producer: ProducerId,
-    protocol: Protocol,
+    producer: ProducerIdAndEpoch,
+    protocol: TransactionVersion,
     empty: bool,
 }
 
@@ -38,7 +38,7 @@ pub enum TransactionOutcome {
 }
 
 impl PreparedTransaction {
-    pub(super) fn new(id: Arc<str>, session: Session, empty: bool) -> Self {
+    pub(super) fn new(id: Arc<str>, session: TransactionSession, empty: bool) -> Self {
         Self {
             id,
             producer: session.producer,
@@ -57,7 +57,7 @@ impl PreparedTransaction {
         self.empty
     }
 
-    pub(super) fn belongs_to(&self, id: &str, producer: ProducerId) -> bool {
+    pub(super) fn belongs_to(&self, id: &str, producer: ProducerIdAndEpoch) -> bool {
         *self.id == *id && self.producer == producer
     }
 }
@@ -182,7 +182,7 @@ impl Producer {
 
 impl fmt::Display for PreparedTransaction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (ProducerId { id, epoch }, protocol) = (self.producer, self.protocol as u8);
+        let (ProducerIdAndEpoch { id, epoch }, protocol) = (self.producer, self.protocol as u8);
         let content = if self.empty { "empty" } else { "filled" };
         // The fixed fields come last, so that a token that was cut short does not parse.
         write!(
@@ -219,11 +219,11 @@ impl FromStr for PreparedTransaction {
             else {
                 return None;
             };
-            let producer = ProducerId {
+            let producer = ProducerIdAndEpoch {
                 id: producer_id.parse().ok()?,
                 epoch: epoch.parse().ok()?,
             };
-            let protocol = [("1", Protocol::One), ("2", Protocol::Two)]
+            let protocol = [("1", TransactionVersion::V1), ("2", TransactionVersion::V2)]
                 .into_iter()
                 .find(|it| it.0 == protocol)?
                 .1;

@@ -4,36 +4,36 @@
 //! follows a proof, or a replaced producer would abort its successor's transaction.
 
 use super::{
-    ownership::Claim,
-    requests::{Coordinators, Protocol, Session},
+    ownership::OwnershipClaim,
+    requests::{TransactionSession, TransactionVersion, TxnCoordinatorClient},
 };
 use crate::{
     error::{Error, ErrorCode, Result},
-    producer::identity::ProducerId,
+    producer::identity::ProducerIdAndEpoch,
     runtime,
 };
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Standing {
+pub(super) enum OwnershipStatus {
     Owner,
     /// The id has expired under this producer, which may take it again.
     Expired,
 }
 
-impl Coordinators {
+impl TxnCoordinatorClient {
     /// One attempt. A producer that is not the owner, or cannot know that it was the last one, gets a fencing code.
     pub(super) async fn prove_ownership(
         &self,
         id: &str,
-        session: Session,
-        claim: Claim,
-    ) -> Result<Standing> {
+        session: TransactionSession,
+        claim: OwnershipClaim,
+    ) -> Result<OwnershipStatus> {
         let standing = if session.can_describe {
             self.ask_by_describing(id, session.producer, claim).await?
         } else {
             self.ask_by_aborting(id, session.producer, claim).await?
         };
-        if standing == Standing::Expired
+        if standing == OwnershipStatus::Expired
             && claim
                 .renewable_until
                 .is_none_or(|until| runtime::now() > until)
@@ -46,60 +46,65 @@ impl Coordinators {
     async fn ask_by_describing(
         &self,
         id: &str,
-        ours: ProducerId,
-        claim: Claim,
-    ) -> Result<Standing> {
+        ours: ProducerIdAndEpoch,
+        claim: OwnershipClaim,
+    ) -> Result<OwnershipStatus> {
         let state = match self.describe(id).await {
             Ok(Some(state)) => state,
             Ok(None) => return Err(refusal(ErrorCode::COORDINATOR_NOT_AVAILABLE, id)),
             Err(error) if error.code() == Some(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND) => {
-                return Ok(Standing::Expired);
+                return Ok(OwnershipStatus::Expired);
             }
             Err(error) => return Err(error.without_doubt()),
         };
-        let theirs = ProducerId {
+        let theirs = ProducerIdAndEpoch {
             id: state.producer_id,
             epoch: state.producer_epoch,
         };
         let is_next = theirs.id != ours.id || Some(theirs.epoch) == ours.epoch.checked_add(1);
         let code = match &*state.transaction_state {
-            _ if theirs == ours => return Ok(Standing::Owner),
+            _ if theirs == ours => return Ok(OwnershipStatus::Owner),
             // A former coordinator that has not heard of its successor.
             _ if theirs.id == ours.id && theirs.epoch < ours.epoch => ErrorCode::NOT_COORDINATOR,
             // When the epochs run out, the old producer id shows until the markers are written.
             "PrepareCommit" | "PrepareAbort" => ErrorCode::CONCURRENT_TRANSACTIONS,
             "Ongoing" => ErrorCode::PRODUCER_FENCED,
             // No transaction is open, and InitProducerId recognises a retry.
-            _ if is_next && claim.epoch_in_doubt => return Ok(Standing::Owner),
+            _ if is_next && claim.epoch_in_doubt => return Ok(OwnershipStatus::Owner),
             _ => ErrorCode::PRODUCER_FENCED,
         };
         Err(refusal(code, id))
     }
 
     /// For brokers before 3.0. EndTxn checks the epoch first, and this producer has no transaction to lose.
-    async fn ask_by_aborting(&self, id: &str, ours: ProducerId, claim: Claim) -> Result<Standing> {
+    async fn ask_by_aborting(
+        &self,
+        id: &str,
+        ours: ProducerIdAndEpoch,
+        claim: OwnershipClaim,
+    ) -> Result<OwnershipStatus> {
         let is_fenced = |error: &Error| {
             matches!(
                 error.code(),
                 Some(ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH)
             )
         };
-        let mut outcome = self.end(id, ours, Protocol::One, false).await;
+        let mut outcome = self.end(id, ours, TransactionVersion::V1, false).await;
         if claim.epoch_in_doubt && outcome.as_ref().is_err_and(is_fenced) {
             // A successor leaves this epoch unused: see `Session::spare_epochs`.
-            let next = ProducerId {
+            let next = ProducerIdAndEpoch {
                 epoch: ours.epoch.saturating_add(1),
                 ..ours
             };
-            outcome = self.end(id, next, Protocol::One, false).await;
+            outcome = self.end(id, next, TransactionVersion::V1, false).await;
         }
         let Err(error) = outcome else {
-            return Ok(Standing::Owner);
+            return Ok(OwnershipStatus::Owner);
         };
         match error.code() {
-            Some(ErrorCode::INVALID_TXN_STATE) => Ok(Standing::Owner),
+            Some(ErrorCode::INVALID_TXN_STATE) => Ok(OwnershipStatus::Owner),
             // Or it has another producer id by now. InitProducerId then refuses this one, and aborts nothing.
-            Some(ErrorCode::INVALID_PRODUCER_ID_MAPPING) => Ok(Standing::Expired),
+            Some(ErrorCode::INVALID_PRODUCER_ID_MAPPING) => Ok(OwnershipStatus::Expired),
             _ => Err(error),
         }
     }

@@ -8,13 +8,13 @@ use std::{
 };
 
 use super::{
-    ownership::Claim,
-    proof::{Standing, refusal},
+    ownership::OwnershipClaim,
+    proof::{OwnershipStatus, refusal},
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
     network::{Connection, CoordinatorKind, Lane, NetworkClient, NodeApiVersions, SendOptions},
-    producer::{batch::Slot, identity::ProducerId},
+    producer::{batch::PartitionSlot, identity::ProducerIdAndEpoch},
     protocol::{
         self,
         messages::{
@@ -35,12 +35,12 @@ const FAILURES_BETWEEN_LOOK_UPS: u32 = 8;
 
 /// Protocol 2 (KIP-890) gives every transaction its own epoch, and adds partitions as they are written to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Protocol {
-    One = 1,
-    Two = 2,
+pub(super) enum TransactionVersion {
+    V1 = 1,
+    V2 = 2,
 }
 
-impl Protocol {
+impl TransactionVersion {
     pub(super) fn produce_versions(self) -> RangeInclusive<i16> {
         self.versions(12)
     }
@@ -48,30 +48,34 @@ impl Protocol {
     /// Brokers tell the protocols apart by the versions of requests.
     fn versions(self, first_of_protocol_two: i16) -> RangeInclusive<i16> {
         match self {
-            Self::One => 0..=first_of_protocol_two - 1,
-            Self::Two => first_of_protocol_two..=i16::MAX,
+            Self::V1 => 0..=first_of_protocol_two - 1,
+            Self::V2 => first_of_protocol_two..=i16::MAX,
         }
     }
 }
 
 /// What InitProducerId gave, and what the cluster could do at that time.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Session {
-    pub(super) producer: ProducerId,
-    pub(super) protocol: Protocol,
+pub(super) struct TransactionSession {
+    pub(super) producer: ProducerIdAndEpoch,
+    pub(super) protocol: TransactionVersion,
     pub(super) can_bump: bool,
     pub(super) can_describe: bool,
 }
 
-impl Session {
-    fn new(producer: ProducerId, versions: &NodeApiVersions) -> Self {
+impl TransactionSession {
+    fn new(producer: ProducerIdAndEpoch, versions: &NodeApiVersions) -> Self {
         let two = versions.feature_level("transaction.version") >= 2
             && versions.best::<ProduceRequest>() >= Some(12)
             && versions.best::<EndTxnRequest>() >= Some(5)
             && versions.best::<TxnOffsetCommitRequest>() >= Some(5);
         Self {
             producer,
-            protocol: if two { Protocol::Two } else { Protocol::One },
+            protocol: if two {
+                TransactionVersion::V2
+            } else {
+                TransactionVersion::V1
+            },
             can_bump: versions.best::<InitProducerIdRequest>() >= Some(3),
             can_describe: versions.best::<DescribeTransactionsRequest>().is_some(),
         }
@@ -80,47 +84,47 @@ impl Session {
     /// Under protocol 1 the epoch after a token's, or after a predecessor's, is left unused. An abort in that epoch can
     /// then only be the coordinator's abort of the token's transaction, and can hurt no successor.
     pub(super) fn spare_epochs(self) -> u8 {
-        u8::from(self.protocol == Protocol::One && self.can_bump)
+        u8::from(self.protocol == TransactionVersion::V1 && self.can_bump)
     }
 }
 
-pub(in crate::producer) struct Request {
+pub(in crate::producer) struct TxnRequest {
     pub(super) id: Arc<str>,
     pub(super) timeout: Duration,
-    pub(super) session: Option<Session>,
-    pub(super) step: Step,
-    pub(super) claim: Claim,
+    pub(super) session: Option<TransactionSession>,
+    pub(super) step: TxnOperation,
+    pub(super) claim: OwnershipClaim,
     /// If this is a retry, the failures before the last.
     pub(super) failures: Option<u32>,
 }
 
 #[derive(Debug)]
-pub(super) enum Step {
-    Init,
+pub(super) enum TxnOperation {
+    InitProducerId,
     /// Whether the id is still this producer's. TRANSACTIONAL_ID_NOT_FOUND says that it may take the id again.
     CheckOwnership,
-    AddPartitions(BTreeMap<Slot, TopicPartition>),
-    Offsets(Arc<Offsets>),
-    End {
+    AddPartitions(BTreeMap<PartitionSlot, TopicPartition>),
+    CommitOffsets(Arc<PendingTxnOffsets>),
+    EndTxn {
         commit: bool,
     },
 }
 
 #[derive(Debug)]
-pub(super) struct Offsets {
+pub(super) struct PendingTxnOffsets {
     pub(super) group: GroupMetadata,
     pub(super) offsets: BTreeMap<TopicPartition, OffsetAndMetadata>,
     pub(super) outcome: OnceLock<Result<()>>,
 }
 
-pub(in crate::producer) struct Answer {
-    pub(super) step: Step,
+pub(in crate::producer) struct TxnResponse {
+    pub(super) step: TxnOperation,
     /// The session as it is after the step.
-    pub(super) outcome: Result<Session>,
+    pub(super) outcome: Result<TransactionSession>,
 }
 
 #[derive(Clone)]
-pub(in crate::producer) struct Coordinators {
+pub(in crate::producer) struct TxnCoordinatorClient {
     network: NetworkClient,
     /// For each kind of coordinator, the key that was last asked about and its broker.
     known: Arc<Mutex<[Option<Found>; 2]>>,
@@ -128,7 +132,7 @@ pub(in crate::producer) struct Coordinators {
 
 type Found = (String, i32);
 
-impl Coordinators {
+impl TxnCoordinatorClient {
     pub(in crate::producer) fn new(network: NetworkClient) -> Self {
         Self {
             network,
@@ -137,7 +141,10 @@ impl Coordinators {
     }
 
     /// A producer id for idempotence alone, which any broker gives.
-    pub(in crate::producer) async fn new_id(&self, failures: Option<u32>) -> Result<ProducerId> {
+    pub(in crate::producer) async fn new_id(
+        &self,
+        failures: Option<u32>,
+    ) -> Result<ProducerIdAndEpoch> {
         if let Some(earlier) = failures {
             // A broker that is cut off from the controller gets no ids to hand out.
             self.network.distrust_last_lookup_broker();
@@ -164,7 +171,7 @@ impl Coordinators {
         producer_id(reply.producer_id, reply.producer_epoch)
     }
 
-    pub(in crate::producer) async fn perform(&self, request: Request) -> Answer {
+    pub(in crate::producer) async fn perform(&self, request: TxnRequest) -> TxnResponse {
         // The commonest failure is that the last transaction's markers are still being written, which takes a moment.
         if let Some(earlier) = request.failures {
             runtime::sleep(
@@ -180,39 +187,40 @@ impl Coordinators {
         let id = &*request.id;
         let outcome = match (&request.step, request.session) {
             (_, None) => self.init(id, request.timeout, None).await,
-            (Step::Init, Some(session)) => {
+            (TxnOperation::InitProducerId, Some(session)) => {
                 match self.prove_ownership(id, session, request.claim).await {
                     Ok(_) => self.init(id, request.timeout, Some(session)).await,
                     Err(error) => Err(error.without_doubt()),
                 }
             }
-            (Step::CheckOwnership, Some(session)) => match self
-                .prove_ownership(id, session, request.claim)
-                .await
-            {
-                Ok(Standing::Owner) => Ok(session),
-                Ok(Standing::Expired) => Err(refusal(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND, id)),
-                Err(error) => Err(error),
-            },
-            (Step::AddPartitions(partitions), Some(session)) => self
+            (TxnOperation::CheckOwnership, Some(session)) => {
+                match self.prove_ownership(id, session, request.claim).await {
+                    Ok(OwnershipStatus::Owner) => Ok(session),
+                    Ok(OwnershipStatus::Expired) => {
+                        Err(refusal(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND, id))
+                    }
+                    Err(error) => Err(error),
+                }
+            }
+            (TxnOperation::AddPartitions(partitions), Some(session)) => self
                 .add_partitions(id, session.producer, partitions)
                 .await
                 .map(|()| session),
-            (Step::Offsets(offsets), Some(session)) => self
+            (TxnOperation::CommitOffsets(offsets), Some(session)) => self
                 .send_offsets(id, session, offsets)
                 .await
                 .map(|()| session),
-            (Step::End { commit }, Some(session)) => {
+            (TxnOperation::EndTxn { commit }, Some(session)) => {
                 let next = self
                     .end(id, session.producer, session.protocol, *commit)
                     .await;
-                next.map(|next| Session {
+                next.map(|next| TransactionSession {
                     producer: next.unwrap_or(session.producer),
                     ..session
                 })
             }
         };
-        Answer {
+        TxnResponse {
             step: request.step,
             outcome,
         }
@@ -222,8 +230,8 @@ impl Coordinators {
         &self,
         id: &str,
         timeout: Duration,
-        previous: Option<Session>,
-    ) -> Result<Session> {
+        previous: Option<TransactionSession>,
+    ) -> Result<TransactionSession> {
         let request = InitProducerIdRequest {
             transactional_id: Some(id.into()),
             transaction_timeout_ms: timeout.as_millis().try_into().unwrap_or(i32::MAX),
@@ -236,7 +244,7 @@ impl Coordinators {
         } else {
             0..=i16::MAX
         };
-        let call = Call {
+        let call = TxnCall {
             kind: CoordinatorKind::Transaction,
             key: id,
             action: "cannot initialize",
@@ -245,7 +253,7 @@ impl Coordinators {
         let (reply, offered) = self
             .call(call, &request, |reply| Ok(reply.error_code))
             .await?;
-        Ok(Session::new(
+        Ok(TransactionSession::new(
             producer_id(reply.producer_id, reply.producer_epoch)?,
             &offered,
         ))
@@ -254,8 +262,8 @@ impl Coordinators {
     async fn add_partitions(
         &self,
         id: &str,
-        producer: ProducerId,
-        added: &BTreeMap<Slot, TopicPartition>,
+        producer: ProducerIdAndEpoch,
+        added: &BTreeMap<PartitionSlot, TopicPartition>,
     ) -> Result<()> {
         let topics = by_topic(
             added
@@ -274,7 +282,7 @@ impl Coordinators {
                 })
                 .collect(),
         };
-        let call = Call::to_transaction(id, "cannot add partitions to the transaction of");
+        let call = TxnCall::to_transaction(id, "cannot add partitions to the transaction of");
         let code = |reply: &AddPartitionsToTxnResponse| {
             let rows = reply
                 .results_by_topic_v3_and_below
@@ -293,15 +301,15 @@ impl Coordinators {
     async fn send_offsets(
         &self,
         id: &str,
-        session: Session,
-        Offsets { group, offsets, .. }: &Offsets,
+        session: TransactionSession,
+        PendingTxnOffsets { group, offsets, .. }: &PendingTxnOffsets,
     ) -> Result<()> {
-        let ProducerId {
+        let ProducerIdAndEpoch {
             id: producer_id,
             epoch: producer_epoch,
         } = session.producer;
         let group_id = &group.group_id;
-        if session.protocol == Protocol::One {
+        if session.protocol == TransactionVersion::V1 {
             let (transactional_id, group_id) = (id.into(), group_id.clone());
             let request = AddOffsetsToTxnRequest {
                 transactional_id,
@@ -309,7 +317,7 @@ impl Coordinators {
                 producer_epoch,
                 group_id,
             };
-            let call = Call::to_transaction(id, "cannot add offsets to the transaction of");
+            let call = TxnCall::to_transaction(id, "cannot add offsets to the transaction of");
             self.call(call, &request, |reply| Ok(reply.error_code))
                 .await?;
         }
@@ -351,7 +359,7 @@ impl Coordinators {
             worst(offsets.keys(), rows.collect())
         };
         self.call(
-            Call {
+            TxnCall {
                 kind: CoordinatorKind::Group,
                 key: group_id,
                 action,
@@ -368,10 +376,10 @@ impl Coordinators {
     pub(super) async fn end(
         &self,
         id: &str,
-        producer: ProducerId,
-        protocol: Protocol,
+        producer: ProducerIdAndEpoch,
+        protocol: TransactionVersion,
         commit: bool,
-    ) -> Result<Option<ProducerId>> {
+    ) -> Result<Option<ProducerIdAndEpoch>> {
         let request = EndTxnRequest {
             transactional_id: id.into(),
             producer_id: producer.id,
@@ -383,9 +391,9 @@ impl Coordinators {
         } else {
             "cannot abort the transaction of"
         };
-        let call = Call {
+        let call = TxnCall {
             versions: protocol.versions(5),
-            ..Call::to_transaction(id, action)
+            ..TxnCall::to_transaction(id, action)
         };
         let (reply, _) = self
             .call(call, &request, |reply| Ok(reply.error_code))
@@ -395,7 +403,7 @@ impl Coordinators {
                 let is_busy = error.code() == Some(ErrorCode::CONCURRENT_TRANSACTIONS);
                 error.maybe_written(is_busy)
             })?;
-        let next = (protocol == Protocol::Two)
+        let next = (protocol == TransactionVersion::V2)
             .then(|| producer_id(reply.producer_id, reply.producer_epoch));
         next.transpose().map_err(|error| error.maybe_written(true))
     }
@@ -411,7 +419,11 @@ impl Coordinators {
                 .map_or(ErrorCode::NONE, |state| state.error_code))
         };
         let (reply, _) = self
-            .call(Call::to_transaction(id, "cannot describe"), &request, code)
+            .call(
+                TxnCall::to_transaction(id, "cannot describe"),
+                &request,
+                code,
+            )
             .await?;
         Ok(reply
             .transaction_states
@@ -422,12 +434,12 @@ impl Coordinators {
     /// `code` picks the error code out of the reply.
     async fn call<R: protocol::Request>(
         &self,
-        Call {
+        TxnCall {
             kind,
             key,
             action,
             versions,
-        }: Call<'_>,
+        }: TxnCall<'_>,
         request: &R,
         code: impl FnOnce(&R::Response) -> Result<ErrorCode>,
     ) -> Result<(R::Response, Arc<NodeApiVersions>)> {
@@ -471,7 +483,7 @@ impl Coordinators {
     }
 }
 
-struct Call<'a> {
+struct TxnCall<'a> {
     kind: CoordinatorKind,
     key: &'a str,
     /// What failed, to be followed by the key.
@@ -479,7 +491,7 @@ struct Call<'a> {
     versions: RangeInclusive<i16>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> TxnCall<'a> {
     fn to_transaction(id: &'a str, action: &'a str) -> Self {
         Self {
             kind: CoordinatorKind::Transaction,
@@ -517,11 +529,11 @@ fn worst<'a>(
         .unwrap_or_default())
 }
 
-fn producer_id(id: i64, epoch: i16) -> Result<ProducerId> {
+fn producer_id(id: i64, epoch: i16) -> Result<ProducerIdAndEpoch> {
     if id < 0 || epoch < 0 {
         let cause =
             format_args!("the broker gave the impossible producer id {id} with epoch {epoch}");
         return Err(Error::new(ErrorKind::Protocol, cause));
     }
-    Ok(ProducerId { id, epoch })
+    Ok(ProducerIdAndEpoch { id, epoch })
 }

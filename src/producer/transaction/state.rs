@@ -13,15 +13,18 @@ use std::{
 
 use super::{
     PreparedTransaction,
-    ownership::Ownership,
-    requests::{Answer, Offsets, Protocol, Request, Session, Step},
+    ownership::IdOwnership,
+    requests::{
+        PendingTxnOffsets, TransactionSession, TransactionVersion, TxnOperation, TxnRequest,
+        TxnResponse,
+    },
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Recovery, Result},
     metrics::{Meter, Metric},
     producer::{
-        batch::Slot,
-        identity::ProducerId,
+        batch::PartitionSlot,
+        identity::ProducerIdAndEpoch,
         shared::closed,
         stalls::{REPEAT_WARNING_AFTER, WARN_AFTER},
     },
@@ -30,11 +33,11 @@ use crate::{
 
 /// Tells one transaction of a producer from the next.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::producer) struct Serial(u64);
+pub(in crate::producer) struct TransactionSerial(u64);
 
 /// How a transaction ended. Its handle keeps this, whatever the producer does next.
 #[derive(Clone, Debug)]
-pub(super) enum End {
+pub(super) enum TransactionEnd {
     Committed,
     /// With the failure that brought it about, unless the application did.
     Aborted(Option<Error>),
@@ -43,23 +46,23 @@ pub(super) enum End {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Goal {
+pub(super) enum TransactionGoal {
     Commit,
     Abort,
     Prepare,
 }
 
-pub(in crate::producer) struct Transactions {
+pub(in crate::producer) struct TransactionManager {
     id: Arc<str>,
     timeout: Duration,
     meter: Meter,
-    session: Option<Session>,
+    session: Option<TransactionSession>,
     /// How many epoch bumps must come before the next transaction.
     bumps_due: u8,
     /// InitProducerId would abort a prepared transaction of an earlier process, so it waits until it is asked for.
     session_wanted: bool,
-    ownership: Ownership,
-    open: Option<Open>,
+    ownership: IdOwnership,
+    open: Option<OpenTransaction>,
     next_serial: u64,
     /// The start of the one request that is under way.
     busy_since: Option<Instant>,
@@ -74,11 +77,11 @@ pub(in crate::producer) struct Transactions {
     fatal: Option<Error>,
 }
 
-struct Open {
-    serial: Serial,
-    end: Arc<OnceLock<End>>,
+struct OpenTransaction {
+    serial: TransactionSerial,
+    end: Arc<OnceLock<TransactionEnd>>,
     /// Once there is one, no more work is admitted.
-    goal: Option<Goal>,
+    goal: Option<TransactionGoal>,
     failure: Option<Error>,
     /// It has been given records or offsets.
     has_work: bool,
@@ -86,19 +89,19 @@ struct Open {
     started: bool,
     warn_at: Option<Instant>,
     /// Under protocol 1: the partitions that the coordinator has added, and those that it has yet to.
-    added: Arc<BTreeSet<Slot>>,
-    to_add: BTreeMap<Slot, TopicPartition>,
-    offsets: VecDeque<Arc<Offsets>>,
+    added: Arc<BTreeSet<PartitionSlot>>,
+    to_add: BTreeMap<PartitionSlot, TopicPartition>,
+    offsets: VecDeque<Arc<PendingTxnOffsets>>,
     /// An EndTxn that commits may have taken effect.
     commit_in_doubt: bool,
 }
 
 /// What the sender may do with the batches that it has.
 #[derive(Default)]
-pub(in crate::producer) struct Permit {
-    pub(in crate::producer) producer: Option<ProducerId>,
-    protocol: Option<Protocol>,
-    added: Arc<BTreeSet<Slot>>,
+pub(in crate::producer) struct ProducePermit {
+    pub(in crate::producer) producer: Option<ProducerIdAndEpoch>,
+    protocol: Option<TransactionVersion>,
+    added: Arc<BTreeSet<PartitionSlot>>,
     /// The id must be checked or renewed first.
     is_withheld: bool,
     /// With this, they are to be failed.
@@ -106,20 +109,21 @@ pub(in crate::producer) struct Permit {
     pub(in crate::producer) last_failure: Option<Error>,
 }
 
-impl Permit {
-    pub(in crate::producer) fn covers(&self, slot: Slot) -> bool {
-        !self.is_withheld && (self.protocol != Some(Protocol::One) || self.added.contains(&slot))
+impl ProducePermit {
+    pub(in crate::producer) fn covers(&self, slot: PartitionSlot) -> bool {
+        !self.is_withheld
+            && (self.protocol != Some(TransactionVersion::V1) || self.added.contains(&slot))
     }
 
     /// The version tells the broker which protocol is meant.
     pub(in crate::producer) fn produce_versions(&self) -> RangeInclusive<i16> {
         self.protocol
-            .map_or(0..=i16::MAX, Protocol::produce_versions)
+            .map_or(0..=i16::MAX, TransactionVersion::produce_versions)
     }
 }
 
 /// The application's side.
-impl Transactions {
+impl TransactionManager {
     pub(in crate::producer) fn new(id: String, timeout: Duration, meter: Meter) -> Self {
         Self {
             id: id.into(),
@@ -128,7 +132,7 @@ impl Transactions {
             session: None,
             bumps_due: 0,
             session_wanted: false,
-            ownership: Ownership::default(),
+            ownership: IdOwnership::default(),
             open: None,
             next_serial: 0,
             busy_since: None,
@@ -143,7 +147,7 @@ impl Transactions {
     pub(super) fn want_session(&mut self) {
         self.session_wanted = true;
         if let Some(lost) = self.ownership.lost.take() {
-            self.die(lost);
+            self.fail_fatally(lost);
         }
     }
 
@@ -154,13 +158,15 @@ impl Transactions {
     }
 
     /// `None` while the session or the end of the last transaction is awaited.
-    pub(super) fn begin(&mut self) -> Result<Option<(Serial, Arc<OnceLock<End>>)>> {
+    pub(super) fn begin(
+        &mut self,
+    ) -> Result<Option<(TransactionSerial, Arc<OnceLock<TransactionEnd>>)>> {
         match self.open.as_ref().map(|open| open.goal) {
             _ if !self.is_initialized()? => return Ok(None),
             Some(None) => {
                 return Err(self.misuse("already has an open transaction, and can have only one"));
             }
-            Some(Some(Goal::Prepare)) => {
+            Some(Some(TransactionGoal::Prepare)) => {
                 return Err(self.misuse(
                     "has a prepared transaction; commit or abort it, or use another id meanwhile",
                 ));
@@ -168,9 +174,12 @@ impl Transactions {
             Some(Some(_)) => return Ok(None),
             None => {}
         }
-        let (serial, end) = (Serial(self.next_serial), Arc::<OnceLock<End>>::default());
+        let (serial, end) = (
+            TransactionSerial(self.next_serial),
+            Arc::<OnceLock<TransactionEnd>>::default(),
+        );
         self.next_serial += 1;
-        self.open = Some(Open {
+        self.open = Some(OpenTransaction {
             serial,
             end: end.clone(),
             goal: None,
@@ -188,16 +197,19 @@ impl Transactions {
     }
 
     #[inline]
-    pub(in crate::producer) fn admits(&self, serial: Option<Serial>) -> bool {
+    pub(in crate::producer) fn accepts_work(&self, serial: Option<TransactionSerial>) -> bool {
         self.open
             .as_ref()
             .is_some_and(|open| Some(open.serial) == serial && open.goal.is_none())
     }
 
-    pub(in crate::producer) fn check_admits(&self, serial: Option<Serial>) -> Result<()> {
+    pub(in crate::producer) fn check_accepts_work(
+        &self,
+        serial: Option<TransactionSerial>,
+    ) -> Result<()> {
         self.check_alive()?;
         match serial {
-            _ if self.admits(serial) => Ok(()),
+            _ if self.accepts_work(serial) => Ok(()),
             None => Err(self.misuse("sends only within transactions; call begin_transaction")),
             Some(_) => Err(Error::new(
                 ErrorKind::InvalidUse,
@@ -208,11 +220,11 @@ impl Transactions {
 
     pub(super) fn add_offsets(
         &mut self,
-        serial: Serial,
-        offsets: Arc<Offsets>,
+        serial: TransactionSerial,
+        offsets: Arc<PendingTxnOffsets>,
         now: Instant,
     ) -> Result<()> {
-        self.check_admits(Some(serial))?;
+        self.check_accepts_work(Some(serial))?;
         // A broker would answer an empty request without starting the transaction, and then refuse its commit.
         if offsets.offsets.is_empty() {
             _ = offsets.outcome.set(Ok(()));
@@ -226,20 +238,22 @@ impl Transactions {
     }
 
     /// Sets the goal, unless the transaction is over or has one that binds it. Returns whether it is to commit.
-    pub(super) fn aim(&mut self, serial: Serial, goal: Goal) -> bool {
+    pub(super) fn set_goal(&mut self, serial: TransactionSerial, goal: TransactionGoal) -> bool {
         self.unreported
             .take_if(|_| serial.0 + 1 == self.next_serial);
         let Some(open) = self.open.as_mut().filter(|open| open.serial == serial) else {
             return false;
         };
-        if open.goal.is_none() || (open.goal, goal) == (Some(Goal::Prepare), Goal::Abort) {
+        if open.goal.is_none()
+            || (open.goal, goal) == (Some(TransactionGoal::Prepare), TransactionGoal::Abort)
+        {
             open.goal = Some(goal);
         }
-        open.goal == Some(Goal::Commit)
+        open.goal == Some(TransactionGoal::Commit)
     }
 
     /// Why the transaction is being aborted, if it is for a failure.
-    pub(super) fn failure(&self, serial: Serial) -> Option<Error> {
+    pub(super) fn failure(&self, serial: TransactionSerial) -> Option<Error> {
         self.open
             .as_ref()
             .filter(|open| open.serial == serial)?
@@ -254,13 +268,13 @@ impl Transactions {
     /// The token, once all the transaction's work is with the brokers.
     pub(super) fn prepared(
         &mut self,
-        serial: Serial,
+        serial: TransactionSerial,
         flushed: bool,
     ) -> Option<PreparedTransaction> {
         let open = self
             .open
             .as_ref()
-            .filter(|open| open.serial == serial && open.goal == Some(Goal::Prepare))?;
+            .filter(|open| open.serial == serial && open.goal == Some(TransactionGoal::Prepare))?;
         if !flushed || !open.offsets.is_empty() || (open.has_work && self.busy_since.is_some()) {
             return None;
         }
@@ -277,7 +291,7 @@ impl Transactions {
         &mut self,
         token: &PreparedTransaction,
         committed: bool,
-        next: Result<Option<ProducerId>>,
+        next: Result<Option<ProducerIdAndEpoch>>,
         asked_at: Instant,
     ) {
         let Some(session) = self
@@ -289,13 +303,13 @@ impl Transactions {
         if self
             .open
             .as_ref()
-            .is_none_or(|open| open.goal != Some(Goal::Prepare))
+            .is_none_or(|open| open.goal != Some(TransactionGoal::Prepare))
         {
             return;
         }
         match next {
             Ok(Some(producer)) => {
-                self.session = Some(Session {
+                self.session = Some(TransactionSession {
                     producer,
                     ..session
                 })
@@ -304,15 +318,15 @@ impl Transactions {
             Ok(None) => {
                 (self.bumps_due, self.session_wanted) = (1 + session.spare_epochs(), false);
                 // Protocol 2 ended the transaction in the next epoch.
-                self.ownership.epoch_in_doubt = session.protocol == Protocol::Two;
+                self.ownership.epoch_in_doubt = session.protocol == TransactionVersion::V2;
             }
-            Err(error) => return self.die(error),
+            Err(error) => return self.fail_fatally(error),
         }
         self.ownership.note_use(asked_at);
         self.finish(if committed {
-            End::Committed
+            TransactionEnd::Committed
         } else {
-            End::Aborted(None)
+            TransactionEnd::Aborted(None)
         });
     }
 
@@ -326,7 +340,7 @@ impl Transactions {
         if error.code().is_some_and(|code| fatal.contains(&code))
             || error.kind() == ErrorKind::Closed
         {
-            self.die(error.clone());
+            self.fail_fatally(error.clone());
             return self.explain_fatal(error);
         }
         let error = match error.code() {
@@ -339,10 +353,10 @@ impl Transactions {
         if let Some(open) = self
             .open
             .as_mut()
-            .filter(|open| open.goal != Some(Goal::Abort))
+            .filter(|open| open.goal != Some(TransactionGoal::Abort))
         {
             self.unreported = open.goal.is_none().then(|| error.clone());
-            (open.goal, open.failure) = (Some(Goal::Abort), Some(error.clone()));
+            (open.goal, open.failure) = (Some(TransactionGoal::Abort), Some(error.clone()));
         }
         error
     }
@@ -358,7 +372,7 @@ impl Transactions {
     pub(in crate::producer) fn close(&mut self) {
         self.session_wanted = false;
         if let Some(open) = self.open.as_mut().filter(|open| open.goal.is_none()) {
-            (open.goal, open.failure) = (Some(Goal::Abort), Some(closed()));
+            (open.goal, open.failure) = (Some(TransactionGoal::Abort), Some(closed()));
         }
     }
 
@@ -375,11 +389,11 @@ impl Transactions {
 }
 
 /// The sender's side.
-impl Transactions {
+impl TransactionManager {
     /// Notes that the transaction has a batch for this partition.
     pub(in crate::producer) fn include(
         &mut self,
-        slot: Slot,
+        slot: PartitionSlot,
         partition: &TopicPartition,
         now: Instant,
     ) {
@@ -388,9 +402,9 @@ impl Transactions {
             return;
         };
         match session.protocol {
-            Protocol::Two => open.started = true,
-            Protocol::One if open.added.contains(&slot) => {}
-            Protocol::One => _ = open.to_add.insert(slot, partition.clone()),
+            TransactionVersion::V2 => open.started = true,
+            TransactionVersion::V1 if open.added.contains(&slot) => {}
+            TransactionVersion::V1 => _ = open.to_add.insert(slot, partition.clone()),
         }
     }
 
@@ -413,7 +427,7 @@ impl Transactions {
         if self.open.is_some() || !session.can_bump {
             return false;
         }
-        if session.protocol == Protocol::One {
+        if session.protocol == TransactionVersion::V1 {
             self.bumps_due = self.bumps_due.max(1);
         }
         true
@@ -424,7 +438,7 @@ impl Transactions {
         if had_sequence
             && self
                 .session
-                .is_some_and(|session| session.protocol == Protocol::One)
+                .is_some_and(|session| session.protocol == TransactionVersion::V1)
         {
             self.bumps_due = 1;
         }
@@ -435,12 +449,12 @@ impl Transactions {
         }
     }
 
-    pub(in crate::producer) fn permit(&self) -> Permit {
+    pub(in crate::producer) fn permit(&self) -> ProducePermit {
         let aborting = self
             .open
             .as_ref()
-            .filter(|open| open.goal == Some(Goal::Abort));
-        Permit {
+            .filter(|open| open.goal == Some(TransactionGoal::Abort));
+        ProducePermit {
             producer: self.session.map(|session| session.producer),
             protocol: self.session.map(|session| session.protocol),
             added: self
@@ -477,7 +491,7 @@ impl Transactions {
     pub(in crate::producer) fn is_at_rest(&self) -> bool {
         self.open
             .as_ref()
-            .is_none_or(|open| open.goal == Some(Goal::Prepare))
+            .is_none_or(|open| open.goal == Some(TransactionGoal::Prepare))
     }
 
     /// `flushed` says that every batch has its outcome.
@@ -485,7 +499,7 @@ impl Transactions {
         &mut self,
         now: Instant,
         flushed: bool,
-    ) -> Option<Request> {
+    ) -> Option<TxnRequest> {
         if self
             .open
             .as_mut()
@@ -504,7 +518,7 @@ impl Transactions {
         request
     }
 
-    fn start_request(&mut self, now: Instant, flushed: bool) -> Option<Request> {
+    fn start_request(&mut self, now: Instant, flushed: bool) -> Option<TxnRequest> {
         if self.busy_since.is_some() || self.fatal.is_some() {
             return None;
         }
@@ -512,11 +526,11 @@ impl Transactions {
         self.is_idle_check = needed.is_none();
         let step = match needed {
             Some(step) => step,
-            None if self.next_idle_check()? <= now => Step::CheckOwnership,
+            None if self.next_idle_check()? <= now => TxnOperation::CheckOwnership,
             None => return None,
         };
         self.busy_since = Some(now);
-        Some(Request {
+        Some(TxnRequest {
             id: self.id.clone(),
             timeout: self.timeout,
             session: self.session,
@@ -540,29 +554,31 @@ impl Transactions {
         }
     }
 
-    fn next_step(&mut self, flushed: bool) -> Option<Step> {
+    fn next_step(&mut self, flushed: bool) -> Option<TxnOperation> {
         if let Some(step) = self.ownership_step() {
             return Some(step);
         }
         if let Some(open) = &mut self.open {
-            if open.goal == Some(Goal::Abort) {
+            if open.goal == Some(TransactionGoal::Abort) {
                 open.offsets
                     .drain(..)
                     .for_each(|it| _ = it.outcome.set(Err(aborted(open.failure.as_ref()))));
             } else if !open.to_add.is_empty() {
-                return Some(Step::AddPartitions(open.to_add.clone()));
+                return Some(TxnOperation::AddPartitions(open.to_add.clone()));
             } else if let Some(offsets) = open.offsets.front() {
-                return Some(Step::Offsets(offsets.clone()));
+                return Some(TxnOperation::CommitOffsets(offsets.clone()));
             }
-            let commit =
-                open.goal.filter(|goal| flushed && *goal != Goal::Prepare)? == Goal::Commit;
+            let commit = open
+                .goal
+                .filter(|goal| flushed && *goal != TransactionGoal::Prepare)?
+                == TransactionGoal::Commit;
             if open.started {
-                return Some(Step::End { commit });
+                return Some(TxnOperation::EndTxn { commit });
             }
             let end = if commit {
-                End::Committed
+                TransactionEnd::Committed
             } else {
-                End::Aborted(open.failure.take())
+                TransactionEnd::Aborted(open.failure.take())
             };
             self.finish(end);
             return self.next_step(flushed);
@@ -572,18 +588,18 @@ impl Transactions {
             Some(_) if self.bumps_due == 0 => None,
             Some(session) if !session.can_bump => {
                 let cause = "needs a new epoch before its next transaction, which brokers give from Kafka 2.5 on";
-                self.die(
+                self.fail_fatally(
                     self.misuse(cause)
                         .with_kind(ErrorKind::Unsupported)
                         .advice("Make a new producer."),
                 );
                 None
             }
-            _ => Some(Step::Init),
+            _ => Some(TxnOperation::InitProducerId),
         }
     }
 
-    pub(in crate::producer) fn handle(&mut self, Answer { step, outcome }: Answer) {
+    pub(in crate::producer) fn handle(&mut self, TxnResponse { step, outcome }: TxnResponse) {
         let Some(asked_at) = self.busy_since.take() else {
             return;
         };
@@ -592,10 +608,10 @@ impl Transactions {
             return;
         }
         match (step, outcome) {
-            (Step::CheckOwnership, outcome) => {
+            (TxnOperation::CheckOwnership, outcome) => {
                 self.ownership_checked(outcome.err(), asked_at, earlier_failures)
             }
-            (Step::Init, Err(error)) => self.init_failed(error, earlier_failures),
+            (TxnOperation::InitProducerId, Err(error)) => self.init_failed(error, earlier_failures),
             (step, Err(error)) => self.step_failed(&step, error, earlier_failures),
             (step, Ok(session)) => {
                 self.ownership.note_use(asked_at);
@@ -607,27 +623,27 @@ impl Transactions {
         }
     }
 
-    fn step_succeeded(&mut self, step: Step, session: Session) {
-        if matches!(step, Step::Init) {
+    fn step_succeeded(&mut self, step: TxnOperation, session: TransactionSession) {
+        if matches!(step, TxnOperation::InitProducerId) {
             return self.initialized(session);
         }
         self.session = Some(session);
         match (step, &mut self.open) {
-            (Step::AddPartitions(added), Some(open)) => {
+            (TxnOperation::AddPartitions(added), Some(open)) => {
                 open.started = true;
                 open.to_add.retain(|slot, _| !added.contains_key(slot));
                 Arc::make_mut(&mut open.added).extend(added.keys());
             }
-            (Step::Offsets(offsets), Some(open)) => {
+            (TxnOperation::CommitOffsets(offsets), Some(open)) => {
                 open.started = true;
                 open.offsets.pop_front();
                 _ = offsets.outcome.set(Ok(()));
             }
-            (Step::End { commit }, Some(open)) => {
+            (TxnOperation::EndTxn { commit }, Some(open)) => {
                 let end = if commit {
-                    End::Committed
+                    TransactionEnd::Committed
                 } else {
-                    End::Aborted(open.failure.take())
+                    TransactionEnd::Aborted(open.failure.take())
                 };
                 self.finish(end);
             }
@@ -635,66 +651,71 @@ impl Transactions {
         }
     }
 
-    fn step_failed(&mut self, step: &Step, error: Error, earlier_failures: u32) {
+    fn step_failed(&mut self, step: &TxnOperation, error: Error, earlier_failures: u32) {
         let retriable = is_worth_retrying(&error);
         let (Some(open), Some(session)) = (&mut self.open, self.session) else {
             return if retriable {
                 self.retrying = Some((earlier_failures, error))
             } else {
-                self.die(error)
+                self.fail_fatally(error)
             };
         };
         // Under protocol 1, a request that got no answer could still arrive, in the middle of the next transaction.
         let unanswered = error.code().is_none() && error.may_have_been_written();
         if unanswered
-            && session.protocol == Protocol::One
-            && (session.can_bump || matches!(step, Step::End { .. }))
+            && session.protocol == TransactionVersion::V1
+            && (session.can_bump || matches!(step, TxnOperation::EndTxn { .. }))
         {
             self.bumps_due = 1;
         }
-        open.started |= error.may_have_been_written() || matches!(step, Step::Offsets(_));
+        open.started |=
+            error.may_have_been_written() || matches!(step, TxnOperation::CommitOffsets(_));
         open.commit_in_doubt |=
-            matches!(step, Step::End { commit: true }) && error.may_have_been_written();
+            matches!(step, TxnOperation::EndTxn { commit: true }) && error.may_have_been_written();
         match (step, error.code()) {
             _ if retriable => self.retrying = Some((earlier_failures, error)),
             // The coordinator has nothing to abort.
-            (Step::End { commit: false }, Some(ErrorCode::INVALID_TXN_STATE)) => {
-                let end = End::Aborted(open.failure.take());
+            (TxnOperation::EndTxn { commit: false }, Some(ErrorCode::INVALID_TXN_STATE)) => {
+                let end = TransactionEnd::Aborted(open.failure.take());
                 self.bumps_due = self.bumps_due.max(session.can_bump.into());
-                self.ownership.epoch_in_doubt = session.protocol == Protocol::Two;
+                self.ownership.epoch_in_doubt = session.protocol == TransactionVersion::V2;
                 self.finish(end);
             }
             // A late copy of an earlier InitProducerId makes the coordinator forget a commit that it has made.
             (
-                Step::End { commit: true },
+                TxnOperation::EndTxn { commit: true },
                 Some(ErrorCode::INVALID_TXN_STATE | ErrorCode::TRANSACTION_ABORTABLE),
             ) if open.commit_in_doubt => {
-                self.die(
+                self.fail_fatally(
                     error.advice("An earlier attempt may have committed it. Make a new producer."),
                 );
             }
             (
-                Step::End { commit: true },
+                TxnOperation::EndTxn { commit: true },
                 Some(ErrorCode::INVALID_TXN_STATE | ErrorCode::TRANSACTION_ABORTABLE),
             ) => {
                 self.fail(error.advice(
                     "The broker has aborted the transaction, as after transaction.timeout.ms.",
                 ));
             }
-            (Step::End { .. }, _)
-            | (Step::AddPartitions(_), Some(ErrorCode::INVALID_PRODUCER_EPOCH)) => self.die(error),
-            (Step::Offsets(offsets), _) => _ = offsets.outcome.set(Err(self.fail(error))),
+            (TxnOperation::EndTxn { .. }, _)
+            | (TxnOperation::AddPartitions(_), Some(ErrorCode::INVALID_PRODUCER_EPOCH)) => {
+                self.fail_fatally(error)
+            }
+            (TxnOperation::CommitOffsets(offsets), _) => {
+                _ = offsets.outcome.set(Err(self.fail(error)))
+            }
             _ => _ = self.fail(error),
         }
     }
 
-    fn finish(&mut self, end: End) {
+    fn finish(&mut self, end: TransactionEnd) {
         let Some(open) = self.open.take() else { return };
         self.retrying = None;
         match &end {
-            End::Committed => self.meter.add(Metric::TransactionsCommitted, 1),
-            End::Aborted(_) => self.meter.add(Metric::TransactionsAborted, 1),
-            End::Failed(error) => open
+            TransactionEnd::Committed => self.meter.add(Metric::TransactionsCommitted, 1),
+            TransactionEnd::Aborted(_) => self.meter.add(Metric::TransactionsAborted, 1),
+            TransactionEnd::Failed(error) => open
                 .offsets
                 .iter()
                 .for_each(|offsets| _ = offsets.outcome.set(Err(error.clone()))),
@@ -706,21 +727,23 @@ impl Transactions {
         if let Some(open) = self
             .open
             .as_mut()
-            .filter(|open| open.goal == Some(Goal::Commit))
+            .filter(|open| open.goal == Some(TransactionGoal::Commit))
         {
             open.commit_in_doubt |= self.busy_since.is_some() && open.has_work;
             let unfinished = cause.clone().context("a commit had not ended");
             self.unreported = Some(unfinished.maybe_written(open.commit_in_doubt));
         }
-        self.die(cause);
+        self.fail_fatally(cause);
     }
 
     /// A producer that has lost its id never takes it back: that would fence the rightful owner in turn.
-    fn die(&mut self, error: Error) {
+    fn fail_fatally(&mut self, error: Error) {
         if self.fatal.is_none() {
             let error = self.explain_fatal(error).without_doubt();
             let in_doubt = self.open.as_ref().is_some_and(|open| open.commit_in_doubt);
-            self.finish(End::Failed(error.clone().maybe_written(in_doubt)));
+            self.finish(TransactionEnd::Failed(
+                error.clone().maybe_written(in_doubt),
+            ));
             self.fatal = Some(error);
         }
     }

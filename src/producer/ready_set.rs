@@ -2,39 +2,39 @@
 
 use std::{collections::BTreeSet, mem, time::Instant};
 
-use super::batch::Slot;
+use super::batch::PartitionSlot;
 
 #[derive(Default)]
-pub(super) struct Agenda {
-    stirred: Vec<Slot>,
+pub(super) struct ReadySet {
+    stirred: Vec<PartitionSlot>,
     /// Every queue with batches has one, since every batch has a deadline.
-    alarms: BTreeSet<(Instant, Slot)>,
+    alarms: BTreeSet<(Instant, PartitionSlot)>,
     alarm_by_slot: Vec<Option<Instant>>,
 }
 
-impl Agenda {
+impl ReadySet {
     /// Something has happened to this queue.
-    pub(super) fn stir(&mut self, slot: Slot) {
+    pub(super) fn mark_dirty(&mut self, slot: PartitionSlot) {
         self.stirred.push(slot);
     }
 
     /// Something has happened that any queue may be waiting for.
-    pub(super) fn stir_all(&mut self) {
+    pub(super) fn mark_all_dirty(&mut self) {
         self.stirred
             .extend(self.alarms.iter().map(|&(_, slot)| slot));
     }
 
     /// The queues that have batches.
-    pub(super) fn busy_slots(&self) -> impl Iterator<Item = Slot> {
+    pub(super) fn busy_slots(&self) -> impl Iterator<Item = PartitionSlot> {
         self.alarms.iter().map(|&(_, slot)| slot)
     }
 
     /// The queues to look at now. Each must then have its alarm set.
-    pub(super) fn take_due(&mut self, now: Instant) -> Vec<Slot> {
+    pub(super) fn take_due(&mut self, now: Instant) -> Vec<PartitionSlot> {
         let mut due = mem::take(&mut self.stirred);
         due.extend(
             self.alarms
-                .range(..=(now, Slot::MAX))
+                .range(..=(now, PartitionSlot::MAX))
                 .map(|&(_, slot)| slot),
         );
         due.sort_unstable();
@@ -42,7 +42,7 @@ impl Agenda {
         due
     }
 
-    pub(super) fn set_alarm(&mut self, slot: Slot, alarm: Option<Instant>) {
+    pub(super) fn set_alarm(&mut self, slot: PartitionSlot, alarm: Option<Instant>) {
         self.alarm_by_slot
             .resize(self.alarm_by_slot.len().max(slot + 1), None);
         let former = mem::replace(&mut self.alarm_by_slot[slot], alarm);
