@@ -9,9 +9,9 @@ use super::{
     Delivery, Record,
     accumulator::{AppendError, STALLED_AFTER},
     batch::{BATCH_OVERHEAD, SendOrigin},
-    explain::counted,
     partitioner::PartitionTarget,
     shared::{ProducerShared, Sending},
+    timeout::counted,
 };
 use crate::{
     error::{Error, ErrorKind, Result},

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{
     delivery::{BatchAck, BatchPromise},
-    explain::WaitTimes,
+    timeout::WaitTimes,
 };
 use crate::{
     error::{Error, ErrorKind, Result},

@@ -12,8 +12,8 @@ use std::{
 use super::{
     batch::{BatchId, ProducerBatch},
     delivery::UnseenFailures,
-    explain::counted,
     shared::{ProducerShared, ProducerState},
+    timeout::counted,
 };
 use crate::error::{Error, Result};
 

@@ -13,11 +13,11 @@ use super::{
     accumulator::{AppendError, RecordAccumulator},
     attempt::BlockedSend,
     batch::SendOrigin,
-    explain::{PartitionConditions, TimeoutContext},
     flush::FlushFailures,
     options::ProducerOptions,
     partitioner::PartitionTarget,
     stalls::{self, StalledTopics},
+    timeout::{PartitionConditions, TimeoutContext},
     transaction::{TransactionManager, TransactionSerial, TxnCoordinatorClient},
 };
 use crate::{

@@ -1,10 +1,10 @@
 //! Transactions: the handle, the state machine behind it, its requests, and two-phase commit.
 
+mod coordinator;
+mod manager;
 mod ownership;
 mod prepared;
 mod proof;
-mod requests;
-mod state;
 
 use std::{
     fmt,
@@ -13,12 +13,12 @@ use std::{
 
 pub use self::prepared::{PreparedTransaction, TransactionOutcome};
 use self::{
-    requests::PendingTxnOffsets,
-    state::{TransactionEnd, TransactionGoal, aborted},
+    coordinator::PendingTxnOffsets,
+    manager::{TransactionEnd, TransactionGoal, aborted},
 };
 pub(super) use self::{
-    requests::{TxnCoordinatorClient, TxnResponse},
-    state::{ProducePermit, TransactionManager, TransactionSerial},
+    coordinator::{TxnCoordinatorClient, TxnResponse},
+    manager::{ProducePermit, TransactionManager, TransactionSerial},
 };
 use super::{
     Delivery, Producer, Record,

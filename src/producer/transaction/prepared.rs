@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr, sync::Arc};
 
-use super::requests::{TransactionSession, TransactionVersion};
+use super::coordinator::{TransactionSession, TransactionVersion};
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
     producer::{Producer, identity::ProducerIdAndEpoch},

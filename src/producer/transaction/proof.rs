@@ -4,8 +4,8 @@
 //! follows a proof, or a replaced producer would abort its successor's transaction.
 
 use super::{
+    coordinator::{TransactionSession, TransactionVersion, TxnCoordinatorClient},
     ownership::OwnershipClaim,
-    requests::{TransactionSession, TransactionVersion, TxnCoordinatorClient},
 };
 use crate::{
     error::{Error, ErrorCode, Result},

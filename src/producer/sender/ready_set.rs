@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, mem, time::Instant};
 
-use super::batch::PartitionSlot;
+use crate::producer::batch::PartitionSlot;
 
 #[derive(Default)]
 pub(super) struct ReadySet {

@@ -1,5 +1,7 @@
 //! The open batch of each partition, and the choice among partitions. No I/O and no clock.
 
+mod budget;
+
 use std::{
     collections::BTreeMap,
     mem,
@@ -9,10 +11,11 @@ use std::{
 
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
+pub(super) use self::budget::BufferPressure;
+use self::budget::{BufferBudget, RoomRequest};
 use super::{
     Delivery,
     batch::{BATCH_OVERHEAD, BatchId, CompletedBatches, PartitionSlot, ProducerBatch, SendOrigin},
-    budget::{BufferBudget, RoomRequest},
     delivery::BatchPromise,
     options::ProducerOptions,
     partitioner::PartitionTarget,

@@ -13,11 +13,11 @@ use std::{
 
 use super::{
     PreparedTransaction,
-    ownership::IdOwnership,
-    requests::{
+    coordinator::{
         PendingTxnOffsets, TransactionSession, TransactionVersion, TxnOperation, TxnRequest,
         TxnResponse,
     },
+    ownership::IdOwnership,
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Recovery, Result},

@@ -4,17 +4,17 @@
 //! dead leader cannot hold up the others. A partition gets of it only while it holds no more than would stay free,
 //! which protects it before anyone knows that the partition has stalled.
 
-pub(super) struct BufferBudget {
-    pub(super) used: usize,
-    pub(super) limit: usize,
+pub(in crate::producer) struct BufferBudget {
+    pub(in crate::producer) used: usize,
+    pub(in crate::producer) limit: usize,
     /// Sends in line for room. Others may not pass them, or a large record could wait for ever.
-    pub(super) waiting: usize,
+    pub(in crate::producer) waiting: usize,
     /// The first in line waits for its own partition to drain, and not for room. Partitions that hold nothing may pass.
     is_line_passable: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(super) enum BufferPressure {
+pub(in crate::producer) enum BufferPressure {
     Low,
     /// Over half of the budget is in use.
     High,
@@ -24,15 +24,15 @@ pub(super) enum BufferPressure {
 
 /// The partition that asks for room.
 #[derive(Clone, Copy)]
-pub(super) struct RoomRequest {
+pub(in crate::producer) struct RoomRequest {
     /// The memory of its sealed batches.
-    pub(super) held: usize,
-    pub(super) is_stalled: bool,
-    pub(super) is_first_in_line: bool,
+    pub(in crate::producer) held: usize,
+    pub(in crate::producer) is_stalled: bool,
+    pub(in crate::producer) is_first_in_line: bool,
 }
 
 impl BufferBudget {
-    pub(super) fn new(limit: usize) -> Self {
+    pub(in crate::producer) fn new(limit: usize) -> Self {
         Self {
             used: 0,
             limit,
@@ -41,7 +41,7 @@ impl BufferBudget {
         }
     }
 
-    pub(super) fn pressure(&self) -> BufferPressure {
+    pub(in crate::producer) fn pressure(&self) -> BufferPressure {
         match self.waiting {
             0 if self.used <= self.limit / 2 => BufferPressure::Low,
             0 => BufferPressure::High,
@@ -50,11 +50,11 @@ impl BufferBudget {
     }
 
     /// Whether a stalled partition would be refused `bytes`.
-    pub(super) fn needs_reserve(&self, bytes: usize) -> bool {
+    pub(in crate::producer) fn needs_reserve(&self, bytes: usize) -> bool {
         self.used + bytes > self.limit - self.limit / 4
     }
 
-    pub(super) fn take(&mut self, bytes: usize, applicant: RoomRequest) -> bool {
+    pub(in crate::producer) fn take(&mut self, bytes: usize, applicant: RoomRequest) -> bool {
         let may_pass = self.is_line_passable && applicant.held == 0 && !applicant.is_stalled;
         if self.waiting > 0 && !applicant.is_first_in_line && !may_pass {
             return false;

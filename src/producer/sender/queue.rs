@@ -13,14 +13,14 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{
+use super::node::ReadyBatch;
+use crate::producer::{
     accumulator::BatchOpening,
     batch::{AttemptHistory, BatchId, CompletedBatches, ProducerBatch},
-    broker::ReadyBatch,
     delivery::BatchAck,
-    explain::{PartitionConditions, TimeoutContext, WaitTimes},
     identity::{ProducerIdAndEpoch, ProducerIdentity},
     options::ProducerOptions,
+    timeout::{PartitionConditions, TimeoutContext, WaitTimes},
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},

@@ -6,8 +6,8 @@ use super::{TransactionGoal, TransactionManager, is_worth_retrying};
 use crate::{
     error::{Error, ErrorCode},
     producer::transaction::{
+        coordinator::{TransactionSession, TxnOperation},
         ownership::OwnershipAction,
-        requests::{TransactionSession, TxnOperation},
     },
 };
 

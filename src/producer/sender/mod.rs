@@ -1,5 +1,8 @@
 //! The task that owns the sealed batches, and takes each to its outcome.
 
+mod node;
+mod queue;
+mod ready_set;
 mod upkeep;
 
 use std::{
@@ -14,18 +17,20 @@ use std::{
 
 use futures_util::{FutureExt, future::BoxFuture};
 
+use self::{
+    node::{LeaderNode, ReadyBatch},
+    queue::PartitionQueue,
+    ready_set::ReadySet,
+};
 use super::{
     Wait,
     accumulator::AccumulatorEvent,
+    accumulator::BufferPressure,
     batch::{BatchId, CompletedBatches, PartitionSlot},
-    broker::{LeaderNode, ReadyBatch},
-    budget::BufferPressure,
-    compress::CompressionJobs,
-    explain::{TimeoutContext, counted},
+    compression::CompressionJobs,
     identity::{ProducerIdAndEpoch, ProducerIdentity},
-    queue::PartitionQueue,
-    ready_set::ReadySet,
     shared::{ProducerShared, ProducerState, closed, usable_partitions},
+    timeout::{TimeoutContext, counted},
     transaction::{ProducePermit, TxnResponse},
 };
 use crate::{

@@ -11,13 +11,15 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
+    queue::{BatchError, PartitionQueue},
+    ready_set::ReadySet,
+};
+use crate::producer::{
+    accumulator::BufferPressure,
     batch::{BatchId, PartitionSlot},
-    budget::BufferPressure,
     delivery::BatchAck,
     identity::ProducerIdentity,
     options::ProducerOptions,
-    queue::{BatchError, PartitionQueue},
-    ready_set::ReadySet,
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
