@@ -4,17 +4,16 @@
 //! batches pass to the [`sender`] task, which keeps a queue for each partition and a node for each leader.
 
 mod accumulator;
-mod attempt;
 mod batch;
 mod builder;
 mod client;
-mod compression;
 mod delivery;
 mod flush;
 mod identity;
 mod options;
 mod partitioner;
 mod record;
+mod send;
 mod sender;
 mod shared;
 mod stalls;

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use super::{
     Delivery, Partitioner, Record,
     accumulator::{AppendError, RecordAccumulator},
-    attempt::BlockedSend,
+    send::blocked::BlockedSend,
     batch::SendOrigin,
     flush::FlushFailures,
     options::ProducerOptions,

@@ -1,5 +1,6 @@
 //! The task that owns the sealed batches, and takes each to its outcome.
 
+mod compression;
 mod node;
 mod queue;
 mod ready_set;
@@ -18,6 +19,7 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 
 use self::{
+    compression::CompressionJobs,
     node::{LeaderNode, ReadyBatch},
     queue::PartitionQueue,
     ready_set::ReadySet,
@@ -27,7 +29,6 @@ use super::{
     accumulator::AccumulatorEvent,
     accumulator::BufferPressure,
     batch::{BatchId, CompletedBatches, PartitionSlot},
-    compression::CompressionJobs,
     identity::{ProducerIdAndEpoch, ProducerIdentity},
     shared::{ProducerShared, ProducerState, closed, usable_partitions},
     timeout::{TimeoutContext, counted},

@@ -9,7 +9,7 @@ use std::{
 use futures_util::FutureExt;
 use tokio::task::JoinHandle;
 
-use super::{
+use crate::producer::{
     batch::{BatchId, PartitionSlot, ProducerBatch},
     options::ProducerOptions,
 };

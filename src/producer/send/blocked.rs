@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
+use crate::producer::{
     Delivery, Record,
     accumulator::{AppendError, STALLED_AFTER},
     batch::{BATCH_OVERHEAD, SendOrigin},
@@ -26,7 +26,7 @@ const NEW_PARTITION_WAIT: Duration = Duration::from_secs(2);
 /// A send to a stalled partition does not look again for each batch that another partition writes.
 const STALLED_RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-pub(super) struct BlockedSend<'a> {
+pub(in crate::producer) struct BlockedSend<'a> {
     shared: &'a ProducerShared,
     to: Sending<'a>,
     parts: RecordParts<'a>,
@@ -37,7 +37,7 @@ pub(super) struct BlockedSend<'a> {
 }
 
 impl<'a> BlockedSend<'a> {
-    pub(super) fn new(
+    pub(in crate::producer) fn new(
         shared: &'a ProducerShared,
         to: Sending<'a>,
         record: &'a Record<'_>,
@@ -54,7 +54,7 @@ impl<'a> BlockedSend<'a> {
         }
     }
 
-    pub(super) fn append(&mut self, first_in_line: bool) -> Result<Result<Delivery, AppendError>> {
+    pub(in crate::producer) fn append(&mut self, first_in_line: bool) -> Result<Result<Delivery, AppendError>> {
         let (shared, Sending { transaction, topic }) = (self.shared, self.to);
         if let (None, Some(partitioner)) = (self.target, &shared.partitioner) {
             let (key, layout) = (self.parts.key, shared.state().accumulator.layout(topic));
@@ -115,7 +115,7 @@ impl<'a> BlockedSend<'a> {
         }
     }
 
-    pub(super) async fn wait_and_append(&mut self, mut cause: AppendError) -> Result<Delivery> {
+    pub(in crate::producer) async fn wait_and_append(&mut self, mut cause: AppendError) -> Result<Delivery> {
         let (shared, topic) = (self.shared, self.to.topic);
         let deadline = self.origin.started + shared.block_limit().0;
         loop {
@@ -207,7 +207,7 @@ impl<'a> BlockedSend<'a> {
         }
     }
 
-    pub(super) fn gave_up(&self, cause: AppendError) -> Error {
+    pub(in crate::producer) fn gave_up(&self, cause: AppendError) -> Error {
         let (shared, topic) = (self.shared, self.to.topic);
         match (cause, self.target) {
             (AppendError::NoSuchPartition(count), Some(PartitionTarget::Partition(partition))) => {

@@ -1,0 +1,3 @@
+//! The way of a record into the accumulator.
+
+pub(super) mod blocked;
