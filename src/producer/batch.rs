@@ -42,6 +42,14 @@ impl SendOrigin {
             room_wait: Duration::ZERO,
         }
     }
+
+    /// For a call that has waited for nothing but metadata.
+    pub(super) fn waiting_for_metadata(started: Instant, now: Instant) -> Self {
+        Self {
+            metadata_wait: now - started,
+            ..Self::at(started)
+        }
+    }
 }
 
 pub(super) struct ProducerBatch {

@@ -6,7 +6,8 @@ use super::{
     Delivery, ProducerBuilder, Record,
     batch::SendOrigin,
     flush::{FirstSend, PendingFlush},
-    shared::{ProducerShared, ProducerState, Sending},
+    send::{Destination, PendingSend},
+    shared::{ProducerShared, ProducerState},
 };
 use crate::{
     config::Config,
@@ -42,6 +43,7 @@ pub struct Producer {
     first_send: FirstSend,
 }
 
+/// Begins to close the producer when the last clone is dropped.
 struct CloseOnDrop(Arc<ProducerShared>);
 
 impl Producer {
@@ -62,10 +64,11 @@ impl Producer {
         &self.handle.0
     }
 
+    /// Begins a send outside a transaction.
     #[inline]
-    fn sending<'a>(&self, topic: &'a str) -> Sending<'a> {
+    fn destination<'a>(&self, topic: &'a str) -> Destination<'a> {
         self.first_send.note(self.shared());
-        Sending {
+        Destination {
             transaction: None,
             topic,
         }
@@ -102,10 +105,10 @@ impl Producer {
     /// [`Error::timeout_report`]: crate::Error::timeout_report
     #[inline]
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
-        let to = self.sending(topic);
-        match self.shared().send_at_once(to, &record) {
-            Some(delivery) => Ok(delivery),
-            None => self.shared().send(to, &record).await,
+        let mut send = PendingSend::new(self.shared(), self.destination(topic), &record);
+        match send.start() {
+            Ok(delivery) => Ok(delivery),
+            Err(obstacle) => send.finish(obstacle).await,
         }
     }
 
@@ -119,7 +122,8 @@ impl Producer {
         key: &K,
         value: &V,
     ) -> Result<Delivery> {
-        let (key, value) = (encode_part("key", key)?, encode_part("value", value)?);
+        let key = encode_part("key", key)?;
+        let value = encode_part("value", value)?;
         self.send(topic, Record::from_parts(key.as_deref(), value.as_deref()))
             .await
     }
@@ -131,10 +135,7 @@ impl Producer {
     /// await [`partitions_for`](Self::partitions_for) first.
     #[inline]
     pub fn try_send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
-        let to = self.sending(topic);
-        self.shared()
-            .send_at_once(to, &record)
-            .map_or_else(|| self.shared().try_send(to, &record), Ok)
+        PendingSend::new(self.shared(), self.destination(topic), &record).without_waiting()
     }
 
     /// Queues `records` in order, and appends a delivery for each to `deliveries`. It takes the lock and reads the
@@ -167,7 +168,7 @@ impl Producer {
         deliveries: &mut Vec<Delivery>,
     ) -> Result<()> {
         self.shared()
-            .send_all(self.sending(topic), records, deliveries)
+            .send_all(self.destination(topic), records, deliveries)
             .await
     }
 
@@ -179,20 +180,16 @@ impl Producer {
     /// # Cancel safety
     /// Dropping the future loses nothing.
     pub async fn partitions_for(&self, topic: &str) -> Result<Vec<PartitionInfo>> {
-        let (shared, started) = (self.shared(), runtime::now());
-        let layout = shared
-            .wait_for_partitions(topic, 0, started + shared.block_limit().0)
-            .await?;
-        layout.map(|layout| layout.to_vec()).ok_or_else(|| {
-            shared.metadata_timeout(
-                topic,
-                SendOrigin {
-                    metadata_wait: runtime::now() - started,
-                    ..SendOrigin::at(started)
-                },
-                0,
-            )
-        })
+        let shared = self.shared();
+        let started = runtime::now();
+        let deadline = started + shared.block_limit().0;
+        match shared.wait_for_partitions(topic, 0, deadline).await? {
+            Some(partitions) => Ok(partitions.to_vec()),
+            None => {
+                let origin = SendOrigin::waiting_for_metadata(started, runtime::now());
+                Err(shared.metadata_timeout(topic, origin, 0))
+            }
+        }
     }
 
     /// Sends at once what has been queued so far, and waits for its outcome: at most `delivery.timeout.ms`.
@@ -256,14 +253,15 @@ impl Producer {
     }
 }
 
+/// The result of closing a transactional producer, once its sender task has ended.
 fn transactional_end(state: &mut ProducerState) -> Option<Result<()>> {
-    let ended = state.ended.clone()?;
-    Some(ended.and_then(|()| {
-        state
-            .transactions
-            .as_mut()
-            .map_or(Ok(()), |it| it.take_failure())
-    }))
+    if let Err(cause) = state.ended.as_ref()? {
+        return Some(Err(cause.clone()));
+    }
+    match &mut state.transactions {
+        Some(manager) => Some(manager.take_failure()),
+        None => Some(Ok(())),
+    }
 }
 
 impl Clone for Producer {
@@ -279,11 +277,9 @@ impl CloseOnDrop {
     fn begin_close(&self, timeout: Duration) {
         let deadline = runtime::deadline_after(timeout);
         self.0.update(|state| {
-            state.close_by = Some(
-                state
-                    .close_by
-                    .map_or(deadline, |earlier| earlier.min(deadline)),
-            );
+            if state.close_by.is_none_or(|earlier| deadline < earlier) {
+                state.close_by = Some(deadline);
+            }
             state.accumulator.seal_all();
             if let Some(transactions) = &mut state.transactions {
                 transactions.close();

@@ -7,8 +7,10 @@ use crate::{
     config::{Settings, keys},
     error::{Error, ErrorKind, Result},
     record::{Compression, Compressor},
+    types::Backoff,
 };
 
+#[derive(Clone)]
 pub(super) struct ProducerOptions {
     pub(super) acks: i16,
     pub(super) idempotent: bool,
@@ -20,6 +22,7 @@ pub(super) struct ProducerOptions {
     pub(super) request_timeout: Duration,
     pub(super) delivery_timeout: Duration,
     pub(super) retries: usize,
+    pub(super) retry_backoff: Backoff,
     pub(super) max_in_flight: usize,
     pub(super) compression: Compression,
     pub(super) compression_level: Option<i32>,
@@ -46,6 +49,10 @@ impl ProducerOptions {
             request_timeout: settings.get(keys::REQUEST_TIMEOUT_MS),
             delivery_timeout: delivery_timeout(settings)?,
             retries: settings.get(keys::RETRIES),
+            retry_backoff: Backoff {
+                first: settings.get(keys::RETRY_BACKOFF_MS),
+                ceiling: settings.get(keys::RETRY_BACKOFF_MAX_MS),
+            },
             max_in_flight: settings.get(keys::MAX_IN_FLIGHT_REQUESTS_PER_CONNECTION),
             compression,
             compression_level: level.or(match compression {
@@ -62,8 +69,10 @@ impl ProducerOptions {
                 _ => Partitioning::Murmur2,
             },
             adaptive_partitioning: settings.get(keys::PARTITIONER_ADAPTIVE_PARTITIONING_ENABLE),
-            availability_timeout: Some(settings.get(keys::PARTITIONER_AVAILABILITY_TIMEOUT_MS))
-                .filter(|timeout| !timeout.is_zero()),
+            availability_timeout: match settings.get(keys::PARTITIONER_AVAILABILITY_TIMEOUT_MS) {
+                Duration::ZERO => None,
+                timeout => Some(timeout),
+            },
             metadata_max_idle: settings
                 .get(keys::METADATA_MAX_IDLE_MS)
                 .max(Duration::from_secs(1)),
@@ -79,7 +88,7 @@ impl ProducerOptions {
     }
 }
 
-/// As in Java, a conflicting setting turns off an idempotence that nobody asked for, and is an error otherwise.
+/// As in Java, a conflicting setting turns off idempotence that is on only by default (KIP-679), and is an error otherwise.
 fn idempotence(settings: &Settings) -> Result<bool> {
     let conflict = if !settings.get(keys::ENABLE_IDEMPOTENCE) {
         "enable.idempotence=false".to_owned()
@@ -107,10 +116,8 @@ fn idempotence(settings: &Settings) -> Result<bool> {
 
 fn delivery_timeout(settings: &Settings) -> Result<Duration> {
     let given = settings.get(keys::DELIVERY_TIMEOUT_MS);
-    let (linger, request) = (
-        settings.get(keys::LINGER_MS),
-        settings.get(keys::REQUEST_TIMEOUT_MS),
-    );
+    let linger = settings.get(keys::LINGER_MS);
+    let request = settings.get(keys::REQUEST_TIMEOUT_MS);
     // Java caps the sum in the same way, so that every one of these times may be the longest.
     if given >= (linger + request).min(Duration::from_millis(i32::MAX as u64)) {
         return Ok(given);

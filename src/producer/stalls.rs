@@ -5,8 +5,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::error::Error;
-
 /// Longer than an election takes.
 pub(super) const WARN_AFTER: Duration = Duration::from_secs(10);
 
@@ -29,19 +27,16 @@ struct TopicStall {
 impl StalledTopics {
     /// Notes that records for the topic are stuck now. Returns whether to warn of it.
     pub(super) fn note(&mut self, topic: &str, now: Instant) -> bool {
-        let Some(stall) = self
-            .0
-            .get_mut(topic)
-            .filter(|stall| now < stall.seen_at + OVER_AFTER)
-        else {
-            self.0.insert(
-                topic.into(),
-                TopicStall {
+        let stall = match self.0.get_mut(topic) {
+            Some(stall) if now < stall.seen_at + OVER_AFTER => stall,
+            _ => {
+                let stall = TopicStall {
                     seen_at: now,
                     warn_at: now + WARN_AFTER,
-                },
-            );
-            return false;
+                };
+                self.0.insert(topic.into(), stall);
+                return false;
+            }
         };
         stall.seen_at = now;
         if now < stall.warn_at {
@@ -54,8 +49,4 @@ impl StalledTopics {
     pub(super) fn forget_past(&mut self, now: Instant) {
         self.0.retain(|_, stall| now < stall.seen_at + OVER_AFTER);
     }
-}
-
-pub(super) fn warn(topic: &str, cause: &Error) {
-    tracing::warn!(topic, %cause, "records are stuck");
 }

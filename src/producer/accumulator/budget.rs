@@ -1,12 +1,12 @@
 //! Who may take how much of `buffer.memory`.
 //!
 //! Three quarters go to whoever comes first. The rest is kept for partitions that move, so that a deleted topic or a
-//! dead leader cannot hold up the others. A partition gets of it only while it holds no more than would stay free,
-//! which protects it before anyone knows that the partition has stalled.
+//! dead leader cannot hold up the others. A partition draws on this reserve only while it holds no more than would stay free,
+//! which protects the reserve before the partition is known to have stalled.
 
 pub(in crate::producer) struct BufferBudget {
     pub(in crate::producer) used: usize,
-    pub(in crate::producer) limit: usize,
+    pub(super) limit: usize,
     /// Sends in line for room. Others may not pass them, or a large record could wait for ever.
     pub(in crate::producer) waiting: usize,
     /// The first in line waits for its own partition to drain, and not for room. Partitions that hold nothing may pass.
@@ -24,15 +24,15 @@ pub(in crate::producer) enum BufferPressure {
 
 /// The partition that asks for room.
 #[derive(Clone, Copy)]
-pub(in crate::producer) struct RoomRequest {
+pub(super) struct RoomRequest {
     /// The memory of its sealed batches.
-    pub(in crate::producer) held: usize,
-    pub(in crate::producer) is_stalled: bool,
-    pub(in crate::producer) is_first_in_line: bool,
+    pub(super) held: usize,
+    pub(super) is_stalled: bool,
+    pub(super) is_first_in_line: bool,
 }
 
 impl BufferBudget {
-    pub(in crate::producer) fn new(limit: usize) -> Self {
+    pub(super) fn new(limit: usize) -> Self {
         Self {
             used: 0,
             limit,
@@ -50,20 +50,21 @@ impl BufferBudget {
     }
 
     /// Whether a stalled partition would be refused `bytes`.
-    pub(in crate::producer) fn needs_reserve(&self, bytes: usize) -> bool {
+    pub(super) fn needs_reserve(&self, bytes: usize) -> bool {
         self.used + bytes > self.limit - self.limit / 4
     }
 
-    pub(in crate::producer) fn take(&mut self, bytes: usize, applicant: RoomRequest) -> bool {
-        let may_pass = self.is_line_passable && applicant.held == 0 && !applicant.is_stalled;
-        if self.waiting > 0 && !applicant.is_first_in_line && !may_pass {
+    /// Charges `bytes` to the budget if the request may have them now.
+    pub(super) fn try_reserve(&mut self, bytes: usize, request: RoomRequest) -> bool {
+        let may_pass = self.is_line_passable && request.held == 0 && !request.is_stalled;
+        if self.waiting > 0 && !request.is_first_in_line && !may_pass {
             return false;
         }
         let left = self.limit.checked_sub(self.used + bytes);
-        let has_had_its_share = applicant.is_stalled || applicant.held > left.unwrap_or(0);
+        let has_had_its_share = request.is_stalled || request.held > left.unwrap_or(0);
         // An empty buffer takes any record that fits, as the limits on a record's size promise.
         let is_held_back = self.used > 0 && self.needs_reserve(bytes) && has_had_its_share;
-        if applicant.is_first_in_line {
+        if request.is_first_in_line {
             self.is_line_passable = is_held_back;
         }
         if left.is_none() || is_held_back {

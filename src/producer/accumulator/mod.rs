@@ -1,6 +1,11 @@
-//! The open batch of each partition, and the choice among partitions. No I/O and no clock.
+//! The [`RecordAccumulator`]: each partition's open batch, the choice of partition, and the budget of
+//! `buffer.memory`. It does no I/O and reads no clock.
+//!
+//! A sealed batch leaves for the sender at once, as an [`AccumulatorEvent`]. Only its id and its
+//! charge to the budget stay here, until the sender reports its result.
 
 mod budget;
+mod topic;
 
 use std::{
     collections::BTreeMap,
@@ -9,10 +14,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use rand::{SeedableRng, rngs::StdRng};
 
 pub(super) use self::budget::BufferPressure;
-use self::budget::{BufferBudget, RoomRequest};
+use self::{
+    budget::{BufferBudget, RoomRequest},
+    topic::AccumulatorTopic,
+};
 use super::{
     Delivery,
     batch::{BATCH_OVERHEAD, BatchId, CompletedBatches, PartitionSlot, ProducerBatch, SendOrigin},
@@ -29,15 +37,13 @@ use crate::{
 const SMALLEST_BUFFER: usize = 512;
 /// About what the replies to one broker's requests free at once.
 const IDLE_BUFFERS: usize = 6 << 20;
-/// The sticky partition is drawn from this many neighbours, so that a draw costs no more in a large topic.
-const STICKY_SAMPLE: usize = 128;
 /// A partition that has had batches for this long after their linger, and has written none, has stalled.
 pub(super) const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct RecordAccumulator {
     topics: BTreeMap<Arc<str>, AccumulatorTopic>,
     partitions: Vec<AccumulatorPartition>,
-    /// Those of topics that were removed, to be used again.
+    /// The slots of topics that were removed.
     free_slots: Vec<PartitionSlot>,
     /// Idle topics that have been sent to again, for the sender to track.
     pub(super) woken_topics: Vec<Arc<str>>,
@@ -46,19 +52,21 @@ pub(super) struct RecordAccumulator {
     /// No batch of several records is larger.
     batch_limit: usize,
     linger: Duration,
+    /// `partitioner.adaptive.partitioning.enable` and `partitioner.availability.timeout.ms`.
     adaptive: bool,
     availability_timeout: Option<Duration>,
     rng: StdRng,
     next_batch: u64,
     /// No batch below this one is open.
     sealed_below: BatchId,
+    /// Every batch without a result, open or with the sender. `flush` waits on this.
     unsettled: BTreeMap<BatchId, PartitionSlot>,
     events: Vec<AccumulatorEvent>,
-    /// When the sender will look at the news in any case.
+    /// When the sender will take the events without being woken.
     sender_wakes_at: Option<Instant>,
     sender_needed: bool,
-    /// Bytes sealed since the sender last took the news.
-    pub(super) fresh_bytes: usize,
+    /// Bytes sealed since the sender last took the events.
+    pub(super) newly_sealed_bytes: usize,
 }
 
 /// What the sender has yet to hear of, in order.
@@ -67,6 +75,7 @@ pub(super) struct RecordAccumulator {
     reason = "a box would cost an allocation for each batch"
 )]
 pub(super) enum AccumulatorEvent {
+    /// Repeated when a record that has waited moves the batch's delivery deadline forward.
     Opened(BatchOpening),
     Sealed(ProducerBatch),
 }
@@ -91,41 +100,45 @@ pub(super) enum AppendError {
     PartitionStalled,
 }
 
-#[derive(Default)]
-struct AccumulatorTopic {
-    /// Empty until the metadata is known.
-    layout: Arc<[PartitionInfo]>,
-    /// By partition number. They outlive the metadata, as the sequences that hang on them must.
-    slots: Vec<PartitionSlot>,
-    /// The slots of the partitions that have leaders, or all of them if none has.
-    led: Vec<PartitionSlot>,
-    turn: usize,
-    sticky: Option<PartitionSlot>,
-    sticky_bytes: usize,
-    used_lately: bool,
-    /// It has gone unused for `metadata.max.idle.ms`.
-    is_idle: bool,
+/// The circumstances of an append that may open a batch.
+#[derive(Clone, Copy)]
+pub(super) struct AppendContext {
+    pub(super) now: Instant,
+    pub(super) origin: SendOrigin,
+    /// The send is the first of those that wait for room.
+    pub(super) is_first_in_line: bool,
+}
+
+impl AppendContext {
+    /// For a send that starts now.
+    pub(super) fn at(now: Instant) -> Self {
+        Self {
+            now,
+            origin: SendOrigin::at(now),
+            is_first_in_line: false,
+        }
+    }
 }
 
 struct AccumulatorPartition {
     name: TopicPartition,
-    open: Option<FillingBatch>,
+    open: Option<OpenProducerBatch>,
     /// What recent batches came to, and so the capacity to start with.
     usual_size: usize,
     has_leader: bool,
     /// Its batches without an outcome, and since when none has been written.
     backlog: usize,
-    stalled_since: Option<Instant>,
-    /// The memory of those that are sealed.
+    waiting_since: Option<Instant>,
+    /// The memory of its sealed batches.
     held: usize,
     /// Its last batch ran out of time, so the next is not expected to do better.
     has_timed_out: bool,
 }
 
-struct FillingBatch {
+struct OpenProducerBatch {
     builder: BatchBuilder,
     promise: BatchPromise,
-    about: BatchOpening,
+    opening: BatchOpening,
 }
 
 impl RecordAccumulator {
@@ -152,7 +165,7 @@ impl RecordAccumulator {
             events: Vec::new(),
             sender_wakes_at: None,
             sender_needed: false,
-            fresh_bytes: 0,
+            newly_sealed_bytes: 0,
         }
     }
 
@@ -167,9 +180,9 @@ impl RecordAccumulator {
         let topic = self.topics.get_mut(topic)?;
         let open = self.partitions[topic.slot(target)?].open.as_mut()?;
         let index = open.builder.try_append(record)?;
-        topic.turn = topic
-            .turn
-            .wrapping_add(usize::from(matches!(target, PartitionTarget::RoundRobin)));
+        if matches!(target, PartitionTarget::RoundRobin) {
+            topic.round_robin_turn = topic.round_robin_turn.wrapping_add(1);
+        }
         Some(open.promise.delivery(index, record.timestamp))
     }
 
@@ -179,24 +192,28 @@ impl RecordAccumulator {
         name: &str,
         target: PartitionTarget,
         record: &RecordParts<'_>,
-        (now, origin): (Instant, SendOrigin),
-        first_in_line: bool,
+        context: AppendContext,
     ) -> Result<Delivery, AppendError> {
+        let AppendContext {
+            now,
+            origin,
+            is_first_in_line,
+        } = context;
         loop {
-            let slot = self.choose(name, target, now)?;
+            let slot = self.choose_partition(name, target, now)?;
             if let Some(delivery) = self.append_to_open(name, target, record) {
                 self.after_append(slot, origin, now);
                 return Ok(delivery);
             }
             let partition = &mut self.partitions[slot];
             let is_stalled = partition.is_stalled(self.linger, now);
-            let applicant = RoomRequest {
+            let request = RoomRequest {
                 held: partition.held,
                 is_stalled,
-                is_first_in_line: first_in_line,
+                is_first_in_line,
             };
             let Some(open) = &mut partition.open else {
-                self.open(slot, record.size_alone(), (now, origin), applicant)?;
+                self.open_batch(slot, record.size_alone(), context, request)?;
                 continue;
             };
             let needed = open.builder.size_with(record);
@@ -205,83 +222,70 @@ impl RecordAccumulator {
                 continue;
             }
             let capacity = needed.next_power_of_two().min(self.batch_limit);
-            if !self
-                .budget
-                .take(capacity - open.builder.capacity(), applicant)
-            {
-                return Err(lack_of_room(applicant));
+            let growth = capacity - open.builder.capacity();
+            if !self.budget.try_reserve(growth, request) {
+                return Err(lack_of_room(request));
             }
             open.builder.set_capacity(capacity);
         }
     }
 
-    fn choose(
+    fn choose_partition(
         &mut self,
         name: &str,
         target: PartitionTarget,
         now: Instant,
     ) -> Result<PartitionSlot, AppendError> {
-        let topic = self
-            .topics
-            .get_mut(name)
-            .filter(|topic| !topic.layout.is_empty())
-            .ok_or(AppendError::NoMetadata)?;
+        let topic = match self.topics.get_mut(name) {
+            Some(topic) if !topic.partitions.is_empty() => topic,
+            _ => return Err(AppendError::NoMetadata),
+        };
         topic.used_lately = true;
-        if mem::take(&mut topic.is_idle) {
+        if topic.is_idle {
+            topic.is_idle = false;
             self.woken_topics.push(name.into());
         }
-        let is_tight = self.budget.needs_reserve(self.batch_limit + BATCH_OVERHEAD);
-        let may_get_no_room =
-            |slot: &PartitionSlot| is_tight && self.partitions[*slot].is_stalled(self.linger, now);
-        topic.sticky.take_if(|slot| may_get_no_room(slot));
+        let is_budget_tight = self.budget.needs_reserve(self.batch_limit + BATCH_OVERHEAD);
+        let may_get_no_room = |slot: PartitionSlot| {
+            is_budget_tight && self.partitions[slot].is_stalled(self.linger, now)
+        };
+        if topic.sticky.is_some_and(may_get_no_room) {
+            topic.sticky = None;
+        }
         if matches!(target, PartitionTarget::Sticky) && topic.sticky.is_none() {
-            // A partition's chance falls with its backlog, so that a slow broker gets less.
-            let backlog = |slot: &PartitionSlot| {
+            let backlog = |slot: PartitionSlot| {
                 if self.adaptive {
-                    self.partitions[*slot].backlog
+                    self.partitions[slot].backlog
                 } else {
                     0
                 }
             };
-            let stalled = |slot: &PartitionSlot| {
-                let since_and_limit = self.partitions[*slot]
-                    .stalled_since
-                    .zip(self.availability_timeout);
-                let is_unavailable =
-                    since_and_limit.is_some_and(|(since, limit)| now > since + limit + self.linger);
-                (self.adaptive && is_unavailable) || may_get_no_room(slot)
+            let is_unavailable = |slot: PartitionSlot| match (
+                self.partitions[slot].waiting_since,
+                self.availability_timeout,
+            ) {
+                (Some(since), Some(timeout)) => now > since + timeout + self.linger,
+                _ => false,
             };
-            let first = self.rng.next_u64() as usize % topic.led.len();
-            let sample = || {
-                topic.led[first..]
-                    .iter()
-                    .chain(&topic.led[..first])
-                    .take(STICKY_SAMPLE)
-            };
-            let all_stalled = sample().all(stalled);
-            let candidates = || sample().filter(|slot| all_stalled || !stalled(slot));
-            let longest = candidates().map(backlog).max().unwrap_or(0);
-            let weight = |slot| (longest + 1 - backlog(slot)) as u64;
-            let mut draw = Some(self.rng.next_u64() % candidates().map(weight).sum::<u64>());
-            let drawn = candidates().find(|slot| {
-                draw = draw.and_then(|left| left.checked_sub(weight(slot)));
-                draw.is_none()
-            });
-            (topic.sticky, topic.sticky_bytes) = (drawn.copied(), 0);
+            let is_avoided =
+                |slot| (self.adaptive && is_unavailable(slot)) || may_get_no_room(slot);
+            topic.draw_sticky(&mut self.rng, backlog, is_avoided);
         }
         topic
             .slot(target)
-            .ok_or(AppendError::NoSuchPartition(topic.layout.len()))
+            .ok_or(AppendError::NoSuchPartition(topic.partitions.len()))
     }
 
-    fn open(
+    /// Opens a batch whose first record takes `size` bytes.
+    fn open_batch(
         &mut self,
         slot: PartitionSlot,
         size: usize,
-        when: (Instant, SendOrigin),
-        applicant: RoomRequest,
+        context: AppendContext,
+        request: RoomRequest,
     ) -> Result<(), AppendError> {
-        let (partition, (now, origin)) = (&mut self.partitions[slot], when);
+        let AppendContext { now, origin, .. } = context;
+        let partition = &mut self.partitions[slot];
         // Few distinct capacities, so that buffers are recycled.
         let ceiling = if size <= self.batch_limit {
             self.batch_limit
@@ -294,30 +298,36 @@ impl RecordAccumulator {
         } else {
             size.max(partition.usual_size)
         };
-        let capacity = [rounded(expected), rounded(size)]
-            .into_iter()
-            .find(|capacity| self.budget.take(capacity + BATCH_OVERHEAD, applicant))
-            .ok_or(lack_of_room(applicant))?;
+        let mut capacity = rounded(expected);
+        if !self.budget.try_reserve(capacity + BATCH_OVERHEAD, request) {
+            capacity = rounded(size);
+            if !self.budget.try_reserve(capacity + BATCH_OVERHEAD, request) {
+                return Err(lack_of_room(request));
+            }
+        }
 
-        let (id, linger_until) = (BatchId(self.next_batch, 0), now + self.linger);
+        let id = BatchId(self.next_batch, 0);
+        let linger_until = now + self.linger;
         self.next_batch += 1;
         self.unsettled.insert(id, slot);
         partition.backlog += 1;
-        partition.stalled_since.get_or_insert(now);
-        let about = BatchOpening {
+        partition.waiting_since.get_or_insert(now);
+        let opening = BatchOpening {
             slot,
             partition: partition.name.clone(),
             id,
             origin,
             linger_until,
         };
-        self.events.push(AccumulatorEvent::Opened(about.clone()));
-        self.sender_needed |= self.sender_wakes_at.is_none_or(|at| at > linger_until);
+        self.events.push(AccumulatorEvent::Opened(opening.clone()));
+        if self.sender_wakes_at.is_none_or(|at| at > linger_until) {
+            self.sender_needed = true;
+        }
         let builder = BatchBuilder::new(&self.pool, capacity);
-        partition.open = Some(FillingBatch {
+        partition.open = Some(OpenProducerBatch {
             builder,
             promise: BatchPromise::default(),
-            about,
+            opening,
         });
         Ok(())
     }
@@ -327,23 +337,25 @@ impl RecordAccumulator {
             return;
         };
         // A send that had to wait brings its earlier deadline along.
-        self.sender_needed |= origin.started < now;
-        if origin.started < open.about.origin.started {
-            open.about.origin = origin;
+        if origin.started < now {
+            self.sender_needed = true;
+        }
+        if origin.started < open.opening.origin.started {
+            open.opening.origin = origin;
             self.events
-                .push(AccumulatorEvent::Opened(open.about.clone()));
+                .push(AccumulatorEvent::Opened(open.opening.clone()));
         }
         if open.builder.size() >= self.batch_limit {
             self.seal_slot(slot, true);
         }
     }
 
-    /// Seals the batch, if it is still open.
+    /// Seals the batch, if it is still open. The sender calls this, and so need not be woken.
     pub(super) fn seal(&mut self, slot: PartitionSlot, id: BatchId) {
         if self.partitions[slot]
             .open
             .as_ref()
-            .is_some_and(|open| open.about.id == id)
+            .is_some_and(|open| open.opening.id == id)
         {
             let needed = self.sender_needed;
             self.seal_slot(slot, false);
@@ -354,42 +366,43 @@ impl RecordAccumulator {
     /// Seals every open batch, and returns an id that all batches so far are below.
     pub(super) fn seal_all(&mut self) -> BatchId {
         let end = BatchId(self.next_batch, 0);
-        let newer = self
-            .unsettled
-            .range(mem::replace(&mut self.sealed_below, end)..);
-        Vec::from_iter(newer.map(|(_, &slot)| slot))
-            .into_iter()
-            .for_each(|slot| self.seal_slot(slot, false));
+        let mut slots = Vec::new();
+        for (_, &slot) in self.unsettled.range(self.sealed_below..) {
+            slots.push(slot);
+        }
+        for slot in slots {
+            self.seal_slot(slot, false);
+        }
+        self.sealed_below = end;
         end
     }
 
-    fn seal_slot(&mut self, slot: PartitionSlot, full: bool) {
+    fn seal_slot(&mut self, slot: PartitionSlot, is_full: bool) {
         let partition = &mut self.partitions[slot];
-        let Some(FillingBatch {
+        let Some(OpenProducerBatch {
             builder,
             promise,
-            about,
+            opening,
         }) = partition.open.take()
         else {
             return;
         };
         let size = builder.size();
         partition.usual_size = size.max(partition.usual_size / 4 * 3).min(self.batch_limit);
-        if let Some(topic) = self
-            .topics
-            .get_mut(partition.name.topic())
-            .filter(|topic| topic.sticky == Some(slot))
+        if let Some(topic) = self.topics.get_mut(partition.name.topic())
+            && topic.sticky == Some(slot)
         {
-            // Counting bytes rather than batches keeps a slow broker, whose batches fill up, from getting more.
+            // Counting bytes and not batches keeps a slow broker, whose batches fill up, from
+            // getting more records (KIP-794).
             topic.sticky_bytes += size;
-            topic
-                .sticky
-                .take_if(|_| full || topic.sticky_bytes >= self.batch_limit);
+            if is_full || topic.sticky_bytes >= self.batch_limit {
+                topic.sticky = None;
+            }
         }
-        let batch = ProducerBatch::new(about.id, slot, builder, promise, about.origin);
+        let batch = ProducerBatch::new(opening.id, slot, builder, promise, opening.origin);
         partition.held += batch.memory;
         self.events.push(AccumulatorEvent::Sealed(batch));
-        self.fresh_bytes += size;
+        self.newly_sealed_bytes += size;
         self.sender_needed = true;
     }
 
@@ -414,28 +427,36 @@ impl RecordAccumulator {
         self.partitions.len()
     }
 
-    /// Whether something has happened that the sender must be woken for.
-    pub(super) fn take_sender_needed(&mut self) -> bool {
-        mem::take(&mut self.sender_needed)
+    /// Whether something has happened that the sender task must be woken for.
+    #[inline]
+    pub(super) fn is_sender_needed(&self) -> bool {
+        self.sender_needed
     }
 
-    /// Swaps the news for the sender's empty list.
+    pub(super) fn note_sender_woken(&mut self) {
+        self.sender_needed = false;
+    }
+
+    /// Swaps the events for the sender's empty list, so that neither is allocated again.
     pub(super) fn take_events(&mut self, empty: &mut Vec<AccumulatorEvent>, now: Instant) {
         mem::swap(&mut self.events, empty);
-        (self.sender_wakes_at, self.fresh_bytes) = (Some(now), 0);
+        self.sender_wakes_at = Some(now);
+        self.newly_sealed_bytes = 0;
     }
 
-    /// Notes that the sender sleeps until `planned`, or until the returned earlier time if there is news.
+    /// Notes when the sender will wake, and returns that time: `planned`, or the end of the linger of a batch that was opened since the sender took the events.
     pub(super) fn sender_sleeps(&mut self, planned: Instant) -> Instant {
-        let lingers = self.events.iter().filter_map(|events| match events {
-            AccumulatorEvent::Opened(opened) => Some(opened.linger_until),
-            AccumulatorEvent::Sealed(_) => None,
-        });
-        *self
-            .sender_wakes_at
-            .insert(lingers.fold(planned, Instant::min))
+        let mut wake_at = planned;
+        for event in &self.events {
+            if let AccumulatorEvent::Opened(opening) = event {
+                wake_at = wake_at.min(opening.linger_until);
+            }
+        }
+        self.sender_wakes_at = Some(wake_at);
+        wake_at
     }
 
+    /// Gives back the memory of batches that have their result, and notes which partitions move.
     pub(super) fn record_outcomes(&mut self, completed: &CompletedBatches, now: Instant) {
         for &(slot, id) in &completed.new_halves {
             self.unsettled.insert(id, slot);
@@ -455,27 +476,27 @@ impl RecordAccumulator {
                 .as_ref()
                 .is_err_and(|error| error.kind() == ErrorKind::Timeout);
             if partition.backlog == 0 {
-                partition.stalled_since = None;
+                partition.waiting_since = None;
             } else if outcome.is_ok() {
-                partition.stalled_since = Some(now);
+                partition.waiting_since = Some(now);
             }
         }
     }
 
     /// The topic's partitions, if they are known.
-    pub(super) fn layout(&self, topic: &str) -> Option<Arc<[PartitionInfo]>> {
-        self.topics
-            .get(topic)
-            .map(|topic| topic.layout.clone())
-            .filter(|layout| !layout.is_empty())
+    pub(super) fn partitions_of(&self, topic: &str) -> Option<Arc<[PartitionInfo]>> {
+        match self.topics.get(topic) {
+            Some(topic) if !topic.partitions.is_empty() => Some(topic.partitions.clone()),
+            _ => None,
+        }
     }
 
     /// Takes a topic into use, with its partitions as far as they are known.
-    pub(super) fn use_topic(&mut self, name: &Arc<str>, layout: &[PartitionInfo]) {
+    pub(super) fn use_topic(&mut self, name: &Arc<str>, partitions: &[PartitionInfo]) {
         let topic = self.topics.entry(name.clone()).or_default();
         topic.used_lately = true;
         topic.is_idle = false;
-        topic.set_partitions(name, layout, &mut self.partitions, &mut self.free_slots);
+        topic.set_partitions(name, partitions, &mut self.partitions, &mut self.free_slots);
     }
 
     /// Brings the topics in use up to date.
@@ -483,17 +504,11 @@ impl RecordAccumulator {
         &mut self,
         usable_partitions: impl Fn(&str) -> &'a [PartitionInfo],
     ) {
-        for (name, topic) in self
-            .topics
-            .iter_mut()
-            .filter(|(_, topic)| !topic.layout.is_empty())
-        {
-            topic.set_partitions(
-                name,
-                usable_partitions(name),
-                &mut self.partitions,
-                &mut self.free_slots,
-            );
+        for (name, topic) in &mut self.topics {
+            if !topic.partitions.is_empty() {
+                let partitions = usable_partitions(name);
+                topic.set_partitions(name, partitions, &mut self.partitions, &mut self.free_slots);
+            }
         }
     }
 
@@ -505,7 +520,8 @@ impl RecordAccumulator {
                 .slots
                 .iter()
                 .any(|slot| self.partitions[*slot].backlog > 0);
-            if !mem::take(&mut topic.used_lately) && !is_busy {
+            let was_used = mem::take(&mut topic.used_lately);
+            if !was_used && !is_busy {
                 topic.is_idle = true;
                 idle.push(name.clone());
             }
@@ -515,10 +531,10 @@ impl RecordAccumulator {
 
     /// The slots of a topic, if it is idle.
     pub(super) fn slots_if_idle(&self, name: &str) -> Option<&[PartitionSlot]> {
-        self.topics
-            .get(name)
-            .filter(|topic| topic.is_idle)
-            .map(|topic| &topic.slots[..])
+        match self.topics.get(name) {
+            Some(topic) if topic.is_idle => Some(&topic.slots),
+            _ => None,
+        }
     }
 
     /// Frees an idle topic's slots for other topics.
@@ -529,8 +545,8 @@ impl RecordAccumulator {
     }
 }
 
-fn lack_of_room(applicant: RoomRequest) -> AppendError {
-    if applicant.is_stalled {
+fn lack_of_room(request: RoomRequest) -> AppendError {
+    if request.is_stalled {
         AppendError::PartitionStalled
     } else {
         AppendError::BufferFull
@@ -545,7 +561,7 @@ impl AccumulatorPartition {
             usual_size: 0,
             has_leader: false,
             backlog: 0,
-            stalled_since: None,
+            waiting_since: None,
             held: 0,
             has_timed_out: false,
         }
@@ -553,58 +569,6 @@ impl AccumulatorPartition {
 
     fn is_stalled(&self, linger: Duration, now: Instant) -> bool {
         let is_overdue = |since| self.has_timed_out || now >= since + linger + STALLED_AFTER;
-        !self.has_leader || self.stalled_since.is_some_and(is_overdue)
-    }
-}
-
-impl AccumulatorTopic {
-    #[inline]
-    fn slot(&self, target: PartitionTarget) -> Option<PartitionSlot> {
-        let slots = self.slots.get(..self.layout.len())?;
-        match target {
-            PartitionTarget::Sticky => self.sticky,
-            PartitionTarget::Hash(hash) => slots
-                .get(hash.checked_rem(slots.len() as u32)? as usize)
-                .copied(),
-            PartitionTarget::Partition(number) => slots.get(usize::try_from(number).ok()?).copied(),
-            PartitionTarget::RoundRobin => self
-                .led
-                .get(self.turn.checked_rem(self.led.len())?)
-                .copied(),
-        }
-    }
-
-    fn set_partitions(
-        &mut self,
-        name: &Arc<str>,
-        layout: &[PartitionInfo],
-        partitions: &mut Vec<AccumulatorPartition>,
-        free_slots: &mut Vec<PartitionSlot>,
-    ) {
-        if *self.layout == *layout {
-            return;
-        }
-        self.layout = layout.into();
-        for number in self.slots.len()..layout.len() {
-            let partition =
-                AccumulatorPartition::new(TopicPartition::new(name.clone(), number as i32));
-            if let Some(slot) = free_slots.pop() {
-                partitions[slot] = partition;
-                self.slots.push(slot);
-            } else {
-                self.slots.push(partitions.len());
-                partitions.push(partition);
-            }
-        }
-        for (info, &slot) in layout.iter().zip(&self.slots) {
-            partitions[slot].has_leader = info.leader.is_some();
-        }
-        let leaderless = layout.iter().all(|info| info.leader.is_none());
-        let led = layout
-            .iter()
-            .zip(&self.slots)
-            .filter(|(info, _)| leaderless || info.leader.is_some());
-        self.led = led.map(|(_, slot)| *slot).collect();
-        self.sticky.take_if(|slot| !self.led.contains(slot));
+        !self.has_leader || self.waiting_since.is_some_and(is_overdue)
     }
 }

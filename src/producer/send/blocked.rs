@@ -1,252 +1,200 @@
-//! A send that must open a batch, ask a partitioner, wait, or fail.
+//! A send that waits for metadata or for room in `buffer.memory`, for up to `max.block.ms`.
 
 use std::{
     pin::pin,
     time::{Duration, Instant},
 };
 
-use crate::producer::{
-    Delivery, Record,
-    accumulator::{AppendError, STALLED_AFTER},
-    batch::{BATCH_OVERHEAD, SendOrigin},
-    partitioner::PartitionTarget,
-    shared::{ProducerShared, Sending},
-    timeout::counted,
-};
+use super::{AppendTry, Obstacle, PendingSend};
 use crate::{
     error::{Error, ErrorKind, Result},
     metrics::Metric,
-    record::RecordParts,
+    producer::{
+        Delivery,
+        accumulator::{AppendContext, AppendError, STALLED_AFTER},
+        batch::SendOrigin,
+        partitioner::PartitionTarget,
+        shared::ProducerShared,
+        timeout::counted,
+    },
     runtime,
 };
 
 /// How long a partition that the metadata lacks is waited for, in case the topic has just grown.
 const NEW_PARTITION_WAIT: Duration = Duration::from_secs(2);
 
-/// A send to a stalled partition does not look again for each batch that another partition writes.
+/// Keeps a send to a stalled partition from trying again for each batch that other partitions write.
 const STALLED_RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-pub(in crate::producer) struct BlockedSend<'a> {
-    shared: &'a ProducerShared,
-    to: Sending<'a>,
-    parts: RecordParts<'a>,
-    target: Option<PartitionTarget>,
-    origin: SendOrigin,
-    /// The start of the send, or the end of its last wait.
-    now: Instant,
-}
-
-impl<'a> BlockedSend<'a> {
-    pub(in crate::producer) fn new(
-        shared: &'a ProducerShared,
-        to: Sending<'a>,
-        record: &'a Record<'_>,
-        now_ms: i64,
-    ) -> Self {
-        let (now, target) = (runtime::now(), shared.built_in_target(record));
-        Self {
-            shared,
-            to,
-            parts: record.parts(now_ms),
-            target,
-            origin: SendOrigin::at(now),
-            now,
-        }
-    }
-
-    pub(in crate::producer) fn append(&mut self, first_in_line: bool) -> Result<Result<Delivery, AppendError>> {
-        let (shared, Sending { transaction, topic }) = (self.shared, self.to);
-        if let (None, Some(partitioner)) = (self.target, &shared.partitioner) {
-            let (key, layout) = (self.parts.key, shared.state().accumulator.layout(topic));
-            self.target = layout.map(|layout| {
-                match partitioner.partition(topic, key, self.parts.value, &layout) {
-                    Some(partition) => PartitionTarget::Partition(partition),
-                    None => shared.options.partitioning.target(key),
-                }
-            });
-        }
-        let mut state = shared.state();
-        state.check_accepts_work(transaction)?;
-        self.check_record()?;
-        let Some(target) = self.target else {
-            return Ok(Err(AppendError::NoMetadata));
-        };
-        state.count_record();
-        let outcome = state.accumulator.append(
-            topic,
-            target,
-            &self.parts,
-            (self.now, self.origin),
-            first_in_line,
-        );
-        if state.accumulator.take_sender_needed() {
-            drop(state);
-            shared.wake_sender.notify_one();
-        }
-        Ok(outcome)
-    }
-
-    fn check_record(&self) -> Result<()> {
-        let (options, size) = (&self.shared.options, self.parts.size_alone());
-        let too_large = |setting: &str, limit: usize| {
-            let cause = format_args!(
-                "the record takes {size} bytes, which is too much for {setting} ({limit})"
-            );
-            Err(Error::new(ErrorKind::TooLarge, cause))
-        };
-        let negative = |what: &str, value: i64| {
-            Err(Error::new(
-                ErrorKind::InvalidUse,
-                format_args!("a record's {what} cannot be negative, as {value} is"),
-            ))
-        };
-        match self.target {
-            Some(PartitionTarget::Partition(partition @ ..0)) => {
-                negative("partition", partition.into())
-            }
-            _ if self.parts.timestamp < 0 => negative("timestamp", self.parts.timestamp),
-            _ if size > options.max_request_size => {
-                too_large("max.request.size", options.max_request_size)
-            }
-            _ if size + BATCH_OVERHEAD > options.buffer_memory => {
-                too_large("buffer.memory", options.buffer_memory)
-            }
-            _ => Ok(()),
-        }
-    }
-
-    pub(in crate::producer) async fn wait_and_append(&mut self, mut cause: AppendError) -> Result<Delivery> {
-        let (shared, topic) = (self.shared, self.to.topic);
-        let deadline = self.origin.started + shared.block_limit().0;
+impl PendingSend<'_> {
+    pub(super) async fn wait_and_append(&mut self, mut cause: AppendError) -> Result<Delivery> {
+        let mut context = AppendContext::at(runtime::now());
+        let deadline = context.origin.started + self.shared.block_limit().0;
         loop {
-            let outcome = match cause {
+            // `None` means that time ran out.
+            let result = match cause {
                 AppendError::BufferFull | AppendError::PartitionStalled => {
-                    let since = (self.now, self.origin.room_wait);
-                    let outcome = match cause {
-                        AppendError::BufferFull => {
-                            runtime::timeout_at(deadline, self.append_in_turn(since)).await
-                        }
-                        _ => runtime::timeout_at(deadline, self.append_out_of_line(since)).await,
-                    };
-                    shared
-                        .network
-                        .meter()
-                        .add_time(Metric::BufferWaitMicros, runtime::now() - since.0);
-                    outcome.transpose()?
+                    self.wait_for_room(cause, &mut context, deadline).await
                 }
-                AppendError::NoMetadata | AppendError::NoSuchPartition(_) => {
-                    let (known, deadline) = match cause {
-                        AppendError::NoSuchPartition(known) => {
-                            (known, deadline.min(self.now + NEW_PARTITION_WAIT))
-                        }
-                        _ => (0, deadline),
-                    };
-                    let found = shared.wait_for_partitions(topic, known, deadline).await?;
-                    let since = std::mem::replace(&mut self.now, runtime::now());
-                    self.origin.metadata_wait += self.now - since;
-                    found.map(|_| self.append(false)).transpose()?
+                AppendError::NoMetadata => self.wait_for_metadata(0, &mut context, deadline).await,
+                AppendError::NoSuchPartition(known) => {
+                    let deadline = deadline.min(context.now + NEW_PARTITION_WAIT);
+                    self.wait_for_metadata(known, &mut context, deadline).await
                 }
             };
-            match outcome {
+            match result {
                 Some(Ok(delivery)) => return Ok(delivery),
-                Some(Err(other)) => cause = other,
-                None => return Err(self.gave_up(cause)),
+                Some(Err(Obstacle::Blocked(next))) => cause = next,
+                Some(Err(Obstacle::Refused(error))) => return Err(error),
+                Some(Err(Obstacle::MustYield)) => unreachable!("only a first try yields"),
+                None => return Err(self.blocked_error(cause, context.origin)),
             }
         }
     }
 
-    async fn append_in_turn(
+    /// Tries again once the topic has more than `known` partitions.
+    async fn wait_for_metadata(
         &mut self,
-        (since, waited_before): (Instant, Duration),
-    ) -> Result<Result<Delivery, AppendError>> {
-        struct InLine<'a>(&'a ProducerShared);
-        impl Drop for InLine<'_> {
-            fn drop(&mut self) {
-                self.0.state().accumulator.budget.waiting -= 1;
-            }
+        known: usize,
+        context: &mut AppendContext,
+        deadline: Instant,
+    ) -> Option<Result<Delivery, Obstacle>> {
+        let found = self
+            .shared
+            .wait_for_partitions(self.to.topic, known, deadline)
+            .await;
+        let now = runtime::now();
+        context.origin.metadata_wait += now - context.now;
+        context.now = now;
+        match found {
+            Ok(Some(_)) => Some(self.append_after_wait(context)),
+            Ok(None) => None,
+            Err(error) => Some(Err(Obstacle::Refused(error))),
         }
+    }
 
+    async fn wait_for_room(
+        &mut self,
+        cause: AppendError,
+        context: &mut AppendContext,
+        deadline: Instant,
+    ) -> Option<Result<Delivery, Obstacle>> {
+        let started = context.now;
+        let result = if cause == AppendError::BufferFull {
+            runtime::timeout_at(deadline, self.append_in_line(context)).await
+        } else {
+            runtime::timeout_at(deadline, self.append_out_of_line(context)).await
+        };
+        let meter = self.shared.network.meter();
+        meter.add_time(Metric::BufferWaitMicros, runtime::now() - started);
+        result
+    }
+
+    /// Sends get room in the order of their arrival, so that a large record cannot starve.
+    async fn append_in_line(&mut self, context: &mut AppendContext) -> Result<Delivery, Obstacle> {
         let shared = self.shared;
-        shared.state().accumulator.budget.waiting += 1;
-        let _in_line = InLine(shared);
-        // Batches that linger may be all that holds the room.
-        shared.wake_sender.notify_one();
-        let _turn = shared.line.lock().await;
+        let _place = PlaceInLine::take(shared);
+        let _turn = shared.line_for_room.lock().await;
         loop {
             let changed = pin!(shared.changed.notified());
-            self.now = runtime::now();
-            self.origin.room_wait = waited_before + (self.now - since);
-            match self.append(true)? {
-                // Time alone can show that the partition has stalled, and the line must then move on.
-                Err(AppendError::BufferFull) => {
-                    _ = runtime::timeout_at(self.now + STALLED_AFTER / 10, changed).await
-                }
-                outcome => return Ok(outcome),
+            count_room_wait(context);
+            let first_in_line = AppendContext {
+                is_first_in_line: true,
+                ..*context
+            };
+            match self.append_after_wait(&first_in_line) {
+                Err(Obstacle::Blocked(AppendError::BufferFull)) => {}
+                result => return result,
             }
+            // Time alone can show that the partition has stalled, and the line must then move on.
+            runtime::timeout_at(context.now + STALLED_AFTER / 10, changed).await;
         }
     }
 
-    /// The wait of a send to a stalled partition, which holds up no other send.
+    /// A send to a stalled partition waits outside the line, where it holds up no other send.
     async fn append_out_of_line(
         &mut self,
-        (since, waited_before): (Instant, Duration),
-    ) -> Result<Result<Delivery, AppendError>> {
+        context: &mut AppendContext,
+    ) -> Result<Delivery, Obstacle> {
         let shared = self.shared;
         loop {
             let changed = pin!(shared.changed.notified());
-            self.now = runtime::now();
-            self.origin.room_wait = waited_before + (self.now - since);
-            match self.append(false)? {
-                Err(AppendError::PartitionStalled) => {
-                    runtime::sleep(STALLED_RETRY_PAUSE).await;
-                    // The line, which this send may not pass, ends without a word.
-                    runtime::timeout_at(self.now + STALLED_AFTER, changed).await;
-                }
-                outcome => return Ok(outcome),
+            count_room_wait(context);
+            match self.append_after_wait(context) {
+                Err(Obstacle::Blocked(AppendError::PartitionStalled)) => {}
+                result => return result,
             }
+            runtime::sleep(STALLED_RETRY_PAUSE).await;
+            // This send may not pass the line, and nothing notifies it when the line has emptied.
+            runtime::timeout_at(context.now + STALLED_AFTER, changed).await;
         }
     }
 
-    pub(in crate::producer) fn gave_up(&self, cause: AppendError) -> Error {
-        let (shared, topic) = (self.shared, self.to.topic);
+    fn append_after_wait(&mut self, context: &AppendContext) -> Result<Delivery, Obstacle> {
+        self.lock_and_append(AppendTry::AfterWait(context))
+    }
+
+    /// The error of a send that cannot wait any longer for `cause` to pass.
+    pub(super) fn blocked_error(&self, cause: AppendError, origin: SendOrigin) -> Error {
+        let topic = self.to.topic;
         match (cause, self.target) {
             (AppendError::NoSuchPartition(count), Some(PartitionTarget::Partition(partition))) => {
                 let has = counted(count, "partition");
-                Error::new(
-                    ErrorKind::InvalidUse,
-                    format_args!("topic {topic:?} has {has}, so no number {partition}"),
-                )
+                let cause = format_args!("topic {topic:?} has {has}, so no number {partition}");
+                Error::new(ErrorKind::InvalidUse, cause)
             }
             (AppendError::BufferFull | AppendError::PartitionStalled, _) => {
-                let (now, limit) = (runtime::now(), shared.options.buffer_memory);
-                let waited = (now - self.origin.started).as_millis();
-                let mut full = format!(
-                    "a record for {topic:?} found no room in buffer.memory ({limit}) in {waited} ms"
-                );
-                if cause == AppendError::PartitionStalled {
-                    full += ", whose last quarter is kept for partitions that have not stalled";
-                }
-                let bottleneck = shared.state().bottleneck.clone();
-                match bottleneck
-                    .as_ref()
-                    .and_then(|context| Some((context, context.partition.as_ref()?)))
-                {
-                    Some((context, partition)) => {
-                        let headline = format_args!(
-                            "{full}; the oldest batch, for {partition}, is still there"
-                        );
-                        context.error(
-                            ErrorKind::BufferFull,
-                            headline,
-                            now,
-                            &shared.network.metadata(),
-                        )
-                    }
-                    None => Error::new(ErrorKind::BufferFull, full)
-                        .advice("Nothing in it has been sent yet."),
-                }
+                self.buffer_full_error(cause, origin)
             }
-            _ => shared.metadata_timeout(topic, self.origin, 1),
+            _ => self.shared.metadata_timeout(topic, origin, 1),
         }
+    }
+
+    fn buffer_full_error(&self, cause: AppendError, origin: SendOrigin) -> Error {
+        let now = runtime::now();
+        let topic = self.to.topic;
+        let limit = self.shared.options.buffer_memory;
+        let waited = (now - origin.started).as_millis();
+        let mut full = format!(
+            "a record for {topic:?} found no room in buffer.memory ({limit}) in {waited} ms"
+        );
+        if cause == AppendError::PartitionStalled {
+            full += ", whose last quarter is kept for partitions that have not stalled";
+        }
+        let bottleneck = self.shared.state().bottleneck.clone();
+        if let Some(context) = &bottleneck
+            && let Some(partition) = &context.partition
+        {
+            let headline =
+                format_args!("{full}; the oldest batch, for {partition}, is still there");
+            let metadata = self.shared.network.metadata();
+            return context.error(ErrorKind::BufferFull, headline, now, &metadata);
+        }
+        Error::new(ErrorKind::BufferFull, full).advice("Nothing in it has been sent yet.")
+    }
+}
+
+/// Brings `context` up to the present, and counts the time since as a wait for room.
+fn count_room_wait(context: &mut AppendContext) {
+    let now = runtime::now();
+    context.origin.room_wait += now - context.now;
+    context.now = now;
+}
+
+/// Counts a send as waiting for room until it ends or is cancelled.
+struct PlaceInLine<'a>(&'a ProducerShared);
+
+impl<'a> PlaceInLine<'a> {
+    fn take(shared: &'a ProducerShared) -> Self {
+        shared.state().accumulator.budget.waiting += 1;
+        // Batches that linger may be all that holds the room.
+        shared.wake_sender.notify_one();
+        Self(shared)
+    }
+}
+
+impl Drop for PlaceInLine<'_> {
+    fn drop(&mut self) {
+        self.0.state().accumulator.budget.waiting -= 1;
     }
 }

@@ -30,7 +30,8 @@ use super::{
     accumulator::BufferPressure,
     batch::{BatchId, CompletedBatches, PartitionSlot},
     identity::{ProducerIdAndEpoch, ProducerIdentity},
-    shared::{ProducerShared, ProducerState, closed, usable_partitions},
+    send::{permanent_failure, usable_partitions},
+    shared::{ProducerShared, ProducerState, closed},
     timeout::{TimeoutContext, counted},
     transaction::{ProducePermit, TxnResponse},
 };
@@ -502,9 +503,7 @@ impl Sender {
                 .last_error
                 .take()
                 .or(self.metadata.failure.clone());
-            return self
-                .shared
-                .permanent_failure(queue.partition.topic(), &self.metadata)
+            return permanent_failure(&self.metadata, queue.partition.topic())
                 .map_or(Ok(Wait::Metadata), Err);
         };
         let admitted = self.admit(slot, queue)?;

@@ -92,14 +92,11 @@ impl Sender {
                 continue;
             }
             let topic = queue.partition.topic();
-            if self.shared.state().stalls.note(topic, now) {
+            self.shared.note_stall(topic, now, || {
                 let headline =
                     format_args!("the oldest batch for {} has no outcome", queue.partition);
-                stalls::warn(
-                    topic,
-                    &context.error(ErrorKind::Timeout, headline, now, &self.metadata),
-                );
-            }
+                context.error(ErrorKind::Timeout, headline, now, &self.metadata)
+            });
         }
     }
 }

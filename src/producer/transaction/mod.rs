@@ -22,7 +22,8 @@ pub(super) use self::{
 };
 use super::{
     Delivery, Producer, Record,
-    shared::{ProducerShared, ProducerState, Sending},
+    send::{Destination, PendingSend},
+    shared::{ProducerShared, ProducerState},
 };
 use crate::{
     error::{Error, ErrorKind, Recovery, Result},
@@ -130,17 +131,11 @@ impl Transaction {
     /// If the future is dropped before it ends, the record is not queued and the transaction goes on.
     #[inline]
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
-        let (shared, to) = (
-            self.producer.shared(),
-            Sending {
-                transaction: Some(self.serial),
-                topic,
-            },
-        );
-        match shared.send_at_once(to, &record) {
-            Some(delivery) => Ok(delivery),
-            None => shared
-                .send(to, &record)
+        let mut send = PendingSend::new(self.producer.shared(), self.destination(topic), &record);
+        match send.start() {
+            Ok(delivery) => Ok(delivery),
+            Err(obstacle) => send
+                .finish(obstacle)
                 .await
                 .map_err(|error| self.root_cause(error)),
         }
@@ -171,10 +166,7 @@ impl Transaction {
         records: &[Record<'_>],
         deliveries: &mut Vec<Delivery>,
     ) -> Result<()> {
-        let to = Sending {
-            transaction: Some(self.serial),
-            topic,
-        };
+        let to = self.destination(topic);
         self.producer
             .shared()
             .send_all(to, records, deliveries)
@@ -322,6 +314,14 @@ impl Transaction {
             token.map_err(|timeout| timeout.with_recovery(Recovery::AbortTransaction))??;
         self.prepared = true;
         Ok(token)
+    }
+
+    #[inline]
+    fn destination<'a>(&self, topic: &'a str) -> Destination<'a> {
+        Destination {
+            transaction: Some(self.serial),
+            topic,
+        }
     }
 
     /// Returns whether the transaction is bound to commit.
