@@ -61,6 +61,12 @@ impl CachedCoordinator {
         }
         let must_forget = match failure.code() {
             None | Some(ErrorCode::REQUEST_TIMED_OUT) => true,
+            // The address leads to another broker, or the broker cannot say what is wrong.
+            Some(
+                ErrorCode::REBOOTSTRAP_REQUIRED
+                | ErrorCode::INCONSISTENT_CLUSTER_ID
+                | ErrorCode::UNKNOWN_SERVER_ERROR,
+            ) => true,
             Some(code) if code.means_coordinator_moved() => true,
             Some(code) if code.is_retriable() => {
                 self.refusals += 1;
@@ -241,6 +247,9 @@ mod tests {
             refusal(ErrorCode::NOT_COORDINATOR),
             refusal(ErrorCode::COORDINATOR_NOT_AVAILABLE),
             refusal(ErrorCode::REQUEST_TIMED_OUT),
+            refusal(ErrorCode::REBOOTSTRAP_REQUIRED),
+            refusal(ErrorCode::INCONSISTENT_CLUSTER_ID),
+            refusal(ErrorCode::UNKNOWN_SERVER_ERROR),
         ] {
             let mut coordinator = at(1);
             assert!(!coordinator.note_failure(2, &failure), "another broker");
