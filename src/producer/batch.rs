@@ -22,7 +22,8 @@ pub(super) const BATCH_OVERHEAD: usize = 512;
 /// A partition's index in the accumulator, and in the sender.
 pub(super) type PartitionSlot = usize;
 
-/// Batches sort in the order of their opening. The second number tells apart the pieces of one that was split.
+/// Batches sort in the order of their opening. The second number tells apart the pieces of one that
+/// was split.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct BatchId(pub(super) u64, pub(super) u32);
 
@@ -58,14 +59,17 @@ pub(super) struct ProducerBatch {
     pub(super) count: u32,
     /// What the budget is charged for it.
     pub(super) memory: usize,
+    /// Its size before compression.
     pub(super) plain_size: usize,
     pub(super) origin: SendOrigin,
     pub(super) promise: BatchPromise,
     /// `None` while it is away to be compressed.
     payload: Option<BatchPayload>,
-    /// Given at the first attempt, and kept for every retry.
+    /// The producer id, epoch and base sequence. Given at the first attempt, and kept for every
+    /// retry in that epoch.
     pub(super) stamp: Option<Stamp>,
-    /// Its records are so old that the broker may forget their producer as soon as it has written them.
+    /// Its records are so old that the broker may forget their producer as soon as it has written
+    /// them.
     pub(super) is_old: bool,
     pub(super) history: AttemptHistory,
 }
@@ -81,6 +85,7 @@ pub(super) struct AttemptHistory {
     pub(super) mark: WaitTimes,
     pub(super) attempts: usize,
     pub(super) in_flight_since: Option<Instant>,
+    /// The time that its earlier attempts spent in flight.
     pub(super) in_flight_before: Duration,
     /// An attempt that failed may have written it.
     pub(super) in_doubt: bool,
@@ -115,6 +120,10 @@ impl ProducerBatch {
             BatchPayload::Sealed(sealed) => sealed.size(),
             BatchPayload::Stamped(stamped) => stamped.bytes().len(),
         })
+    }
+
+    pub(super) fn is_being_compressed(&self) -> bool {
+        self.payload.is_none()
     }
 
     pub(super) fn is_in_flight(&self) -> bool {
@@ -158,7 +167,8 @@ impl ProducerBatch {
         }
     }
 
-    /// Two batches that take over this one's records, sequences and deliveries. It must have been sent.
+    /// Two batches that take over this one's records, sequences and deliveries. It must have been
+    /// sent.
     pub(super) fn split(&self, compressor: &mut Compressor) -> Result<[Self; 2]> {
         let Some(BatchPayload::Stamped(whole)) = &self.payload else {
             return Err(Error::new(
@@ -166,12 +176,19 @@ impl ProducerBatch {
                 "a broker refused a batch that was never sent",
             ));
         };
-        let (at, pool) = (self.count / 2, BufferPool::new(0));
-        let mut builders = [(); 2].map(|()| BatchBuilder::new(&pool, 0));
+        let at = self.count / 2;
+        let pool = BufferPool::new(0);
+        let mut first = BatchBuilder::new(&pool, 0);
+        let mut second = BatchBuilder::new(&pool, 0);
         let plain = Decompressor::default().records(whole, usize::MAX)?;
         let mut rest = &plain[..];
         while let Some(record) = split_record(&mut rest) {
-            builders[usize::from(record.offset_delta as u32 >= at)].append(&RecordParts {
+            let builder = if (record.offset_delta as u32) < at {
+                &mut first
+            } else {
+                &mut second
+            };
+            builder.append(&RecordParts {
                 timestamp: whole.base_timestamp() + record.timestamp_delta,
                 key: record.key,
                 value: record.value,
@@ -194,8 +211,8 @@ impl ProducerBatch {
             }
             Ok(half)
         };
-        let [first, second] = builders;
-        let [mut first, mut second] = [half(first, 0)?, half(second, at)?];
+        let mut first = half(first, 0)?;
+        let mut second = half(second, at)?;
         [first.promise, second.promise] = self.promise.split(at);
         Ok([first, second])
     }

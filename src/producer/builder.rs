@@ -26,11 +26,13 @@ pub enum Acks {
     Leader = 1,
 }
 
-/// Makes a [`Producer`]. Each setter overrides the [`Config`]; values are checked by `build` or `connect`.
+/// Makes a [`Producer`]. Each setter overrides the [`Config`]; values are checked by `build` or
+/// `connect`.
 ///
 /// Any time may be `Duration::MAX`, for no limit.
 #[derive(Clone)]
 #[must_use]
+#[doc(alias = "ProducerConfig")]
 pub struct ProducerBuilder {
     config: Config,
     compression_level: Option<i32>,
@@ -46,10 +48,12 @@ impl ProducerBuilder {
         }
     }
 
-    /// Makes the producer and waits for the cluster's first metadata, so that a wrong address fails early.
+    /// Makes the producer and waits for the cluster's first metadata, so that a wrong address fails
+    /// early.
     ///
     /// # Errors
-    /// Those of [`build`](Self::build); `Authentication`; or `Timeout` after `default.api.timeout.ms`.
+    /// Those of [`build`](Self::build); `Authentication`; or `Timeout` after
+    /// `default.api.timeout.ms`.
     ///
     /// # Cancel safety
     /// Dropping the future drops the producer.
@@ -62,8 +66,8 @@ impl ProducerBuilder {
     /// Makes the producer at once. It connects in the background.
     ///
     /// # Errors
-    /// `Config` for a bad setting, `Unsupported` for a codec whose feature is off, and `InvalidUse` outside a tokio
-    /// runtime.
+    /// `Config` for a bad setting, `Unsupported` for a codec whose feature is off, and `InvalidUse`
+    /// outside a tokio runtime.
     pub fn build(self) -> Result<Producer> {
         let settings = self.config.resolve(Role::Producer)?;
         let options = ProducerOptions::new(&settings, self.compression_level)?;
@@ -85,6 +89,7 @@ impl ProducerBuilder {
     }
 
     /// `linger.ms`: how long a batch that is not full waits for more records.
+    #[doc(alias = "queue.buffering.max.ms")]
     pub fn linger(self, linger: Duration) -> Self {
         self.set(keys::LINGER_MS.name(), linger.as_millis())
     }
@@ -99,13 +104,15 @@ impl ProducerBuilder {
         self.set(keys::BUFFER_MEMORY.name(), bytes)
     }
 
-    /// `max.block.ms`: how long a send waits for metadata or room, and a transaction's call for its answer.
+    /// `max.block.ms`: how long a send waits for metadata or room, and a transaction's call for its
+    /// answer.
     pub fn max_block(self, timeout: Duration) -> Self {
         self.set(keys::MAX_BLOCK_MS.name(), timeout.as_millis())
     }
 
-    /// `delivery.timeout.ms`: the time from the start of a send to its outcome. It must be at least `linger.ms` +
-    /// `request.timeout.ms`.
+    /// `delivery.timeout.ms`: the time from the start of a send to its outcome. It must be at least
+    /// `linger.ms` + `request.timeout.ms`.
+    #[doc(alias = "message.timeout.ms")]
     pub fn delivery_timeout(self, timeout: Duration) -> Self {
         // As a setting, 0 is librdkafka's word for no limit.
         self.set(keys::DELIVERY_TIMEOUT_MS.name(), timeout.as_millis().max(1))
@@ -117,6 +124,7 @@ impl ProducerBuilder {
     }
 
     /// `compression.type`: the codec for batches.
+    #[doc(alias = "compression.codec")]
     pub fn compression(self, compression: Compression) -> Self {
         self.set(keys::COMPRESSION_TYPE.name(), compression)
     }
@@ -149,13 +157,14 @@ impl ProducerBuilder {
         }
     }
 
-    /// `transactional.id`: the name under which the producer runs transactions. It then sends only through them.
+    /// `transactional.id`: the name under which the producer runs transactions. It then sends only
+    /// through them.
     pub fn transactional_id(self, id: impl ToString) -> Self {
         self.set(keys::TRANSACTIONAL_ID.name(), id)
     }
 
-    /// `transaction.timeout.ms`: the broker aborts a transaction that is open for longer, prepared or not.
-    /// It refuses a time over its `transaction.max.timeout.ms`.
+    /// `transaction.timeout.ms`: the broker aborts a transaction that is open for longer, prepared
+    /// or not. It refuses a time over its `transaction.max.timeout.ms`.
     pub fn transaction_timeout(self, timeout: Duration) -> Self {
         self.set(keys::TRANSACTION_TIMEOUT_MS.name(), timeout.as_millis())
     }

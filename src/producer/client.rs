@@ -20,9 +20,9 @@ use crate::{
 
 /// Writes records to Kafka, in batches, once each and in order.
 ///
-/// Clones share one buffer and one set of connections, so give each task its own clone. Dropping the last one does
-/// not block: what is queued is still delivered while the runtime lives, but only [`close`](Self::close) tells how
-/// that went.
+/// Clones share one buffer and one set of connections, so give each task its own clone. Dropping
+/// the last one does not block: what is queued is still delivered while the runtime lives, but only
+/// [`close`](Self::close) tells how that went.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")]
@@ -38,6 +38,7 @@ use crate::{
 /// # Ok(())
 /// # }
 /// ```
+#[doc(alias("KafkaProducer", "FutureProducer", "BaseProducer", "ThreadedProducer"))]
 pub struct Producer {
     handle: Arc<CloseOnDrop>,
     first_send: FirstSend,
@@ -74,11 +75,12 @@ impl Producer {
         }
     }
 
-    /// Queues a record, and returns the future of its outcome. Its place in its partition's order is fixed here.
+    /// Queues a record, and returns the future of its outcome. Its place in its partition's order
+    /// is fixed here.
     ///
-    /// This waits only for room in the buffer and, at a topic's first use, for the topic's partitions. To keep batches
-    /// full, do not await each [`Delivery`] before the next send: keep them for later, or drop them and let
-    /// [`flush`](Self::flush) report any failure.
+    /// This waits only for room in the buffer and, at a topic's first use, for the topic's
+    /// partitions. To keep batches full, do not await each [`Delivery`] before the next send: keep
+    /// them for later, or drop them and let [`flush`](Self::flush) report any failure.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> ottla::Result<()> {
@@ -95,8 +97,10 @@ impl Producer {
     /// # Errors
     /// After an error from this call the record is not queued, and so not written.
     /// - `TooLarge`: it is past `max.request.size` or `buffer.memory`.
-    /// - `BufferFull` or `Timeout`: no room or no metadata within `max.block.ms`. See [`Error::timeout_report`].
-    /// - `InvalidUse`: no such partition, a negative timestamp, or a producer with a `transactional.id`.
+    /// - `BufferFull` or `Timeout`: no room or no metadata within `max.block.ms`. See
+    ///   [`Error::timeout_report`].
+    /// - `InvalidUse`: no such partition, a negative timestamp, or a producer with a
+    ///   `transactional.id`.
     /// - `Authentication`, `Authorization`, or `Closed`.
     ///
     /// # Cancel safety
@@ -104,6 +108,7 @@ impl Producer {
     ///
     /// [`Error::timeout_report`]: crate::Error::timeout_report
     #[inline]
+    #[doc(alias = "produce")]
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
         let mut send = PendingSend::new(self.shared(), self.destination(topic), &record);
         match send.start() {
@@ -112,7 +117,8 @@ impl Producer {
         }
     }
 
-    /// Encodes a key and a value of the application's types, and [`send`](Self::send)s them. `None` is null.
+    /// Encodes a key and a value of the application's types, and [`send`](Self::send)s them. `None`
+    /// is null.
     ///
     /// # Errors
     /// `Serialization`, or those of `send`.
@@ -131,15 +137,16 @@ impl Producer {
     /// Queues a record without waiting. It can be called from any thread, async or not.
     ///
     /// # Errors
-    /// Those of [`send`](Self::send), at once. That includes a `Timeout` until the topic's partitions are known, so
-    /// await [`partitions_for`](Self::partitions_for) first.
+    /// Those of [`send`](Self::send), at once. That includes a `Timeout` until the topic's
+    /// partitions are known, so await [`partitions_for`](Self::partitions_for) first.
     #[inline]
+    #[doc(alias = "send_result")]
     pub fn try_send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
         PendingSend::new(self.shared(), self.destination(topic), &record).without_waiting()
     }
 
-    /// Queues `records` in order, and appends a delivery for each to `deliveries`. It takes the lock and reads the
-    /// clock once for a whole run of records.
+    /// Queues `records` in order, and appends a delivery for each to `deliveries`. It takes the
+    /// lock and reads the clock once for a whole run of records.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]
@@ -161,6 +168,7 @@ impl Producer {
     ///
     /// # Cancel safety
     /// However it ends, exactly the records whose deliveries it appended are queued.
+    #[doc(alias = "produce_batch")]
     pub async fn send_all(
         &self,
         topic: &str,
@@ -172,13 +180,15 @@ impl Producer {
             .await
     }
 
-    /// The topic's partitions in order of number, as the producer knows them. A broker may create the topic for this.
+    /// The topic's partitions in order of number, as the producer knows them. A broker may create
+    /// the topic for this.
     ///
     /// # Errors
     /// `Timeout` after `max.block.ms`, `Authorization`, or `Closed`.
     ///
     /// # Cancel safety
     /// Dropping the future loses nothing.
+    #[doc(alias = "partitionsFor")]
     pub async fn partitions_for(&self, topic: &str) -> Result<Vec<PartitionInfo>> {
         let shared = self.shared();
         let started = runtime::now();
@@ -192,16 +202,19 @@ impl Producer {
         }
     }
 
-    /// Sends at once what has been queued so far, and waits for its outcome: at most `delivery.timeout.ms`.
+    /// Sends at once what has been queued so far, and waits for its outcome: at most
+    /// `delivery.timeout.ms`.
     ///
     /// # Errors
     /// The number of failed records and the first cause, if any of these has failed:
     /// - a record that had no outcome when this call began;
     /// - an earlier record that neither its [`Delivery`] nor a `flush` has reported;
-    /// - a record that another clone's `flush` has reported since this clone's first send after its own last `flush`.
+    /// - a record that another clone's `flush` has reported since this clone's first send after its
+    ///   own last `flush`.
     ///
-    /// So a task that has a clone of its own gets `Ok` only if every record whose delivery it dropped is written. Tasks
-    /// that share one clone can take each other's report of an earlier failure.
+    /// So a task that has a clone of its own gets `Ok` only if every record whose delivery it
+    /// dropped is written. Tasks that share one clone can take each other's report of an earlier
+    /// failure.
     ///
     /// # Cancel safety
     /// Dropping the future loses nothing. The next `flush` or `close` reports the failures.
@@ -214,8 +227,9 @@ impl Producer {
         self.shared().wait_for(outcome).await
     }
 
-    /// Refuses further sends from every clone, delivers what is queued, and closes the connections. It aborts an open
-    /// transaction, and leaves a prepared one. It takes at most `delivery.timeout.ms`.
+    /// Refuses further sends from every clone, delivers what is queued, and closes the connections.
+    /// It aborts an open transaction, and leaves a prepared one. It takes at most
+    /// `delivery.timeout.ms`.
     ///
     /// # Errors
     /// As [`flush`](Self::flush).
@@ -227,8 +241,8 @@ impl Producer {
             .await
     }
 
-    /// As [`close`](Self::close), but records that have no outcome after `timeout` fail with `Closed`. Each says
-    /// whether it may have been written.
+    /// As [`close`](Self::close), but records that have no outcome after `timeout` fail with
+    /// `Closed`. Each says whether it may have been written.
     pub async fn close_within(&self, timeout: Duration) -> Result<()> {
         if self.transactional_id().is_some() {
             // The records of a transaction that is aborted are meant to fail.

@@ -15,8 +15,9 @@ use crate::{
     runtime::lock,
 };
 
-/// Where a record was written.
+/// Where a record was ack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias("DeliveryResult", "OwnedDeliveryResult"))]
 pub struct RecordMetadata {
     partition: i32,
     offset: Option<i64>,
@@ -29,12 +30,14 @@ impl RecordMetadata {
         self.partition
     }
 
-    /// The record's offset. A broker names none with `acks=0`, or when it only recognises a retry as a duplicate.
+    /// The record's offset. A broker names none with `acks=0`, or when it only recognises a retry
+    /// as a duplicate.
     pub fn offset(&self) -> Option<i64> {
         self.offset
     }
 
-    /// The record's time in milliseconds since the Unix epoch: the broker's, if the topic uses log append time.
+    /// The record's time in milliseconds since the Unix epoch: the broker's, if the topic uses log
+    /// append time.
     pub fn timestamp(&self) -> i64 {
         self.timestamp
     }
@@ -45,6 +48,7 @@ impl RecordMetadata {
 /// On an error, [`Error::may_have_been_written`] tells "not written" from "unknown".
 ///
 /// Dropping it cancels nothing. If the record then fails, the next `flush` or `close` reports that.
+#[doc(alias("DeliveryFuture", "FutureRecordMetadata", "Callback"))]
 pub struct Delivery {
     outcome: Arc<ProduceRequestResult>,
     timestamp: i64,
@@ -55,6 +59,7 @@ pub struct Delivery {
 
 const NO_WAKER: u32 = u32::MAX;
 
+/// One batch's result. All of its deliveries share it, so a record needs no channel of its own.
 #[derive(Default)]
 struct ProduceRequestResult {
     result: OnceLock<BatchResult>,
@@ -65,15 +70,17 @@ enum BatchResult {
     Written(BatchAck),
     Failed {
         error: Error,
+        /// How many of the deliveries have not returned the error.
         unseen: AtomicUsize,
     },
+    /// The records from index `at` on went to the second half.
     Split {
         at: u32,
         halves: [Arc<ProduceRequestResult>; 2],
     },
 }
 
-/// Where a batch was written.
+/// Where a batch was ack.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct BatchAck {
     pub(super) partition: i32,
@@ -87,7 +94,7 @@ impl Future for Delivery {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match self.outcome.result.get() {
-            Some(BatchResult::Written(written)) => Poll::Ready(Ok(self.metadata(written))),
+            Some(BatchResult::Written(ack)) => Poll::Ready(Ok(self.metadata(ack))),
             _ => self.get_mut().poll_slowly(cx),
         }
     }
@@ -96,8 +103,10 @@ impl Future for Delivery {
 impl Delivery {
     /// Whether awaiting it would return at once.
     #[inline]
+    #[doc(alias = "isDone")]
     pub fn is_finished(&self) -> bool {
-        let (mut outcome, mut index) = (&self.outcome, self.index);
+        let mut outcome = &self.outcome;
+        let mut index = self.index;
         while let Some(BatchResult::Split { at, halves }) = outcome.result.get() {
             (outcome, index) = half(halves, *at, index);
         }
@@ -105,21 +114,21 @@ impl Delivery {
     }
 
     #[inline]
-    fn metadata(&self, written: &BatchAck) -> RecordMetadata {
+    fn metadata(&self, ack: &BatchAck) -> RecordMetadata {
         RecordMetadata {
-            partition: written.partition,
-            offset: written
+            partition: ack.partition,
+            offset: ack
                 .base_offset
                 .map(|base| base.saturating_add(self.index.into())),
-            timestamp: written.log_append_time.unwrap_or(self.timestamp),
+            timestamp: ack.log_append_time.unwrap_or(self.timestamp),
         }
     }
 
     fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Result<RecordMetadata>> {
         loop {
             match self.outcome.result.get() {
-                Some(BatchResult::Written(written)) => {
-                    return Poll::Ready(Ok(self.metadata(written)));
+                Some(BatchResult::Written(ack)) => {
+                    return Poll::Ready(Ok(self.metadata(ack)));
                 }
                 Some(BatchResult::Failed { error, unseen }) => {
                     _ = unseen.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
@@ -127,7 +136,9 @@ impl Delivery {
                 }
                 Some(BatchResult::Split { at, halves }) => {
                     let (outcome, index) = half(halves, *at, self.index);
-                    (self.outcome, self.index, self.waker) = (outcome.clone(), index, NO_WAKER);
+                    self.outcome = outcome.clone();
+                    self.index = index;
+                    self.waker = NO_WAKER;
                 }
                 None => {
                     let mut wakers = lock(&self.outcome.wakers);
@@ -168,7 +179,8 @@ impl fmt::Debug for Delivery {
     }
 }
 
-/// A batch's side of its deliveries. They are woken when it is dropped, so drop it outside the producer's lock.
+/// A batch's side of its deliveries. They are woken when it is dropped, so drop it outside the
+/// producer's lock.
 #[derive(Default)]
 pub(super) struct BatchPromise(Arc<ProduceRequestResult>);
 
@@ -183,8 +195,8 @@ impl BatchPromise {
         }
     }
 
-    pub(super) fn keep(&self, written: BatchAck) {
-        _ = self.0.result.set(BatchResult::Written(written));
+    pub(super) fn succeed(&self, ack: BatchAck) {
+        _ = self.0.result.set(BatchResult::Written(ack));
     }
 
     pub(super) fn fail(&self, error: Error, records: usize) {
@@ -215,7 +227,9 @@ impl Drop for BatchPromise {
             );
         }
         let wakers = mem::take(&mut *lock(&self.0.wakers));
-        wakers.into_iter().for_each(Waker::wake);
+        for waker in wakers {
+            waker.wake();
+        }
     }
 }
 
@@ -245,11 +259,14 @@ impl UnseenFailures {
         let context = format_args!(
             "{records} of the records whose delivery was not awaited failed; the first"
         );
-        self.first
-            .take()
-            .map_or(Ok(()), |first| Err(first.context(context)))
+        match self.first.take() {
+            Some(first) => Err(first.context(context)),
+            None => Ok(()),
+        }
     }
 
+    /// Counts the failed records of the batches for which `is_final` holds, and stops watching
+    /// those.
     fn tally(&mut self, is_final: impl Fn(&Arc<ProduceRequestResult>) -> bool) {
         for outcome in self.watched.extract_if(.., |outcome| is_final(outcome)) {
             if let Some(BatchResult::Failed { error, unseen }) = outcome.result.get()

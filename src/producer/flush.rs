@@ -2,7 +2,8 @@
 //!
 //! - Those that it waited for, whoever else has heard of them.
 //! - Earlier ones that neither a delivery nor a flush has reported.
-//! - Those that another clone's flush has reported since this clone began to send, as they may be this clone's.
+//! - Those that another clone's flush has reported since this clone began to send, as they may be
+//!   this clone's.
 
 use std::{
     collections::BTreeMap,
@@ -24,7 +25,8 @@ pub(super) struct FlushFailures {
     pub(super) unseen: UnseenFailures,
     flushes: BTreeMap<u64, AwaitedBatches>,
     next_flush: u64,
-    /// How often unseen failures have been reported, the last report, and the number of the last one with a doubt.
+    /// How often unseen failures have been reported, the last report, and the number of the last
+    /// one with a doubt.
     reports: u64,
     last_report: Option<Error>,
     last_doubtful_report: u64,
@@ -50,15 +52,16 @@ impl FlushFailures {
         }
     }
 
+    /// The last report, if there has been one since the count of reports was `reports`.
     fn reported_since(&self, reports: u64) -> Option<Error> {
+        if self.reports <= reports {
+            return None;
+        }
         let last = self
             .last_report
-            .clone()
-            .filter(|_| self.reports > reports)?;
-        Some(
-            last.context("as another flush has reported")
-                .maybe_written(self.last_doubtful_report > reports),
-        )
+            .clone()?
+            .context("as another flush has reported");
+        Some(last.maybe_written(self.last_doubtful_report > reports))
     }
 
     fn report_unseen(&mut self) -> Option<Error> {
@@ -102,7 +105,8 @@ pub(super) struct PendingFlush<'a> {
 impl<'a> PendingFlush<'a> {
     pub(super) fn begin(shared: &'a ProducerShared, first_send: &'a FirstSend) -> Self {
         shared.update(|state| {
-            let (below, failures) = (state.accumulator.seal_all(), &mut state.failures);
+            let below = state.accumulator.seal_all();
+            let failures = &mut state.failures;
             let serial = failures.next_flush;
             failures.next_flush += 1;
             failures.flushes.insert(
@@ -124,33 +128,34 @@ impl<'a> PendingFlush<'a> {
     }
 
     pub(super) fn outcome(&mut self, state: &mut ProducerState) -> Result<()> {
-        state.ended.clone().unwrap_or(Ok(()))?;
+        if let Some(Err(cause)) = &state.ended {
+            return Err(cause.clone());
+        }
         let failures = &mut state.failures;
-        let reported = failures.reported_since(std::mem::replace(
-            &mut self.reports_at_first_send,
-            NOTHING_SENT,
-        ));
-        let awaited = failures.flushes.remove(&self.serial).and_then(|flush| {
+        let reported = failures.reported_since(self.reports_at_first_send);
+        self.reports_at_first_send = NOTHING_SENT;
+        let mut awaited = None;
+        if let Some(flush) = failures.flushes.remove(&self.serial)
+            && let Some(first) = flush.first_failure
+        {
             let records = counted(flush.failed_records, "record");
-            Some(
-                flush
-                    .first_failure?
-                    .context(format_args!("{records} failed during this call; the first")),
-            )
-        });
+            awaited =
+                Some(first.context(format_args!("{records} failed during this call; the first")));
+        }
         let unreported = match &mut state.transactions {
             Some(transactions) => transactions.take_failure().err(),
             None => failures.report_unseen(),
         };
-        let errors = [unreported, awaited, reported].into_iter().flatten();
-        errors
-            .reduce(|first, other| first.maybe_written(other.may_have_been_written()))
-            .map_or(Ok(()), Err)
+        let mut errors = [unreported, awaited, reported].into_iter().flatten();
+        let Some(first) = errors.next() else {
+            return Ok(());
+        };
+        Err(first.maybe_written(errors.any(|other| other.may_have_been_written())))
     }
 }
 
 impl Drop for PendingFlush<'_> {
-    /// A call that is cancelled leaves its news for the next.
+    /// A call that is cancelled leaves its failures for the next to report.
     fn drop(&mut self) {
         self.shared.state().failures.flushes.remove(&self.serial);
         self.first_send

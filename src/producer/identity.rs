@@ -11,8 +11,8 @@ pub(super) struct ProducerIdAndEpoch {
 pub(super) enum ProducerIdentity {
     /// Without idempotence.
     Anonymous,
-    /// `None` while an id is being fetched. Brokers keep epochs by partition, so a partition stays with the one that
-    /// it has until its own sequence breaks.
+    /// `None` while an id is being fetched. Brokers keep epochs by partition, so a partition stays
+    /// with the one that it has until its own sequence breaks.
     Idempotent(Option<ProducerIdAndEpoch>),
     /// Only the coordinator changes this, between transactions, and every partition follows.
     Transactional(Option<ProducerIdAndEpoch>),
@@ -26,15 +26,15 @@ impl ProducerIdentity {
         }
     }
 
-    /// Makes sure that the current identity is not `spent`. When the epochs run out, there is none.
+    /// Bumps the epoch if it is still `spent`. An idempotent producer needs no broker for that
+    /// (KIP-360). When the epochs run out, a new producer id must be fetched.
     pub(super) fn retire(&mut self, spent: ProducerIdAndEpoch) {
-        if *self == Self::Idempotent(Some(spent)) {
-            *self = Self::Idempotent(
-                spent
-                    .epoch
-                    .checked_add(1)
-                    .map(|epoch| ProducerIdAndEpoch { epoch, ..spent }),
-            );
+        if *self != Self::Idempotent(Some(spent)) {
+            return;
         }
+        *self = match spent.epoch.checked_add(1) {
+            Some(epoch) => Self::Idempotent(Some(ProducerIdAndEpoch { epoch, ..spent })),
+            None => Self::Idempotent(None),
+        };
     }
 }

@@ -88,7 +88,8 @@ impl ProducerOptions {
     }
 }
 
-/// As in Java, a conflicting setting turns off idempotence that is on only by default (KIP-679), and is an error otherwise.
+/// As in Java, a conflicting setting turns off idempotence that is on only by default (KIP-679),
+/// and is an error otherwise.
 fn idempotence(settings: &Settings) -> Result<bool> {
     let conflict = if !settings.get(keys::ENABLE_IDEMPOTENCE) {
         "enable.idempotence=false".to_owned()
@@ -124,7 +125,8 @@ fn delivery_timeout(settings: &Settings) -> Result<Duration> {
     }
     let [given_ms, linger_ms, request_ms] = [given, linger, request].map(|time| time.as_millis());
     let problem = format!(
-        "delivery.timeout.ms ({given_ms}) is less than linger.ms ({linger_ms}) + request.timeout.ms ({request_ms})"
+        "delivery.timeout.ms ({given_ms}) is less than linger.ms ({linger_ms}) + \
+         request.timeout.ms ({request_ms})"
     );
     if settings.is_set(keys::DELIVERY_TIMEOUT_MS) {
         return Err(

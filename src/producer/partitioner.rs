@@ -1,24 +1,36 @@
 //! How a record's partition is chosen.
 
+use std::sync::LazyLock;
+
 use crate::types::PartitionInfo;
 
 /// The built-in ways to choose a partition; the values of `partitioner.class`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias(
+    "DefaultPartitioner",
+    "RoundRobinPartitioner",
+    "UniformStickyPartitioner",
+    "murmur2_random",
+    "consistent_random"
+))]
 pub enum Partitioning {
-    /// Java's default: the murmur2 hash of the key. Records with a null key are spread as by [`Sticky`](Self::Sticky).
+    /// Java's default: the murmur2 hash of the key. Records with a null key are spread as by
+    /// [`Sticky`](Self::Sticky).
     #[default]
     Murmur2,
-    /// librdkafka's default: the CRC32 of the key. Records with a null or empty key are spread as by `Sticky`.
+    /// librdkafka's default: the CRC32 of the key. Records with a null or empty key are spread as
+    /// by `Sticky`.
     Crc32,
     /// Each record goes to the next partition that has a leader, whatever its key.
     RoundRobin,
-    /// A batch's worth of records goes to one partition, whatever their keys. Then another is drawn, and those
-    /// with fewer batches waiting are likelier.
+    /// A batch's worth of records goes to one partition, whatever their keys. Then another is
+    /// drawn, and those with fewer batches waiting are likelier (KIP-794).
     Sticky,
 }
 
-/// The application's own choice of partition. It is not asked about a record that names its partition.
+/// The application's own choice of partition. It is not asked about a record that names its
+/// partition.
 ///
 /// ```
 /// use ottla::{PartitionInfo, Partitioner};
@@ -38,8 +50,8 @@ pub enum Partitioning {
 pub trait Partitioner: Send + Sync + 'static {
     /// The record's partition, or `None` to leave it to the producer's [`Partitioning`].
     ///
-    /// `partitions` is never empty, and is in order of number. This runs once for each record, inside `send` and
-    /// under no lock.
+    /// `partitions` is never empty, and is in order of number. This runs once for each record,
+    /// inside `send` and under no lock.
     fn partition(
         &self,
         topic: &str,
@@ -81,11 +93,11 @@ fn murmur2(key: &[u8]) -> u32 {
         hash = hash.wrapping_mul(M) ^ (mixed ^ mixed >> 24).wrapping_mul(M);
     }
     if !tail.is_empty() {
-        hash = (hash
-            ^ tail
-                .iter()
-                .rfold(0, |word, byte| word << 8 | u32::from(*byte)))
-        .wrapping_mul(M);
+        let mut last_word = 0;
+        for &byte in tail.iter().rev() {
+            last_word = last_word << 8 | u32::from(byte);
+        }
+        hash = (hash ^ last_word).wrapping_mul(M);
     }
     hash = (hash ^ hash >> 13).wrapping_mul(M);
     hash ^ hash >> 15
@@ -93,16 +105,28 @@ fn murmur2(key: &[u8]) -> u32 {
 
 /// The CRC of zlib, not the Castagnoli one that batches use.
 fn crc32(key: &[u8]) -> u32 {
-    static TABLE: std::sync::LazyLock<[u32; 256]> = std::sync::LazyLock::new(|| {
-        std::array::from_fn(|byte| {
-            (0..8).fold(byte as u32, |crc, _| (crc >> 1) ^ ((crc & 1) * 0xedb8_8320))
-        })
-    });
-    let table = &*TABLE;
-    !key.iter().fold(!0, |crc: u32, byte| {
-        table[usize::from(crc as u8 ^ byte)] ^ crc >> 8
-    })
+    let table = &*CRC32_TABLE;
+    let mut crc = u32::MAX;
+    for byte in key {
+        crc = table[usize::from(crc as u8 ^ byte)] ^ crc >> 8;
+    }
+    !crc
 }
+
+static CRC32_TABLE: LazyLock<[u32; 256]> = LazyLock::new(|| {
+    const POLYNOMIAL: u32 = 0xedb8_8320;
+    std::array::from_fn(|byte| {
+        let mut crc = byte as u32;
+        for _ in 0..8 {
+            crc = if crc & 1 == 1 {
+                crc >> 1 ^ POLYNOMIAL
+            } else {
+                crc >> 1
+            };
+        }
+        crc
+    })
+});
 
 #[cfg(test)]
 mod tests {

@@ -15,6 +15,7 @@ use crate::record::{Header, RecordParts};
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
+#[doc(alias("ProducerRecord", "FutureRecord", "BaseRecord"))]
 pub struct Record<'a> {
     pub(super) key: Option<&'a [u8]>,
     pub(super) value: Option<&'a [u8]>,
@@ -26,6 +27,7 @@ pub struct Record<'a> {
 impl<'a> Record<'a> {
     /// A record with this value and a null key.
     #[inline]
+    #[doc(alias = "payload")]
     pub fn new(value: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
         Self::from_parts(None, Some(value.as_ref()))
     }
@@ -55,7 +57,8 @@ impl<'a> Record<'a> {
         self
     }
 
-    /// Adds a header after those that the record has. This allocates; [`headers`](Self::headers) need not.
+    /// Adds a header after those that the record has. This allocates; [`headers`](Self::headers)
+    /// need not.
     pub fn header(mut self, key: &'a str, value: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
         self.headers.to_mut().push(Header::new(key, value));
         self

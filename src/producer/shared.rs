@@ -59,7 +59,7 @@ impl ProducerState {
     pub(super) fn new(options: &ProducerOptions, meter: &Meter, seed: u64) -> Self {
         let transactions = options.transactional_id.as_deref().map(|id| {
             let timeout = options.transaction_timeout;
-            TransactionManager::new(id.into(), timeout, meter.clone())
+            TransactionManager::new(id, timeout, options.retry_backoff, meter.clone())
         });
         Self {
             accumulator: RecordAccumulator::new(options, seed),
@@ -160,7 +160,8 @@ impl ProducerShared {
         }
     }
 
-    /// Aborts `transaction` if it is still open, and returns `error` as the application should see it.
+    /// Aborts `transaction` if it is still open, and returns `error` as the application should see
+    /// it.
     pub(super) fn fail_transaction(
         &self,
         transaction: Option<TransactionSerial>,

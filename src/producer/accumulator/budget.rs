@@ -1,15 +1,17 @@
 //! Who may take how much of `buffer.memory`.
 //!
-//! Three quarters go to whoever comes first. The rest is kept for partitions that move, so that a deleted topic or a
-//! dead leader cannot hold up the others. A partition draws on this reserve only while it holds no more than would stay free,
-//! which protects the reserve before the partition is known to have stalled.
+//! Three quarters go to whoever comes first. The rest is kept for partitions that move, so that a
+//! deleted topic or a dead leader cannot hold up the others. A partition draws on this reserve only
+//! while it holds no more than would stay free, which protects the reserve before the partition is
+//! known to have stalled.
 
 pub(in crate::producer) struct BufferBudget {
     pub(in crate::producer) used: usize,
     pub(super) limit: usize,
     /// Sends in line for room. Others may not pass them, or a large record could wait for ever.
     pub(in crate::producer) waiting: usize,
-    /// The first in line waits for its own partition to drain, and not for room. Partitions that hold nothing may pass.
+    /// The first in line waits for its own partition to drain, and not for room. Partitions that
+    /// hold nothing may pass.
     is_line_passable: bool,
 }
 

@@ -1,5 +1,5 @@
-//! The [`RecordAccumulator`]: each partition's open batch, the choice of partition, and the budget of
-//! `buffer.memory`. It does no I/O and reads no clock.
+//! The [`RecordAccumulator`]: each partition's open batch, the choice of partition, and the budget
+//! of `buffer.memory`. It does no I/O and reads no clock.
 //!
 //! A sealed batch leaves for the sender at once, as an [`AccumulatorEvent`]. Only its id and its
 //! charge to the budget stay here, until the sender reports its result.
@@ -31,13 +31,14 @@ use super::{
 use crate::{
     error::ErrorKind,
     record::{BatchBuilder, BufferPool, RecordParts},
-    types::{PartitionInfo, TopicPartition},
+    types::TopicPartition,
 };
 
 const SMALLEST_BUFFER: usize = 512;
 /// About what the replies to one broker's requests free at once.
 const IDLE_BUFFERS: usize = 6 << 20;
-/// A partition that has had batches for this long after their linger, and has written none, has stalled.
+/// A partition that has had batches for this long after their linger, and has written none, has
+/// stalled.
 pub(super) const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct RecordAccumulator {
@@ -230,52 +231,6 @@ impl RecordAccumulator {
         }
     }
 
-    fn choose_partition(
-        &mut self,
-        name: &str,
-        target: PartitionTarget,
-        now: Instant,
-    ) -> Result<PartitionSlot, AppendError> {
-        let topic = match self.topics.get_mut(name) {
-            Some(topic) if !topic.partitions.is_empty() => topic,
-            _ => return Err(AppendError::NoMetadata),
-        };
-        topic.used_lately = true;
-        if topic.is_idle {
-            topic.is_idle = false;
-            self.woken_topics.push(name.into());
-        }
-        let is_budget_tight = self.budget.needs_reserve(self.batch_limit + BATCH_OVERHEAD);
-        let may_get_no_room = |slot: PartitionSlot| {
-            is_budget_tight && self.partitions[slot].is_stalled(self.linger, now)
-        };
-        if topic.sticky.is_some_and(may_get_no_room) {
-            topic.sticky = None;
-        }
-        if matches!(target, PartitionTarget::Sticky) && topic.sticky.is_none() {
-            let backlog = |slot: PartitionSlot| {
-                if self.adaptive {
-                    self.partitions[slot].backlog
-                } else {
-                    0
-                }
-            };
-            let is_unavailable = |slot: PartitionSlot| match (
-                self.partitions[slot].waiting_since,
-                self.availability_timeout,
-            ) {
-                (Some(since), Some(timeout)) => now > since + timeout + self.linger,
-                _ => false,
-            };
-            let is_avoided =
-                |slot| (self.adaptive && is_unavailable(slot)) || may_get_no_room(slot);
-            topic.draw_sticky(&mut self.rng, backlog, is_avoided);
-        }
-        topic
-            .slot(target)
-            .ok_or(AppendError::NoSuchPartition(topic.partitions.len()))
-    }
-
     /// Opens a batch whose first record takes `size` bytes.
     fn open_batch(
         &mut self,
@@ -444,7 +399,8 @@ impl RecordAccumulator {
         self.newly_sealed_bytes = 0;
     }
 
-    /// Notes when the sender will wake, and returns that time: `planned`, or the end of the linger of a batch that was opened since the sender took the events.
+    /// Notes when the sender will wake, and returns that time: `planned`, or the end of the linger
+    /// of a batch that was opened since the sender took the events.
     pub(super) fn sender_sleeps(&mut self, planned: Instant) -> Instant {
         let mut wake_at = planned;
         for event in &self.events {
@@ -480,67 +436,6 @@ impl RecordAccumulator {
             } else if outcome.is_ok() {
                 partition.waiting_since = Some(now);
             }
-        }
-    }
-
-    /// The topic's partitions, if they are known.
-    pub(super) fn partitions_of(&self, topic: &str) -> Option<Arc<[PartitionInfo]>> {
-        match self.topics.get(topic) {
-            Some(topic) if !topic.partitions.is_empty() => Some(topic.partitions.clone()),
-            _ => None,
-        }
-    }
-
-    /// Takes a topic into use, with its partitions as far as they are known.
-    pub(super) fn use_topic(&mut self, name: &Arc<str>, partitions: &[PartitionInfo]) {
-        let topic = self.topics.entry(name.clone()).or_default();
-        topic.used_lately = true;
-        topic.is_idle = false;
-        topic.set_partitions(name, partitions, &mut self.partitions, &mut self.free_slots);
-    }
-
-    /// Brings the topics in use up to date.
-    pub(super) fn update_partitions<'a>(
-        &mut self,
-        usable_partitions: impl Fn(&str) -> &'a [PartitionInfo],
-    ) {
-        for (name, topic) in &mut self.topics {
-            if !topic.partitions.is_empty() {
-                let partitions = usable_partitions(name);
-                topic.set_partitions(name, partitions, &mut self.partitions, &mut self.free_slots);
-            }
-        }
-    }
-
-    /// Marks the topics that were not used since the last call as idle, and names all that are idle.
-    pub(super) fn find_idle_topics(&mut self) -> Vec<Arc<str>> {
-        let mut idle = Vec::new();
-        for (name, topic) in &mut self.topics {
-            let is_busy = topic
-                .slots
-                .iter()
-                .any(|slot| self.partitions[*slot].backlog > 0);
-            let was_used = mem::take(&mut topic.used_lately);
-            if !was_used && !is_busy {
-                topic.is_idle = true;
-                idle.push(name.clone());
-            }
-        }
-        idle
-    }
-
-    /// The slots of a topic, if it is idle.
-    pub(super) fn slots_if_idle(&self, name: &str) -> Option<&[PartitionSlot]> {
-        match self.topics.get(name) {
-            Some(topic) if topic.is_idle => Some(&topic.slots),
-            _ => None,
-        }
-    }
-
-    /// Frees an idle topic's slots for other topics.
-    pub(super) fn remove_topic(&mut self, name: &str) {
-        if let Some(topic) = self.topics.remove(name) {
-            self.free_slots.extend(topic.slots);
         }
     }
 }

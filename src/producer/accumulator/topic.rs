@@ -1,12 +1,15 @@
-//! A topic's partitions in the accumulator, and the choice among them.
+//! The accumulator's topics: their partitions, the choice among those, and which topics are idle.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc, time::Instant};
 
 use rand::{Rng, rngs::StdRng};
 
-use super::AccumulatorPartition;
+use super::{AccumulatorPartition, AppendError, RecordAccumulator};
 use crate::{
-    producer::{batch::PartitionSlot, partitioner::PartitionTarget},
+    producer::{
+        batch::{BATCH_OVERHEAD, PartitionSlot},
+        partitioner::PartitionTarget,
+    },
     types::{PartitionInfo, TopicPartition},
 };
 
@@ -16,9 +19,9 @@ const STICKY_SAMPLE: usize = 128;
 #[derive(Default)]
 pub(super) struct AccumulatorTopic {
     /// Empty until the metadata is known.
-    pub(super) partitions: Arc<[PartitionInfo]>,
+    partitions: Arc<[PartitionInfo]>,
     /// By partition number. Slots outlive the metadata, because the sender's sequences must.
-    pub(super) slots: Vec<PartitionSlot>,
+    slots: Vec<PartitionSlot>,
     /// The slots of the partitions that have leaders, or all slots if none has.
     available: Vec<PartitionSlot>,
     pub(super) round_robin_turn: usize,
@@ -26,9 +29,119 @@ pub(super) struct AccumulatorTopic {
     pub(super) sticky: Option<PartitionSlot>,
     pub(super) sticky_bytes: usize,
     /// It was sent to since the last search for idle topics.
-    pub(super) used_lately: bool,
+    used_lately: bool,
     /// It has gone unused for `metadata.max.idle.ms`.
-    pub(super) is_idle: bool,
+    is_idle: bool,
+}
+
+impl RecordAccumulator {
+    pub(super) fn choose_partition(
+        &mut self,
+        name: &str,
+        target: PartitionTarget,
+        now: Instant,
+    ) -> Result<PartitionSlot, AppendError> {
+        let topic = match self.topics.get_mut(name) {
+            Some(topic) if !topic.partitions.is_empty() => topic,
+            _ => return Err(AppendError::NoMetadata),
+        };
+        topic.used_lately = true;
+        if topic.is_idle {
+            topic.is_idle = false;
+            self.woken_topics.push(name.into());
+        }
+        let is_budget_tight = self.budget.needs_reserve(self.batch_limit + BATCH_OVERHEAD);
+        let may_get_no_room = |slot: PartitionSlot| {
+            is_budget_tight && self.partitions[slot].is_stalled(self.linger, now)
+        };
+        if topic.sticky.is_some_and(may_get_no_room) {
+            topic.sticky = None;
+        }
+        if matches!(target, PartitionTarget::Sticky) && topic.sticky.is_none() {
+            let backlog = |slot: PartitionSlot| {
+                if self.adaptive {
+                    self.partitions[slot].backlog
+                } else {
+                    0
+                }
+            };
+            let is_unavailable = |slot: PartitionSlot| match (
+                self.partitions[slot].waiting_since,
+                self.availability_timeout,
+            ) {
+                (Some(since), Some(timeout)) => now > since + timeout + self.linger,
+                _ => false,
+            };
+            let is_avoided =
+                |slot| (self.adaptive && is_unavailable(slot)) || may_get_no_room(slot);
+            topic.draw_sticky(&mut self.rng, backlog, is_avoided);
+        }
+        topic
+            .slot(target)
+            .ok_or(AppendError::NoSuchPartition(topic.partitions.len()))
+    }
+
+    /// The topic's partitions, if they are known.
+    pub(in crate::producer) fn partitions_of(&self, topic: &str) -> Option<Arc<[PartitionInfo]>> {
+        match self.topics.get(topic) {
+            Some(topic) if !topic.partitions.is_empty() => Some(topic.partitions.clone()),
+            _ => None,
+        }
+    }
+
+    /// Takes a topic into use, with its partitions as far as they are known.
+    pub(in crate::producer) fn use_topic(&mut self, name: &Arc<str>, partitions: &[PartitionInfo]) {
+        let topic = self.topics.entry(name.clone()).or_default();
+        topic.used_lately = true;
+        topic.is_idle = false;
+        topic.set_partitions(name, partitions, &mut self.partitions, &mut self.free_slots);
+    }
+
+    /// Brings the topics in use up to date.
+    pub(in crate::producer) fn update_partitions<'a>(
+        &mut self,
+        usable_partitions: impl Fn(&str) -> &'a [PartitionInfo],
+    ) {
+        for (name, topic) in &mut self.topics {
+            if !topic.partitions.is_empty() {
+                let partitions = usable_partitions(name);
+                topic.set_partitions(name, partitions, &mut self.partitions, &mut self.free_slots);
+            }
+        }
+    }
+
+    /// Marks the topics that were not used since the last call as idle, and names all that are
+    /// idle.
+    pub(in crate::producer) fn find_idle_topics(&mut self) -> Vec<Arc<str>> {
+        let mut idle = Vec::new();
+        for (name, topic) in &mut self.topics {
+            let is_busy = topic
+                .slots
+                .iter()
+                .any(|slot| self.partitions[*slot].backlog > 0);
+            let was_used = mem::take(&mut topic.used_lately);
+            if !was_used && !is_busy {
+                topic.is_idle = true;
+                idle.push(name.clone());
+            }
+        }
+        idle
+    }
+
+    /// The slots of a topic, if it is idle.
+    pub(in crate::producer) fn slots_if_idle(&self, name: &str) -> Option<&[PartitionSlot]> {
+        match self.topics.get(name) {
+            Some(topic) if topic.is_idle => Some(&topic.slots),
+            _ => None,
+        }
+    }
+
+    /// Frees an idle topic's slots for other topics.
+    pub(in crate::producer) fn remove_topic(&mut self, name: &str) {
+        if let Some(topic) = self.topics.remove(name) {
+            self.free_slots.extend(topic.slots);
+        }
+    }
 }
 
 impl AccumulatorTopic {
@@ -51,7 +164,7 @@ impl AccumulatorTopic {
 
     /// Draws the next sticky partition. A partition's chance falls with its backlog, so that a slow
     /// broker gets fewer records (KIP-794). One to be avoided is drawn only if all are.
-    pub(super) fn draw_sticky(
+    fn draw_sticky(
         &mut self,
         rng: &mut StdRng,
         backlog: impl Fn(PartitionSlot) -> usize,
@@ -77,7 +190,7 @@ impl AccumulatorTopic {
     }
 
     /// Takes in the metadata's partitions, and gives each new one a slot in `table`.
-    pub(super) fn set_partitions(
+    fn set_partitions(
         &mut self,
         name: &Arc<str>,
         partitions: &[PartitionInfo],

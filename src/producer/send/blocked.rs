@@ -23,7 +23,8 @@ use crate::{
 /// How long a partition that the metadata lacks is waited for, in case the topic has just grown.
 const NEW_PARTITION_WAIT: Duration = Duration::from_secs(2);
 
-/// Keeps a send to a stalled partition from trying again for each batch that other partitions write.
+/// Keeps a send to a stalled partition from trying again for each batch that other partitions
+/// write.
 const STALLED_RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 impl PendingSend<'_> {

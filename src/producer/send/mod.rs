@@ -100,8 +100,9 @@ impl ProducerShared {
         Ok(())
     }
 
-    /// Appends records under one hold of the lock, and returns how many. The run ends when the sender
-    /// has a batch to take, and before a record that needs the partitioner or meets an obstacle.
+    /// Appends records under one hold of the lock, and returns how many. The run ends when the
+    /// sender has a batch to take, and before a record that needs the partitioner or meets an
+    /// obstacle.
     fn append_run(
         &self,
         to: Destination<'_>,
@@ -166,7 +167,8 @@ impl<'a> PendingSend<'a> {
         self.lock_and_append(AppendTry::MayYield)
     }
 
-    /// The rest of `send`. Nothing is awaited once the record is appended, which makes it cancel-safe.
+    /// The rest of `send`. Nothing is awaited once the record is appended, which makes it
+    /// cancel-safe.
     pub(super) async fn finish(&mut self, mut obstacle: Obstacle) -> Result<Delivery> {
         let result = loop {
             match obstacle {
@@ -240,7 +242,8 @@ impl<'a> PendingSend<'a> {
         self.target = Some(target);
     }
 
-    /// The one way into the accumulator. Each caller's `attempt` is a constant, which inlining folds.
+    /// The one way into the accumulator. Each caller's `attempt` is a constant, which inlining
+    /// folds.
     #[inline(always)]
     fn append(
         &self,

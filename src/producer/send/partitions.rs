@@ -146,8 +146,8 @@ impl ProducerShared {
     }
 }
 
-/// The partitions to send to. A retriable error, such as LEADER_NOT_AVAILABLE, leaves those that were
-/// known, so that keys keep their partitions.
+/// The partitions to send to. A retriable error, such as LEADER_NOT_AVAILABLE, leaves those that
+/// were known, so that keys keep their partitions.
 pub(in crate::producer) fn usable_partitions<'a>(
     metadata: &'a Metadata,
     topic: &str,

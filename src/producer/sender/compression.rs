@@ -1,4 +1,5 @@
-//! Compresses sealed batches in tasks of their own, so that neither the lock nor the sender waits for a codec.
+//! Compresses sealed batches in tasks of their own, so that neither the lock nor the sender waits
+//! for a codec.
 
 use std::{
     collections::VecDeque,
@@ -10,7 +11,7 @@ use futures_util::FutureExt;
 use tokio::task::JoinHandle;
 
 use crate::producer::{
-    batch::{BatchId, PartitionSlot, ProducerBatch},
+    batch::{BatchId, PartitionSlot},
     options::ProducerOptions,
 };
 use crate::{
@@ -24,6 +25,7 @@ const MAX_JOBS: usize = 4;
 /// Enough to pay for a task, and little enough that a fast codec is done in about a millisecond.
 const JOB_BYTES: usize = 256 << 10;
 
+/// A job gives its compressor back, for the next job to use.
 type CompressionOutput = (
     Compressor,
     Vec<(PartitionSlot, BatchId, Result<SealedBatch>)>,
@@ -37,37 +39,40 @@ pub(super) struct CompressionJobs {
 }
 
 impl CompressionJobs {
-    pub(super) fn add(&mut self, batch: &mut ProducerBatch) {
-        self.waiting.extend(
-            batch
-                .take_for_compression()
-                .map(|sealed| (batch.slot, batch.id, sealed)),
-        );
+    pub(super) fn add(&mut self, slot: PartitionSlot, id: BatchId, batch: SealedBatch) {
+        self.waiting.push_back((slot, id, batch));
     }
 
+    /// Starts jobs for the batches that wait, as far as `MAX_JOBS` allows.
     pub(super) fn start(&mut self, options: &ProducerOptions, runtime: &Runtime) -> Result<()> {
         while !self.waiting.is_empty() && self.running.len() < MAX_JOBS {
-            let mut compressor = self.idle.pop().map_or_else(|| options.compressor(), Ok)?;
-            let mut bytes = 0;
-            let fitting = self.waiting.iter().take_while(|(.., sealed)| {
-                bytes += sealed.size();
-                bytes <= JOB_BYTES
-            });
-            let batches: Vec<_> = self.waiting.drain(..fitting.count().max(1)).collect();
-            let quick = is_fast(options) && batches[0].2.size() <= 4 * JOB_BYTES;
-            let job = move || {
-                let compress = |(slot, id, mut sealed): (_, _, SealedBatch)| {
-                    (slot, id, sealed.compress(&mut compressor).map(|()| sealed))
-                };
-                let done = batches.into_iter().map(compress).collect();
-                (compressor, done)
+            let mut compressor = match self.idle.pop() {
+                Some(compressor) => compressor,
+                None => options.compressor()?,
             };
-            // A change of thread costs more than a fast codec holds an async one.
-            self.running.push(if quick {
+            let mut batches = Vec::new();
+            let mut bytes = 0;
+            while let Some((_, _, next)) = self.waiting.front()
+                && (batches.is_empty() || bytes + next.size() <= JOB_BYTES)
+            {
+                bytes += next.size();
+                batches.extend(self.waiting.pop_front());
+            }
+            let job = move || {
+                let mut results = Vec::with_capacity(batches.len());
+                for (slot, id, mut batch) in batches {
+                    let result = batch.compress(&mut compressor).map(|()| batch);
+                    results.push((slot, id, result));
+                }
+                (compressor, results)
+            };
+            // For a fast codec, moving to a blocking thread would take longer than the job.
+            let handle = if is_fast(options) && bytes <= 4 * JOB_BYTES {
                 runtime.spawn(async { job() })
             } else {
                 runtime.spawn_blocking(job)
-            });
+            };
+            self.running.push(handle);
         }
         Ok(())
     }
@@ -86,9 +91,9 @@ impl CompressionJobs {
             match outcome.map_err(|failure| failure.try_into_panic()) {
                 Ok((compressor, batches)) => {
                     self.idle.push(compressor);
-                    batches
-                        .into_iter()
-                        .for_each(|(slot, id, outcome)| done(slot, id, outcome));
+                    for (slot, id, result) in batches {
+                        done(slot, id, result);
+                    }
                 }
                 Err(Ok(payload)) => panic::resume_unwind(payload),
                 // The runtime is shutting down, and takes the sender with it.

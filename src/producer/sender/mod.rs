@@ -1,682 +1,391 @@
-//! The task that owns the sealed batches, and takes each to its outcome.
+//! The [`Sender`]: the state machine that takes each sealed batch to its result.
+//!
+//! It owns no connection and reads no clock. [`SenderEvent`]s and the time go in, and
+//! [`SenderAction`]s come out. The [`driver`] is the task that connects it to the network, and
+//! `tests` connect it to nothing. One step is:
+//!
+//! 1. [`Sender::exchange`], under the producer's lock: report results, seal the batches that are
+//!    due, take the accumulator's events, and advance the transaction.
+//! 2. [`Sender::advance`], without the lock: review the partitions that something has happened to,
+//!    and build Produce requests. If that leaves something to exchange, the step starts over.
+//! 3. [`Sender::finish_step`], under the lock: say when to step again.
+//!
+//! A [`PartitionQueue`] holds the rules of order and sequences, [`review`] decides what a partition
+//! waits for, a [`LeaderNode`] gathers batches into requests, [`response`] reads the responses, and
+//! [`remedy`] says what each error code leads to.
 
 mod compression;
+mod driver;
+mod exchange;
 mod node;
 mod queue;
 mod ready_set;
+mod remedy;
+mod response;
+mod review;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 
 use std::{
-    collections::BTreeMap,
-    future::poll_fn,
+    collections::{BTreeMap, VecDeque},
     mem,
-    panic::AssertUnwindSafe,
     sync::Arc,
-    task::{Context, Poll},
     time::Instant,
 };
 
-use futures_util::{FutureExt, future::BoxFuture};
+use rand::{Rng, SeedableRng, rngs::StdRng};
 
+pub(super) use self::driver::run;
 use self::{
-    compression::CompressionJobs,
-    node::{LeaderNode, ReadyBatch},
+    node::{LeaderNode, ProduceContext},
     queue::PartitionQueue,
     ready_set::ReadySet,
 };
 use super::{
-    Wait,
-    accumulator::AccumulatorEvent,
-    accumulator::BufferPressure,
-    batch::{BatchId, CompletedBatches, PartitionSlot},
+    accumulator::{AccumulatorEvent, BufferPressure},
+    batch::{BatchId, CompletedBatches, PartitionSlot, ProducerBatch},
     identity::{ProducerIdAndEpoch, ProducerIdentity},
-    send::{permanent_failure, usable_partitions},
-    shared::{ProducerShared, ProducerState, closed},
-    timeout::{TimeoutContext, counted},
-    transaction::{ProducePermit, TxnResponse},
+    options::ProducerOptions,
+    timeout::TimeoutContext,
+    transaction::{ProducePermit, TxnRequest, TxnResponse},
 };
 use crate::{
-    error::{Error, ErrorKind, Recovery, Result},
-    metrics::Metric,
-    network::Metadata,
-    record::Compression,
-    runtime,
+    error::{Error, Result},
+    metrics::Meter,
+    network::{Address, Metadata, RetryState, SendOptions},
+    protocol::messages::{ProduceRequest, ProduceResponse},
+    record::{Compression, SealedBatch},
+    types::TopicPartition,
 };
 
-pub(super) fn run(shared: Arc<ProducerShared>) -> impl Future<Output = ()> {
-    // Made out here, so that its drop also reports a task that never got to run.
-    let mut sender = Sender::new(shared);
-    async move { sender.serve_to_the_end().await }
-}
-
 struct Sender {
-    shared: Arc<ProducerShared>,
+    options: ProducerOptions,
+    meter: Meter,
+    /// For the jitter of backoffs.
+    rng: StdRng,
     metadata: Arc<Metadata>,
-    /// By slot. A queue is made at its partition's first batch and stays while its topic exists, for the sake of its
-    /// sequence.
+    /// By slot. A queue is made at its partition's first batch and stays while its topic exists,
+    /// for the sake of its sequence.
     queues: Vec<Option<PartitionQueue>>,
     ready_set: ReadySet,
-    brokers: BTreeMap<i32, LeaderNode>,
-    compression: CompressionJobs,
+    nodes: BTreeMap<i32, LeaderNode>,
     identity: ProducerIdentity,
-    /// What the open transaction allows.
+    is_fetching_producer_id: bool,
+    producer_id_retry: RetryState,
+    /// What the open transaction allows, as of the last exchange.
     permit: ProducePermit,
-    /// The one request to a coordinator that is under way.
-    control: Option<BoxFuture<'static, CoordinatorResponse>>,
-    /// How often fetching a producer id has failed in a row, and why.
-    id_failure: Option<(u32, Error)>,
-    events: Vec<AccumulatorEvent>,
+    /// `buffer.memory`, as of the last exchange.
+    pressure: BufferPressure,
+    /// Taken by the last exchange, and not yet applied to the queues.
+    accumulator_events: Vec<AccumulatorEvent>,
+
+    // For the next exchange.
     completed: CompletedBatches,
     to_seal: Vec<(PartitionSlot, BatchId)>,
-    pressure: BufferPressure,
+    txn_response: Option<TxnResponse>,
+    /// The transaction manager may have a request that the last exchange did not ask for.
+    must_ask_manager: bool,
+
     next_sweep: Instant,
     /// Idle topics that do not exist, until their slots can be freed.
     dead_topics: Vec<Arc<str>>,
     next_stall_check: Instant,
+    /// When time alone next changes something for a queue or a node.
     wake_at: Instant,
-    /// How the task ended, for its drop to report.
-    end: Result<()>,
+    actions: VecDeque<SenderAction>,
 }
 
-enum CoordinatorResponse {
+/// What has happened outside the [`Sender`].
+enum SenderEvent {
+    Connected {
+        node: i32,
+    },
+    ConnectFailed {
+        node: i32,
+        error: Error,
+    },
+    /// Each request that was in flight still gets its own [`Produced`](Self::Produced).
+    Disconnected {
+        node: i32,
+    },
+    /// The broker enforces a quota, and wants no request before `until` (KIP-219).
+    Throttled {
+        node: i32,
+        until: Instant,
+    },
+    /// The end of the node's oldest Produce request, which went out in `version`.
+    Produced {
+        node: i32,
+        version: i16,
+        result: Result<ProduceResponse>,
+    },
+    Compressed {
+        slot: PartitionSlot,
+        id: BatchId,
+        result: Result<SealedBatch>,
+    },
     ProducerId(Result<ProducerIdAndEpoch>),
     Transaction(TxnResponse),
 }
 
+/// What the [`Sender`] wants done, in order.
+enum SenderAction {
+    /// Ends in `Connected` or `ConnectFailed`.
+    Connect {
+        node: i32,
+    },
+    /// Closes the connection, which fails the requests in flight on it.
+    Disconnect {
+        node: i32,
+        reason: &'static str,
+    },
+    /// Ends in `Produced`. It is asked for only between `Connected` and `Disconnected`.
+    Produce {
+        node: i32,
+        request: ProduceRequest,
+        options: SendOptions,
+    },
+    /// Ends in `Compressed`.
+    Compress {
+        slot: PartitionSlot,
+        id: BatchId,
+        batch: SealedBatch,
+    },
+    /// For idempotence without transactions. Ends in `ProducerId`. A retry has a `not_before`.
+    InitProducerId {
+        not_before: Option<Instant>,
+    },
+    /// Ends in `Transaction`.
+    Transaction(TxnRequest),
+    RefreshTopic(Arc<str>),
+    /// Metadata is to be asked of other brokers than this one.
+    Distrust {
+        node: i32,
+    },
+    /// New leaders that a response named (KIP-951), each as partition, leader and leader epoch.
+    ApplyLeaderHints {
+        endpoints: Vec<(i32, Address)>,
+        leaders: Vec<(TopicPartition, i32, i32)>,
+    },
+    // Only an exchange asks for these three. They must be done before the lock is released, or they
+    // could undo the tracking of a topic that a send has just taken into use.
+    TrackTopic(Arc<str>),
+    TrackTopicAsIdle(Arc<str>),
+    UntrackTopic(Arc<str>),
+    /// A partition has written nothing lately, which is worth a warning if it lasts.
+    ReportStall(Box<TimeoutContext>),
+}
+
 impl Sender {
-    fn new(shared: Arc<ProducerShared>) -> Self {
-        let (options, now) = (&shared.options, runtime::now());
-        Self {
+    fn new(options: ProducerOptions, meter: Meter, seed: u64, now: Instant) -> Self {
+        let identity = match options.transactional_id {
+            Some(_) => ProducerIdentity::Transactional(None),
+            None if options.idempotent => ProducerIdentity::Idempotent(None),
+            None => ProducerIdentity::Anonymous,
+        };
+        let mut sender = Self {
+            meter,
+            rng: StdRng::seed_from_u64(seed),
             metadata: Arc::default(),
             queues: Vec::new(),
             ready_set: ReadySet::default(),
-            brokers: BTreeMap::new(),
-            compression: CompressionJobs::default(),
-            identity: match options.transactional_id {
-                Some(_) => ProducerIdentity::Transactional(None),
-                None if options.idempotent => ProducerIdentity::Idempotent(None),
-                None => ProducerIdentity::Anonymous,
-            },
+            nodes: BTreeMap::new(),
+            identity,
+            is_fetching_producer_id: false,
+            producer_id_retry: RetryState::default(),
             permit: ProducePermit::default(),
-            control: None,
-            id_failure: None,
-            events: Vec::new(),
+            pressure: BufferPressure::Low,
+            accumulator_events: Vec::new(),
             completed: CompletedBatches::default(),
             to_seal: Vec::new(),
-            pressure: BufferPressure::Low,
+            txn_response: None,
+            must_ask_manager: false,
             next_sweep: now + options.metadata_max_idle,
             dead_topics: Vec::new(),
             next_stall_check: now,
             wake_at: now,
-            end: Err(Error::new(
-                ErrorKind::Closed,
-                "the producer's tokio runtime has shut down",
-            )),
-            shared,
-        }
-    }
-
-    async fn serve_to_the_end(&mut self) {
-        self.end = AssertUnwindSafe(self.serve())
-            .catch_unwind()
-            .await
-            .unwrap_or_else(|payload| {
-                Err(Error::from_panic("the producer's task", &*payload)
-                    .with_kind(ErrorKind::Closed))
-            });
-    }
-
-    async fn serve(&mut self) -> Result<()> {
-        let shared = self.shared.clone();
-        self.fetch_producer_id();
-        while let Some(wake_at) = self.step(runtime::now())? {
-            let seen = self.metadata.clone();
-            tokio::select! {
-                biased;
-                () = poll_fn(|cx| self.poll_answers(cx)) => {}
-                () = shared.wake_sender.notified() => {}
-                _ = shared.network.metadata_after(&seen) => {}
-                () = runtime::sleep_until(wake_at) => {}
-            }
-            tokio::task::coop::consume_budget().await;
-        }
-        Ok(())
-    }
-
-    fn poll_answers(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Self {
-            shared,
-            queues,
-            ready_set,
-            completed,
-            ..
-        } = self;
-        let (options, network, now) = (&shared.options, &shared.network, runtime::now());
-        let mut progress = self.compression.poll(cx, |slot, id, outcome| {
-            if let Some(queue) = &mut queues[slot] {
-                queue.compressed(id, outcome, completed);
-                ready_set.mark_dirty(slot);
-            }
-        });
-        for broker in self.brokers.values_mut() {
-            progress |= broker.poll(cx, (options, network), |slot, answer| {
-                if let Some(queue) = &mut queues[slot] {
-                    queue.answered(
-                        answer,
-                        now,
-                        (options, |failures| network.retry_wait(failures)),
-                        completed,
-                    );
-                    ready_set.mark_dirty(slot);
-                }
-            });
-        }
-        if let Some(Poll::Ready(answer)) =
-            self.control.as_mut().map(|request| request.poll_unpin(cx))
-        {
-            (self.control, progress) = (None, true);
-            ready_set.mark_all_dirty();
-            match answer {
-                CoordinatorResponse::ProducerId(Ok(id)) => {
-                    (self.identity, self.id_failure) =
-                        (ProducerIdentity::Idempotent(Some(id)), None)
-                }
-                CoordinatorResponse::ProducerId(Err(error)) => {
-                    self.id_failure = Some((
-                        self.id_failure.take().map_or(0, |(earlier, _)| earlier + 1),
-                        error,
-                    ));
-                }
-                CoordinatorResponse::Transaction(answer) => {
-                    if let Some(transactions) = &mut self.shared.state().transactions {
-                        transactions.handle(answer);
-                    }
-                }
-            }
-        }
-        if progress {
-            Poll::Ready(())
-        } else {
-            Poll::Pending
-        }
-    }
-
-    /// Does all that can be done now. Returns when to look again, or `None` once the producer is closed.
-    fn step(&mut self, now: Instant) -> Result<Option<Instant>> {
-        loop {
-            self.exchange(now);
-            self.survey(now);
-            if self.to_seal.is_empty()
-                && self.completed.settled.is_empty()
-                && !self.send_requests(now)
-            {
-                break;
-            }
-        }
-        self.compression
-            .start(&self.shared.options, self.shared.network.runtime())?;
-        self.warn_of_stalls(now);
-        // Every batch that was there has heard of these refusals. Later ones get a new try.
-        self.id_failure.take_if(|(_, error)| !error.is_retriable());
-        self.brokers
-            .values_mut()
-            .for_each(|broker| _ = broker.failure.take_if(|error| !error.is_retriable()));
-
-        let mut state = self.shared.state();
-        let oldest = state
-            .accumulator
-            .oldest_slot()
-            .and_then(|slot| self.queues.get(slot)?.as_ref());
-        state.bottleneck = oldest
-            .and_then(PartitionQueue::oldest_batch_context)
-            .map(|context| with_silence(context, &self.brokers));
-        let transactions = state.transactions.as_ref();
-        let finished =
-            state.accumulator.is_empty() && transactions.is_none_or(|it| it.is_at_rest());
-        if state
-            .close_by
-            .is_some_and(|deadline| finished || now >= deadline)
-        {
-            return Ok(None);
-        }
-        let stall_check = (!state.accumulator.is_empty()).then_some(self.next_stall_check);
-        let others = [
-            state.close_by,
-            transactions.and_then(|it| it.deadline()),
-            stall_check,
-        ]
-        .into_iter()
-        .flatten();
-        Ok(Some(
-            state
-                .accumulator
-                .sender_sleeps(others.fold(self.wake_at, Instant::min)),
-        ))
-    }
-
-    /// Under the lock: reports outcomes, seals what is due, and takes the news.
-    fn exchange(&mut self, now: Instant) {
-        let shared = self.shared.clone();
-        let (network, mut state) = (&shared.network, shared.state());
-        let metadata = network.metadata();
-        let mut changed = metadata.version != self.metadata.version;
-        if changed {
-            state
-                .accumulator
-                .update_partitions(|topic| usable_partitions(&metadata, topic));
-            self.metadata = metadata;
-            self.ready_set.mark_all_dirty();
-        }
-        for topic in state.accumulator.woken_topics.drain(..) {
-            network.track(&topic);
-        }
-        if now >= self.next_sweep {
-            self.sweep(&mut state, now);
-        }
-        changed |= !self.completed.settled.is_empty()
-            || self.completed.growth.iter().any(|&(_, growth)| growth < 0);
-        self.record_outcomes(&mut state, now);
-        self.to_seal
-            .drain(..)
-            .for_each(|(slot, id)| state.accumulator.seal(slot, id));
-        state.accumulator.take_events(&mut self.events, now);
-        self.pressure = state.accumulator.budget.pressure();
-        changed |= self.advance_transaction(&mut state, now);
-        self.remove_dead_topics(&mut state);
-        drop(state);
-
-        // This wakes the deliveries and recycles the buffers.
-        self.completed.settled.clear();
-        if changed {
-            shared.changed.notify_waiters();
-        }
-        self.handle_events(now);
-    }
-
-    fn record_outcomes(&mut self, state: &mut ProducerState, now: Instant) {
-        let meter = self.shared.network.meter();
-        state.accumulator.record_outcomes(&self.completed, now);
-        self.completed.growth.clear();
-        self.completed.new_halves.clear();
-        meter.set(Metric::BufferBytes, state.accumulator.budget.used as u64);
-        meter.add(Metric::BatchRetries, mem::take(&mut self.completed.retries));
-        for (batch, outcome) in &self.completed.settled {
-            let records = batch.count as usize;
-            match outcome {
-                Ok(written) => {
-                    meter.add(Metric::RecordsWritten, records);
-                    meter.add(Metric::BatchesWritten, 1);
-                    meter.add(Metric::BatchBytes, batch.size().unwrap_or(0));
-                    meter.add(Metric::BatchUncompressedBytes, batch.plain_size);
-                    batch.promise.keep(*written);
-                }
-                Err(error) => {
-                    tracing::debug!(records, %error, "records failed");
-                    meter.add(Metric::RecordsFailed, records);
-                    let error = match &mut state.transactions {
-                        Some(transactions) => {
-                            transactions.batch_failed(error.clone(), batch.stamp.is_some())
-                        }
-                        None => {
-                            state.failures.unseen.add(&batch.promise);
-                            error.clone()
-                        }
-                    };
-                    state.failures.note_failure(batch, &error);
-                    batch.promise.fail(error, records);
-                }
-            }
-        }
-    }
-
-    /// Returns whether the transaction may have changed.
-    fn advance_transaction(&mut self, state: &mut ProducerState, now: Instant) -> bool {
-        let Some(transactions) = &mut state.transactions else {
-            return false;
+            actions: VecDeque::new(),
+            options,
         };
-        for events in &self.events {
-            if let AccumulatorEvent::Opened(opened) = events {
-                transactions.include(opened.slot, &opened.partition, now);
-            }
-        }
-        if let Some(request) = transactions.next_request(now, state.accumulator.is_empty()) {
-            let coordinators = self.shared.coordinators.clone();
-            self.control = Some(Box::pin(async move {
-                CoordinatorResponse::Transaction(coordinators.perform(request).await)
-            }));
-        }
-        let former = mem::replace(&mut self.permit, transactions.permit());
-        if (former.producer, former.refusal.is_some())
-            != (self.permit.producer, self.permit.refusal.is_some())
-        {
-            self.ready_set.mark_all_dirty();
-        }
-        self.identity = ProducerIdentity::Transactional(self.permit.producer);
-        true
+        sender.fetch_producer_id_if_needed();
+        sender
     }
 
-    fn handle_events(&mut self, now: Instant) {
-        for events in self.events.drain(..) {
-            match events {
-                AccumulatorEvent::Opened(opened) => {
-                    self.queues
-                        .resize_with(self.queues.len().max(opened.slot + 1), || None);
-                    self.ready_set.mark_dirty(opened.slot);
-                    let queue = self.queues[opened.slot]
-                        .get_or_insert_with(|| PartitionQueue::new(opened.partition.clone()));
-                    queue.opened(opened, now);
+    fn next_action(&mut self) -> Option<SenderAction> {
+        self.actions.pop_front()
+    }
+
+    /// Takes in an event. What follows from it is done by the next step.
+    fn handle(&mut self, event: SenderEvent, now: Instant) {
+        match event {
+            SenderEvent::Connected { node } => self.update_node(node, LeaderNode::connected),
+            SenderEvent::ConnectFailed { node, error } => {
+                self.update_node(node, |node| node.connect_failed(error));
+            }
+            SenderEvent::Disconnected { node } => self.update_node(node, LeaderNode::disconnected),
+            SenderEvent::Throttled { node, until } => {
+                if let Some(node) = self.nodes.get_mut(&node)
+                    && node.throttled_until.replace(until).is_none()
+                {
+                    self.ready_set.mark_all_dirty();
+                }
+            }
+            SenderEvent::Produced {
+                node,
+                version,
+                result,
+            } => {
+                self.handle_produce_result(node, version, result, now);
+            }
+            SenderEvent::Compressed { slot, id, result } => {
+                if let Some(queue) = &mut self.queues[slot] {
+                    queue.handle_compressed(id, result, &mut self.completed);
+                    self.ready_set.mark_dirty(slot);
+                }
+            }
+            SenderEvent::ProducerId(result) => self.handle_producer_id(result, now),
+            SenderEvent::Transaction(response) => {
+                self.txn_response = Some(response);
+                self.ready_set.mark_all_dirty();
+            }
+        }
+    }
+
+    /// The part of a step that needs no lock. Returns whether the step must start over with an
+    /// [`exchange`](Self::exchange).
+    fn advance(&mut self, now: Instant, wall_clock_ms: i64) -> bool {
+        self.apply_accumulator_events(now);
+        self.review_due_queues(now);
+        self.end_lingering(now);
+        // Batches are sealed before anything is sent, so that they go in the same request. A
+        // failure is reported first, since it may abort the transaction of the batches that are
+        // ready.
+        if !self.to_seal.is_empty() || !self.completed.settled.is_empty() {
+            return true;
+        }
+        if self.send_produce_requests(now, wall_clock_ms) || mem::take(&mut self.must_ask_manager) {
+            return true;
+        }
+        self.report_stalls(now);
+        self.forget_permanent_failures();
+        false
+    }
+
+    fn apply_accumulator_events(&mut self, now: Instant) {
+        for event in self.accumulator_events.drain(..) {
+            match event {
+                AccumulatorEvent::Opened(opening) => {
+                    let slot = opening.slot;
+                    if slot >= self.queues.len() {
+                        self.queues.resize_with(slot + 1, || None);
+                    }
+                    let queue = self.queues[slot]
+                        .get_or_insert_with(|| PartitionQueue::new(opening.partition.clone()));
+                    queue.note_open_batch(opening, now);
+                    self.ready_set.mark_dirty(slot);
                 }
                 AccumulatorEvent::Sealed(mut batch) => {
-                    if self.shared.options.compression != Compression::None {
-                        self.compression.add(&mut batch);
+                    let ProducerBatch { slot, id, .. } = batch;
+                    if self.options.compression != Compression::None
+                        && let Some(batch) = batch.take_for_compression()
+                    {
+                        self.actions
+                            .push_back(SenderAction::Compress { slot, id, batch });
                     }
-                    if let Some(queue) = &mut self.queues[batch.slot] {
-                        self.ready_set.mark_dirty(batch.slot);
+                    if let Some(queue) = &mut self.queues[slot] {
                         queue.push(batch);
+                        self.ready_set.mark_dirty(slot);
                     }
                 }
             }
         }
     }
 
-    /// Looks at the queues on the agenda, and at which open batches the brokers could take.
-    fn survey(&mut self, now: Instant) {
-        if self
-            .brokers
-            .values_mut()
-            .fold(false, |changed, broker| broker.check_connection() | changed)
-        {
+    /// Picks the open batches to seal, and finds the next time at which anything is due.
+    fn end_lingering(&mut self, now: Instant) {
+        self.wake_at = self.next_sweep;
+        if let Some(alarm) = self.ready_set.next_alarm() {
+            self.wake_at = self.wake_at.min(alarm);
+        }
+        for node in self.nodes.values_mut() {
+            if let Some(due) =
+                node.end_lingering(&mut self.to_seal, &self.options, self.pressure, now)
+            {
+                self.wake_at = self.wake_at.min(due);
+            }
+        }
+    }
+
+    /// Builds at most one request for each node. Returns whether any queue must be reviewed again.
+    fn send_produce_requests(&mut self, now: Instant, wall_clock_ms: i64) -> bool {
+        let context = ProduceContext {
+            options: &self.options,
+            metadata: &self.metadata,
+            identity: self.identity,
+            versions: self.permit.produce_versions(),
+            now,
+            wall_clock_ms,
+        };
+        let mut has_drained = false;
+        for node in self.nodes.values_mut() {
+            if node.can_send(&self.options) {
+                has_drained = true;
+                if let Some(action) = node.drain(&mut self.queues, &mut self.ready_set, &context) {
+                    self.actions.push_back(action);
+                }
+            }
+        }
+        has_drained
+    }
+
+    /// Changes a node in a way that any queue may be waiting for.
+    fn update_node(&mut self, node: i32, change: impl FnOnce(&mut LeaderNode)) {
+        if let Some(node) = self.nodes.get_mut(&node) {
+            change(node);
             self.ready_set.mark_all_dirty();
         }
-        let mut queues = mem::take(&mut self.queues);
-        for slot in self.ready_set.take_due(now) {
-            let alarm = queues[slot]
-                .as_mut()
-                .and_then(|queue| self.review(slot, queue, now));
-            self.ready_set.set_alarm(slot, alarm);
-        }
-        self.queues = queues;
-        let setting = (&self.shared.options, self.pressure);
-        let pauses = self
-            .brokers
-            .values_mut()
-            .filter_map(|it| it.end_lingering(&mut self.to_seal, setting, now));
-        self.wake_at = pauses
-            .chain(self.ready_set.next_alarm())
-            .fold(self.next_sweep, Instant::min);
     }
 
-    /// Finds what has expired, what the queue waits for, and what it could send. Returns when time alone changes that.
-    fn review(
-        &mut self,
-        slot: PartitionSlot,
-        queue: &mut PartitionQueue,
-        now: Instant,
-    ) -> Option<Instant> {
-        if let Some((leader, offer)) = queue.offer.take()
-            && let Some(broker) = self.brokers.get_mut(&leader)
-        {
-            broker.withdraw(slot, offer);
-        }
-        self.route(queue);
-        if let Some(broker) = queue
-            .awaited_former_leader()
-            .and_then(|node| self.brokers.get_mut(&node))
-        {
-            broker.stop_waiting_if_timing_out();
-        }
-        self.expire(queue, now);
-        queue.retry_at.take_if(|at| *at <= now);
-        let wait = if queue.is_idle() {
-            Ok(Wait::Queued)
-        } else {
-            self.examine(slot, queue, now)
-        };
-        queue
-            .conditions
-            .stopwatch
-            .switch(*wait.as_ref().unwrap_or(&Wait::Queued), now);
-        if let Err(refusal) = wait {
-            self.to_seal
-                .extend(queue.open.as_ref().map(|(open, _)| (slot, open.id)));
-            queue.fail_waiting(&refusal, &mut self.completed);
-        }
-        let deadline = queue.deadline(self.shared.options.delivery_timeout)?;
-        Some(queue.retry_at.map_or(deadline, |at| at.min(deadline)))
-    }
-
-    fn route(&self, queue: &mut PartitionQueue) {
-        let leader = self.metadata.leader(&queue.partition);
-        queue.conditions.leader_error = leader.err();
-        if let Ok(leader) = leader
-            && queue.conditions.broker.replace(leader) != Some(leader)
-        {
-            queue.retry_at = None;
+    fn fetch_producer_id_if_needed(&mut self) {
+        if self.identity == ProducerIdentity::Idempotent(None) && !self.is_fetching_producer_id {
+            self.is_fetching_producer_id = true;
+            let not_before = self.producer_id_retry.next_attempt();
+            self.actions
+                .push_back(SenderAction::InitProducerId { not_before });
         }
     }
 
-    fn expire(&mut self, queue: &mut PartitionQueue, now: Instant) {
-        let timeout = self.shared.options.delivery_timeout;
-        if queue
-            .deadline(timeout)
-            .is_some_and(|deadline| deadline <= now)
-        {
-            let late = queue
-                .open
-                .as_ref()
-                .filter(|(open, _)| open.origin.started + timeout <= now);
-            self.to_seal
-                .extend(late.map(|(open, _)| (open.slot, open.id)));
-            let explain = |context| {
-                let context = with_silence(context, &self.brokers);
-                failure(
-                    &context,
-                    ErrorKind::Timeout,
-                    "delivery.timeout.ms passed",
-                    now,
-                    &self.metadata,
-                )
-            };
-            queue.expire(Some(now - timeout), explain, &mut self.completed);
-        }
-    }
-
-    /// Offers the queue's next batch to its broker if it can go, and says what the partition waits for. An error
-    /// means that waiting is of no use.
-    fn examine(
-        &mut self,
-        slot: PartitionSlot,
-        queue: &mut PartitionQueue,
-        now: Instant,
-    ) -> Result<Wait> {
-        if let Some(refusal) = &self.permit.refusal {
-            return Err(refusal.clone());
-        }
-        let Some(leader) = queue
-            .conditions
-            .broker
-            .filter(|_| queue.conditions.leader_error.is_none())
-        else {
-            self.shared.network.refresh_topic(queue.partition.topic());
-            queue.conditions.last_error = queue
-                .conditions
-                .last_error
-                .take()
-                .or(self.metadata.failure.clone());
-            return permanent_failure(&self.metadata, queue.partition.topic())
-                .map_or(Ok(Wait::Metadata), Err);
-        };
-        let admitted = self.admit(slot, queue)?;
-
-        let broker = self
-            .brokers
-            .entry(leader)
-            .or_insert_with(|| LeaderNode::new(leader));
-        if let Some(failure) = broker
-            .failure
-            .as_ref()
-            .filter(|failure| !failure.is_retriable())
-        {
-            return Err(failure.clone());
-        }
-        if !broker.connect(&self.shared.network, now) {
-            queue.conditions.last_error = broker
-                .failure
-                .clone()
-                .or(queue.conditions.last_error.take());
-            return Ok(Wait::Connecting);
-        }
-        if broker.is_throttled() || queue.retry_at.is_some() {
-            return Ok(if broker.is_throttled() {
-                Wait::Throttled
-            } else {
-                Wait::Backoff
-            });
-        }
-        if !admitted {
-            return Ok(Wait::Coordinator);
-        }
-
-        let offer = match (queue.next(), &queue.open) {
-            (Some(batch), _) => batch.size().map(|_| ReadyBatch::Sealed(batch.id)),
-            (None, open) => open
-                .as_ref()
-                .map(|(open, _)| ReadyBatch::Open(open.linger_until, open.id)),
-        };
-        if let Some(offer) = offer.filter(|_| queue.has_window(leader, now)) {
-            broker.offer(slot, offer);
-            queue.offer = Some((leader, offer));
-        }
-        Ok(if queue.awaits_answer() {
-            Wait::InFlight
-        } else {
-            Wait::Queued
-        })
-    }
-
-    /// Whether the queue has what it needs from a coordinator.
-    fn admit(&mut self, slot: PartitionSlot, queue: &mut PartitionQueue) -> Result<bool> {
-        if self.permit.covers(slot) && queue.align(&mut self.identity) {
-            return Ok(true);
-        }
-        let failure = self
-            .id_failure
-            .as_ref()
-            .map(|(_, error)| error)
-            .or(self.permit.last_failure.as_ref());
-        if let Some(failure) = failure.cloned() {
-            if self.id_failure.is_some() && !failure.is_retriable() {
-                return Err(failure);
+    fn handle_producer_id(&mut self, result: Result<ProducerIdAndEpoch>, now: Instant) {
+        self.is_fetching_producer_id = false;
+        self.ready_set.mark_all_dirty();
+        match result {
+            Ok(producer) => {
+                self.identity = ProducerIdentity::Idempotent(Some(producer));
+                self.producer_id_retry = RetryState::default();
             }
-            queue.conditions.last_error = Some(failure);
-        }
-        self.fetch_producer_id();
-        Ok(false)
-    }
-
-    fn fetch_producer_id(&mut self) {
-        if self.identity == ProducerIdentity::Idempotent(None) && self.control.is_none() {
-            let (coordinators, failures) = (
-                self.shared.coordinators.clone(),
-                self.id_failure.as_ref().map(|it| it.0),
-            );
-            self.control = Some(Box::pin(async move {
-                CoordinatorResponse::ProducerId(coordinators.new_id(failures).await)
-            }));
-        }
-    }
-
-    /// Returns whether there was anything to send.
-    fn send_requests(&mut self, now: Instant) -> bool {
-        let setting = (&self.shared.options, &*self.metadata, &self.shared.network);
-        self.brokers.values_mut().fold(false, |sent, broker| {
-            let sender = (self.identity, self.permit.produce_versions());
-            broker.send(
-                (&mut self.queues, &mut self.ready_set),
-                sender,
-                setting,
-                now,
-            ) | sent
-        })
-    }
-}
-
-impl Drop for Sender {
-    /// However the task ends, every record and every waiting call gets its outcome.
-    fn drop(&mut self) {
-        let (shared, now) = (self.shared.clone(), runtime::now());
-        let end = self
-            .end
-            .clone()
-            .map_err(|cause| cause.with_recovery(Recovery::Fatal));
-        let mut state = shared.state();
-        state.close_by.get_or_insert(now);
-        state.accumulator.seal_all();
-        self.events.clear();
-        state.accumulator.take_events(&mut self.events, now);
-        self.handle_events(now);
-        let explain = |context| match &end {
-            Ok(()) => {
-                let context = with_silence(context, &self.brokers);
-                failure(
-                    &context,
-                    ErrorKind::Closed,
-                    "the producer was closed",
-                    now,
-                    &self.metadata,
-                )
+            Err(error) => {
+                let backoff = self.options.retry_backoff;
+                self.producer_id_retry
+                    .fail(error, backoff, now, self.rng.next_u64());
             }
-            Err(cause) => cause.clone(),
-        };
-        self.queues
-            .iter_mut()
-            .flatten()
-            .for_each(|queue| queue.expire(None, explain, &mut self.completed));
-        if let Some(transactions) = &mut state.transactions {
-            transactions.shut_down(end.clone().err().unwrap_or_else(closed));
         }
-        self.record_outcomes(&mut state, now);
-        state.ended = Some(end);
-        drop(state);
-        shared.changed.notify_waiters();
-        shared.network.close();
     }
-}
 
-/// Adds how long the partition's leader has been silent.
-fn with_silence(
-    mut context: TimeoutContext,
-    brokers: &BTreeMap<i32, LeaderNode>,
-) -> TimeoutContext {
-    let leader = context
-        .conditions
-        .broker
-        .filter(|_| context.conditions.leader_error.is_none());
-    context.conditions.silent_since = leader.and_then(|leader| brokers.get(&leader)?.silent_since);
-    context
-}
-
-fn failure(
-    context: &TimeoutContext,
-    kind: ErrorKind,
-    reason: &str,
-    now: Instant,
-    metadata: &Metadata,
-) -> Error {
-    let in_doubt = context.history.in_doubt || context.history.in_flight_since.is_some();
-    let result = if in_doubt {
-        "may or may not have been written"
-    } else {
-        "not written"
-    };
-    let partition = context
-        .partition
-        .as_ref()
-        .map(ToString::to_string)
-        .unwrap_or_default();
-    let headline = format_args!(
-        "{} for {partition} {result}: {reason}",
-        counted(context.records, "record")
-    );
-    context.error(kind, headline, now, metadata)
+    /// Every batch that was waiting has failed with these refusals by now. Later batches get a new
+    /// try, as the permission or the credentials may have been mended.
+    fn forget_permanent_failures(&mut self) {
+        if self
+            .producer_id_retry
+            .cause()
+            .is_some_and(|cause| !cause.is_retriable())
+        {
+            self.producer_id_retry = RetryState::default();
+        }
+        for node in self.nodes.values_mut() {
+            if node.permanent_failure().is_some() {
+                node.connect_failure = None;
+            }
+        }
+    }
 }

@@ -1,9 +1,11 @@
-//! One partition's sealed batches: their order, their sequences, and what each answer means. No I/O and no clock.
+//! One partition's sealed batches: their order, their sequences, and how many may be in flight. No
+//! I/O and no clock.
 //!
-//! Three rules keep every record once and in order:
-//! - A batch that may have been written is only ever sent again unchanged, so that the broker can recognise it.
-//! - Batches are pipelined only while all is well. A broker that holds no state for the producer accepts any sequence,
-//!   and one that does remembers just five batches.
+//! Three rules keep every record once and in order (KIP-98):
+//! - A batch that may have been written is only ever sent again unchanged, so that the broker can
+//!   recognise it.
+//! - Batches are pipelined only while all is well. A broker that holds no state for the producer
+//!   accepts any sequence, and one that does remembers just five batches.
 //! - No sequence is used twice in one epoch.
 
 use std::{
@@ -13,7 +15,10 @@ use std::{
 
 use bytes::Bytes;
 
-use super::node::ReadyBatch;
+use super::{
+    node::ReadyBatch,
+    remedy::{BatchError, BatchRemedy, choose_remedy},
+};
 use crate::producer::{
     accumulator::BatchOpening,
     batch::{AttemptHistory, BatchId, CompletedBatches, ProducerBatch},
@@ -23,17 +28,19 @@ use crate::producer::{
     timeout::{PartitionConditions, TimeoutContext, WaitTimes},
 };
 use crate::{
-    error::{Error, ErrorCode, ErrorKind, Result},
+    error::{Error, Result},
     record::{SealedBatch, Stamp, sequence_after},
     types::TopicPartition,
 };
 
+/// A broker recognises a retry of any of the last five batches of a producer in a partition.
 const BATCHES_REMEMBERED: usize = 5;
 
 /// For how long after an ack the broker is trusted to hold the producer's state.
 const STATE_TRUSTED_FOR: Duration = Duration::from_secs(60);
 
-/// A broker counts `producer.id.expiration.ms`, a day by default, from the newest timestamp in the producer's last batch.
+/// A broker counts `producer.id.expiration.ms`, a day by default, from the newest timestamp in the
+/// producer's last batch.
 const OLD_RECORDS_MS: i64 = 23 * 60 * 60 * 1000;
 
 pub(super) struct PartitionQueue {
@@ -46,23 +53,18 @@ pub(super) struct PartitionQueue {
     batches: VecDeque<ProducerBatch>,
     /// No sealed batch started earlier. It is not raised as batches are written.
     oldest_start: Option<Instant>,
-    /// Requests that await an answer, including those whose batch has expired meanwhile; and their broker.
+    /// Requests that await a response, including those whose batch has expired meanwhile; and their
+    /// broker.
     in_flight: usize,
     in_flight_to: i32,
     pub(super) retry_at: Option<Instant>,
+    /// The epoch that the partition writes under, and the sequence of its next new batch.
     sequence: Option<(ProducerIdAndEpoch, i32)>,
     /// A sequence was given out and will not be written, so later ones need a new epoch.
-    broken: bool,
+    has_sequence_gap: bool,
     /// The last ack that shows that the broker holds the producer's state.
     acked_at: Option<Instant>,
     pub(super) written_at: Option<Instant>,
-}
-
-/// A broker's refusal of a batch, or the failure of its request.
-pub(super) struct BatchError {
-    pub(super) error: Error,
-    /// How many of the records the broker blames; 0 if it names none.
-    pub(super) blamed: usize,
 }
 
 impl PartitionQueue {
@@ -78,28 +80,33 @@ impl PartitionQueue {
             in_flight_to: -1,
             retry_at: None,
             sequence: None,
-            broken: false,
+            has_sequence_gap: false,
             acked_at: None,
             written_at: None,
         }
     }
 
-    pub(super) fn opened(&mut self, opened: BatchOpening, now: Instant) {
-        let known = self.open.take().filter(|(known, _)| known.id == opened.id);
-        self.open = Some((
-            opened,
-            known.map_or_else(|| self.conditions.stopwatch.read(now), |(_, mark)| mark),
-        ));
+    pub(super) fn note_open_batch(&mut self, opening: BatchOpening, now: Instant) {
+        let mark = match &self.open {
+            Some((known, mark)) if known.id == opening.id => *mark,
+            _ => self.conditions.stopwatch.read(now),
+        };
+        self.open = Some((opening, mark));
     }
 
+    /// Takes the batch that was open, now sealed.
     pub(super) fn push(&mut self, mut batch: ProducerBatch) {
-        batch.history.mark = self.open.take().map(|(_, mark)| mark).unwrap_or_default();
-        let earlier = self.oldest_start.filter(|_| !self.batches.is_empty());
-        self.oldest_start = earlier.into_iter().chain([batch.origin.started]).min();
+        if let Some((_, mark)) = self.open.take() {
+            batch.history.mark = mark;
+        }
+        let started = batch.origin.started;
+        if self.batches.is_empty() || self.oldest_start.is_none_or(|oldest| started < oldest) {
+            self.oldest_start = Some(started);
+        }
         self.batches.push_back(batch);
     }
 
-    pub(super) fn compressed(
+    pub(super) fn handle_compressed(
         &mut self,
         id: BatchId,
         outcome: Result<SealedBatch>,
@@ -125,15 +132,15 @@ impl PartitionQueue {
         self.open.is_none() && self.batches.is_empty()
     }
 
-    pub(super) fn awaits_answer(&self) -> bool {
+    pub(super) fn awaits_response(&self) -> bool {
         self.in_flight > 0
     }
 
-    /// The broker that owes it answers, if that is not its leader any more.
+    /// The broker that owes it responses, if that is not its leader any more.
     pub(super) fn awaited_former_leader(&self) -> Option<i32> {
         let has_moved = self.conditions.leader_error.is_none()
             && self.conditions.broker != Some(self.in_flight_to);
-        (self.awaits_answer() && has_moved).then_some(self.in_flight_to)
+        (self.awaits_response() && has_moved).then_some(self.in_flight_to)
     }
 
     /// The identity that its sequences count under.
@@ -142,39 +149,52 @@ impl PartitionQueue {
     }
 
     /// The batch to send next.
-    pub(super) fn next(&self) -> Option<&ProducerBatch> {
+    pub(super) fn next_batch(&self) -> Option<&ProducerBatch> {
         self.batches.iter().find(|batch| !batch.is_in_flight())
+    }
+
+    /// The batch to offer to the leader. There is none while the next one is being compressed.
+    pub(super) fn next_offer(&self) -> Option<ReadyBatch> {
+        match (self.next_batch(), &self.open) {
+            (Some(batch), _) if !batch.is_being_compressed() => Some(ReadyBatch::Sealed(batch.id)),
+            (None, Some((opening, _))) => Some(ReadyBatch::Open(opening.linger_until, opening.id)),
+            _ => None,
+        }
     }
 
     /// Whether one more batch may go to `leader` without risk to order.
     pub(super) fn has_window(&self, leader: i32, now: Instant) -> bool {
-        self.in_flight == 0
-            || (self.sequence.is_some()
-                && !self.broken
-                && self.in_flight < BATCHES_REMEMBERED
-                && self.in_flight_to == leader
-                && self.acked_at.is_some_and(|at| now < at + STATE_TRUSTED_FOR)
-                && !self
-                    .batches
-                    .iter()
-                    .take(BATCHES_REMEMBERED)
-                    .any(|batch| batch.has_failed_before() || batch.is_old))
+        if self.in_flight == 0 {
+            return true;
+        }
+        // Only unbroken sequences make a broker refuse a batch that has overtaken another.
+        if self.sequence.is_none() || self.has_sequence_gap {
+            return false;
+        }
+        if self.in_flight >= BATCHES_REMEMBERED || self.in_flight_to != leader {
+            return false;
+        }
+        // A broker without state for the producer accepts any sequence (KIP-360).
+        let broker_has_state = self.acked_at.is_some_and(|at| now < at + STATE_TRUSTED_FOR);
+        let mut window = self.batches.iter().take(BATCHES_REMEMBERED);
+        broker_has_state && !window.any(|batch| batch.has_failed_before() || batch.is_old)
     }
 
-    /// Moves to a new epoch if one is due. Returns whether the next batch can be given a sequence.
-    pub(super) fn align(&mut self, identity: &mut ProducerIdentity) -> bool {
+    /// Moves to a new epoch if one is due, where sequences start at 0 (KIP-360). Returns whether
+    /// the next batch can be given a sequence.
+    pub(super) fn align_epoch(&mut self, identity: &mut ProducerIdentity) -> bool {
         match (*identity, self.sequence) {
             (ProducerIdentity::Anonymous, _) => return true,
             (ProducerIdentity::Transactional(current), Some((own, _))) if current == Some(own) => {
-                return !self.broken;
+                return !self.has_sequence_gap;
             }
             (ProducerIdentity::Idempotent(_), Some((own, _))) => {
-                // If the first batch is surely not in the log, those behind it cannot be.
-                let in_doubt = self
-                    .batches
-                    .front()
-                    .is_some_and(|it| it.stamp.is_some() && it.history.in_doubt);
-                if !self.broken || self.in_flight > 0 || in_doubt {
+                // In a new epoch the broker could not recognise a batch that it has written. If the
+                // first batch is surely not in the log, those behind it cannot be.
+                let first = self.batches.front();
+                let in_doubt =
+                    first.is_some_and(|batch| batch.stamp.is_some() && batch.history.in_doubt);
+                if !self.has_sequence_gap || self.in_flight > 0 || in_doubt {
                     return true;
                 }
                 identity.retire(own);
@@ -182,27 +202,36 @@ impl PartitionQueue {
             _ => {}
         }
         self.sequence = identity.current().map(|producer| (producer, 0));
-        (self.broken, self.acked_at) = (false, None);
-        self.batches
-            .iter_mut()
-            .take_while(|batch| batch.stamp.is_some())
-            .for_each(|batch| batch.stamp = None);
+        self.has_sequence_gap = false;
+        self.acked_at = None;
+        for batch in &mut self.batches {
+            // Batches are stamped in order, so the rest have no stamp either.
+            if batch.stamp.is_none() {
+                break;
+            }
+            batch.stamp = None;
+        }
         self.sequence.is_some()
     }
 
-    /// Puts the next batch in flight.
-    pub(super) fn send(
+    /// Puts the next batch in flight. It gets its sequence at its first attempt in an epoch.
+    pub(super) fn send_next(
         &mut self,
         leader: i32,
         identity: ProducerIdentity,
-        (now, now_ms): (Instant, i64),
+        now: Instant,
+        wall_clock_ms: i64,
     ) -> Option<(BatchId, Bytes)> {
         let batch = self
             .batches
             .iter_mut()
-            .find(|batch| !batch.is_in_flight())
-            .filter(|it| it.size().is_some())?;
-        if let (None, Some((producer, next))) = (batch.stamp, &mut self.sequence) {
+            .find(|batch| !batch.is_in_flight())?;
+        if batch.is_being_compressed() {
+            return None;
+        }
+        if batch.stamp.is_none()
+            && let Some((producer, next)) = &mut self.sequence
+        {
             batch.stamp = Some(Stamp {
                 producer_id: producer.id,
                 producer_epoch: producer.epoch,
@@ -213,86 +242,88 @@ impl PartitionQueue {
         }
         batch.history.attempts += 1;
         batch.history.in_flight_since = Some(now);
-        (self.in_flight, self.in_flight_to) = (self.in_flight + 1, leader);
+        self.in_flight += 1;
+        self.in_flight_to = leader;
         let bytes = batch.bytes()?;
         // A broker keeps a producer for as long as its transaction is open.
         batch.is_old = matches!(identity, ProducerIdentity::Idempotent(_))
             && batch
                 .max_timestamp()
-                .is_some_and(|newest| newest < now_ms - OLD_RECORDS_MS);
+                .is_some_and(|newest| newest < wall_clock_ms - OLD_RECORDS_MS);
         Some((batch.id, bytes))
     }
 
-    /// Takes in the answer about one batch. `backoff` gives the pause after a number of earlier failures.
-    pub(super) fn answered(
+    /// Takes in the result of one attempt at a batch. `random` gives a backoff its jitter.
+    pub(super) fn handle_response(
         &mut self,
-        (id, answer): (BatchId, Result<BatchAck, BatchError>),
+        id: BatchId,
+        result: Result<BatchAck, BatchError>,
+        options: &ProducerOptions,
         now: Instant,
-        (options, backoff): (&ProducerOptions, impl FnOnce(u32) -> Duration),
+        random: impl FnOnce() -> u64,
         completed: &mut CompletedBatches,
     ) {
         self.in_flight -= 1;
+        // The batch may have expired in flight.
         let Some(index) = self.position(id) else {
             return;
         };
-        let ProducerBatch {
-            history, is_old, ..
-        } = &mut self.batches[index];
-        history.in_flight_before += now - history.in_flight_since.take().unwrap_or(now);
-        let BatchError { error, blamed } = match answer {
-            Ok(written) => {
-                self.acked_at = if *is_old && written.log_append_time.is_none() {
-                    None
-                } else {
-                    Some(now)
-                };
-                self.written_at = Some(now);
-                self.conditions.last_error = None;
-                return completed
-                    .settled
-                    .extend(self.batches.remove(index).map(|batch| (batch, Ok(written))));
-            }
-            Err(refusal) => refusal,
+        let history = &mut self.batches[index].history;
+        if let Some(since) = history.in_flight_since.take() {
+            history.in_flight_before += now - since;
+        }
+        let failure = match result {
+            Ok(ack) => return self.succeed(index, ack, now, completed),
+            Err(failure) => failure,
         };
-        history.in_doubt |= error.may_have_been_written();
-        let (attempts, in_doubt) = (history.attempts, history.in_doubt);
-        let (count, stamp) = (
-            self.batches[index].count as usize,
-            self.batches[index].stamp,
-        );
-        let transactional = stamp.is_some_and(|stamp| stamp.transactional);
-        let out_of_sequence = match error.code() {
-            Some(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER | ErrorCode::UNKNOWN_PRODUCER_ID) => {
-                stamp.is_some()
+        // Doubt lasts: a later refusal says nothing about what an earlier attempt did.
+        if failure.error.may_have_been_written() {
+            history.in_doubt = true;
+        }
+        let attempts = history.attempts;
+        let remedy = choose_remedy(&self.batches[index], index == 0, &failure, options);
+        let error = failure.error;
+        match remedy {
+            BatchRemedy::AwaitPredecessor => completed.retries += 1,
+            BatchRemedy::Split => self.split(index, error, options, completed),
+            BatchRemedy::Fail => self.fail(index, error, completed),
+            BatchRemedy::Retry { in_new_epoch } => {
+                let partition = &self.partition;
+                tracing::debug!(%partition, attempts, %error, "a batch will be sent again");
+                // A first gap is mended at once. One that a new epoch does not mend must not make a
+                // busy loop.
+                if !in_new_epoch || attempts > 1 {
+                    let wait = options.retry_backoff.wait(attempts as u32 - 1, random());
+                    self.retry_at = Some(now + wait);
+                }
+                if in_new_epoch {
+                    self.has_sequence_gap = true;
+                }
+                self.conditions.last_error = Some(error);
+                completed.retries += 1;
             }
-            Some(ErrorCode::INVALID_PRODUCER_EPOCH) => stamp.is_some() && !transactional,
-            _ => false,
-        };
-        // Halving finds the records that are at fault, so that the others are not lost with them.
-        let divisible = (error.kind() == ErrorKind::TooLarge && count > 1)
-            || (!transactional && !error.is_retriable() && (1..count).contains(&blamed));
-
-        if out_of_sequence && index > 0 {
-            // It only came too early: the batch before it is unresolved.
-            completed.retries += 1;
-        } else if divisible {
-            self.split(index, error, options, completed);
-        } else if out_of_sequence && (in_doubt || transactional) {
-            self.fail(index, error, completed);
-        } else if attempts <= options.retries && (out_of_sequence || error.is_retriable()) {
-            tracing::debug!(partition = %self.partition, attempts, %error, "a batch will be sent again");
-            // A first gap is mended at once. One that a new epoch does not mend must not make a busy loop.
-            if !out_of_sequence || attempts > 1 {
-                self.retry_at = Some(now + backoff(attempts as u32 - 1));
-            }
-            self.broken |= out_of_sequence;
-            self.conditions.last_error = Some(error);
-            completed.retries += 1;
-        } else {
-            self.fail(index, error, completed);
         }
     }
 
+    fn succeed(
+        &mut self,
+        index: usize,
+        ack: BatchAck,
+        now: Instant,
+        completed: &mut CompletedBatches,
+    ) {
+        let Some(batch) = self.batches.remove(index) else {
+            return;
+        };
+        let may_be_forgotten = batch.is_old && ack.log_append_time.is_none();
+        self.acked_at = if may_be_forgotten { None } else { Some(now) };
+        self.written_at = Some(now);
+        self.conditions.last_error = None;
+        completed.settled.push((batch, Ok(ack)));
+    }
+
+    /// The halves take over the sequences of the whole, so the batches behind keep theirs
+    /// (KIP-126).
     fn split(
         &mut self,
         index: usize,
@@ -300,7 +331,8 @@ impl PartitionQueue {
         options: &ProducerOptions,
         completed: &mut CompletedBatches,
     ) {
-        tracing::warn!(partition = %self.partition, %refusal, "a batch is split in two and sent again");
+        let partition = &self.partition;
+        tracing::warn!(%partition, %refusal, "a batch is split in two and sent again");
         let whole = &self.batches[index];
         let Ok([first, second]) = options
             .compressor()
@@ -308,10 +340,8 @@ impl PartitionQueue {
         else {
             return self.fail(index, refusal, completed);
         };
-        completed.growth.push((
-            whole.slot,
-            (first.memory + second.memory) as isize - whole.memory as isize,
-        ));
+        let growth = (first.memory + second.memory) as isize - whole.memory as isize;
+        completed.growth.push((whole.slot, growth));
         completed.new_halves.push((second.slot, second.id));
         completed.retries += 1;
         self.batches[index] = first;
@@ -320,13 +350,17 @@ impl PartitionQueue {
 
     /// When a batch may next expire, if there is any.
     pub(super) fn deadline(&self, timeout: Duration) -> Option<Instant> {
-        let open = self.open.as_ref().map(|(open, _)| open.origin.started);
-        self.oldest_start
-            .filter(|_| !self.batches.is_empty())
-            .into_iter()
-            .chain(open)
-            .min()
-            .map(|at| at + timeout)
+        let open = self
+            .open
+            .as_ref()
+            .map(|(opening, _)| opening.origin.started);
+        let sealed = if self.batches.is_empty() {
+            None
+        } else {
+            self.oldest_start
+        };
+        let oldest = [open, sealed].into_iter().flatten().min()?;
+        Some(oldest + timeout)
     }
 
     /// Fails the batches that started by `cutoff`, in flight or not; without one, all of them.
@@ -339,7 +373,7 @@ impl PartitionQueue {
         while let Some(index) = self
             .batches
             .iter()
-            .position(|it| cutoff.is_none_or(|at| it.origin.started <= at))
+            .position(|batch| cutoff.is_none_or(|at| batch.origin.started <= at))
         {
             let error = explain(self.context(&self.batches[index]));
             self.fail(index, error, completed);
@@ -358,33 +392,30 @@ impl PartitionQueue {
         let Some(batch) = self.batches.remove(index) else {
             return;
         };
-        self.broken |= batch.stamp.is_some();
+        // The batch may be in the log, where a later one with its sequence would count as its
+        // retry.
+        if batch.stamp.is_some() {
+            self.has_sequence_gap = true;
+        }
         completed.fail(batch, error.with_partition(&self.partition));
     }
 
     /// What holds up the first batch.
     pub(super) fn oldest_batch_context(&self) -> Option<TimeoutContext> {
-        let open = || {
-            let (opened, mark) = self.open.as_ref()?;
-            let (partition, history) = (
-                Some(self.partition.clone()),
-                AttemptHistory {
-                    mark: *mark,
-                    ..AttemptHistory::default()
-                },
-            );
-            Some(TimeoutContext {
-                partition,
-                records: 0,
-                origin: opened.origin,
-                history,
-                conditions: self.conditions.clone(),
-            })
-        };
-        self.batches
-            .front()
-            .map(|batch| self.context(batch))
-            .or_else(open)
+        if let Some(batch) = self.batches.front() {
+            return Some(self.context(batch));
+        }
+        let (opening, mark) = self.open.as_ref()?;
+        Some(TimeoutContext {
+            partition: Some(self.partition.clone()),
+            records: 0,
+            origin: opening.origin,
+            history: AttemptHistory {
+                mark: *mark,
+                ..AttemptHistory::default()
+            },
+            conditions: self.conditions.clone(),
+        })
     }
 
     fn context(&self, batch: &ProducerBatch) -> TimeoutContext {
@@ -415,29 +446,32 @@ mod tests {
 
     #[test]
     fn sequences_wrap_after_the_largest_even_inside_a_batch_that_is_split() {
-        let (now, producer) = (runtime::now(), ProducerIdAndEpoch { id: 1, epoch: 0 });
+        let now = runtime::now();
+        let producer = ProducerIdAndEpoch { id: 1, epoch: 0 };
+        let identity = ProducerIdentity::Idempotent(Some(producer));
         let mut queue = PartitionQueue::new(TopicPartition::new("t", 0));
         queue.sequence = Some((producer, i32::MAX - 2));
-        let sequences = [2, 4, 1].into_iter().zip(0..).map(|(count, id)| {
+        let mut sequences = Vec::new();
+        for (id, count) in [(0, 2), (1, 4), (2, 1)] {
             let mut builder = BatchBuilder::new(&BufferPool::new(0), 0);
-            (0..count).for_each(|_| builder.append(&RecordParts::default()));
+            for _ in 0..count {
+                builder.append(&RecordParts::default());
+            }
+            let origin = SendOrigin::at(now);
             queue.push(ProducerBatch::new(
                 BatchId(id, 0),
                 0,
                 builder,
                 BatchPromise::default(),
-                SendOrigin::at(now),
+                origin,
             ));
-            let (_, mut bytes) = queue
-                .send(1, ProducerIdentity::Idempotent(Some(producer)), (now, 0))
+            let (_, mut bytes) = queue.send_next(1, identity, now, 0).unwrap();
+            let batch = record::RecordBatch::split_from(&mut bytes)
+                .unwrap()
                 .unwrap();
-            record::RecordBatch::split_from(&mut bytes)
-                .unwrap()
-                .unwrap()
-                .stamp()
-                .base_sequence
-        });
-        assert_eq!(sequences.collect::<Vec<_>>(), [i32::MAX - 2, i32::MAX, 3]);
+            sequences.push(batch.stamp().base_sequence);
+        }
+        assert_eq!(sequences, [i32::MAX - 2, i32::MAX, 3]);
         let halves = queue.batches[1]
             .split(&mut Compressor::new(Compression::None, None).unwrap())
             .unwrap();

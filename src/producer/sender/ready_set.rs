@@ -1,4 +1,5 @@
-//! Which queues the sender must look at, so that a step costs what has happened and not what is waiting.
+//! Which queues the sender must review, so that a step costs what has happened and not what is
+//! waiting.
 
 use std::{collections::BTreeSet, mem, time::Instant};
 
@@ -6,8 +7,9 @@ use crate::producer::batch::PartitionSlot;
 
 #[derive(Default)]
 pub(super) struct ReadySet {
-    stirred: Vec<PartitionSlot>,
-    /// Every queue with batches has one, since every batch has a deadline.
+    dirty: Vec<PartitionSlot>,
+    /// When each queue is next reviewed in any case. Every queue with batches has an alarm, since
+    /// every batch has a deadline.
     alarms: BTreeSet<(Instant, PartitionSlot)>,
     alarm_by_slot: Vec<Option<Instant>>,
 }
@@ -15,13 +17,12 @@ pub(super) struct ReadySet {
 impl ReadySet {
     /// Something has happened to this queue.
     pub(super) fn mark_dirty(&mut self, slot: PartitionSlot) {
-        self.stirred.push(slot);
+        self.dirty.push(slot);
     }
 
     /// Something has happened that any queue may be waiting for.
     pub(super) fn mark_all_dirty(&mut self) {
-        self.stirred
-            .extend(self.alarms.iter().map(|&(_, slot)| slot));
+        self.dirty.extend(self.alarms.iter().map(|&(_, slot)| slot));
     }
 
     /// The queues that have batches.
@@ -29,9 +30,9 @@ impl ReadySet {
         self.alarms.iter().map(|&(_, slot)| slot)
     }
 
-    /// The queues to look at now. Each must then have its alarm set.
+    /// The queues to review now. Each must then have its alarm set.
     pub(super) fn take_due(&mut self, now: Instant) -> Vec<PartitionSlot> {
-        let mut due = mem::take(&mut self.stirred);
+        let mut due = mem::take(&mut self.dirty);
         due.extend(
             self.alarms
                 .range(..=(now, PartitionSlot::MAX))
@@ -43,12 +44,18 @@ impl ReadySet {
     }
 
     pub(super) fn set_alarm(&mut self, slot: PartitionSlot, alarm: Option<Instant>) {
-        self.alarm_by_slot
-            .resize(self.alarm_by_slot.len().max(slot + 1), None);
+        if slot >= self.alarm_by_slot.len() {
+            self.alarm_by_slot.resize(slot + 1, None);
+        }
         let former = mem::replace(&mut self.alarm_by_slot[slot], alarm);
-        if former != alarm {
-            former.inspect(|&at| _ = self.alarms.remove(&(at, slot)));
-            self.alarms.extend(alarm.map(|at| (at, slot)));
+        if former == alarm {
+            return;
+        }
+        if let Some(at) = former {
+            self.alarms.remove(&(at, slot));
+        }
+        if let Some(at) = alarm {
+            self.alarms.insert((at, slot));
         }
     }
 

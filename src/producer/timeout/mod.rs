@@ -2,10 +2,11 @@
 
 use std::{
     fmt,
+    ops::{Index, IndexMut},
     time::{Duration, Instant},
 };
 
-use super::batch::SendOrigin;
+use super::batch::{AttemptHistory, SendOrigin};
 use crate::{
     error::{Error, ErrorCode, ErrorKind},
     network::Metadata,
@@ -83,33 +84,41 @@ impl TimeoutCause {
         match self {
             Self::UnknownTopic => "The topic does not exist: check its name, or create it.",
             Self::NoLeader => {
-                "The partition has no leader: bring back a broker that holds an in-sync replica of it."
+                "The partition has no leader: bring back a broker that holds an in-sync replica \
+                 of it."
             }
             Self::Unreachable => {
-                "The broker cannot be reached: check that it runs, and that its address is right from this host."
+                "The broker cannot be reached: check that it runs, and that its address is right \
+                 from this host."
             }
             Self::Unresponsive => {
-                "The broker does not answer: look for a frozen or overloaded broker, or a network that drops packets."
+                "The broker does not answer: look for a frozen or overloaded broker, or a \
+                 network that drops packets."
             }
             Self::TooFewReplicas => {
-                "Too few replicas are in sync: restore the followers, or review the topic's min.insync.replicas."
+                "Too few replicas are in sync: restore the followers, or review the topic's \
+                 min.insync.replicas."
             }
             Self::Quota => {
-                "The application outruns its quota: send less, compress, or raise producer_byte_rate."
+                "The application outruns its quota: send less, compress, or raise \
+                 producer_byte_rate."
             }
             Self::Coordinator => {
-                "The coordinator is not serving: check the controller, and the replicas of __transaction_state."
+                "The coordinator is not serving: check the controller, and the replicas of \
+                 __transaction_state."
             }
             Self::Refused => "The broker keeps refusing the records: its log will say why.",
             Self::Backlog => {
-                "Records are sent faster than the broker takes them: slow down, compress, or raise batch.size."
+                "Records are sent faster than the broker takes them: slow down, compress, or \
+                 raise batch.size."
             }
             Self::WrongBroker => {
-                "The broker's address leads to another broker or cluster: check its advertised.listeners, and any proxy \
-                 or forwarded port on the way."
+                "The broker's address leads to another broker or cluster: check its \
+                 advertised.listeners, and any proxy or forwarded port on the way."
             }
             Self::LimitTooShort => {
-                "Nothing has failed, but the wait was too short for a broker to answer: try again, or raise max.block.ms."
+                "Nothing has failed, but the wait was too short for a broker to answer: try \
+                 again, or raise max.block.ms."
             }
         }
     }
@@ -126,19 +135,20 @@ pub struct TimeoutReport {
 }
 
 impl TimeoutReport {
-    /// How many records shared this fate. [`Error::partition`] and [`Error::broker`] say where they were going.
+    /// How many records were in the batch. [`Error::partition`] and [`Error::broker`] say where
+    /// they were going.
     pub fn records(&self) -> usize {
         self.records
     }
 
     /// The time since the first of them was sent. It is the sum of all the waits.
     pub fn elapsed(&self) -> Duration {
-        self.times.0.iter().sum()
+        self.times.total()
     }
 
     /// The part of that time that went on one wait.
     pub fn time(&self, wait: Wait) -> Duration {
-        self.times.0[wait as usize]
+        self.times[wait]
     }
 
     /// How often the records were sent to a broker.
@@ -168,24 +178,49 @@ impl Error {
         if !self.may_have_been_written() {
             return self;
         }
-        let error = Self::new(self.kind(), &self).with_recovery(self.recovery());
-        let error = self.code().into_iter().fold(error, Self::with_code);
-        let error = self.broker().into_iter().fold(error, Self::with_broker);
-        let error = self
-            .partition()
-            .into_iter()
-            .fold(error, Self::with_partition);
-        self.timeout_report()
-            .cloned()
-            .into_iter()
-            .fold(error, Self::with_detail)
+        let mut error = Self::new(self.kind(), &self).with_recovery(self.recovery());
+        if let Some(code) = self.code() {
+            error = error.with_code(code);
+        }
+        if let Some(broker) = self.broker() {
+            error = error.with_broker(broker);
+        }
+        if let Some(partition) = self.partition() {
+            error = error.with_partition(partition);
+        }
+        if let Some(report) = self.timeout_report() {
+            error = error.with_detail(report.clone());
+        }
+        error
     }
 }
 
+/// A time for each [`Wait`].
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct WaitTimes([Duration; WAITS.len()]);
 
-/// Totals for one partition. A batch's share is the difference between two readings, so nothing is kept up per batch.
+impl WaitTimes {
+    fn total(&self) -> Duration {
+        self.0.iter().sum()
+    }
+}
+
+impl Index<Wait> for WaitTimes {
+    type Output = Duration;
+
+    fn index(&self, wait: Wait) -> &Duration {
+        &self.0[wait as usize]
+    }
+}
+
+impl IndexMut<Wait> for WaitTimes {
+    fn index_mut(&mut self, wait: Wait) -> &mut Duration {
+        &mut self.0[wait as usize]
+    }
+}
+
+/// Totals for one partition. A batch's share is the difference between two readings, so nothing is
+/// kept up per batch.
 #[derive(Clone, Copy, Default)]
 pub(super) struct WaitStopwatch {
     totals: WaitTimes,
@@ -205,7 +240,7 @@ impl WaitStopwatch {
     pub(super) fn read(&self, now: Instant) -> WaitTimes {
         let mut times = self.totals;
         if let Some((wait, since)) = self.running {
-            times.0[wait as usize] += now - since;
+            times[wait] += now - since;
         }
         times
     }
@@ -224,38 +259,49 @@ pub(super) struct PartitionConditions {
     pub(super) last_error: Option<Error>,
 }
 
+impl PartitionConditions {
+    /// The present leader.
+    pub(super) fn leader(&self) -> Option<i32> {
+        match self.leader_error {
+            None => self.broker,
+            Some(_) => None,
+        }
+    }
+}
+
 /// All that is needed to explain some records' wait, at any later moment.
 #[derive(Clone)]
 pub(super) struct TimeoutContext {
     pub(super) partition: Option<TopicPartition>,
     pub(super) records: usize,
     pub(super) origin: SendOrigin,
-    pub(super) history: super::batch::AttemptHistory,
+    pub(super) history: AttemptHistory,
     pub(super) conditions: PartitionConditions,
 }
 
 impl TimeoutContext {
-    /// An error that reads "`headline` N records for P waited ...", with the remedy and the report.
+    /// An error that reads "`headline` after N ms (...)", with the remedy and the report.
     pub(super) fn error(
         &self,
         kind: ErrorKind,
         headline: impl fmt::Display,
         now: Instant,
-        at: &Metadata,
+        metadata: &Metadata,
     ) -> Error {
         let report = self.report(now);
-        let spent = WAITS
-            .iter()
-            .filter(|(wait, _)| report.time(*wait) >= Duration::from_millis(1));
-        let spent: Vec<_> = spent
-            .map(|(wait, words)| format!("{} ms {words}", report.time(*wait).as_millis()))
-            .collect();
+        let mut spent = Vec::new();
+        for (wait, words) in WAITS {
+            let millis = report.time(wait).as_millis();
+            if millis > 0 {
+                spent.push(format!("{millis} ms {words}"));
+            }
+        }
         let mut message = format!("{headline} after {} ms", report.elapsed().as_millis());
         if !spent.is_empty() {
             message += &format!(" ({})", spent.join(", "));
         }
         if let Some(broker) = self.conditions.broker {
-            let address = at
+            let address = metadata
                 .brokers
                 .get(&broker)
                 .map(|known| format!(" at {}", known.address))
@@ -309,25 +355,29 @@ impl TimeoutContext {
         let mut times = WaitTimes(std::array::from_fn(|wait| {
             reading.0[wait].saturating_sub(self.history.mark.0[wait])
         }));
-        times.0[Wait::Metadata as usize] += self.origin.metadata_wait;
+        times[Wait::Metadata] += self.origin.metadata_wait;
         times
     }
 
     fn report(&self, now: Instant) -> TimeoutReport {
-        let (history, mut times) = (&self.history, self.partition_times(now));
+        let history = &self.history;
+        let mut times = self.partition_times(now);
         let cause = self.cause(&times, now);
 
-        // The partition's time in flight and in backoff is this batch's only as far as it was the one being sent.
+        // The partition's time in flight and in backoff is this batch's only as far as it was the
+        // one being sent.
         let own_flight = history.in_flight_before
             + history
                 .in_flight_since
                 .map_or(Duration::ZERO, |since| now - since);
-        times.0[Wait::InFlight as usize] = times.0[Wait::InFlight as usize].min(own_flight);
-        times.0[Wait::Backoff as usize] *= u32::from(history.attempts > 0);
-        times.0[Wait::Room as usize] = self.origin.room_wait;
-        times.0[Wait::Queued as usize] = Duration::ZERO;
-        times.0[Wait::Queued as usize] =
-            (now - self.origin.started).saturating_sub(times.0.iter().sum());
+        times[Wait::InFlight] = times[Wait::InFlight].min(own_flight);
+        if history.attempts == 0 {
+            times[Wait::Backoff] = Duration::ZERO;
+        }
+        times[Wait::Room] = self.origin.room_wait;
+        // Whatever no other wait accounts for was spent in the queue.
+        times[Wait::Queued] = Duration::ZERO;
+        times[Wait::Queued] = (now - self.origin.started).saturating_sub(times.total());
 
         let leader_error = || {
             self.conditions
@@ -352,11 +402,13 @@ impl TimeoutContext {
             last_error,
             ..
         } = &self.conditions;
-        let total: Duration = times.0.iter().sum();
-        let longest = WAITS
-            .iter()
-            .map(|(wait, _)| *wait)
-            .max_by_key(|wait| times.0[*wait as usize]);
+        let total: Duration = times.total();
+        let waits = WAITS.iter().map(|&(wait, _)| wait);
+        let longest = if total.is_zero() {
+            None
+        } else {
+            waits.max_by_key(|&wait| times[wait])
+        };
         let code = last_error.as_ref().and_then(Error::code);
         let silent = match last_error {
             Some(last) => last.kind() == ErrorKind::Timeout,
@@ -371,13 +423,14 @@ impl TimeoutContext {
             code,
             Some(ErrorCode::REBOOTSTRAP_REQUIRED | ErrorCode::INCONSISTENT_CLUSTER_ID)
         );
-        // A code can also come from setting up a connection, or from a coordinator. Only a leader's names its broker.
+        // A code can also come from setting up a connection, or from a coordinator. Only a leader's
+        // names its broker.
         let refusal = last_error
             .as_ref()
             .filter(|last| code.is_some() && last.diagnosis().is_none());
         let is_early = !self.is_conclusive(now);
-        match (longest.filter(|_| !total.is_zero()), *leader_error) {
-            _ if times.0[Wait::Throttled as usize] > total / 4 => TimeoutCause::Quota,
+        match (longest, *leader_error) {
+            _ if times[Wait::Throttled] > total / 4 => TimeoutCause::Quota,
             (_, Some(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)) => TimeoutCause::UnknownTopic,
             _ if is_early && self.partition.is_none() => TimeoutCause::LimitTooShort,
             (Some(Wait::Metadata | Wait::Connecting | Wait::Coordinator), _) if is_early => {

@@ -1,10 +1,19 @@
-//! Transactions: the handle, the state machine behind it, its requests, and two-phase commit.
+//! Transactions (KIP-98).
+//!
+//! This file has the handle. Its methods set a goal in the [`TransactionManager`], a state machine
+//! under the producer's lock, and wait for the result. The sender task asks the manager for its
+//! next [`TxnRequest`], and has the [`TxnCoordinatorClient`] perform it. So a commit goes on when
+//! its future is dropped.
+//!
+//! [`ownership`] and [`proof`] keep a replaced producer from hurting its successor, and
+//! [`prepared`] has two-phase commit.
 
 mod coordinator;
 mod manager;
 mod ownership;
 mod prepared;
 mod proof;
+mod request;
 
 use std::{
     fmt,
@@ -12,13 +21,14 @@ use std::{
 };
 
 pub use self::prepared::{PreparedTransaction, TransactionOutcome};
-use self::{
-    coordinator::PendingTxnOffsets,
-    manager::{TransactionEnd, TransactionGoal, aborted},
-};
 pub(super) use self::{
-    coordinator::{TxnCoordinatorClient, TxnResponse},
+    coordinator::TxnCoordinatorClient,
     manager::{ProducePermit, TransactionManager, TransactionSerial},
+    request::{TxnRequest, TxnResponse},
+};
+use self::{
+    manager::{TransactionEnd, TransactionGoal, aborted},
+    request::PendingTxnOffsets,
 };
 use super::{
     Delivery, Producer, Record,
@@ -33,30 +43,34 @@ use crate::{
 };
 
 impl Producer {
-    /// Takes over the `transactional.id` now: earlier producers with it are fenced, and a transaction that one left
-    /// open **or prepared** is aborted. The first [`begin_transaction`](Self::begin_transaction) does this otherwise.
+    /// Takes over the `transactional.id` now: earlier producers with it are fenced, and a
+    /// transaction that one left open **or prepared** is aborted. The first
+    /// [`begin_transaction`](Self::begin_transaction) does this otherwise.
     ///
     /// # Errors
-    /// `InvalidUse` without a `transactional.id`, `Timeout` after `max.block.ms`, `Authorization`, or `Config` if the
-    /// broker refuses `transaction.timeout.ms`.
+    /// `InvalidUse` without a `transactional.id`, `Timeout` after `max.block.ms`, `Authorization`,
+    /// or `Config` if the broker refuses `transaction.timeout.ms`.
     ///
     /// # Cancel safety
     /// Once polled, the takeover goes on without the future.
+    #[doc(alias = "initTransactions")]
     pub async fn init_transactions(&self) -> Result<()> {
-        self.with_session("cannot initialize transactions", |it| {
-            Ok(it.is_initialized()?.then_some(()))
+        self.with_session("cannot initialize transactions", |manager| {
+            Ok(manager.is_initialized()?.then_some(()))
         })
         .await
     }
 
-    /// Opens a transaction. If the last one is still being committed or aborted, this waits for its end.
+    /// Opens a transaction. If the last one is still being committed or aborted, this waits for its
+    /// end.
     ///
     /// # Errors
-    /// Those of [`init_transactions`](Self::init_transactions); `Fenced`; or `InvalidUse` while another transaction
-    /// is open or prepared.
+    /// Those of [`init_transactions`](Self::init_transactions); `Fenced`; or `InvalidUse` while
+    /// another transaction is open or prepared.
     ///
     /// # Cancel safety
     /// If the future is dropped before it ends, no transaction is open.
+    #[doc(alias = "beginTransaction")]
     pub async fn begin_transaction(&self) -> Result<Transaction> {
         let (serial, end) = self
             .with_session("cannot begin a transaction", TransactionManager::begin)
@@ -75,26 +89,18 @@ impl Producer {
         test: impl Fn(&mut TransactionManager) -> Result<Option<T>>,
     ) -> Result<T> {
         let shared = self.shared();
-        shared.update(|state| {
-            state
-                .check_open()
-                .and(transactions(state))
-                .map(TransactionManager::want_session)
-        })?;
-        let test = |state: &mut ProducerState| {
-            state
-                .check_open()
-                .and(transactions(state))
-                .and_then(&test)
-                .transpose()
-        };
+        shared.update(|state| manager_while_open(state).map(TransactionManager::want_session))?;
+        let test =
+            |state: &mut ProducerState| manager_while_open(state).and_then(&test).transpose();
         shared.wait_or_time_out(action, test).await?
     }
 }
 
-/// Records and consumer offsets that become visible to `read_committed` readers together, or not at all.
+/// Records and consumer offsets that become visible to `read_committed` readers together, or not at
+/// all.
 ///
-/// Tasks may share it. Any send that fails, awaited or not, makes the commit fail. Dropping it aborts it.
+/// Tasks may share it. Any send that fails, awaited or not, makes the commit fail. Dropping it
+/// aborts it.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")]
@@ -120,15 +126,16 @@ pub struct Transaction {
 }
 
 impl Transaction {
-    /// Queues a record within the transaction, as [`Producer::send`] does outside one. There is no need to await the
-    /// [`Delivery`], and its success does not mean that the record is committed.
+    /// Queues a record within the transaction, as [`Producer::send`] does outside one. There is no
+    /// need to await the [`Delivery`], and its success does not mean that the record is committed.
     ///
     /// # Errors
-    /// Those of [`Producer::send`], which then abort the transaction; the cause, if it has failed; or `InvalidUse` once
-    /// it is being committed or aborted.
+    /// Those of [`Producer::send`], which then abort the transaction; the cause, if it has failed;
+    /// or `InvalidUse` once it is being committed or aborted.
     ///
     /// # Cancel safety
-    /// If the future is dropped before it ends, the record is not queued and the transaction goes on.
+    /// If the future is dropped before it ends, the record is not queued and the transaction goes
+    /// on.
     #[inline]
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
         let mut send = PendingSend::new(self.producer.shared(), self.destination(topic), &record);
@@ -141,25 +148,27 @@ impl Transaction {
         }
     }
 
-    /// Encodes and queues a record within the transaction. See [`Producer::send_as`] and [`send`](Self::send).
+    /// Encodes and queues a record within the transaction. See [`Producer::send_as`] and
+    /// [`send`](Self::send).
     pub async fn send_as<K: Encode + ?Sized, V: Encode + ?Sized>(
         &self,
         topic: &str,
         key: &K,
         value: &V,
     ) -> Result<Delivery> {
-        let encoded =
-            encode_part("key", key).and_then(|key| Ok((key, encode_part("value", value)?)));
-        let (key, value) = encoded.map_err(|error| {
+        let abort = |error| {
             self.producer
                 .shared()
                 .fail_transaction(Some(self.serial), error)
-        })?;
+        };
+        let key = encode_part("key", key).map_err(abort)?;
+        let value = encode_part("value", value).map_err(abort)?;
         self.send(topic, Record::from_parts(key.as_deref(), value.as_deref()))
             .await
     }
 
-    /// Queues many records within the transaction. See [`Producer::send_all`] and [`send`](Self::send).
+    /// Queues many records within the transaction. See [`Producer::send_all`] and
+    /// [`send`](Self::send).
     pub async fn send_all(
         &self,
         topic: &str,
@@ -174,16 +183,19 @@ impl Transaction {
             .map_err(|error| self.root_cause(error))
     }
 
-    /// Makes a group's offsets part of the transaction. Each is that of the **next** record to read.
+    /// Makes a group's offsets part of the transaction. Each is that of the **next** record to
+    /// read.
     ///
-    /// Pass the consumer's current `group_metadata`, so that the broker refuses a member that has lost its partitions.
+    /// Pass the consumer's current `group_metadata`, so that the broker refuses a member that has
+    /// lost its partitions.
     ///
     /// # Errors
-    /// A refusal, or `Timeout` after `max.block.ms`; either aborts the transaction. A group member's offsets need Kafka
-    /// 2.5, and give `Unsupported` before that.
+    /// A refusal, or `Timeout` after `max.block.ms`; either aborts the transaction. A group
+    /// member's offsets need Kafka 2.5, and give `Unsupported` before that.
     ///
     /// # Cancel safety
     /// Once polled, the offsets are part of the transaction, and a commit waits for them.
+    #[doc(alias("sendOffsetsToTransaction", "send_offsets_to_transaction"))]
     pub async fn send_offsets(
         &self,
         offsets: impl IntoIterator<Item = (TopicPartition, impl Into<OffsetAndMetadata>)>,
@@ -193,18 +205,18 @@ impl Transaction {
             .into_iter()
             .map(|(partition, offset)| (partition, offset.into()))
             .collect();
-        let job = PendingTxnOffsets {
+        let pending = Arc::new(PendingTxnOffsets {
             group: group.clone(),
             offsets,
             outcome: OnceLock::new(),
-        };
-        let (shared, job) = (self.producer.shared(), Arc::new(job));
+        });
+        let shared = self.producer.shared();
         let admitted = shared.update(|state| {
-            transactions(state)?.add_offsets(self.serial, job.clone(), runtime::now())
+            manager(state)?.add_offsets(self.serial, pending.clone(), runtime::now())
         });
         admitted.map_err(|error| self.root_cause(error))?;
         let outcome = shared
-            .wait_or_time_out("cannot send offsets", |_| job.outcome.get().cloned())
+            .wait_or_time_out("cannot send offsets", |_| pending.outcome.get().cloned())
             .await;
         outcome.map_err(|timeout| shared.fail_transaction(Some(self.serial), timeout))?
     }
@@ -213,12 +225,17 @@ impl Transaction {
     ///
     /// # Errors
     /// [`Error::recovery`] tells three cases apart:
-    /// - `AbortTransaction`: it is not committed, and the error is the first failure. Abort or drop it.
-    /// - `Retry`: the outcome is not known after `max.block.ms`. Call `commit` again, or close the producer.
-    /// - `Fatal`: the producer is fenced or closed. [`Error::may_have_been_written`] says whether it may have committed.
+    /// - `AbortTransaction`: it is not committed, and the error is the first failure. Abort or drop
+    ///   it.
+    /// - `Retry`: the outcome is not known after `max.block.ms`. Call `commit` again, or close the
+    ///   producer.
+    /// - `Fatal`: the producer is fenced or closed. [`Error::may_have_been_written`] says whether
+    ///   it may have committed.
     ///
     /// # Cancel safety
-    /// Once polled, the commit goes on, even if the transaction is dropped. Call it again for the outcome.
+    /// Once polled, the commit goes on, even if the transaction is dropped. Call it again for the
+    /// outcome.
+    #[doc(alias("commitTransaction", "commit_transaction"))]
     pub async fn commit(&self) -> Result<()> {
         let shared = self.producer.shared();
         self.set_goal(TransactionGoal::Commit);
@@ -228,29 +245,33 @@ impl Transaction {
         {
             Ok(TransactionEnd::Committed) => Ok(()),
             Ok(end) => Err(not_committed(end)),
-            Err(timeout)
-                if self.set_goal(TransactionGoal::Commit)
-                    || matches!(self.end.get(), Some(TransactionEnd::Committed)) =>
-            {
-                Err(timeout
-                    .maybe_written(true)
-                    .advice("The commit goes on. Call commit again for its outcome."))
-            }
-            Err(_) => Err(self
-                .end
-                .get()
-                .map_or_else(|| self.root_cause(aborted(None)), not_committed)),
+            Err(timeout) => Err(self.commit_timeout(timeout)),
         }
     }
 
-    /// Fails the records that are not yet sent, and aborts. It does no harm to call it again, or after a failure.
+    fn commit_timeout(&self, timeout: Error) -> Error {
+        let is_committing = self.set_goal(TransactionGoal::Commit);
+        let end = self.end.get();
+        if is_committing || matches!(end, Some(TransactionEnd::Committed)) {
+            let advice = "The commit goes on. Call commit again for its outcome.";
+            return timeout.maybe_written(true).advice(advice);
+        }
+        match end {
+            Some(end) => not_committed(end),
+            None => self.root_cause(aborted(None)),
+        }
+    }
+
+    /// Fails the records that are not yet sent, and aborts. It does no harm to call it again, or
+    /// after a failure.
     ///
     /// # Errors
-    /// `InvalidUse` after a commit that has succeeded or still may; `Fenced`; or `Timeout` after `max.block.ms`, while
-    /// the abort goes on.
+    /// `InvalidUse` after a commit that has succeeded or still may; `Fenced`; or `Timeout` after
+    /// `max.block.ms`, while the abort goes on.
     ///
     /// # Cancel safety
     /// Once polled, the abort goes on without the future.
+    #[doc(alias("abortTransaction", "abort_transaction"))]
     pub async fn abort(&self) -> Result<()> {
         let too_late = |why| {
             Err(Error::new(
@@ -275,17 +296,19 @@ impl Transaction {
         }
     }
 
-    /// The first phase of a two-phase commit: waits until all work is with the brokers, and leaves the transaction
-    /// open. Store the token, then pass it to [`Producer::commit_prepared`], in this process or a later one.
+    /// The first phase of a two-phase commit: waits until all work is with the brokers, and leaves
+    /// the transaction open. Store the token, then pass it to [`Producer::commit_prepared`], in
+    /// this process or a later one.
     ///
-    /// The broker still aborts the transaction at `transaction.timeout.ms`, so set that above the longest outage to be
-    /// survived. Until it ends, this producer can begin no other.
+    /// The broker still aborts the transaction at `transaction.timeout.ms`, so set that above the
+    /// longest outage to be survived. Until it ends, this producer can begin no other.
     ///
     /// # Errors
     /// The transaction's first failure, or `Timeout` after `max.block.ms`. It is then aborted.
     ///
     /// # Cancel safety
     /// If the future is dropped before it ends, the transaction is aborted.
+    #[doc(alias = "prepareTransaction")]
     pub async fn prepare(mut self) -> Result<PreparedTransaction> {
         let too_late = || {
             Error::new(
@@ -302,7 +325,7 @@ impl Transaction {
             None => state
                 .transactions
                 .as_mut()?
-                .prepared(self.serial, state.accumulator.is_empty())
+                .token_if_prepared(self.serial, state.accumulator.is_empty())
                 .map(Ok),
         };
         let token = self
@@ -327,14 +350,13 @@ impl Transaction {
     /// Returns whether the transaction is bound to commit.
     fn set_goal(&self, goal: TransactionGoal) -> bool {
         self.producer.shared().update(|state| {
-            let transactions = state.transactions.as_mut();
-            if transactions
-                .as_ref()
-                .is_some_and(|it| it.accepts_work(Some(self.serial)))
-            {
+            let Some(manager) = &mut state.transactions else {
+                return false;
+            };
+            if manager.accepts_work(Some(self.serial)) {
                 state.accumulator.seal_all();
             }
-            transactions.is_some_and(|it| it.set_goal(self.serial, goal))
+            manager.set_goal(self.serial, goal)
         })
     }
 
@@ -348,10 +370,11 @@ impl Transaction {
                 .as_mut()
                 .and_then(|transactions| transactions.failure(self.serial)),
         };
-        // That failure may be about records in doubt. This call has queued nothing.
-        failure
-            .filter(|_| error.recovery() != Recovery::Fatal)
-            .map_or(error, Error::without_doubt)
+        match failure {
+            // That failure may be about records in doubt. This call has queued nothing.
+            Some(failure) if error.recovery() != Recovery::Fatal => failure.without_doubt(),
+            _ => error,
+        }
     }
 }
 
@@ -374,44 +397,34 @@ impl fmt::Debug for Transaction {
 }
 
 impl ProducerShared {
-    /// Waits up to `max.block.ms`. The timeout names what the coordinator or the oldest batch last ran into.
+    /// Waits up to `max.block.ms`. The timeout names what the coordinator or the oldest batch last
+    /// ran into.
     async fn wait_or_time_out<T>(
         &self,
         action: &str,
         test: impl FnMut(&mut ProducerState) -> Option<T>,
     ) -> Result<T> {
-        if let Some(answer) =
-            runtime::timeout_at(runtime::now() + self.options.max_block, self.wait_for(test)).await
-        {
+        let deadline = runtime::now() + self.options.max_block;
+        if let Some(answer) = runtime::timeout_at(deadline, self.wait_for(test)).await {
             return Ok(answer);
         }
+        let now = runtime::now();
         let state = self.state();
-        let last = state
+        let last_failure = state
             .transactions
             .as_ref()
             .and_then(TransactionManager::last_failure);
-        let bottleneck = state
-            .bottleneck
-            .clone()
-            .filter(|context| context.is_conclusive(runtime::now()));
+        let bottleneck = state.bottleneck.clone();
         drop(state);
-        let timeout = match (
-            last,
-            bottleneck
-                .as_ref()
-                .and_then(|context| Some((context, context.partition.as_ref()?))),
-        ) {
-            (None, Some((context, partition))) => {
-                let headline =
-                    format_args!("{action} in time: a batch for {partition} has no outcome");
-                context.error(
-                    ErrorKind::Timeout,
-                    headline,
-                    runtime::now(),
-                    &self.network.metadata(),
-                )
-            }
-            (last, _) => self.network.timed_out(action, last),
+        let timeout = if last_failure.is_none()
+            && let Some(context) = &bottleneck
+            && let Some(partition) = &context.partition
+            && context.is_conclusive(now)
+        {
+            let headline = format_args!("{action} in time: a batch for {partition} has no outcome");
+            context.error(ErrorKind::Timeout, headline, now, &self.network.metadata())
+        } else {
+            self.network.timed_out(action, last_failure)
         };
         Err(timeout
             .with_recovery(Recovery::Retry)
@@ -419,7 +432,12 @@ impl ProducerShared {
     }
 }
 
-fn transactions(state: &mut ProducerState) -> Result<&mut TransactionManager> {
+fn manager_while_open(state: &mut ProducerState) -> Result<&mut TransactionManager> {
+    state.check_open()?;
+    manager(state)
+}
+
+fn manager(state: &mut ProducerState) -> Result<&mut TransactionManager> {
     let lacking = || {
         Error::new(
             ErrorKind::InvalidUse,

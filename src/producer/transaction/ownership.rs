@@ -1,8 +1,9 @@
 //! Whether a producer still owns its transactional id. No I/O and no clock.
 //!
-//! The coordinator forgets an id that is unused for `transactional.id.expiration.ms`, and then gives it to whoever
-//! asks. Its owner may take it again, and a producer that was replaced may not. To tell which it is, an idle producer
-//! looks at the id now and then: a successor shows there for a whole expiration time.
+//! The coordinator forgets an id that is unused for `transactional.id.expiration.ms`, and then
+//! gives it to whoever asks. Its owner may take it again, and a producer that was replaced may not.
+//! To tell which it is, an idle producer looks at the id now and then: a successor shows there for
+//! a whole expiration time.
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,8 @@ const LONGEST_BETWEEN_CHECKS: Duration = Duration::from_secs(60);
 /// No id is taken over and then expires within this time.
 const SHORTEST_EXPIRATION: Duration = Duration::from_secs(5);
 
-/// An id that is idle for this long could expire between its check and the first write. A new epoch restarts its time.
+/// An id that is idle for this long could expire between its check and the first write. A new epoch
+/// restarts its time.
 const RENEW_AFTER: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
@@ -24,9 +26,11 @@ pub(super) struct IdOwnership {
     history: Option<OwnershipHistory>,
     /// What must succeed before the open transaction sends anything.
     pub(super) due: Option<OwnershipAction>,
-    /// The coordinator may have raised the epoch by one on this producer's behalf, without telling it.
+    /// The coordinator may have raised the epoch by one on this producer's behalf, without telling
+    /// it.
     pub(super) epoch_in_doubt: bool,
-    /// Why the id is lost, if that came to light while the producer was idle. Its next use fails with this.
+    /// Why the id is lost, if that came to light while the producer was idle. Its next use fails
+    /// with this.
     pub(super) lost: Option<Error>,
 }
 
@@ -43,7 +47,7 @@ struct OwnershipHistory {
     checked_at: Instant,
 }
 
-/// What a request needs to know to judge the coordinator's view of the id.
+/// What a request needs to know to interpret the coordinator's view of the id.
 #[derive(Clone, Copy)]
 pub(super) struct OwnershipClaim {
     pub(super) epoch_in_doubt: bool,
@@ -87,16 +91,21 @@ impl IdOwnership {
         if self.lost.is_some() || self.epoch_in_doubt {
             return None;
         }
-        let OwnershipHistory {
-            used_at,
-            checked_at,
-            ..
-        } = *self.history.as_ref()?;
-        Some(checked_at + ((checked_at - used_at) / 2).clamp(IDLE_AFTER, LONGEST_BETWEEN_CHECKS))
+        let history = self.history.as_ref()?;
+        let idle = history.checked_at - history.used_at;
+        Some(history.checked_at + (idle / 2).clamp(IDLE_AFTER, LONGEST_BETWEEN_CHECKS))
+    }
+
+    /// The check that was due is over. A renewal that has become due meanwhile stays so.
+    pub(super) fn clear_due_check(&mut self) {
+        if self.due == Some(OwnershipAction::Check) {
+            self.due = None;
+        }
     }
 
     pub(super) fn claim(&self) -> OwnershipClaim {
-        // The expiration time is the broker's secret, but it is about as long as the id has been seen to last unused.
+        // A client cannot read `transactional.id.expiration.ms`, but it is about as long as the id
+        // has been seen to last unused.
         let until = |history: &OwnershipHistory| {
             history.proven_at + (history.proven_at - history.used_at).max(SHORTEST_EXPIRATION)
         };

@@ -1,8 +1,9 @@
-//! Two-phase commit: the token of a prepared transaction, and ending the transaction from it with EndTxn alone.
+//! Two-phase commit: the token of a prepared transaction, and ending the transaction from it with
+//! EndTxn alone.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{fmt, str::FromStr, sync::Arc, time::Instant};
 
-use super::coordinator::{TransactionSession, TransactionVersion};
+use super::request::{TransactionSession, TransactionVersion};
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
     producer::{Producer, identity::ProducerIdAndEpoch},
@@ -12,11 +13,15 @@ use crate::{
 const PREFIX: &str = "ottla-txn";
 const FORMAT: &str = "1";
 
-/// Names a prepared transaction. Store its `to_string()` with the checkpoint, and `parse()` that after a restart.
+const CANNOT_END: &str = "cannot end the prepared transaction";
+
+/// Names a prepared transaction. Store its `to_string()` with the checkpoint, and `parse()` that
+/// after a restart.
 ///
 /// The text carries a version, and later releases will read it. It holds no secret.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use = "only this token can commit the transaction"]
+#[doc(alias = "PreparedTxnState")]
 pub struct PreparedTransaction {
     id: Arc<str>,
     producer: ProducerIdAndEpoch,
@@ -63,10 +68,12 @@ impl PreparedTransaction {
 }
 
 impl Producer {
-    /// The second phase of a two-phase commit. Any producer can do it, whatever its own `transactional.id`.
+    /// The second phase of a two-phase commit. Any producer can do it, whatever its own
+    /// `transactional.id`.
     ///
-    /// After a restart, do this **before** any producer begins a transaction under the token's id, since that aborts
-    /// it. Repeating the call is harmless, and gives the same outcome until the id is used again or expires.
+    /// After a restart, do this **before** any producer begins a transaction under the token's id,
+    /// since that aborts it. Repeating the call is harmless, and gives the same outcome until the
+    /// id is used again or expires.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]
@@ -92,6 +99,7 @@ impl Producer {
     ///
     /// # Cancel safety
     /// The commit may or may not have been made. Call it again.
+    #[doc(alias = "completeTransaction")]
     pub async fn commit_prepared(&self, token: &PreparedTransaction) -> Result<TransactionOutcome> {
         let outcome = self.end_prepared(token, true).await?;
         if outcome != TransactionOutcome::Committed {
@@ -103,7 +111,8 @@ impl Producer {
         Ok(outcome)
     }
 
-    /// Aborts a prepared transaction. Otherwise it is as [`commit_prepared`](Self::commit_prepared).
+    /// Aborts a prepared transaction. Otherwise it is as
+    /// [`commit_prepared`](Self::commit_prepared).
     pub async fn abort_prepared(&self, token: &PreparedTransaction) -> Result<TransactionOutcome> {
         self.end_prepared(token, false).await
     }
@@ -115,74 +124,72 @@ impl Producer {
     ) -> Result<TransactionOutcome> {
         let shared = self.shared();
         shared.state().check_open()?;
-        let ended = |committed| {
-            if committed {
-                TransactionOutcome::Committed
-            } else {
-                TransactionOutcome::Aborted
-            }
+        let (as_asked, the_other_way) = if commit {
+            (TransactionOutcome::Committed, TransactionOutcome::Aborted)
+        } else {
+            (TransactionOutcome::Aborted, TransactionOutcome::Committed)
         };
         if token.empty {
-            return Ok(ended(commit));
+            return Ok(as_asked);
         }
-        let (coordinators, network, id) = (&shared.coordinators, &shared.network, &*token.id);
         let started = runtime::now();
-        let (deadline, action) = (
-            started + shared.options.max_block,
-            "cannot end the prepared transaction",
-        );
-        let end = || coordinators.end(id, token.producer, token.protocol, commit);
-        let (outcome, next) = match network.retry(deadline, action, end).await {
-            Ok(next) => (ended(commit), Ok(next)),
+        let deadline = started + shared.options.max_block;
+        let end_txn = || {
+            shared
+                .coordinators
+                .end_txn(&token.id, token.producer, token.protocol, commit)
+        };
+        let (outcome, next) = match shared.network.retry(deadline, CANNOT_END, end_txn).await {
+            Ok(next) => (as_asked, Ok(next)),
             Err(error) => match error.code() {
-                // The epoch is right, and so the transaction went the other way.
-                Some(ErrorCode::INVALID_TXN_STATE) => (ended(!commit), Ok(None)),
+                // The epoch is right, so this is the token's transaction, and it has ended already.
+                Some(ErrorCode::INVALID_TXN_STATE) => (the_other_way, Ok(None)),
                 Some(ErrorCode::INVALID_PRODUCER_ID_MAPPING) => {
                     (TransactionOutcome::Unknown, Err(error))
                 }
-                Some(ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH) => {
-                    let state = match network
-                        .retry(deadline, action, || coordinators.describe(id))
-                        .await
-                    {
-                        Err(unknown) if unknown.is_retriable() => {
-                            return Err(unknown.maybe_written(true));
-                        }
-                        state => state.ok().flatten(),
-                    };
-                    // The coordinator aborts a transaction in the epoch after its own. Anything later has hidden it.
-                    let aborted = state.is_some_and(|state| {
-                        state.producer_id == token.producer.id
-                            && state.producer_epoch.checked_sub(1) == Some(token.producer.epoch)
-                            && ["PrepareAbort", "CompleteAbort"]
-                                .contains(&&*state.transaction_state)
-                    });
-                    (
-                        if aborted {
-                            TransactionOutcome::Aborted
-                        } else {
-                            TransactionOutcome::Unknown
-                        },
-                        Err(error),
-                    )
-                }
+                Some(ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH) => (
+                    self.outcome_after_fencing(token, deadline).await?,
+                    Err(error),
+                ),
                 _ => return Err(error),
             },
         };
         let committed = outcome == TransactionOutcome::Committed;
         shared.update(|state| {
-            state
-                .transactions
-                .as_mut()
-                .map(|it| it.resolved(token, committed, next, started))
+            if let Some(manager) = &mut state.transactions {
+                manager.handle_prepared_end(token, committed, next, started);
+            }
         });
         Ok(outcome)
+    }
+
+    /// The coordinator aborts a transaction in the epoch after its own. A later epoch hides the
+    /// outcome.
+    async fn outcome_after_fencing(
+        &self,
+        token: &PreparedTransaction,
+        deadline: Instant,
+    ) -> Result<TransactionOutcome> {
+        let shared = self.shared();
+        let describe = || shared.coordinators.describe(&token.id);
+        let state = match shared.network.retry(deadline, CANNOT_END, describe).await {
+            Ok(Some(state)) => state,
+            Err(error) if error.is_retriable() => return Err(error.maybe_written(true)),
+            Ok(None) | Err(_) => return Ok(TransactionOutcome::Unknown),
+        };
+        let is_next_epoch = state.producer_id == token.producer.id
+            && state.producer_epoch.checked_sub(1) == Some(token.producer.epoch);
+        match &*state.transaction_state {
+            "PrepareAbort" | "CompleteAbort" if is_next_epoch => Ok(TransactionOutcome::Aborted),
+            _ => Ok(TransactionOutcome::Unknown),
+        }
     }
 }
 
 impl fmt::Display for PreparedTransaction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (ProducerIdAndEpoch { id, epoch }, protocol) = (self.producer, self.protocol as u8);
+        let ProducerIdAndEpoch { id, epoch } = self.producer;
+        let protocol = self.protocol as u8;
         let content = if self.empty { "empty" } else { "filled" };
         // The fixed fields come last, so that a token that was cut short does not parse.
         write!(
@@ -203,43 +210,48 @@ impl FromStr for PreparedTransaction {
                 format_args!("not a transaction's token: {why}"),
             )
         };
-        let fields = match text
-            .trim_start_matches('\u{feff}')
-            .trim()
-            .splitn(3, ':')
-            .collect::<Vec<_>>()[..]
-        {
-            [PREFIX, FORMAT, fields] => fields,
-            [PREFIX, _, _] => return Err(refuse("its format is newer than this release of ottla")),
-            _ => return Err(refuse("it does not start with \"ottla-txn:1:\"")),
-        };
-        let parse = || {
-            let [content, protocol, epoch, producer_id, id] =
-                fields.rsplitn(5, ':').collect::<Vec<_>>()[..]
-            else {
-                return None;
-            };
-            let producer = ProducerIdAndEpoch {
-                id: producer_id.parse().ok()?,
-                epoch: epoch.parse().ok()?,
-            };
-            let protocol = [("1", TransactionVersion::V1), ("2", TransactionVersion::V2)]
-                .into_iter()
-                .find(|it| it.0 == protocol)?
-                .1;
-            let valid = !id.is_empty()
-                && producer.id >= 0
-                && producer.epoch >= 0
-                && ["empty", "filled"].contains(&content);
-            valid.then(|| Self {
-                id: id.into(),
-                producer,
-                protocol,
-                empty: content == "empty",
-            })
-        };
-        parse().ok_or_else(|| refuse("it is damaged or cut short"))
+        // An editor may have added a byte order mark, or a newline.
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let parts: Vec<_> = text.splitn(3, ':').collect();
+        match parts[..] {
+            [PREFIX, FORMAT, fields] => {
+                parse_fields(fields).ok_or_else(|| refuse("it is damaged or cut short"))
+            }
+            [PREFIX, _, _] => Err(refuse("its format is newer than this release of ottla")),
+            _ => Err(refuse("it does not start with \"ottla-txn:1:\"")),
+        }
     }
+}
+
+/// Reads from the right, since a transactional id may hold colons.
+fn parse_fields(text: &str) -> Option<PreparedTransaction> {
+    let fields: Vec<_> = text.rsplitn(5, ':').collect();
+    let [content, protocol, epoch, producer_id, id] = fields[..] else {
+        return None;
+    };
+    let producer = ProducerIdAndEpoch {
+        id: producer_id.parse().ok()?,
+        epoch: epoch.parse().ok()?,
+    };
+    let protocol = match protocol {
+        "1" => TransactionVersion::V1,
+        "2" => TransactionVersion::V2,
+        _ => return None,
+    };
+    let empty = match content {
+        "empty" => true,
+        "filled" => false,
+        _ => return None,
+    };
+    if id.is_empty() || producer.id < 0 || producer.epoch < 0 {
+        return None;
+    }
+    Some(PreparedTransaction {
+        id: id.into(),
+        producer,
+        protocol,
+        empty,
+    })
 }
 
 impl fmt::Display for TransactionOutcome {

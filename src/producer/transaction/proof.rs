@@ -1,11 +1,12 @@
 //! Asks the coordinator whose a transactional id is, in ways that cannot hurt another owner.
 //!
-//! InitProducerId aborts the id's open transaction before it looks at the epoch. So every attempt at a new epoch
-//! follows a proof, or a replaced producer would abort its successor's transaction.
+//! InitProducerId aborts the id's open transaction before it looks at the epoch. So every attempt
+//! at a new epoch follows a proof, or a replaced producer would abort its successor's transaction.
 
 use super::{
-    coordinator::{TransactionSession, TransactionVersion, TxnCoordinatorClient},
+    coordinator::LocatedCoordinator,
     ownership::OwnershipClaim,
+    request::{TransactionSession, TransactionVersion},
 };
 use crate::{
     error::{Error, ErrorCode, Result},
@@ -20,38 +21,46 @@ pub(super) enum OwnershipStatus {
     Expired,
 }
 
-impl TxnCoordinatorClient {
-    /// One attempt. A producer that is not the owner, or cannot know that it was the last one, gets a fencing code.
+impl LocatedCoordinator<'_> {
+    /// One attempt. A producer that is not the owner, or cannot know that it was the last one, gets
+    /// PRODUCER_FENCED, INVALID_PRODUCER_EPOCH or INVALID_PRODUCER_ID_MAPPING.
     pub(super) async fn prove_ownership(
-        &self,
-        id: &str,
+        self,
         session: TransactionSession,
         claim: OwnershipClaim,
     ) -> Result<OwnershipStatus> {
-        let standing = if session.can_describe {
-            self.ask_by_describing(id, session.producer, claim).await?
+        let status = if session.can_describe {
+            self.ask_by_describing(session.producer, claim).await?
         } else {
-            self.ask_by_aborting(id, session.producer, claim).await?
+            self.ask_by_aborting(session.producer, claim).await?
         };
-        if standing == OwnershipStatus::Expired
+        if status == OwnershipStatus::Expired
             && claim
                 .renewable_until
                 .is_none_or(|until| runtime::now() > until)
         {
-            return Err(refusal(ErrorCode::INVALID_PRODUCER_ID_MAPPING, id));
+            return Err(ownership_error(
+                ErrorCode::INVALID_PRODUCER_ID_MAPPING,
+                self.key,
+            ));
         }
-        Ok(standing)
+        Ok(status)
     }
 
+    /// With DescribeTransactions (KIP-664), which changes nothing.
     async fn ask_by_describing(
-        &self,
-        id: &str,
+        self,
         ours: ProducerIdAndEpoch,
         claim: OwnershipClaim,
     ) -> Result<OwnershipStatus> {
-        let state = match self.describe(id).await {
+        let state = match self.describe().await {
             Ok(Some(state)) => state,
-            Ok(None) => return Err(refusal(ErrorCode::COORDINATOR_NOT_AVAILABLE, id)),
+            Ok(None) => {
+                return Err(ownership_error(
+                    ErrorCode::COORDINATOR_NOT_AVAILABLE,
+                    self.key,
+                ));
+            }
             Err(error) if error.code() == Some(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND) => {
                 return Ok(OwnershipStatus::Expired);
             }
@@ -73,13 +82,13 @@ impl TxnCoordinatorClient {
             _ if is_next && claim.epoch_in_doubt => return Ok(OwnershipStatus::Owner),
             _ => ErrorCode::PRODUCER_FENCED,
         };
-        Err(refusal(code, id))
+        Err(ownership_error(code, self.key))
     }
 
-    /// For brokers before 3.0. EndTxn checks the epoch first, and this producer has no transaction to lose.
+    /// For brokers before 3.0. EndTxn checks the epoch first, and this producer has no transaction
+    /// to lose.
     async fn ask_by_aborting(
-        &self,
-        id: &str,
+        self,
         ours: ProducerIdAndEpoch,
         claim: OwnershipClaim,
     ) -> Result<OwnershipStatus> {
@@ -89,28 +98,29 @@ impl TxnCoordinatorClient {
                 Some(ErrorCode::PRODUCER_FENCED | ErrorCode::INVALID_PRODUCER_EPOCH)
             )
         };
-        let mut outcome = self.end(id, ours, TransactionVersion::V1, false).await;
+        let mut outcome = self.end_txn(ours, TransactionVersion::V1, false).await;
         if claim.epoch_in_doubt && outcome.as_ref().is_err_and(is_fenced) {
-            // A successor leaves this epoch unused: see `Session::spare_epochs`.
+            // A successor leaves this epoch unused: see `TransactionSession::spare_epochs`.
             let next = ProducerIdAndEpoch {
                 epoch: ours.epoch.saturating_add(1),
                 ..ours
             };
-            outcome = self.end(id, next, TransactionVersion::V1, false).await;
+            outcome = self.end_txn(next, TransactionVersion::V1, false).await;
         }
         let Err(error) = outcome else {
             return Ok(OwnershipStatus::Owner);
         };
         match error.code() {
             Some(ErrorCode::INVALID_TXN_STATE) => Ok(OwnershipStatus::Owner),
-            // Or it has another producer id by now. InitProducerId then refuses this one, and aborts nothing.
+            // The id has expired, or has another producer id by now. In that case InitProducerId
+            // refuses this one, and aborts nothing.
             Some(ErrorCode::INVALID_PRODUCER_ID_MAPPING) => Ok(OwnershipStatus::Expired),
             _ => Err(error),
         }
     }
 }
 
-pub(super) fn refusal(code: ErrorCode, id: &str) -> Error {
+pub(super) fn ownership_error(code: ErrorCode, id: &str) -> Error {
     Error::from_code(
         code,
         format_args!("cannot confirm that this producer owns {id:?}"),
