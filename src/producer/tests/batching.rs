@@ -57,7 +57,7 @@ async fn a_request_carries_every_ready_partition_up_to_its_size_limit() {
         assert_eq!(
             requests
                 .iter()
-                .map(|it| it.request.topic_data[0].partition_data.len())
+                .map(|seen| seen.request.topic_data[0].partition_data.len())
                 .collect::<Vec<_>>(),
             expected
         );
@@ -88,7 +88,7 @@ async fn slow_brokers_are_written_to_side_by_side() {
         assert_eq!(
             in_flight
                 .iter()
-                .map(|it| it.request.topic_data[0].partition_data.len())
+                .map(|seen| seen.request.topic_data[0].partition_data.len())
                 .sum::<usize>(),
             150
         );
@@ -429,7 +429,7 @@ async fn the_first_send_to_a_topic_asks_about_that_topic_alone() {
     let asked: usize = cluster
         .seen::<MetadataRequest>()
         .iter()
-        .flat_map(|it| &it.request.topics)
+        .flat_map(|seen| &seen.request.topics)
         .map(Vec::len)
         .sum();
     assert!(asked <= 300, "{asked}");

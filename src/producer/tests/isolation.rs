@@ -25,7 +25,8 @@ async fn slowest_delivery(producer: &Producer, size: usize) -> Duration {
     let mut slowest = Duration::ZERO;
     for _ in 0..100 {
         runtime::sleep(3 * SECOND).await;
-        let (start, value) = (runtime::now(), vec![0; size]);
+        let start = runtime::now();
+        let value = vec![0; size];
         producer
             .try_send(TOPIC, Record::new(&value).partition(0))
             .unwrap();
@@ -59,11 +60,11 @@ async fn sends_to_a_dead_topic_leave_room_for_a_healthy_one() {
             let cluster = cluster(2, 1);
             cluster.auto_create_topics(false);
             cluster.create_topic(DEAD, partitions).unwrap();
-            (0..partitions).for_each(|number| {
+            for number in 0..partitions {
                 cluster
                     .move_leader(&TopicPartition::new(DEAD, number), 2)
                     .unwrap()
-            });
+            }
             let builder = Producer::builder(&cluster.config())
                 .buffer_memory(buffer_memory)
                 .batch_size(batch_size);

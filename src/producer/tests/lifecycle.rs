@@ -82,7 +82,8 @@ async fn close_on_one_clone_ends_the_waits_and_sends_of_all() {
         .await
         .unwrap();
     cluster.delay_replies(1, SECOND).unwrap();
-    let (queued, clone) = (send(&producer, "0").await, producer.clone());
+    let queued = send(&producer, "0").await;
+    let clone = producer.clone();
     let (no_room, no_topic, closed) = tokio::join!(biased; clone.send(TOPIC, Record::new("x")), clone.send("absent", Record::new("x")), producer.close());
     closed.unwrap();
     queued.await.unwrap();
@@ -239,7 +240,8 @@ async fn a_flush_beside_a_commit_reports_the_failure_too() {
 async fn a_clone_that_has_sent_hears_of_a_failure_that_another_clone_flushed_first() {
     let cluster = cluster(1, 1);
     let producer = impatient(&cluster).connect().await.unwrap();
-    let (sender, other) = (producer.clone(), producer.clone());
+    let sender = producer.clone();
+    let other = producer.clone();
     cluster.on_next::<ProduceRequest>(Action::Fail(ErrorCode::INVALID_RECORD));
     send(&sender, "refused").await;
     other.flush().await.unwrap_err();

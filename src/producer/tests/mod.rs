@@ -107,7 +107,8 @@ struct LoggedWarnings(Arc<Mutex<Vec<u8>>>);
 
 impl LoggedWarnings {
     fn capture() -> (Self, tracing::subscriber::DefaultGuard) {
-        // While there is only one subscriber, tracing lets any thread without it switch an event off for all.
+        // While there is only one subscriber, tracing lets any thread without it switch an event
+        // off for all.
         static SECOND_SUBSCRIBER: LazyLock<tracing::Dispatch> =
             LazyLock::new(|| tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new()));
         LazyLock::force(&SECOND_SUBSCRIBER);

@@ -27,7 +27,8 @@ async fn failure_of_a_transaction(producer: &Producer) -> Error {
 #[tokio::test(start_paused = true)]
 async fn a_replaced_producer_that_begins_does_not_abort_its_successors_transaction() {
     for cluster in every_cluster() {
-        let (replaced, successor) = (transactional(&cluster), transactional(&cluster));
+        let replaced = transactional(&cluster);
+        let successor = transactional(&cluster);
         let token = holding(&replaced, "a").await.prepare().await.unwrap();
         assert_eq!(
             replaced.commit_prepared(&token).await.unwrap(),
@@ -52,7 +53,8 @@ async fn a_bump_that_is_retried_after_a_takeover_does_not_abort_the_successors_t
         [|| Action::DropRequest, || Action::DropReply];
     for fault in faults {
         for cluster in every_cluster() {
-            let (replaced, successor) = (transactional(&cluster), transactional(&cluster));
+            let replaced = transactional(&cluster);
+            let successor = transactional(&cluster);
             let token = holding(&replaced, "a").await.prepare().await.unwrap();
             assert_eq!(
                 successor.abort_prepared(&token).await.unwrap(),
@@ -162,7 +164,9 @@ async fn a_replaced_producer_does_not_revive_when_its_successors_id_expires() {
                 "replaced" if is_cut_off => Action::Close,
                 _ => Action::Pass,
             });
-            (1..=3).for_each(|id| cluster.disconnect(id));
+            for id in 1..=3 {
+                cluster.disconnect(id);
+            }
             let successor = transactional(&cluster);
             holding(&successor, "b").await.commit().await.unwrap();
             successor.close().await.unwrap();

@@ -22,7 +22,8 @@ async fn a_retry_does_not_reorder_the_batches_in_flight_behind_it() {
 #[tokio::test(start_paused = true)]
 async fn a_partition_has_five_batches_in_flight_and_one_without_idempotence() {
     for (idempotent, expected) in [(true, 5), (false, 1)] {
-        let (cluster, gate) = (cluster(1, 1), Gate::new());
+        let cluster = cluster(1, 1);
+        let gate = Gate::new();
         let builder = impatient(&cluster)
             .batch_size(0)
             .set("max.in.flight.requests.per.connection", 100);
@@ -80,7 +81,7 @@ async fn tasks_that_share_a_producer_each_keep_their_order() {
     for name in ['a', 'b', 'c'] {
         let own: Vec<_> = log(&cluster)
             .iter()
-            .filter_map(|it| it.strip_prefix(name).map(str::to_owned))
+            .filter_map(|value| value.strip_prefix(name).map(str::to_owned))
             .collect();
         assert_eq!(own, numbers(0..200));
     }
@@ -110,7 +111,9 @@ async fn a_batch_in_doubt_stays_among_the_five_that_the_broker_remembers() {
     let cluster = cluster(1, 1);
     let producer = warmed_up(&cluster).await;
     cluster.on_next::<ProduceRequest>(Action::FailAfter(ErrorCode::REQUEST_TIMED_OUT));
-    (0..4).for_each(|_| cluster.on_next::<ProduceRequest>(Action::Pass));
+    for _ in 0..4 {
+        cluster.on_next::<ProduceRequest>(Action::Pass);
+    }
     cluster.on_next::<ProduceRequest>(Action::Fail(ErrorCode::NOT_ENOUGH_REPLICAS));
     assert_eq!(
         offsets(send_each(&producer, 1..20).await).await,
@@ -319,18 +322,14 @@ async fn records_follow_the_leader_in_every_release() {
 async fn nothing_is_pipelined_behind_records_so_old_that_the_broker_may_forget_the_producer() {
     let cluster = cluster(1, 1);
     let producer = impatient(&cluster).batch_size(0).connect().await.unwrap();
-    let send_old = async |value| {
-        producer
-            .send(TOPIC, Record::new(value).timestamp(1000))
-            .await
-            .unwrap()
-    };
-    send_old("0").await.await.unwrap();
+    let send_old = |value: &'static str| producer.send(TOPIC, Record::new(value).timestamp(1000));
+    send_old("0").await.unwrap().await.unwrap();
     cluster.forget_producers(&partition(0));
     cluster.on_next::<ProduceRequest>(Action::Fail(ErrorCode::NOT_ENOUGH_REPLICAS));
     offsets(send_each(&producer, 1..3).await).await;
 
-    let (forgetful, mut requests) = (cluster.clone(), 0);
+    let forgetful = cluster.clone();
+    let mut requests = 0;
     let rule = cluster.intercept::<ProduceRequest>(move |_| {
         requests += 1;
         if requests != 2 {
@@ -339,7 +338,7 @@ async fn nothing_is_pipelined_behind_records_so_old_that_the_broker_may_forget_t
         forgetful.forget_producers(&partition(0));
         Action::Fail(ErrorCode::NOT_ENOUGH_REPLICAS)
     });
-    let mut deliveries = vec![send_old("3").await];
+    let mut deliveries = vec![send_old("3").await.unwrap()];
     deliveries.extend(send_each(&producer, 4..6).await);
     assert_eq!(offsets(deliveries).await, [3, 4, 5]);
     rule.remove();

@@ -68,7 +68,8 @@ async fn each_protocol_sends_its_own_versions() {
 #[tokio::test(start_paused = true)]
 async fn a_late_end_does_not_touch_the_next_transaction() {
     for cluster in clusters() {
-        let (producer, gate) = (transactional(&cluster), Gate::new());
+        let producer = transactional(&cluster);
+        let gate = Gate::new();
         cluster.on_next::<EndTxnRequest>(Action::Hold(gate.clone()));
         holding(&producer, "committed")
             .await
@@ -240,7 +241,8 @@ async fn a_send_or_offsets_refused_at_once_fail_the_commit_too() {
 #[tokio::test(start_paused = true)]
 async fn work_that_races_a_commit_is_in_it_or_refused() {
     for cluster in clusters() {
-        let (producer, group) = (transactional(&cluster), GroupMetadata::new("g"));
+        let producer = transactional(&cluster);
+        let group = GroupMetadata::new("g");
         let transaction = holding(&producer, "a").await;
         cluster.on_next::<ProduceRequest>(Action::Delay(SECOND));
         cluster.on_next::<TxnOffsetCommitRequest>(Action::Delay(SECOND * 3 / 2));
@@ -417,10 +419,8 @@ async fn an_open_transaction_warns_before_the_broker_aborts_it() {
 async fn a_token_tells_how_its_transaction_really_ended_and_never_ends_a_later_one() {
     use TransactionOutcome::{Aborted, Committed, Unknown};
     for cluster in clusters() {
-        let (producer, other) = (
-            transactional(&cluster),
-            impatient(&cluster).build().unwrap(),
-        );
+        let producer = transactional(&cluster);
+        let other = impatient(&cluster).build().unwrap();
         let first = holding(&producer, "first").await.prepare().await.unwrap();
         assert_eq!(
             producer.begin_transaction().await.unwrap_err().kind(),

@@ -115,10 +115,8 @@ async fn a_producer_that_lingers_has_a_backlog_or_is_idle_does_not_warn() {
     let lingering = builder().linger(60 * SECOND).connect().await.unwrap();
     send(&lingering, "0").await.await.unwrap();
 
-    let (busy, transactional) = (
-        builder().batch_size(0).build().unwrap(),
-        transactions::transactional(&cluster),
-    );
+    let busy = builder().batch_size(0).build().unwrap();
+    let transactional = transactions::transactional(&cluster);
     transactions::holding(&transactional, "0")
         .await
         .commit()
