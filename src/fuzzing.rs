@@ -8,7 +8,7 @@ use bytes::Bytes;
 use crate::{
     admin::OffsetsRecord,
     config::{Config, Settings, jaas},
-    consumer::assignor::Assignors,
+    group::assignor::Assignors,
     protocol::{Message, Request, frame, messages::*},
     record::{
         BATCH_HEADER_LEN, BatchBuilder, BufferPool, Compression, Compressor, Decompressor,

@@ -59,6 +59,7 @@ mod consumer;
 mod error;
 #[cfg(any(fuzzing, all(test, feature = "tls")))]
 pub mod fuzzing;
+mod group;
 mod metrics;
 mod network;
 mod processor;
@@ -75,7 +76,7 @@ mod types;
 pub mod assignor {
     //! How the leader of a classic group shares partitions out. Implement [`Assignor`] for a way of your own.
 
-    pub use crate::consumer::assignor::*;
+    pub use crate::group::assignor::*;
 }
 
 pub mod diagnosis {

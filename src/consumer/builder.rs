@@ -7,7 +7,6 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use super::{
     Consumer, RebalanceListener,
     acks::{Room, Window},
-    assignor::{Assignor, Assignors},
     driver,
     listener::AnyListener,
     options::Options,
@@ -17,6 +16,7 @@ use super::{
 use crate::{
     config::{Config, keys},
     error::{Error, ErrorKind, Result},
+    group::assignor::{Assignor, Assignors},
     network::NetworkClient,
     runtime,
     types::{IsolationLevel, OffsetReset, Role},

@@ -1,7 +1,6 @@
 //! The consumer: the application's side of it, the driver task, and the state that they share.
 
 mod acks;
-pub(crate) mod assignor;
 mod builder;
 mod client;
 mod driver;

@@ -11,8 +11,8 @@ use super::{
     member::{GroupReply, GroupRequest, Protocol},
 };
 use crate::{
-    consumer::assignor::Assignors,
     error::{Error, ErrorCode, Recovery, Result},
+    group::assignor::Assignors,
     protocol::consumer_protocol::{decode_assignment, decode_subscription},
     protocol::messages::{
         join_group_response::JoinGroupResponseMember, leave_group_request::MemberIdentity, *,

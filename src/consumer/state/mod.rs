@@ -53,9 +53,10 @@ use self::{
     starts::Starts,
     subscription::Subscription,
 };
-use super::{MemberState, acks::Window, assignor::Assignors};
+use super::{MemberState, acks::Window};
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
+    group::assignor::Assignors,
     metrics::Metric,
     network::{Metadata, PerPartition},
     protocol::messages::FetchResponse,
