@@ -57,6 +57,7 @@ pub mod admin;
 mod config;
 mod consumer;
 mod error;
+mod fetch;
 #[cfg(any(fuzzing, all(test, feature = "tls")))]
 pub mod fuzzing;
 mod group;
@@ -68,6 +69,7 @@ mod protocol;
 mod record;
 mod runtime;
 mod security;
+mod step_clock;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod typed;

@@ -5,18 +5,18 @@ use std::{fmt, sync::Arc, time::Duration};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
 use super::{
-    Consumer, RebalanceListener,
-    acks::{Room, Window},
-    driver,
-    listener::AnyListener,
-    options::Options,
-    shared::{Shared, Signals},
-    state::{Context, State},
+    Consumer, RebalanceListener, acks::AckWindow, context::ConsumerContext, driver,
+    listener::AnyListener, options::ConsumerOptions, partitions::AssignedPartitions,
+    shared::SharedConsumer, signals::ConsumerSignals, state::ConsumerState,
 };
 use crate::{
-    config::{Config, keys},
+    config::{Config, Settings, keys},
     error::{Error, ErrorKind, Result},
-    group::assignor::{Assignor, Assignors},
+    fetch::Room,
+    group::{
+        Membership,
+        assignor::{Assignor, Assignors},
+    },
     network::NetworkClient,
     runtime,
     types::{IsolationLevel, OffsetReset, Role},
@@ -34,6 +34,7 @@ pub enum GroupProtocol {
 
 /// Settings for one [`Consumer`], from [`Consumer::builder`]. Each setter overrides the [`Config`].
 #[must_use]
+#[doc(alias = "ConsumerConfig")]
 pub struct ConsumerBuilder {
     config: Config,
     listener: Option<Box<dyn AnyListener>>,
@@ -76,45 +77,43 @@ impl ConsumerBuilder {
     /// `Config` for a bad setting, and `InvalidUse` outside a tokio runtime.
     pub fn build(self) -> Result<Consumer> {
         let settings = self.config.resolve(Role::Consumer)?;
-        let options = Arc::new(Options::new(&settings, self.acks, self.commits_starts)?);
-        let assignors = if options.is_classic {
-            let only_custom =
-                !self.assignors.is_empty() && !settings.is_set(keys::PARTITION_ASSIGNMENT_STRATEGY);
-            let names = settings
-                .get(keys::PARTITION_ASSIGNMENT_STRATEGY)
-                .into_iter()
-                .filter(|_| !only_custom);
-            Some(Assignors::new(
-                &names.map(String::from).collect::<Vec<_>>(),
-                self.assignors,
-            )?)
-        } else if self.assignors.is_empty() {
-            None
-        } else {
-            return Err(Error::new(
-                ErrorKind::Config,
-                "an assignor of your own needs group.protocol=classic",
-            ));
-        };
-
+        let options = Arc::new(ConsumerOptions::new(
+            &settings,
+            self.acks,
+            self.commits_starts,
+        )?);
+        let assignors = choose_assignors(&settings, &options, self.assignors)?;
         let network = NetworkClient::new(&self.config, &settings, Role::Consumer)?;
-        let signals = Arc::new(Signals::default());
-        let cap = Room {
+        let now = runtime::now();
+
+        let signals = Arc::new(ConsumerSignals::default());
+        let ack_cap = Room {
             records: settings.get(keys::ACK_MAX_UNFINISHED_RECORDS),
             bytes: settings.get(keys::ACK_MAX_UNFINISHED_BYTES),
         };
-        let window = self
+        let ack_window = self
             .acks
-            .then(|| Arc::new(Window::new(cap, signals.clone())));
-        let member_id = BASE64_URL_SAFE_NO_PAD.encode(
-            [(); 2]
-                .map(|()| network.runtime().random().to_be_bytes())
-                .concat(),
-        );
-        let context = Context::new(options.clone(), network.meter().clone(), runtime::now());
-        let state = State::new(context, assignors, member_id, window);
-        let shared = Arc::new(Shared::new(state, network, options, signals, self.listener));
-        shared.network.runtime().spawn(driver::run(shared.clone()));
+            .then(|| Arc::new(AckWindow::new(ack_cap, signals.clone())));
+        let partitions = AssignedPartitions::new(signals.poll_loop.clone(), ack_window);
+        let group = options.group.clone();
+        let membership = match &assignors {
+            Some(assignors) => Membership::classic(group, assignors.is_cooperative(), now),
+            None => Membership::consumer(group, random_member_id(&network), now),
+        };
+        let context = ConsumerContext::new(options.clone(), network.meter().clone(), now);
+        let state = ConsumerState::new(context, partitions, membership);
+
+        let shared = Arc::new(SharedConsumer::new(
+            state,
+            network,
+            options,
+            signals,
+            self.listener,
+        ));
+        shared
+            .network
+            .runtime()
+            .spawn(driver::run(shared.clone(), assignors));
         Ok(Consumer::new(shared))
     }
 
@@ -210,6 +209,7 @@ impl ConsumerBuilder {
     ///
     /// The consumer then commits up to the first unfinished record of each partition, every
     /// `auto.commit.interval.ms` and before it lets a partition go, whatever `enable.auto.commit` says.
+    #[doc(alias = "store_offset", alias = "store_offset_from_message")]
     pub fn manual_acks(self) -> Self {
         Self { acks: true, ..self }
     }
@@ -237,6 +237,39 @@ impl ConsumerBuilder {
     pub fn drain_timeout(self, timeout: Duration) -> Self {
         self.set(keys::ACK_DRAIN_TIMEOUT_MS.name(), timeout.as_millis())
     }
+}
+
+/// `None` under KIP-848, where the broker assigns.
+fn choose_assignors(
+    settings: &Settings,
+    options: &ConsumerOptions,
+    custom: Vec<Box<dyn Assignor>>,
+) -> Result<Option<Assignors>> {
+    if !options.is_classic {
+        if custom.is_empty() {
+            return Ok(None);
+        }
+        return Err(Error::new(
+            ErrorKind::Config,
+            "an assignor of your own needs group.protocol=classic",
+        ));
+    }
+    let mut built_in = Vec::new();
+    if custom.is_empty() || settings.is_set(keys::PARTITION_ASSIGNMENT_STRATEGY) {
+        built_in.extend(
+            settings
+                .get(keys::PARTITION_ASSIGNMENT_STRATEGY)
+                .into_iter()
+                .map(String::from),
+        );
+    }
+    Assignors::new(&built_in, custom).map(Some)
+}
+
+/// 128 random bits, written as Kafka writes a UUID.
+fn random_member_id(network: &NetworkClient) -> String {
+    let halves = [network.runtime().random(), network.runtime().random()];
+    BASE64_URL_SAFE_NO_PAD.encode(halves.map(u64::to_be_bytes).concat())
 }
 
 impl fmt::Debug for ConsumerBuilder {

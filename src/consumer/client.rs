@@ -12,14 +12,18 @@ use futures_util::{Stream, stream};
 use regex::Regex;
 
 use super::{
-    ConsumerBuilder, ConsumerHandle, Events, OwnedRecord, Records, listener,
-    shared::{Shared, not_negative},
-    state::{Interest, Polled, State},
+    ConsumerBuilder, ConsumerHandle, Events, Records,
+    collector::FetchCollector,
+    listener,
+    shared::{SharedConsumer, not_negative},
+    state::{ConsumerState, PollWork},
 };
 use crate::{
     config::Config,
     error::{Error, ErrorKind, Recovery, Result},
-    metrics::Metrics,
+    fetch::{BatchDecoder, OwnedRecord},
+    group::SubscriptionType,
+    metrics::{Metric, Metrics},
     runtime::{self, AbortOnDrop},
     types::{GroupMetadata, TopicPartition},
 };
@@ -62,8 +66,14 @@ const YIELD_PAUSE_AFTER_DROP: Duration = Duration::from_millis(50);
 /// consumer.close().await
 /// # }
 /// ```
+#[doc(
+    alias = "KafkaConsumer",
+    alias = "StreamConsumer",
+    alias = "BaseConsumer"
+)]
 pub struct Consumer {
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<SharedConsumer>,
+    collector: FetchCollector,
     /// The task of the last callback. It outlives a poll that is dropped, but not the consumer.
     callback: Option<AbortOnDrop<()>>,
     /// `None` while a poll makes way, and so after one was dropped there.
@@ -71,7 +81,7 @@ pub struct Consumer {
 }
 
 /// While this lives, the application counts as present, and `max.poll.interval.ms` does not run.
-struct Presence(Arc<Shared>);
+struct Presence<'a>(&'a SharedConsumer);
 
 impl Consumer {
     /// Starts from the settings in `config`.
@@ -79,9 +89,14 @@ impl Consumer {
         ConsumerBuilder::new(config)
     }
 
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
+    pub(super) fn new(shared: Arc<SharedConsumer>) -> Self {
+        let decoder = BatchDecoder::new(
+            shared.options.check_crcs,
+            shared.options.max_decompressed_bytes,
+        );
         Self {
             shared,
+            collector: FetchCollector::new(decoder),
             callback: None,
             next_yield: Some(runtime::now() + YIELD_EVERY),
         }
@@ -103,11 +118,11 @@ impl Consumer {
                 "subscribe needs a topic; to have none, use unsubscribe",
             ));
         }
-        topics
-            .iter()
-            .try_for_each(|topic| check_topic_name(topic))?;
+        for topic in &topics {
+            check_topic_name(topic)?;
+        }
         self.shared
-            .with(|state| state.subscribe(Interest::Topics(topics)))
+            .with(|state| state.subscribe(SubscriptionType::Topics(topics)))
     }
 
     /// Subscribes to every topic whose whole name matches `pattern`, those created later too.
@@ -136,7 +151,7 @@ impl Consumer {
             }
         };
         self.shared.with(|state| {
-            state.subscribe(Interest::Pattern {
+            state.subscribe(SubscriptionType::Pattern {
                 source: pattern.into(),
                 whole_name,
             })
@@ -172,8 +187,12 @@ impl Consumer {
     pub async fn unsubscribe(&mut self) -> Result<()> {
         let deadline =
             self.shared.network.api_deadline() + self.shared.options.drain_timeout + CLOSE_TIMEOUT;
-        self.wind_down(deadline, |state| state.wind_down(), "cannot unsubscribe")
-            .await
+        self.hand_everything_over(
+            deadline,
+            ConsumerState::start_unsubscribing,
+            "cannot unsubscribe",
+        )
+        .await
     }
 
     /// Returns the next records, at most `max.poll.records`, waiting up to `timeout` for any. The listener's
@@ -234,8 +253,8 @@ impl Consumer {
         Box::pin(stream::unfold(Some(self), async |consumer| {
             let consumer = consumer?;
             let next = consumer.recv().await;
-            let is_last = next.as_ref().is_err_and(|it| {
-                it.recovery() == Recovery::Fatal || it.kind() == ErrorKind::InvalidUse
+            let is_last = next.as_ref().is_err_and(|error| {
+                error.recovery() == Recovery::Fatal || error.kind() == ErrorKind::InvalidUse
             });
             Some((next, (!is_last).then_some(consumer)))
         }))
@@ -246,8 +265,8 @@ impl Consumer {
         deadline: Option<Instant>,
         max_records: usize,
     ) -> Result<Records> {
-        let presence = Presence::enter(&self.shared, true);
-        let shared = &presence.0;
+        let shared = &self.shared;
+        let _presence = Presence::enter(shared, true);
         let now = runtime::now();
         if now > *self.next_yield.get_or_insert(now + YIELD_PAUSE_AFTER_DROP) {
             self.next_yield = None;
@@ -255,26 +274,32 @@ impl Consumer {
             self.next_yield = Some(runtime::now() + YIELD_EVERY);
         }
         loop {
-            let changed = pin!(shared.signals.application.notified());
-            if shared.wakeup.swap(false, Relaxed) {
+            let woken = pin!(shared.signals.poll_loop.woken());
+            if shared.is_wakeup_pending.swap(false, Relaxed) {
                 return Err(Error::new(ErrorKind::Wakeup, "the poll was woken up"));
             }
             match shared.with(|state| state.poll(max_records))? {
-                Some(Polled::Records(records)) => return Ok(records),
-                Some(Polled::Callback(callback)) => {
-                    self.callback = listener::start(shared, callback);
-                    continue;
+                PollWork::Read { loan, room } => {
+                    let records = self.collector.collect(shared, loan, room)?;
+                    if !records.is_empty() {
+                        shared
+                            .network
+                            .meter()
+                            .add(Metric::RecordsPolled, records.len());
+                        return Ok(records);
+                    }
                 }
-                None => {}
-            }
-            if deadline.is_some_and(|deadline| deadline <= runtime::now()) {
-                tokio::task::yield_now().await;
-                return Ok(Records::default());
-            }
-            tokio::select! {
-                biased;
-                () = changed => {}
-                () = runtime::sleep_until(deadline) => {}
+                PollWork::CallListener(call) => self.callback = listener::start(shared, call),
+                PollWork::ReturnEmpty => return Ok(Records::default()),
+                PollWork::Wait if deadline.is_some_and(|deadline| deadline <= runtime::now()) => {
+                    tokio::task::yield_now().await;
+                    return Ok(Records::default());
+                }
+                PollWork::Wait => tokio::select! {
+                    biased;
+                    () = woken => {}
+                    () = runtime::sleep_until(deadline) => {}
+                },
             }
         }
     }
@@ -297,42 +322,39 @@ impl Consumer {
     }
 
     /// [`close`](Self::close) with a deadline of your own. A drain is cut short so that the commit still fits.
+    #[doc(alias = "CloseOptions")]
     pub async fn close_within(mut self, timeout: Duration) -> Result<()> {
-        let (deadline, reserve) = (
-            runtime::deadline_after(timeout),
-            (timeout / 4).min(Duration::from_secs(5)),
-        );
-        let close = |state: &mut State| state.close(deadline - 2 * reserve, deadline - reserve);
-        self.wind_down(deadline, close, "cannot close the consumer")
+        let deadline = runtime::deadline_after(timeout);
+        // This much is kept for the last commit, and as much again for leaving the group.
+        let reserve = (timeout / 4).min(Duration::from_secs(5));
+        let close = |state: &mut ConsumerState| {
+            state.start_closing(deadline - 2 * reserve, deadline - reserve)
+        };
+        self.hand_everything_over(deadline, close, "cannot close the consumer")
             .await
     }
 
-    async fn wind_down(
+    async fn hand_everything_over(
         &mut self,
         deadline: Instant,
-        start: impl FnOnce(&mut State),
+        start: impl FnOnce(&mut ConsumerState),
         action: &str,
     ) -> Result<()> {
-        let presence = Presence::enter(&self.shared, false);
-        let shared = &presence.0;
+        let shared = &self.shared;
+        let _presence = Presence::enter(shared, false);
         shared.with(start);
         loop {
-            let changed = pin!(shared.signals.application.notified());
-            if let Some(callback) = shared.with(State::start_callback) {
-                self.callback = listener::start(shared, callback);
-            } else if let Some(outcome) = shared.with(State::finish_winding_down) {
-                return outcome.map_err(|error| {
-                    if error.kind() == ErrorKind::Timeout {
-                        shared.network.explain(error)
-                    } else {
-                        error
-                    }
+            let changed = pin!(shared.signals.state_changed.notified());
+            if let Some(call) = shared.with(ConsumerState::start_callback) {
+                self.callback = listener::start(shared, call);
+            } else if let Some(result) = shared.with(ConsumerState::finish_unsubscribing) {
+                return result.map_err(|error| match error.kind() {
+                    ErrorKind::Timeout => shared.network.explain(error),
+                    _ => error,
                 });
             } else if runtime::timeout_at(deadline, changed).await.is_none() {
-                return Err(shared.network.timed_out(
-                    action,
-                    shared.with(|state| state.common.cx.last_failure.clone()),
-                ));
+                let last = shared.with(|state| state.last_retried_failure());
+                return Err(shared.network.timed_out(action, last));
             }
         }
     }
@@ -348,8 +370,10 @@ impl Consumer {
     }
 
     /// The member's place in its group, for sending offsets in a transaction. `None` without a `group.id`.
+    #[doc(alias = "groupMetadata")]
     pub fn group_metadata(&self) -> Option<GroupMetadata> {
-        self.shared.with(|state| state.group_metadata())
+        self.shared.options.group_id.as_ref()?;
+        Some(self.shared.with(|state| state.group_metadata()))
     }
 
     /// A handle for other tasks.
@@ -384,16 +408,16 @@ impl fmt::Debug for Consumer {
     }
 }
 
-impl Presence {
-    fn enter(shared: &Arc<Shared>, for_records: bool) -> Self {
-        shared.with(|state| state.enter(for_records));
-        Self(shared.clone())
+impl<'a> Presence<'a> {
+    fn enter(shared: &'a SharedConsumer, is_poll: bool) -> Self {
+        shared.with(|state| state.note_presence(is_poll));
+        Self(shared)
     }
 }
 
-impl Drop for Presence {
+impl Drop for Presence<'_> {
     fn drop(&mut self) {
-        self.0.with(State::leave);
+        self.0.with(ConsumerState::note_absence);
     }
 }
 

@@ -1,44 +1,47 @@
-//! The consumer's background task. It feeds the state with time, metadata and replies, and sends what the state asks
-//! for. It never waits for the application, so heartbeats and prefetching go on whatever a handler does.
+//! The consumer's background task. It feeds the state with the time, metadata and replies, and sends
+//! what the state asks for. It never waits for the application, so heartbeats and prefetching go on
+//! whatever a handler does.
 
-use std::{
-    panic::AssertUnwindSafe,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{panic::AssertUnwindSafe, sync::Arc};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 
 use super::{
-    shared::Shared,
-    state::{Action, GroupReply, GroupRequest, Outcome},
+    action::{ActionResult, ConsumerAction},
+    shared::SharedConsumer,
+    state::{StepInput, StepOutput},
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
-    network::{Address, Connection, CoordinatorKind, Lane, Metadata, SendOptions},
-    runtime::{self, lock},
+    error::{Error, ErrorKind},
+    group::assignor::Assignors,
+    network::{Address, CoordinatorKind, Lane, Metadata, SendOptions},
+    runtime,
 };
 
-/// `request.timeout.ms` is the margin on top of the time for which a join may be held. This much more covers a short one.
-const JOIN_MARGIN: Duration = Duration::from_secs(5);
+/// The last version of Fetch that names topics, and not their ids (KIP-516).
+const LAST_FETCH_VERSION_WITH_NAMES: i16 = 12;
 
 /// Stops the consumer with a cause however the task ends, even if it never ran.
-struct Driver {
-    shared: Arc<Shared>,
-    end: Error,
+struct StopOnDrop {
+    shared: Arc<SharedConsumer>,
+    cause: Error,
 }
 
-pub(super) fn run(shared: Arc<Shared>) -> impl Future<Output = ()> {
-    let mut driver = Driver {
-        shared,
-        end: Error::new(
-            ErrorKind::Closed,
-            "the consumer's tokio runtime has shut down",
-        ),
-    };
+/// There are no `assignors` under KIP-848.
+pub(super) fn run(
+    shared: Arc<SharedConsumer>,
+    assignors: Option<Assignors>,
+) -> impl Future<Output = ()> {
+    let cause = Error::new(
+        ErrorKind::Closed,
+        "the consumer's tokio runtime has shut down",
+    );
+    let stop = StopOnDrop { shared, cause };
     async move {
-        let outcome = AssertUnwindSafe(drive(&driver.shared)).catch_unwind().await;
-        driver.set_end(match outcome {
+        let ended = AssertUnwindSafe(drive(&stop.shared, assignors))
+            .catch_unwind()
+            .await;
+        stop.with_cause(match ended {
             Ok(()) => Error::new(ErrorKind::Closed, "the consumer is closed"),
             Err(panic) => Error::new(
                 ErrorKind::Closed,
@@ -48,124 +51,134 @@ pub(super) fn run(shared: Arc<Shared>) -> impl Future<Output = ()> {
     }
 }
 
-impl Driver {
-    fn set_end(&mut self, end: Error) {
-        self.end = end;
+impl StopOnDrop {
+    fn with_cause(mut self, cause: Error) {
+        self.cause = cause;
     }
 }
 
-impl Drop for Driver {
+impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        lock(&self.shared.state).stop(self.end.clone());
+        self.shared
+            .with_same_time(|state| state.stop(self.cause.clone()));
         self.shared.network.close();
-        self.shared.signals.application.notify_waiters();
+        self.shared.signals.wake_application();
     }
 }
 
-async fn drive(shared: &Shared) {
+async fn drive(shared: &SharedConsumer, mut assignors: Option<Assignors>) {
     let mut pending = FuturesUnordered::new();
-    let mut outcome = None;
+    let mut result = None;
     loop {
         let metadata = shared.network.metadata();
-        let Some((actions, wake_at)) = step(shared, &metadata, outcome.take()) else {
+        let StepOutput {
+            work,
+            next_step,
+            has_only_buffered,
+            is_finished,
+        } = step(shared, &metadata, result.take());
+        if has_only_buffered {
+            for poll_loop in &work.loops_to_wake {
+                poll_loop.wake();
+            }
+        } else {
+            shared.signals.wake_application();
+        }
+        if is_finished {
             return;
-        };
-        pending.extend(
-            actions
-                .into_iter()
-                .filter_map(|action| perform(shared, &metadata, action)),
-        );
+        }
+
+        if work.needs_metadata {
+            shared.network.refresh_metadata();
+        }
+        for action in work.actions {
+            pending.extend(perform(shared, &metadata, action));
+        }
+        // A task that has another behind it is from before a reset, so only the last result counts.
+        if let Some(assignors) = &mut assignors {
+            for task in work.assignor_tasks {
+                result = Some(ActionResult::Assignor(task.run(assignors)));
+            }
+        }
+        if result.is_some() {
+            continue;
+        }
         tokio::select! {
             biased;
-            Some(next) = pending.next() => outcome = Some(next),
+            Some(next) = pending.next() => result = Some(next),
             () = shared.signals.driver.notified() => {}
             _ = shared.network.metadata_after(&metadata) => {}
-            () = runtime::sleep_until(wake_at) => {}
+            () = runtime::sleep_until(next_step) => {}
         }
     }
 }
 
-/// `None` once the consumer has closed.
 fn step(
-    shared: &Shared,
+    shared: &SharedConsumer,
     metadata: &Arc<Metadata>,
-    outcome: Option<Outcome>,
-) -> Option<(Vec<Action>, Option<Instant>)> {
+    result: Option<ActionResult>,
+) -> StepOutput {
     let runtime = shared.network.runtime();
-    let mut state = lock(&shared.state);
-    (state.common.cx.random, state.common.cx.wall_clock_ms) =
-        (runtime.random(), runtime.wall_clock_ms());
-    state.advance(runtime::now());
-    state.see_metadata(metadata.clone());
-    outcome
-        .into_iter()
-        .for_each(|outcome| state.handle(outcome));
-    state.settle();
-
-    let is_finished = state.is_finished();
-    let cx = &mut state.common.cx;
-    if std::mem::take(&mut cx.needs_metadata) {
-        shared.network.refresh_metadata();
-    }
-    let work = (std::mem::take(&mut cx.actions), cx.wake_at);
-    drop(state);
-    shared.signals.application.notify_waiters();
-    (!is_finished).then_some(work)
+    let input = StepInput {
+        metadata: metadata.clone(),
+        result,
+        wall_clock_ms: runtime.wall_clock_ms(),
+        random: runtime.random(),
+    };
+    shared.with(|state| state.step(input))
 }
 
 /// Does at once what takes no time, and returns the rest.
 fn perform<'a>(
-    shared: &'a Shared,
+    shared: &'a SharedConsumer,
     metadata: &Arc<Metadata>,
-    action: Action,
-) -> Option<BoxFuture<'a, Outcome>> {
-    let (network, options, metadata) = (&shared.network, &shared.options, metadata.clone());
-    let group = options.group_id.as_deref().unwrap_or_default();
+    action: ConsumerAction,
+) -> Option<BoxFuture<'a, ActionResult>> {
+    let network = &shared.network;
+    let options = &shared.options;
+    let group = options.group.group_id.as_str();
+    let metadata = metadata.clone();
     Some(match action {
-        Action::Abandon(node, lane) => {
+        ConsumerAction::Disconnect { node, lane } => {
             network
                 .connection(node, lane)
                 .abandon("the consumer has given up on a request");
             return None;
         }
-        Action::Hints { endpoints, hints } => {
+        ConsumerAction::ApplyLeaderHints { endpoints, hints } => {
             let endpoints = endpoints
                 .into_iter()
-                .map(|it| (it.node_id, Address::new(it.host, it.port)));
+                .map(|endpoint| (endpoint.node_id, Address::new(endpoint.host, endpoint.port)));
             network.apply_leader_hints(endpoints, hints);
             return None;
         }
-        Action::Track {
-            topics,
-            all_topics,
-            urgent,
-            version,
-        } => {
-            let (ticket, mut seen) = (network.track_only(topics, all_topics, urgent), metadata);
+        ConsumerAction::TrackTopics(wanted) => {
+            let ticket = network.track_only(wanted.topics, wanted.all_topics, wanted.is_urgent);
+            let version = wanted.version;
             Box::pin(async move {
+                let mut seen = metadata;
                 while seen.ticket < ticket {
                     seen = network.metadata_after(&seen).await;
                 }
-                Outcome::Tracked(version)
+                ActionResult::TopicsTracked(version)
             })
         }
-        Action::FindCoordinator => network
-            .find_coordinator(CoordinatorKind::Group, group)
-            .map(Outcome::Coordinator)
-            .boxed(),
-        Action::Group {
-            node,
-            lane,
-            serial,
-            hold,
-            request,
-        } => {
-            let reply = call_group(network.connection(node, lane), *request, hold + JOIN_MARGIN);
-            reply
-                .map(move |reply| Outcome::Group { serial, reply })
-                .boxed()
+        ConsumerAction::FindCoordinator => Box::pin(async move {
+            ActionResult::FindCoordinator(
+                network
+                    .find_coordinator(CoordinatorKind::Group, group)
+                    .await,
+            )
+        }),
+        ConsumerAction::Group(call) => {
+            let connection = network.connection(call.node, call.lane);
+            Box::pin(async move {
+                let serial = call.serial;
+                let reply = call.send(connection).await;
+                ActionResult::Group { serial, reply }
+            })
         }
-        Action::Commit {
+        ConsumerAction::OffsetCommit {
             node,
             lane,
             member,
@@ -174,110 +187,55 @@ fn perform<'a>(
             let connection = network.connection(node, lane);
             Box::pin(async move {
                 let reply = network.commit_offsets(&connection, &member, &offsets).await;
-                Outcome::Commit {
+                ActionResult::OffsetCommit {
                     node,
                     member,
                     reply,
                 }
             })
         }
-        Action::ReadCommitted { node, tags } => Box::pin(async move {
+        ConsumerAction::OffsetFetch { node, tags } => Box::pin(async move {
             let partitions = Vec::from_iter(tags.keys().cloned());
-            Outcome::Committed {
-                node,
-                tags,
-                reply: network
-                    .committed_offsets(node, group, Some(&partitions), true)
-                    .await,
-            }
+            let reply = network
+                .committed_offsets(node, group, Some(&partitions), true)
+                .await;
+            ActionResult::OffsetFetch { node, tags, reply }
         }),
-        Action::ListOffsets { node, tags, times } => Box::pin(async move {
-            Outcome::Offsets {
-                tags,
-                reply: network
-                    .list_offsets_at(node, &metadata, &times, options.isolation)
-                    .await,
-            }
+        ConsumerAction::ListOffsets { node, tags, times } => Box::pin(async move {
+            let reply = network
+                .list_offsets_at(node, &metadata, &times, options.isolation)
+                .await;
+            ActionResult::ListOffsets { tags, reply }
         }),
-        Action::EpochEnds { node, tags, epochs } => Box::pin(async move {
-            Outcome::EpochEnds {
-                tags,
-                reply: network.epoch_ends_at(node, &metadata, &epochs).await,
-            }
+        ConsumerAction::OffsetForLeaderEpoch { node, tags, epochs } => Box::pin(async move {
+            let reply = network.epoch_ends_at(node, &metadata, &epochs).await;
+            ActionResult::OffsetForLeaderEpoch { tags, reply }
         }),
-        Action::Fetch {
+        ConsumerAction::Fetch {
             node,
             request,
-            by_id,
+            uses_topic_ids,
         } => Box::pin(async move {
-            let versions = 0..=if by_id { i16::MAX } else { 12 };
+            let newest = if uses_topic_ids {
+                i16::MAX
+            } else {
+                LAST_FETCH_VERSION_WITH_NAMES
+            };
             let send = SendOptions {
                 broker_wait: options.fetch_max_wait,
-                ..SendOptions::versions(versions)
+                ..SendOptions::versions(0..=newest)
             };
-            Outcome::Fetch {
-                node,
-                reply: network
-                    .connection(node, Lane::Data)
-                    .call(&request, send)
-                    .await,
-            }
+            let reply = network
+                .connection(node, Lane::Data)
+                .call(&request, send)
+                .await;
+            ActionResult::Fetch { node, reply }
         }),
-        // The broker may be holding a fetch on the data connection, and a session belongs to no connection.
-        Action::CloseSession { node, request } => Box::pin(async move {
+        // The broker may be holding a fetch on the data connection, and a session belongs to no
+        // connection.
+        ConsumerAction::CloseFetchSession { node, request } => Box::pin(async move {
             _ = network.call(node, Lane::Control, &request).await;
-            Outcome::SessionClosed(node)
+            ActionResult::FetchSessionClosed(node)
         }),
-    })
-}
-
-async fn call_group(
-    connection: Connection,
-    request: GroupRequest,
-    rebalance: Duration,
-) -> Result<GroupReply> {
-    let (prompt, held) = (
-        SendOptions::default(),
-        SendOptions {
-            broker_wait: rebalance,
-            ..SendOptions::default()
-        },
-    );
-    Ok(match request {
-        GroupRequest::Join(request) => {
-            // An older version would drop the instance id, and the member would quietly not be static.
-            let oldest = if request.group_instance_id.is_some() {
-                5
-            } else {
-                0
-            };
-            GroupReply::Join(
-                connection
-                    .call(
-                        &request,
-                        SendOptions {
-                            versions: oldest..=i16::MAX,
-                            ..held
-                        },
-                    )
-                    .await?,
-            )
-        }
-        GroupRequest::Sync(request) => GroupReply::Sync(connection.call(&request, held).await?),
-        GroupRequest::Heartbeat(request) => {
-            GroupReply::Code(connection.call(&request, prompt).await?.error_code)
-        }
-        GroupRequest::Leave(request) => {
-            GroupReply::Code(connection.call(&request, prompt).await?.error_code)
-        }
-        GroupRequest::Describe(request) => {
-            GroupReply::Describe(connection.call(&request, prompt).await?)
-        }
-        // Version 0 was a preview, without patterns and with member ids made by the broker.
-        GroupRequest::ServerSide(request) => GroupReply::ServerSide(
-            connection
-                .call(&request, SendOptions::versions(1..=i16::MAX))
-                .await?,
-        ),
     })
 }

@@ -76,8 +76,33 @@ pub enum ConsumerEvent {
     },
 }
 
+/// What the state wants logged.
+pub(crate) enum LogLine {
+    Event(ConsumerEvent),
+    /// These partitions are released with an automatic commit that leaves their last poll out.
+    LastPollUncommitted(Vec<TopicPartition>),
+    StallEnded {
+        topic: Option<String>,
+    },
+}
+
+impl LogLine {
+    pub(super) fn write(&self, group: Option<&str>) {
+        match self {
+            Self::Event(event) => event.log(group),
+            Self::LastPollUncommitted(partitions) => warn!(
+                group,
+                ?partitions,
+                "auto-commit does not cover the last poll, so its records will be read again; \
+                 if they are done, call commit_sync before giving the partitions up"
+            ),
+            Self::StallEnded { topic } => info!(group, topic, "a stall has ended"),
+        }
+    }
+}
+
 impl ConsumerEvent {
-    pub(super) fn log(&self, group: Option<&str>) {
+    fn log(&self, group: Option<&str>) {
         match self {
             Self::RevocationPending { partitions } => {
                 info!(group, ?partitions, "giving partitions up")
@@ -149,30 +174,32 @@ impl Stream for Events {
 }
 
 #[derive(Default)]
-pub(super) struct Subscribers {
+pub(super) struct EventSubscribers {
     senders: Vec<mpsc::Sender<ConsumerEvent>>,
-    ended: bool,
+    has_ended: bool,
 }
 
-impl Subscribers {
+impl EventSubscribers {
     pub(super) fn ended() -> Self {
         Self {
             senders: Vec::new(),
-            ended: true,
+            has_ended: true,
         }
     }
 
     pub(super) fn add(&mut self) -> Events {
         let (sender, receiver) = mpsc::channel(MAX_WAITING_EVENTS);
         self.senders.retain(|sender| !sender.is_closed());
-        self.senders.extend((!self.ended).then_some(sender));
+        if !self.has_ended {
+            self.senders.push(sender);
+        }
         Events(receiver)
     }
 
     pub(super) fn send(&self, event: &ConsumerEvent) {
-        self.senders
-            .iter()
-            .for_each(|sender| _ = sender.try_send(event.clone()));
+        for sender in &self.senders {
+            _ = sender.try_send(event.clone());
+        }
     }
 }
 

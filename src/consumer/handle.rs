@@ -10,7 +10,7 @@ use std::{
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
-use super::{Events, MemberState, shared::Shared};
+use super::{Events, MemberState, shared::SharedConsumer};
 use crate::{
     error::{Error, ErrorKind, Result},
     metrics::Metrics,
@@ -22,13 +22,13 @@ use crate::{
 ///
 /// It commits only offsets that it is given, because only the loop that polls knows which records are finished.
 #[derive(Clone)]
-pub struct ConsumerHandle(pub(super) Arc<Shared>);
+pub struct ConsumerHandle(pub(super) Arc<SharedConsumer>);
 
 impl ConsumerHandle {
     /// Makes the poll under way, or else the next, fail with [`ErrorKind::Wakeup`].
     pub fn wakeup(&self) {
-        self.0.wakeup.store(true, Relaxed);
-        self.0.signals.application.notify_waiters();
+        self.0.is_wakeup_pending.store(true, Relaxed);
+        self.0.signals.poll_loop.wake();
     }
 
     /// See [`Consumer::pause`](crate::Consumer::pause).
@@ -76,17 +76,17 @@ impl ConsumerHandle {
     /// Why the consumer makes no progress, with one error for each [stall](crate::ConsumerEvent::Stalled) that lasts
     /// now. It is empty while the consumer is healthy or idle.
     pub fn stalls(&self) -> Vec<Error> {
-        self.0.with(|state| state.stalls.errors())
+        self.0.with(|state| state.stalls())
     }
 
     /// Whether the consumer has once had its assignment, all of its topics, and a safe position in each partition.
     pub(crate) fn has_started(&self) -> bool {
-        self.0.with(|state| state.has_started)
+        self.0.with(|state| state.has_started())
     }
 
     /// What the consumer does and heals by itself, from now on.
     pub fn events(&self) -> Events {
-        self.0.with(|state| state.common.cx.subscribers.add())
+        self.0.with(|state| state.subscribe_to_events())
     }
 
     /// The consumer's figures at this moment.
@@ -105,8 +105,9 @@ impl fmt::Debug for ConsumerHandle {
 }
 
 /// A commit under way. Await it for the result; dropping it cancels nothing.
+#[doc(alias = "OffsetCommitCallback", alias = "commit_callback")]
 pub struct Commit {
-    pub(super) outcome: oneshot::Receiver<Result<()>>,
+    pub(super) result: oneshot::Receiver<Result<()>>,
     pub(super) network: NetworkClient,
 }
 
@@ -114,11 +115,11 @@ impl Future for Commit {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.outcome.poll_unpin(cx).map(|outcome| match outcome {
+        self.result.poll_unpin(cx).map(|result| match result {
             Ok(Err(error)) if error.kind() == ErrorKind::Timeout => {
                 Err(self.network.explain(error))
             }
-            Ok(outcome) => outcome,
+            Ok(result) => result,
             Err(_) => Err(Error::new(
                 ErrorKind::Closed,
                 "the consumer ended before the commit did",

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, fmt, panic::AssertUnwindSafe, sync::Arc};
 use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
-    shared::{Shared, not_negative},
-    state::Callback,
+    coordinator::ListenerCall,
+    shared::{SharedConsumer, not_negative},
 };
 use crate::{
     error::{BoxError, Error, Result},
@@ -32,9 +32,11 @@ use crate::{
 ///     }
 /// }
 /// ```
+#[doc(alias = "ConsumerRebalanceListener", alias = "ConsumerContext")]
 pub trait RebalanceListener: Send + 'static {
     /// These partitions are new, and nothing of them has been fetched: this is the place to seek. It is called after
     /// every rebalance, with an empty list if that added none.
+    #[doc(alias = "onPartitionsAssigned", alias = "post_rebalance")]
     fn on_partitions_assigned(
         &mut self,
         rebalance: &Rebalance,
@@ -45,6 +47,7 @@ pub trait RebalanceListener: Send + 'static {
 
     /// These partitions are about to go. They deliver no more records, and nobody else gets them before this ends:
     /// this is the place to finish their work and commit.
+    #[doc(alias = "onPartitionsRevoked", alias = "pre_rebalance")]
     fn on_partitions_revoked(
         &mut self,
         rebalance: &Rebalance,
@@ -54,6 +57,7 @@ pub trait RebalanceListener: Send + 'static {
     }
 
     /// These partitions may already have another owner, so they can no longer be committed.
+    #[doc(alias = "onPartitionsLost")]
     fn on_partitions_lost(
         &mut self,
         partitions: &[TopicPartition],
@@ -66,7 +70,7 @@ pub trait RebalanceListener: Send + 'static {
 /// What a callback of the [`RebalanceListener`] can do. Each method works as [`Consumer`](crate::Consumer)'s of the same name.
 pub struct Rebalance {
     partitions: Vec<TopicPartition>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedConsumer>,
 }
 
 impl Rebalance {
@@ -156,7 +160,7 @@ impl Rebalance {
 
     /// The member's place in its group, for sending offsets in a transaction.
     pub fn group_metadata(&self) -> GroupMetadata {
-        self.shared.with(|state| state.identity())
+        self.shared.with(|state| state.group_metadata())
     }
 }
 
@@ -166,6 +170,13 @@ impl fmt::Debug for Rebalance {
             .field("partitions", &self.partitions)
             .finish_non_exhaustive()
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Callback {
+    Assigned,
+    Revoked,
+    Lost,
 }
 
 /// A [`RebalanceListener`] of any type.
@@ -196,11 +207,14 @@ impl<L: RebalanceListener> AnyListener for L {
 /// Runs the callback in a task of its own. Were it part of the poll's future, a `select!` that put the poll aside
 /// would leave it stopped, perhaps with a lock that another arm wants.
 pub(super) fn start(
-    shared: &Arc<Shared>,
-    (callback, partitions): (Callback, Vec<TopicPartition>),
+    shared: &Arc<SharedConsumer>,
+    ListenerCall {
+        callback,
+        partitions,
+    }: ListenerCall,
 ) -> Option<AbortOnDrop<()>> {
     let Some(mut listener) = lock(&shared.listener).take() else {
-        shared.with(|state| state.end_callback(Ok(())));
+        shared.with(|state| state.finish_callback(Ok(())));
         return None;
     };
     let rebalance = Rebalance {
@@ -213,14 +227,14 @@ pub(super) fn start(
         Callback::Lost => "the listener's on_partitions_lost",
     };
     Some(AbortOnDrop(shared.network.runtime().spawn(async move {
-        let outcome = match AssertUnwindSafe(listener.call(callback, &rebalance))
+        let result = match AssertUnwindSafe(listener.call(callback, &rebalance))
             .catch_unwind()
             .await
         {
-            Ok(outcome) => outcome.map_err(|cause| Error::from_application(name, cause)),
+            Ok(result) => result.map_err(|cause| Error::from_application(name, cause)),
             Err(panic) => Err(Error::from_panic(name, &*panic)),
         };
         *lock(&rebalance.shared.listener) = Some(listener);
-        rebalance.shared.with(|state| state.end_callback(outcome));
+        rebalance.shared.with(|state| state.finish_callback(result));
     })))
 }

@@ -1,17 +1,30 @@
 //! The consumer: the application's side of it, the driver task, and the state that they share.
+//!
+//! The application's calls (`client`, `offsets`, `handle`, `listener`) and the `driver` take one lock
+//! in `shared`, and change the machines under `state`. Those do no I/O: they leave actions in the
+//! `context`, which the driver performs. `poll` decodes in `collector`, outside that lock.
 
 mod acks;
+mod action;
 mod builder;
 mod client;
+mod collector;
+mod context;
+mod coordinator;
 mod driver;
+mod errors;
 mod events;
+mod fetcher;
 mod handle;
 mod listener;
+mod offset_fetcher;
 mod offsets;
 mod options;
-mod record;
+mod partitions;
 mod records;
 mod shared;
+mod signals;
+mod stalls;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -24,6 +37,6 @@ pub use self::{
     events::{ConsumerEvent, Events, MemberState},
     handle::{Commit, ConsumerHandle},
     listener::{Rebalance, RebalanceListener},
-    record::{ConsumerRecord, OwnedRecord},
     records::{AckedRecords, OwnedRecords, Records, RecordsIter},
 };
+pub use crate::fetch::{ConsumerRecord, OwnedRecord};

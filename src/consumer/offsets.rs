@@ -39,6 +39,7 @@ impl Consumer {
     /// # Cancel safety
     ///
     /// Once the future has been polled, the commit goes on without it.
+    #[doc(alias = "commitSync", alias = "commit_consumer_state")]
     pub async fn commit_sync(&mut self) -> Result<()> {
         self.commit_async().await
     }
@@ -64,6 +65,7 @@ impl Consumer {
     /// assert_eq!(consumer.committed([&partition]).await?[&partition].offset(), 2);
     /// # Ok(()) }
     /// ```
+    #[doc(alias = "commitAsync")]
     pub fn commit_async(&mut self) -> Commit {
         self.shared.commit_positions()
     }
@@ -73,6 +75,7 @@ impl Consumer {
     /// A group's member can commit only partitions that it holds. An offset from
     /// [`next_offset`](crate::ConsumerRecord::next_offset) is also refused if its partition has been away since the
     /// record was read. Errors and cancel safety are otherwise those of [`commit_sync`](Self::commit_sync).
+    #[doc(alias = "commit", alias = "commit_message")]
     pub async fn commit_offsets_sync(
         &self,
         offsets: impl IntoIterator<Item = (TopicPartition, impl Into<OffsetAndMetadata>)>,
@@ -119,6 +122,7 @@ impl Consumer {
     }
 
     /// Seeks to the oldest record. The offset is looked up in the background; [`position`](Self::position) waits for it.
+    #[doc(alias = "seekToBeginning")]
     pub fn seek_to_beginning<'a>(
         &mut self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
@@ -127,6 +131,7 @@ impl Consumer {
     }
 
     /// Seeks past the newest record, as it is when the offset is looked up; [`position`](Self::position) waits for that.
+    #[doc(alias = "seekToEnd")]
     pub fn seek_to_end<'a>(
         &mut self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
@@ -180,12 +185,14 @@ impl Consumer {
 
     /// How many offsets lie between the position and the end that the last fetch saw; `None` until both are known.
     /// Under `read_committed` the end is the last stable offset.
+    #[doc(alias = "currentLag")]
     pub fn current_lag(&self, partition: &TopicPartition) -> Option<i64> {
         self.shared.with(|state| state.lag(partition))
     }
 
     /// Asks for the group's offsets. A partition without one is left out. It waits out an open transaction on an
     /// offset, and fails with `Timeout` after `default.api.timeout.ms`. Cancel-safe.
+    #[doc(alias = "committed_offsets")]
     pub async fn committed<'a>(
         &self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
@@ -196,6 +203,7 @@ impl Consumer {
     }
 
     /// Asks for the offset of each partition's oldest record. The partitions need not be assigned. Cancel-safe.
+    #[doc(alias = "beginningOffsets")]
     pub async fn beginning_offsets<'a>(
         &self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
@@ -211,6 +219,7 @@ impl Consumer {
 
     /// Asks for the offset after each partition's newest record, or under `read_committed` the last stable offset.
     /// Cancel-safe.
+    #[doc(alias = "endOffsets", alias = "fetch_watermarks")]
     pub async fn end_offsets<'a>(
         &self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
@@ -226,6 +235,7 @@ impl Consumer {
 
     /// Asks for the first record at or after each time, in milliseconds since the Unix epoch. A partition without
     /// such a record is left out. Cancel-safe.
+    #[doc(alias = "offsetsForTimes", alias = "offsets_for_timestamp")]
     pub async fn offsets_for_times(
         &self,
         timestamps: impl IntoIterator<Item = (TopicPartition, i64)>,
@@ -266,6 +276,7 @@ impl Consumer {
     /// # Errors
     ///
     /// The code `UNKNOWN_TOPIC_OR_PARTITION` if there is no such topic, `Authorization`, or `Timeout`.
+    #[doc(alias = "partitionsFor", alias = "fetch_metadata")]
     pub async fn partitions_for(&self, topic: &str) -> Result<Vec<PartitionInfo>> {
         let (network, names) = (&self.shared.network, [Arc::from(topic)]);
         let action = format!("cannot look up topic {topic:?}");

@@ -1,36 +1,34 @@
 //! The consumer's settings, read once and checked against each other.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use crate::{
     config::{Settings, keys},
     error::{Error, ErrorKind, Result},
+    group::GroupConfig,
     types::{Backoff, IsolationLevel, OffsetReset},
 };
 
-pub(super) struct Options {
+pub(crate) struct ConsumerOptions {
     pub(super) group_id: Option<String>,
-    pub(super) instance_id: Option<String>,
+    pub(super) group: Arc<GroupConfig>,
     pub(super) is_classic: bool,
-    pub(super) remote_assignor: Option<String>,
-    pub(super) rack: Option<String>,
-    pub(super) session_timeout: Duration,
-    pub(super) heartbeat_interval: Duration,
     pub(super) max_poll_interval: Duration,
-    rebalance_timeout: Duration,
     pub(super) acks: bool,
     /// Zero without acks.
     pub(super) drain_timeout: Duration,
-    pub(super) exclude_internal: bool,
+    pub(super) exclude_internal_topics: bool,
 
     pub(super) auto_commit: bool,
     pub(super) auto_commit_interval: Duration,
     pub(super) offset_reset: OffsetReset,
     pub(super) new_partitions_from_start: bool,
-    /// Whether a start that came from the reset policy must be committed before its partition delivers.
+    /// Whether a start that `auto.offset.reset` gave must be committed before its partition delivers.
     pub(super) commits_starts: bool,
 
     pub(super) max_poll_records: usize,
+    /// A poll ends with the record that reaches this many bytes.
+    pub(super) max_poll_bytes: usize,
     pub(super) isolation: IsolationLevel,
     pub(super) fetch_min_bytes: usize,
     pub(super) fetch_max_bytes: usize,
@@ -39,14 +37,14 @@ pub(super) struct Options {
     pub(super) fetch_buffer_bytes: usize,
     pub(super) max_decompressed_bytes: usize,
     pub(super) check_crcs: bool,
-    /// How long a recommended replica is used before the leader is asked again.
-    pub(super) follower_lease: Duration,
+    /// How long a preferred read replica is used before the leader is asked again (KIP-392).
+    pub(super) preferred_replica_lease: Duration,
 
     pub(super) api_timeout: Duration,
     pub(super) retry_backoff: Backoff,
 }
 
-impl Options {
+impl ConsumerOptions {
     pub(super) fn new(settings: &Settings, acks: bool, commits_starts: bool) -> Result<Self> {
         let group_id = settings.get(keys::GROUP_ID);
         let is_classic = settings.get(keys::GROUP_PROTOCOL) == "classic";
@@ -57,104 +55,93 @@ impl Options {
         } else {
             Duration::ZERO
         };
-        let rebalance_timeout =
-            Some(settings.get(keys::REBALANCE_TIMEOUT_MS)).filter(|timeout| !timeout.is_zero());
-        let committed_only = settings.get(keys::ISOLATION_LEVEL) == "read_committed";
-        // With a zero pause, a broker that fails at once would be asked in a tight loop.
-        let first_pause = settings
-            .get(keys::RETRY_BACKOFF_MS)
-            .max(Duration::from_millis(1));
+        let rebalance_timeout = match settings.get(keys::REBALANCE_TIMEOUT_MS) {
+            Duration::ZERO => max_poll_interval + drain_timeout,
+            timeout => timeout,
+        };
+        let isolation = if settings.get(keys::ISOLATION_LEVEL) == "read_committed" {
+            IsolationLevel::ReadCommitted
+        } else {
+            IsolationLevel::ReadUncommitted
+        };
+        let fetch_buffer_bytes = settings.get(keys::FETCH_BUFFER_BYTES);
         Ok(Self {
             auto_commit: group_id.is_some() && (acks || settings.get(keys::ENABLE_AUTO_COMMIT)),
+            group: Arc::new(GroupConfig {
+                group_id: group_id.clone().unwrap_or_default(),
+                instance_id: settings.get(keys::GROUP_INSTANCE_ID),
+                rack: settings.get(keys::CLIENT_RACK),
+                rebalance_timeout,
+                session_timeout: settings.get(keys::SESSION_TIMEOUT_MS),
+                heartbeat_interval: settings.get(keys::HEARTBEAT_INTERVAL_MS),
+                remote_assignor: settings.get(keys::GROUP_REMOTE_ASSIGNOR),
+            }),
             group_id,
-            instance_id: settings.get(keys::GROUP_INSTANCE_ID),
             is_classic,
-            remote_assignor: settings.get(keys::GROUP_REMOTE_ASSIGNOR),
-            rack: settings.get(keys::CLIENT_RACK),
-            session_timeout: settings.get(keys::SESSION_TIMEOUT_MS),
-            heartbeat_interval: settings.get(keys::HEARTBEAT_INTERVAL_MS),
             max_poll_interval,
-            rebalance_timeout: rebalance_timeout.unwrap_or(max_poll_interval + drain_timeout),
             acks,
             drain_timeout,
-            exclude_internal: settings.get(keys::EXCLUDE_INTERNAL_TOPICS),
+            exclude_internal_topics: settings.get(keys::EXCLUDE_INTERNAL_TOPICS),
             auto_commit_interval: settings.get(keys::AUTO_COMMIT_INTERVAL_MS),
             offset_reset: settings.get(keys::AUTO_OFFSET_RESET),
             new_partitions_from_start: settings.get(keys::NEW_PARTITIONS_FROM_BEGINNING),
             commits_starts,
             max_poll_records: settings.get(keys::MAX_POLL_RECORDS),
-            isolation: if committed_only {
-                IsolationLevel::ReadCommitted
-            } else {
-                IsolationLevel::ReadUncommitted
-            },
+            max_poll_bytes: (fetch_buffer_bytes / 4).max(1),
+            isolation,
             fetch_min_bytes: settings.get(keys::FETCH_MIN_BYTES),
-            // The other half is for the reply's own fields, and for a first batch that passes the limit.
+            // The other half is for the reply's own fields, and for a first batch that passes the
+            // limit (KIP-74).
             fetch_max_bytes: settings
                 .get(keys::FETCH_MAX_BYTES)
                 .min(settings.get(keys::RECEIVE_MESSAGE_MAX_BYTES) / 2),
             fetch_max_wait: settings.get(keys::FETCH_MAX_WAIT_MS),
             max_partition_fetch_bytes: settings.get(keys::MAX_PARTITION_FETCH_BYTES),
-            fetch_buffer_bytes: settings.get(keys::FETCH_BUFFER_BYTES),
+            fetch_buffer_bytes,
             max_decompressed_bytes: settings.get(keys::MAX_DECOMPRESSED_BATCH_BYTES),
             check_crcs: settings.get(keys::CHECK_CRCS),
-            follower_lease: settings
+            preferred_replica_lease: settings
                 .get(keys::METADATA_MAX_AGE_MS)
                 .max(Duration::from_secs(1)),
             api_timeout: settings.get(keys::DEFAULT_API_TIMEOUT_MS),
             retry_backoff: Backoff {
-                first: first_pause,
+                // With no pause, a broker that fails at once would be asked in a tight loop.
+                first: settings
+                    .get(keys::RETRY_BACKOFF_MS)
+                    .max(Duration::from_millis(1)),
                 ceiling: settings.get(keys::RETRY_BACKOFF_MAX_MS),
             },
         })
     }
 
     /// The group's id, which `call` cannot do without.
-    pub(super) fn group(&self, call: &str) -> Result<&str> {
-        let missing = || {
+    pub(super) fn require_group(&self, call: &str) -> Result<&str> {
+        self.group_id.as_deref().ok_or_else(|| {
             Error::new(
                 ErrorKind::InvalidUse,
                 format_args!("{call} needs a group: set group.id"),
             )
-        };
-        self.group_id.as_deref().ok_or_else(missing)
-    }
-
-    pub(super) fn rebalance_timeout_ms(&self) -> i32 {
-        self.rebalance_timeout
-            .as_millis()
-            .try_into()
-            .unwrap_or(i32::MAX)
+        })
     }
 }
 
 fn check_protocol(settings: &Settings, is_classic: bool) -> Result<()> {
-    let classic_only = [
-        (
-            keys::SESSION_TIMEOUT_MS.name(),
-            settings.is_set(keys::SESSION_TIMEOUT_MS),
-        ),
-        (
-            keys::HEARTBEAT_INTERVAL_MS.name(),
-            settings.is_set(keys::HEARTBEAT_INTERVAL_MS),
-        ),
-        (
-            keys::PARTITION_ASSIGNMENT_STRATEGY.name(),
-            settings.is_set(keys::PARTITION_ASSIGNMENT_STRATEGY),
-        ),
-    ];
-    let refused: Vec<_> = classic_only
-        .into_iter()
-        .filter_map(|(name, is_set)| is_set.then_some(name))
-        .collect();
-    let (heartbeat, session) = (
-        settings.get(keys::HEARTBEAT_INTERVAL_MS),
-        settings.get(keys::SESSION_TIMEOUT_MS),
-    );
-    let conflict = if !is_classic && !refused.is_empty() {
+    let mut classic_only = Vec::new();
+    for key in [keys::SESSION_TIMEOUT_MS, keys::HEARTBEAT_INTERVAL_MS] {
+        let name = key.name();
+        if settings.is_set(key) {
+            classic_only.push(name);
+        }
+    }
+    if settings.is_set(keys::PARTITION_ASSIGNMENT_STRATEGY) {
+        classic_only.push(keys::PARTITION_ASSIGNMENT_STRATEGY.name());
+    }
+    let heartbeat = settings.get(keys::HEARTBEAT_INTERVAL_MS);
+    let session = settings.get(keys::SESSION_TIMEOUT_MS);
+    let conflict = if !is_classic && !classic_only.is_empty() {
         format!(
             "{} cannot be set with group.protocol=consumer, under which the broker decides",
-            refused.join(", ")
+            classic_only.join(", ")
         )
     } else if is_classic && settings.get(keys::GROUP_REMOTE_ASSIGNOR).is_some() {
         "group.remote.assignor needs group.protocol=consumer".into()

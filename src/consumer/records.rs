@@ -2,11 +2,10 @@
 
 use std::{collections::BTreeMap, fmt, slice, vec};
 
-use bytes::Bytes;
-
-use super::{Ack, ConsumerRecord, OwnedRecord, acks::Claim, record::Origin, state::Position};
+use super::{Ack, acks::AckClaim};
 use crate::{
     error::{Error, ErrorKind, Result},
+    fetch::{ConsumerRecord, FetchPosition, OwnedRecord, RecordRun},
     record::split_record,
     types::{OffsetAndMetadata, TopicPartition},
 };
@@ -14,19 +13,16 @@ use crate::{
 /// What one poll returns. Each partition's records are in order. It does not borrow the consumer, and can move to
 /// another task.
 #[derive(Default)]
+#[doc(alias = "ConsumerRecords")]
 pub struct Records {
-    segments: Vec<Segment>,
+    runs: Vec<PolledRun>,
     len: usize,
 }
 
-/// Consecutive records of one batch, all of which have been checked.
-pub(super) struct Segment {
-    pub(super) origin: Origin,
-    pub(super) bytes: Bytes,
-    pub(super) count: usize,
-    /// The partition's position after them.
-    pub(super) next: Position,
-    pub(super) claim: Option<Claim>,
+struct PolledRun {
+    run: RecordRun,
+    /// Present with acks on, until it is taken.
+    claim: Option<AckClaim>,
 }
 
 impl Records {
@@ -43,7 +39,7 @@ impl Records {
     /// Views of the records.
     pub fn iter(&self) -> RecordsIter<'_> {
         RecordsIter {
-            later: self.segments.iter(),
+            later: self.runs.iter(),
             current: None,
             rest: &[],
             left: self.len,
@@ -51,24 +47,26 @@ impl Records {
     }
 
     /// For each partition, the offset to commit once all of these records are finished.
+    #[doc(alias = "nextOffsets")]
     pub fn next_offsets(&self) -> BTreeMap<TopicPartition, OffsetAndMetadata> {
-        let next = |Segment { origin, next, .. }: &Segment| {
-            (
-                origin.partition.clone(),
-                origin.to_commit(next.offset, next.epoch),
-            )
-        };
-        self.segments.iter().map(next).collect()
+        let mut offsets = BTreeMap::new();
+        for PolledRun { run, .. } in &self.runs {
+            offsets.insert(
+                run.origin.partition.clone(),
+                run.origin.to_commit(run.next.offset, run.next.epoch),
+            );
+        }
+        offsets
     }
 
     /// Splits the records by partition, so that each part can go to a task of its own. Nothing is copied.
     pub fn into_partitions(self) -> BTreeMap<TopicPartition, Records> {
         let mut parts = BTreeMap::<_, Records>::new();
-        for segment in self.segments {
+        for PolledRun { run, claim } in self.runs {
             parts
-                .entry(segment.origin.partition.clone())
+                .entry(run.origin.partition.clone())
                 .or_default()
-                .push(segment);
+                .push(run, claim);
         }
         parts
     }
@@ -91,39 +89,34 @@ impl Records {
     pub fn take_ack(&mut self) -> Result<Ack> {
         self.check_acks()?;
         Ok(Ack::of(
-            self.segments
+            self.runs
                 .iter_mut()
-                .filter_map(|segment| segment.claim.take()),
+                .filter_map(|polled| polled.claim.take()),
         ))
     }
 
     fn check_acks(&self) -> Result<()> {
-        let none = || {
-            Error::new(
-                ErrorKind::InvalidUse,
-                "these records have no acks: build the consumer with manual_acks(), and take them once",
-            )
-        };
-        self.segments
-            .iter()
-            .all(|segment| segment.claim.is_some())
-            .then_some(())
-            .ok_or_else(none)
+        if self.runs.iter().any(|polled| polled.claim.is_none()) {
+            let message = "these records have no acks: \
+                           build the consumer with manual_acks(), and take them once";
+            return Err(Error::new(ErrorKind::InvalidUse, message));
+        }
+        Ok(())
     }
 
-    pub(super) fn push(&mut self, segment: Segment) {
-        self.len += segment.count;
-        self.segments.push(segment);
+    pub(super) fn push(&mut self, run: RecordRun, claim: Option<AckClaim>) {
+        self.len += run.count;
+        self.runs.push(PolledRun { run, claim });
     }
 
     /// Lets the partition's next offset pass records that are never shown, such as a transaction's marker.
-    pub(super) fn pass_over(&mut self, partition: &TopicPartition, next: Position) {
+    pub(super) fn pass_over(&mut self, partition: &TopicPartition, next: FetchPosition) {
         if let Some(last) = self
-            .segments
+            .runs
             .iter_mut()
-            .rfind(|segment| segment.origin.partition == *partition)
+            .rfind(|polled| polled.run.origin.partition == *partition)
         {
-            last.next = next;
+            last.run.next = next;
         }
     }
 }
@@ -149,7 +142,7 @@ impl IntoIterator for Records {
 
     fn into_iter(self) -> OwnedRecords {
         OwnedRecords {
-            segments: self.segments.into_iter(),
+            runs: self.runs.into_iter(),
             left: self.len,
         }
     }
@@ -158,8 +151,8 @@ impl IntoIterator for Records {
 /// The iterator of [`Records::iter`].
 #[derive(Clone)]
 pub struct RecordsIter<'a> {
-    later: slice::Iter<'a, Segment>,
-    current: Option<&'a Segment>,
+    later: slice::Iter<'a, PolledRun>,
+    current: Option<&'a RecordRun>,
     rest: &'a [u8],
     left: usize,
 }
@@ -170,16 +163,17 @@ impl<'a> Iterator for RecordsIter<'a> {
     #[inline(always)]
     fn next(&mut self) -> Option<ConsumerRecord<'a>> {
         if self.rest.is_empty() {
-            self.current = self.later.next();
+            self.current = self.later.next().map(|polled| &polled.run);
             self.rest = &self.current?.bytes;
         }
-        let (segment, start) = (self.current?, self.rest);
+        let run = self.current?;
+        let start = self.rest;
         let view = split_record(&mut self.rest)?;
         self.left -= 1;
         let encoded = &start[..start.len() - self.rest.len()];
         Some(ConsumerRecord {
-            origin: &segment.origin,
-            buffer: &segment.bytes,
+            origin: &run.origin,
+            buffer: &run.bytes,
             encoded,
             view,
         })
@@ -192,27 +186,27 @@ impl<'a> Iterator for RecordsIter<'a> {
 
 /// The records of a poll, each [shared](ConsumerRecord::share).
 pub struct OwnedRecords {
-    segments: vec::IntoIter<Segment>,
+    runs: vec::IntoIter<PolledRun>,
     left: usize,
 }
 
 impl OwnedRecords {
-    /// The next record, and the claim of the segment that it is from.
-    fn split_next(&mut self) -> Option<(OwnedRecord, &mut Option<Claim>)> {
-        if self.segments.as_slice().first()?.bytes.is_empty() {
-            self.segments.next();
+    /// The next record, and the claim of the run that it is from.
+    fn split_next(&mut self) -> Option<(OwnedRecord, &mut Option<AckClaim>)> {
+        if self.runs.as_slice().first()?.run.bytes.is_empty() {
+            self.runs.next();
         }
-        let segment = self.segments.as_mut_slice().first_mut()?;
-        let mut rest = &segment.bytes[..];
+        let PolledRun { run, claim } = self.runs.as_mut_slice().first_mut()?;
+        let mut rest = &run.bytes[..];
         split_record(&mut rest)?;
-        let encoded = segment.bytes.split_to(segment.bytes.len() - rest.len());
+        let encoded = run.bytes.split_to(run.bytes.len() - rest.len());
         self.left -= 1;
         Some((
             OwnedRecord {
-                origin: segment.origin.clone(),
+                origin: run.origin.clone(),
                 encoded,
             },
-            &mut segment.claim,
+            claim,
         ))
     }
 }
@@ -236,7 +230,7 @@ impl AckedRecords {
     /// For records of which none is taken yet.
     pub(crate) fn into_partitions(self) -> impl Iterator<Item = (TopicPartition, Self)> {
         let records = Records {
-            segments: self.0.segments.collect(),
+            runs: self.0.runs.collect(),
             len: self.0.left,
         };
         records
@@ -248,11 +242,11 @@ impl AckedRecords {
     /// Whether a partition of theirs is being handed over.
     pub(crate) fn is_draining(&self) -> bool {
         self.0
-            .segments
+            .runs
             .as_slice()
             .iter()
-            .flat_map(|segment| &segment.claim)
-            .any(Claim::is_draining)
+            .flat_map(|polled| &polled.claim)
+            .any(AckClaim::is_draining)
     }
 }
 
@@ -262,7 +256,7 @@ impl Iterator for AckedRecords {
     fn next(&mut self) -> Option<(OwnedRecord, Ack)> {
         self.0
             .split_next()
-            .map(|(record, claim)| (record, Ack::of(claim.as_mut().map(Claim::split_first))))
+            .map(|(record, claim)| (record, Ack::of(claim.as_mut().map(AckClaim::split_first))))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

@@ -1,4 +1,6 @@
 //! What a consumer, its handles, its listener and its driver share.
+//!
+//! The state has one lock. Nothing awaits, decodes records or runs users' code while it holds that.
 
 use std::{
     collections::BTreeMap,
@@ -6,45 +8,41 @@ use std::{
     sync::{Arc, Mutex, atomic::AtomicBool},
 };
 
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::oneshot;
 
 use super::{
     Commit,
+    events::LogLine,
     listener::AnyListener,
-    options::Options,
-    state::{Offsets, Position, Start, State},
+    options::ConsumerOptions,
+    partitions::{StartPoint, TimeLookupCause},
+    signals::ConsumerSignals,
+    state::ConsumerState,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    network::{CoordinatorKind, NetworkClient},
+    fetch::FetchPosition,
+    network::{CoordinatorCache, CoordinatorKind, NetworkClient},
     runtime::{self, lock},
     types::{OffsetAndMetadata, TopicPartition},
 };
 
-pub(super) struct Shared {
-    pub(super) state: Mutex<State>,
+pub(super) struct SharedConsumer {
+    state: Mutex<ConsumerState>,
     pub(super) network: NetworkClient,
-    pub(super) options: Arc<Options>,
-    pub(super) signals: Arc<Signals>,
+    pub(super) options: Arc<ConsumerOptions>,
+    pub(super) signals: Arc<ConsumerSignals>,
     /// Empty while a callback runs, or if there is no listener.
     pub(super) listener: Mutex<Option<Box<dyn AnyListener>>>,
-    pub(super) wakeup: AtomicBool,
+    pub(super) is_wakeup_pending: AtomicBool,
 }
 
-#[derive(Default)]
-pub(super) struct Signals {
-    /// The driver has something to act on.
-    pub(super) driver: Notify,
-    /// What a call of the application waits for may have come.
-    pub(super) application: Notify,
-}
-
-impl Shared {
+impl SharedConsumer {
     pub(super) fn new(
-        state: State,
+        state: ConsumerState,
         network: NetworkClient,
-        options: Arc<Options>,
-        signals: Arc<Signals>,
+        options: Arc<ConsumerOptions>,
+        signals: Arc<ConsumerSignals>,
         listener: Option<Box<dyn AnyListener>>,
     ) -> Self {
         Self {
@@ -53,55 +51,75 @@ impl Shared {
             options,
             signals,
             listener: listener.into(),
-            wakeup: false.into(),
+            is_wakeup_pending: false.into(),
         }
     }
 
-    /// Runs one call of the application on the state, and wakes the driver if that gave it work.
-    pub(super) fn with<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
+    /// Runs one call on the state at the present time, and wakes the driver if that leaves it work.
+    pub(super) fn with<T>(&self, call: impl FnOnce(&mut ConsumerState) -> T) -> T {
         let now = runtime::now();
+        self.with_same_time(|state| {
+            state.advance(now);
+            call(state)
+        })
+    }
+
+    /// [`with`](Self::with) for a call that follows another at once, and need not read the clock.
+    pub(super) fn with_same_time<T>(&self, call: impl FnOnce(&mut ConsumerState) -> T) -> T {
         let mut state = lock(&self.state);
-        state.advance(now);
-        let outcome = call(&mut state);
-        let needs_step = std::mem::take(&mut state.common.cx.needs_step);
+        let result = call(&mut state);
+        let needs_step = state.needs_step();
+        let log = state.take_log();
         drop(state);
         if needs_step {
             self.signals.driver.notify_one();
         }
-        outcome
+        if !log.is_empty() {
+            self.write_log(log);
+        }
+        result
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_locked(&self) -> bool {
+        self.state.try_lock().is_err()
+    }
+
+    fn write_log(&self, log: Vec<LogLine>) {
+        for line in log {
+            line.write(self.options.group_id.as_deref());
+        }
     }
 
     pub(super) fn commit_positions(&self) -> Commit {
-        self.commit(None)
+        let (waiter, result) = oneshot::channel();
+        self.with(|state| state.commit_positions(waiter));
+        Commit {
+            result,
+            network: self.network.clone(),
+        }
     }
 
     pub(super) fn commit_offsets(
         &self,
         offsets: impl IntoIterator<Item = (TopicPartition, impl Into<OffsetAndMetadata>)>,
     ) -> Commit {
-        self.commit(Some(
-            offsets
-                .into_iter()
-                .map(|(partition, offset)| (partition, offset.into()))
-                .collect(),
-        ))
-    }
-
-    fn commit(&self, offsets: Option<Offsets>) -> Commit {
-        let (waiter, outcome) = oneshot::channel();
-        self.with(|state| state.commit(offsets, waiter));
+        let offsets = offsets
+            .into_iter()
+            .map(|(partition, offset)| (partition, offset.into()))
+            .collect();
+        let (waiter, result) = oneshot::channel();
+        self.with(|state| state.commit_offsets(offsets, waiter));
         Commit {
-            outcome,
+            result,
             network: self.network.clone(),
         }
     }
 
     pub(super) fn seek(&self, partition: &TopicPartition, to: OffsetAndMetadata) -> Result<()> {
-        let position = Position {
-            offset: not_negative("offset", to.offset)?,
-            epoch: to.leader_epoch,
-        };
-        self.with(|state| state.seek(&[partition], Start::At(position)))
+        not_negative("offset", to.offset)?;
+        let start = StartPoint::At(FetchPosition::from(&to));
+        self.with(|state| state.seek(&[partition], start))
     }
 
     /// `time` may be `EARLIEST` or `LATEST`.
@@ -111,36 +129,32 @@ impl Shared {
         time: i64,
     ) -> Result<()> {
         let partitions = Vec::from_iter(partitions);
-        self.with(|state| {
-            state.seek(
-                &partitions,
-                Start::Time {
-                    time,
-                    reset_from: None,
-                    end: None,
-                },
-            )
-        })
+        let start = StartPoint::Time {
+            time,
+            cause: TimeLookupCause::Seek,
+            log_end: None,
+        };
+        self.with(|state| state.seek(&partitions, start))
     }
 
     pub(super) fn set_paused<'a>(
         &self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
-        paused: bool,
+        is_paused: bool,
     ) -> Result<()> {
         let partitions = Vec::from_iter(partitions);
-        self.with(|state| state.set_paused(&partitions, paused))
+        self.with(|state| state.set_paused(&partitions, is_paused))
     }
 
     pub(super) async fn position(&self, partition: &TopicPartition) -> Result<i64> {
         let deadline = self.network.api_deadline();
         loop {
-            let changed = pin!(self.signals.application.notified());
+            let changed = pin!(self.signals.state_changed.notified());
             if let Some(offset) = self.with(|state| state.position(partition))? {
                 return Ok(offset);
             }
             if runtime::timeout_at(deadline, changed).await.is_none() {
-                let last = self.with(|state| state.common.cx.last_failure.clone());
+                let last = self.with(|state| state.last_retried_failure());
                 return Err(self.network.timed_out(
                     format_args!("cannot find the position of {partition}"),
                     last,
@@ -153,15 +167,20 @@ impl Shared {
         &self,
         partitions: Vec<TopicPartition>,
     ) -> Result<BTreeMap<TopicPartition, OffsetAndMetadata>> {
-        let (network, group) = (&self.network, self.options.group("committed")?);
-        let attempt = || async {
-            let coordinator = network
-                .find_coordinator(CoordinatorKind::Group, group)
-                .await?;
-            let outcomes = network
-                .committed_offsets(coordinator, group, Some(&partitions), true)
-                .await?;
-            present(outcomes)
+        let network = &self.network;
+        let group = self.options.require_group("committed")?;
+        let coordinators = CoordinatorCache::default();
+        let read = async |node| {
+            present(
+                network
+                    .committed_offsets(node, group, Some(&partitions), true)
+                    .await?,
+            )
+        };
+        let attempt = || {
+            network.at_coordinator(&coordinators, CoordinatorKind::Group, group, |node| {
+                read(node)
+            })
         };
         network
             .retry(
@@ -175,21 +194,24 @@ impl Shared {
 
 /// The partitions that have a value, or the first error.
 pub(super) fn present<T>(
-    outcomes: BTreeMap<TopicPartition, Result<Option<T>>>,
+    results: BTreeMap<TopicPartition, Result<Option<T>>>,
 ) -> Result<BTreeMap<TopicPartition, T>> {
-    outcomes
-        .into_iter()
-        .filter_map(|(partition, outcome)| Some(outcome.transpose()?.map(|it| (partition, it))))
-        .collect()
+    let mut values = BTreeMap::new();
+    for (partition, result) in results {
+        if let Some(value) = result? {
+            values.insert(partition, value);
+        }
+    }
+    Ok(values)
 }
 
 /// Negative numbers have special meanings on the wire.
 pub(super) fn not_negative(what: &str, number: i64) -> Result<i64> {
-    let negative = || {
-        Error::new(
+    if number < 0 {
+        return Err(Error::new(
             ErrorKind::InvalidUse,
             format_args!("the {what} {number} is negative"),
-        )
-    };
-    (number >= 0).then_some(number).ok_or_else(negative)
+        ));
+    }
+    Ok(number)
 }

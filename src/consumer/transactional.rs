@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 
-use super::{Consumer, state::Offsets};
+use super::{Consumer, action::Offsets};
 use crate::{
     error::{Error, Result},
     types::{OffsetAndMetadata, TopicPartition},
@@ -23,7 +23,7 @@ impl Consumer {
     /// of a topic's former life for one of the new.
     pub(crate) async fn until_uncommittable(&self, offsets: &Offsets) -> Error {
         loop {
-            let changed = pin!(self.shared.signals.application.notified());
+            let changed = pin!(self.shared.signals.state_changed.notified());
             if let Err(cause) = self.shared.with(|state| state.check_committable(offsets)) {
                 return cause;
             }

@@ -79,6 +79,26 @@ impl Metadata {
             .map_or_else(Uuid::default, |topic| topic.id)
     }
 
+    /// The next snapshot, in which broker 1 leads every partition of this topic.
+    #[cfg(test)]
+    pub(crate) fn with_topic(mut self, name: &str, id: Uuid, partitions: i32) -> Self {
+        let partitions = (0..partitions).map(|partition| PartitionInfo {
+            partition,
+            leader: Some(1),
+            leader_epoch: Some(0),
+            replicas: vec![1],
+            in_sync_replicas: vec![1],
+        });
+        let topic = Topic {
+            id,
+            partitions: partitions.collect(),
+            ..Topic::default()
+        };
+        self.topics.insert(name.into(), Arc::new(topic));
+        self.version += 1;
+        self
+    }
+
     /// The snapshot after `reply`. It holds the topics that were `asked` for, and any others in the
     /// reply.
     pub(super) fn updated(

@@ -51,7 +51,6 @@ pub(crate) use self::{
     topic_metadata::TopicMetadata,
     versions::NodeApiVersions,
 };
-#[allow(unused_imports)]
 pub(crate) use self::{coordinator::CachedCoordinator, retry::RetryState};
 use self::{diagnosis::AddressBook, metadata_updater::MetadataUpdater, pool::ConnectionPool};
 use crate::{

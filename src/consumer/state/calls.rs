@@ -1,426 +1,180 @@
-//! The application's calls, as changes of the state.
+//! The application's calls other than `poll`, as changes of the state.
 
 use std::{collections::BTreeSet, time::Instant};
 
 use tokio::sync::oneshot;
 
-use super::{
-    Callback, Common, Interest, Offsets, Start, State,
-    commits::stale,
-    partitions::{Stage, not_assigned},
-};
+use super::ConsumerState;
 use crate::{
     consumer::{
-        events::{ConsumerEvent, MemberState},
-        records::Records,
+        Events, MemberState,
+        action::Offsets,
+        partitions::{PartitionState, StartPoint, not_assigned},
     },
-    error::{Error, ErrorKind, Recovery, Result},
-    metrics::Metric,
+    error::{Error, Result},
+    group::SubscriptionType,
     types::{GroupMetadata, TopicPartition},
 };
 
-/// What a poll has found to do.
-pub(in crate::consumer) enum Polled {
-    Records(Records),
-    Callback((Callback, Vec<TopicPartition>)),
-}
-
-impl State {
-    pub(in crate::consumer) fn check_usable(&self) -> Result<()> {
-        self.common.cx.fatal.clone().map_or(Ok(()), Err)
+impl ConsumerState {
+    pub(crate) fn subscribe(&mut self, kind: SubscriptionType) -> Result<()> {
+        self.cx.errors.check_not_fatal()?;
+        self.coordinator.subscribe(&self.cx, kind)
     }
 
-    pub(in crate::consumer) fn subscribe(&mut self, interest: Interest) -> Result<()> {
-        self.check_usable()?;
-        let Common {
-            cx, subscription, ..
-        } = &mut self.common;
-        cx.options.group("subscribe")?;
-        if matches!(subscription.interest, Interest::Manual(_)) {
-            return Err(invalid(
-                "this consumer uses assign, so it cannot subscribe before it unsubscribes",
-            ));
-        }
-        // The poll interval starts at the first poll, so the member waits for that.
-        self.member.has_polled &= subscription.is_group();
-        subscription.replace(interest);
-        cx.needs_step = true;
-        Ok(())
+    pub(crate) fn assign(&mut self, names: BTreeSet<TopicPartition>) -> Result<()> {
+        self.cx.errors.check_not_fatal()?;
+        self.coordinator
+            .assign(&mut self.cx, &mut self.partitions, names)
     }
 
-    pub(in crate::consumer) fn assign(&mut self, names: BTreeSet<TopicPartition>) -> Result<()> {
-        self.check_usable()?;
-        let Common {
-            cx,
-            subscription,
-            partitions,
-            handover,
-            commits,
-            ..
-        } = &mut self.common;
-        if subscription.is_group() {
-            return Err(invalid(
-                "this consumer has subscribed, so it cannot use assign before it unsubscribes",
-            ));
-        }
-        let dropped: Vec<_> = partitions
-            .names()
-            .filter(|name| !names.contains(name))
-            .cloned()
-            .collect();
-        commits.push_last(cx, partitions, &dropped);
-        commits.untie(&dropped);
-        dropped.iter().for_each(|name| partitions.remove(name));
-        for name in &names {
-            if partitions.get(name).is_none() {
-                partitions.add(name.clone(), Stage::Active, &cx.metadata);
-            }
-        }
-        subscription.replace(Interest::Manual(
-            names.iter().map(|name| name.topic().into()).collect(),
-        ));
-        handover.aim_at(names);
-        cx.needs_step = true;
-        Ok(())
+    pub(crate) fn start_unsubscribing(&mut self) {
+        self.cx.errors.start_closing(self.has_stopped);
+        self.coordinator.start_unsubscribing();
     }
 
-    /// Starts giving everything up.
-    pub(in crate::consumer) fn wind_down(&mut self) {
-        let Common {
-            cx, subscription, ..
-        } = &mut self.common;
-        subscription.end();
-        (cx.unseen_failure, cx.needs_step) = (cx.fatal.clone().filter(|_| self.stopped), true);
-    }
-
-    /// Winds down for good. It stops waiting for acks at `drain_by`, and for all else but leaving at `leave_by`.
-    pub(in crate::consumer) fn close(&mut self, drain_by: Instant, leave_by: Instant) {
-        self.wind_down();
-        self.common.handover.drain_by = Some(drain_by);
-        self.closing = Some(
-            self.closing
-                .map_or(leave_by, |earlier| earlier.min(leave_by)),
-        );
+    /// Unsubscribes for good. It stops waiting for acks at `drain_by`, and for everything but the
+    /// leave at `leave_by`.
+    pub(crate) fn start_closing(&mut self, drain_by: Instant, leave_by: Instant) {
+        self.start_unsubscribing();
+        self.coordinator.end_drains_by(drain_by);
+        self.leave_by = Some(leave_by.min(self.leave_by.unwrap_or(leave_by)));
     }
 
     /// The application has dropped the consumer.
-    pub(in crate::consumer) fn detach(&mut self, leave_by: Instant) {
-        self.common.handover.detached = true;
-        self.close(self.common.cx.now, leave_by);
+    pub(crate) fn detach(&mut self, leave_by: Instant) {
+        self.coordinator.detach();
+        self.start_closing(self.cx.now(), leave_by);
     }
 
     /// Once an unsubscribe or a close is over: what went wrong on the way.
-    pub(in crate::consumer) fn finish_winding_down(&mut self) -> Option<Result<()>> {
-        let (
-            at_rest,
-            Common {
-                cx,
-                subscription,
-                handover,
-                ..
-            },
-        ) = (self.is_at_rest(), &mut self.common);
-        if !at_rest {
-            return cx.fatal.clone().filter(|_| self.stopped).map(Err);
-        }
-        subscription.replace(Interest::Nothing);
-        handover.aim_at(BTreeSet::new());
-        cx.errors.clear();
-        cx.needs_step = true;
-        Some(cx.unseen_failure.take().map_or(Ok(()), Err))
-    }
-
-    /// The application is back. If it came for records, it vouches for those that it was given before.
-    pub(in crate::consumer) fn enter(&mut self, for_records: bool) {
-        let Common { cx, partitions, .. } = &mut self.common;
-        if for_records {
-            partitions.polls += 1;
-            let away = self
-                .member
-                .away_since
-                .map_or_else(Default::default, |since| cx.now - since);
-            cx.meter.add(Metric::Polls, 1);
-            cx.meter.add_time(Metric::BetweenPollsMicros, away);
-            self.longest_away = self.longest_away.max(away);
-            cx.meter.set(
-                Metric::LongestBetweenPollsMicros,
-                self.longest_away.as_micros() as u64,
-            );
-        }
-        self.member.enter_poll(cx);
-    }
-
-    pub(in crate::consumer) fn leave(&mut self) {
-        self.member.away_since = Some(self.common.cx.now);
-    }
-
-    pub(in crate::consumer) fn poll(&mut self, max_records: usize) -> Result<Option<Polled>> {
-        if let Some(error) = self.common.cx.errors.pop_front() {
-            return Err(error);
-        }
-        if let Some(callback) = self.start_callback() {
-            return Ok(Some(Polled::Callback(callback)));
-        }
-        if !self.common.handover.is_quiet() && !self.stopped {
-            return Ok(None);
-        }
-        self.check_usable()?;
-        let Common {
-            cx,
-            partitions,
-            subscription,
-            ..
-        } = &mut self.common;
-        if matches!(subscription.interest, Interest::Nothing) {
-            return Err(invalid("poll needs a subscription or an assignment"));
-        }
-        partitions.check_dropped_acks(cx)?;
-        if self.starts.holds_all_back(cx) {
-            return Ok(self
-                .starts
-                .wake_committer()
-                .then(|| Polled::Records(Records::default())));
-        }
-        // A fault stops its partition.
-        let records = self
-            .reader
-            .read(cx, partitions, max_records)
-            .inspect_err(|_| partitions.disturb())?;
-        cx.meter.add(Metric::RecordsPolled, records.len());
-        let has_news = self.starts.wake_committer() || !records.is_empty();
-        Ok(has_news.then_some(Polled::Records(records)))
-    }
-
-    pub(in crate::consumer) fn start_callback(
-        &mut self,
-    ) -> Option<(Callback, Vec<TopicPartition>)> {
-        let Common {
-            cx,
-            handover,
-            subscription,
-            ..
-        } = &mut self.common;
-        (subscription.is_group() && !self.stopped)
-            .then(|| handover.start_callback(cx))
-            .flatten()
-    }
-
-    pub(in crate::consumer) fn end_callback(&mut self, outcome: Result<()>) {
-        let Common {
-            cx,
-            partitions,
-            commits,
-            handover,
-            ..
-        } = &mut self.common;
-        if let Err(error) = outcome {
-            cx.unseen_failure.get_or_insert_with(|| error.clone());
-            cx.errors.push_front(error);
-        }
-        handover.end_callback(cx, partitions, commits);
-    }
-
-    /// Commits `offsets`, or without any, the positions. With acks on, that is how far they are done.
-    pub(in crate::consumer) fn commit(
-        &mut self,
-        offsets: Option<Offsets>,
-        waiter: oneshot::Sender<Result<()>>,
-    ) {
-        let checked = self.check_commit(offsets);
-        let Common {
-            cx,
-            partitions,
-            commits,
-            ..
-        } = &mut self.common;
-        match checked {
-            Ok(Some(offsets)) => commits.push(cx, partitions, offsets, Some(waiter)),
-            Ok(None) => {
-                partitions.polls += 1;
-                commits.push_snapshot(cx, partitions, Some(waiter));
-            }
-            Err(error) => {
-                cx.meter.add(Metric::CommitFailures, 1);
-                cx.emit(ConsumerEvent::CommitFailed {
-                    error: error.clone(),
-                });
-                _ = waiter.send(Err(error));
-            }
+    pub(crate) fn finish_unsubscribing(&mut self) -> Option<Result<()>> {
+        if self.is_at_rest() {
+            self.coordinator.finish_unsubscribing();
+            Some(self.cx.errors.finish_closing())
+        } else if self.has_stopped {
+            Some(self.cx.errors.check_not_fatal())
+        } else {
+            None
         }
     }
 
-    /// Ties each offset to its partition's present assignment, or refuses them all.
-    fn check_commit(&self, offsets: Option<Offsets>) -> Result<Option<Offsets>> {
-        self.check_usable()?;
-        let Common {
-            cx,
-            partitions,
-            subscription,
-            handover,
-            ..
-        } = &self.common;
-        cx.options.group("commit")?;
-        let Some(mut offsets) = offsets else {
-            let loss = handover
-                .has_unreported_loss()
-                .then(|| self.member.loss(cx))
-                .flatten();
-            return loss.map_or(Ok(None), |loss| Err(commit_after(loss)));
-        };
-        for (name, offset) in &mut offsets {
-            if offset.offset < 0 {
-                return Err(invalid(format_args!(
-                    "cannot commit the negative offset {} for {name}",
-                    offset.offset
-                )));
-            }
-            let held = partitions
-                .get(name)
-                .filter(|it| it.stage != Stage::Released)
-                .map(|it| it.tag.assignment);
-            let is_current =
-                held.is_some() && (offset.assignment.is_none() || offset.assignment == held);
-            if subscription.is_group() && !is_current {
-                return Err(stale(name, self.member.loss(cx).as_ref()));
-            }
-            offset.assignment = held;
-        }
-        Ok(Some(offsets))
+    pub(crate) fn commit_positions(&mut self, waiter: oneshot::Sender<Result<()>>) {
+        self.coordinator
+            .commit_positions(&mut self.cx, &mut self.partitions, waiter);
     }
 
-    pub(in crate::consumer) fn seek(
-        &mut self,
-        names: &[&TopicPartition],
-        start: Start,
-    ) -> Result<()> {
-        self.edit(names, |partition| {
-            partition.jump(start);
-            partition.halted = None;
-            partition.is_sought = true;
-            partition.has_unsaved_start = false;
-            if let (Some(ledger), Start::At(to)) = (&partition.ledger, start) {
-                ledger.seek(to.offset);
-            }
-        })?;
-        self.common
-            .cx
-            .errors
-            .retain(|error| !error.partition().is_some_and(|name| names.contains(&name)));
+    pub(crate) fn commit_offsets(&mut self, offsets: Offsets, waiter: oneshot::Sender<Result<()>>) {
+        self.coordinator
+            .commit_offsets(&mut self.cx, &mut self.partitions, offsets, waiter);
+    }
+
+    pub(crate) fn seek(&mut self, names: &[&TopicPartition], start: StartPoint) -> Result<()> {
+        self.edit_partitions(names, |partition| partition.seek(start))?;
+        self.cx.errors.forget_partitions(names);
         Ok(())
     }
 
-    pub(in crate::consumer) fn set_paused(
-        &mut self,
-        names: &[&TopicPartition],
-        paused: bool,
-    ) -> Result<()> {
-        self.edit(names, |partition| {
-            partition.paused = paused;
-            partition.halted.take_if(|_| !paused);
-        })
+    pub(crate) fn set_paused(&mut self, names: &[&TopicPartition], is_paused: bool) -> Result<()> {
+        self.edit_partitions(names, |partition| partition.set_paused(is_paused))
     }
 
     /// Changes all of the partitions, or if one is not assigned, none.
-    fn edit(
+    fn edit_partitions(
         &mut self,
         names: &[&TopicPartition],
-        change: impl Fn(&mut super::partitions::Partition),
+        change: impl Fn(&mut PartitionState),
     ) -> Result<()> {
-        self.check_usable()?;
-        let Common { cx, partitions, .. } = &mut self.common;
-        names
+        self.cx.errors.check_not_fatal()?;
+        if let Some(name) = names
             .iter()
-            .try_for_each(|name| partitions.owned(name).map(drop))?;
-        for &name in names {
-            change(partitions.owned(name)?);
-            partitions.line_up(name.clone(), false);
+            .find(|name| self.partitions.get(name).is_none())
+        {
+            return Err(not_assigned(name));
         }
-        cx.needs_step = true;
+        for &name in names {
+            if let Some(partition) = self.partitions.edit(name) {
+                change(partition);
+            }
+            self.partitions.mark_ready(name.clone());
+        }
         Ok(())
     }
 
     /// `None` while the position is being looked up.
-    pub(in crate::consumer) fn position(&mut self, name: &TopicPartition) -> Result<Option<i64>> {
-        self.check_usable()?;
+    pub(crate) fn position(&mut self, name: &TopicPartition) -> Result<Option<i64>> {
+        self.cx.errors.check_not_fatal()?;
         let partition = self
-            .common
             .partitions
-            .get(name)
+            .get_mut(name)
             .ok_or_else(|| not_assigned(name))?;
-        match (partition.position(), &partition.halted) {
-            (Some(position), _) => Ok(Some(position.offset)),
-            (None, Some(error)) => Err(error.clone()),
-            (None, None) => {
-                let wanted = &mut self.common.partitions.owned(name)?.position_wanted;
-                self.common.cx.needs_step |= !std::mem::replace(wanted, true);
-                Ok(None)
-            }
+        if let Some(position) = partition.position.get() {
+            return Ok(Some(position.offset));
         }
+        if let Some(error) = partition.halted_at() {
+            return Err(error.clone());
+        }
+        // Each step wakes the caller, who must not cause another step by asking again.
+        if !partition.position.is_awaited() {
+            partition.position.set_awaited();
+            self.partitions.mark_dirty();
+        }
+        Ok(None)
     }
 
-    pub(in crate::consumer) fn lag(&self, name: &TopicPartition) -> Option<i64> {
-        self.common.partitions.get(name)?.lag()
+    pub(crate) fn lag(&self, name: &TopicPartition) -> Option<i64> {
+        self.partitions.get(name)?.lag()
     }
 
     /// The partitions that the application has been told of.
-    pub(in crate::consumer) fn assignment(&self) -> Vec<TopicPartition> {
-        let Common {
-            partitions,
-            handover,
-            ..
-        } = &self.common;
-        partitions
+    pub(crate) fn assignment(&self) -> Vec<TopicPartition> {
+        self.partitions
             .names()
-            .filter(|name| !handover.is_unannounced(name))
+            .filter(|name| self.coordinator.is_announced(name))
             .cloned()
             .collect()
     }
 
-    pub(in crate::consumer) fn paused(&self) -> Vec<TopicPartition> {
-        let stopped = self
-            .common
-            .partitions
-            .iter()
-            .filter(|(_, it)| it.paused || it.halted.is_some());
-        stopped.map(|(name, _)| name.clone()).collect()
+    pub(crate) fn paused(&self) -> Vec<TopicPartition> {
+        let mut paused = Vec::new();
+        for (name, partition) in self.partitions.iter() {
+            if partition.is_paused() || partition.halted_at().is_some() {
+                paused.push(name.clone());
+            }
+        }
+        paused
     }
 
-    pub(in crate::consumer) fn subscription(&self) -> Vec<String> {
-        let subscription = &self.common.subscription;
-        subscription
-            .topics
-            .iter()
-            .filter(|_| subscription.is_group())
-            .cloned()
-            .collect()
+    pub(crate) fn subscription(&self) -> Vec<String> {
+        let subscription = self.coordinator.subscription();
+        if !subscription.is_group() {
+            return Vec::new();
+        }
+        subscription.topics().iter().cloned().collect()
     }
 
-    pub(in crate::consumer) fn group_metadata(&self) -> Option<GroupMetadata> {
-        self.common
-            .cx
-            .options
-            .group_id
-            .is_some()
-            .then(|| self.identity())
+    pub(crate) fn group_metadata(&self) -> GroupMetadata {
+        self.coordinator.group_metadata()
     }
 
-    pub(in crate::consumer) fn identity(&self) -> GroupMetadata {
-        self.member.identity(&self.common.cx)
+    pub(crate) fn member_state(&self) -> MemberState {
+        self.coordinator.member_state(&self.cx)
     }
 
-    pub(in crate::consumer) fn member_state(&self) -> MemberState {
-        self.member.state(&self.common)
+    pub(crate) fn has_started(&self) -> bool {
+        self.has_started
     }
-}
 
-fn commit_after(loss: Error) -> Error {
-    let lost = loss.context(
-        "cannot commit, as the partitions are lost and their last records will be read again",
-    );
-    lost.with_kind(ErrorKind::NotAssigned)
-        .with_recovery(Recovery::GiveUp)
-}
+    pub(crate) fn stalls(&self) -> Vec<Error> {
+        self.stalls.errors()
+    }
 
-fn invalid(message: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidUse, message)
+    pub(crate) fn subscribe_to_events(&mut self) -> Events {
+        self.cx.subscribe_to_events()
+    }
+
+    /// To explain a call's timeout with.
+    pub(crate) fn last_retried_failure(&self) -> Option<Error> {
+        self.cx.errors.last_retried().cloned()
+    }
 }

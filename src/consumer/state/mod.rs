@@ -1,409 +1,312 @@
-//! Everything that a consumer knows, as state machines with no I/O and no clock.
+//! Everything that a consumer knows, as state machines with no I/O and no clock. Only this module
+//! connects the coordinator, the partitions, the fetcher and the stall detector.
 //!
-//! The application's calls and the replies of brokers change the state. [`State::settle`] then works out what to send
-//! and when to look again. Each request carries a tag of the state that it was built from, and a reply whose tag is
-//! stale changes nothing.
+//! The application's calls and the brokers' replies change the state. [`ConsumerState::step`] then
+//! works out what to send and when to look again. Each request carries a tag of the state that it was
+//! built from, and a reply whose tag is stale changes nothing.
+//!
+//! No code asks for a step. [`ConsumerState::needs_step`] reads from the state whether one is due.
 
 mod calls;
-mod classic;
-mod commit_progress;
-mod commits;
-mod context;
-mod coordinator;
-mod fetcher;
-mod handover;
-mod held_join;
-mod member;
-mod missing;
-mod partitions;
-mod positions;
-mod reader;
-mod server_side;
-mod session;
-mod stalls;
-mod starts;
-mod subscription;
+mod poll;
 mod transactional;
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
-pub(super) use self::{
-    calls::Polled,
-    commits::Offsets,
-    context::{Action, Context},
-    handover::Callback,
-    member::{GroupReply, GroupRequest},
-    partitions::{Position, Start},
-    subscription::Interest,
-};
-use self::{
-    classic::Classic,
-    commits::Commits,
-    coordinator::Coordinator,
+pub(super) use self::poll::PollWork;
+use super::{
+    MemberState,
+    action::ActionResult,
+    context::{ConsumerContext, DriverWork},
+    coordinator::{ConsumerCoordinator, CoordinatorMark},
+    events::LogLine,
     fetcher::Fetcher,
-    handover::Handover,
-    member::{Member, Protocol},
-    partitions::Partitions,
-    reader::Reader,
-    server_side::ServerSide,
-    stalls::Stalls,
-    starts::Starts,
-    subscription::Subscription,
+    offset_fetcher,
+    partitions::AssignedPartitions,
+    stalls::StallDetector,
 };
-use super::{MemberState, acks::Window};
 use crate::{
-    error::{Error, ErrorCode, ErrorKind, Result},
-    group::assignor::Assignors,
+    error::{Error, ErrorCode},
+    group::Membership,
     metrics::Metric,
-    network::{Metadata, PerPartition},
-    protocol::messages::FetchResponse,
-    types::{GroupMetadata, OffsetAndMetadata, OffsetAndTimestamp},
+    network::Metadata,
 };
 
-pub(super) struct State {
-    pub(super) common: Common,
-    member: Member,
+pub(super) struct ConsumerState {
+    cx: ConsumerContext,
+    partitions: AssignedPartitions,
+    coordinator: ConsumerCoordinator,
     fetcher: Fetcher,
-    reader: Reader,
-    starts: Starts,
-    pub(super) stalls: Stalls,
-    /// Whether the member has once had its assignment, all of its topics, and a safe position in each partition.
-    pub(super) has_started: bool,
-    /// When time alone calls for the next walk over all partitions.
-    next_walk: Option<Instant>,
+    stalls: StallDetector,
+    /// The coordinator's mark at the start of the last pass of a step.
+    stepped_at: CoordinatorMark,
+    /// `poll` has finished with a reply, so the budget may have room for a fetch.
+    has_freed_reply: bool,
+    /// When time alone calls for the next step, and for the next full scan.
+    next_step: Option<Instant>,
+    next_full_scan: Option<Instant>,
+    /// Whether the member has once had its assignment, all of its topics, and a safe position in
+    /// each partition.
+    has_started: bool,
     /// Once the consumer is closing: when to stop waiting for an orderly handover, and just leave.
-    closing: Option<Instant>,
+    leave_by: Option<Instant>,
     /// The driver has ended.
-    pub(super) stopped: bool,
-    longest_away: Duration,
+    has_stopped: bool,
 }
 
-/// The parts that membership works on.
-pub(super) struct Common {
-    pub(super) cx: Context,
-    subscription: Subscription,
-    partitions: Partitions,
-    handover: Handover,
-    commits: Commits,
-    coordinator: Coordinator,
+/// What is new to a step, besides the time.
+pub(super) struct StepInput {
+    pub(super) metadata: Arc<Metadata>,
+    pub(super) result: Option<ActionResult>,
+    pub(super) wall_clock_ms: i64,
+    pub(super) random: u64,
 }
 
-/// What came of an [`Action`].
-pub(super) enum Outcome {
-    Tracked(u64),
-    Coordinator(Result<i32>),
-    Group {
-        serial: u64,
-        reply: Result<GroupReply>,
-    },
-    Commit {
-        node: i32,
-        member: GroupMetadata,
-        reply: Result<PerPartition<()>>,
-    },
-    Committed {
-        node: i32,
-        tags: partitions::Tags,
-        reply: Result<PerPartition<Option<OffsetAndMetadata>>>,
-    },
-    Offsets {
-        tags: partitions::Tags,
-        reply: PerPartition<Option<OffsetAndTimestamp>>,
-    },
-    EpochEnds {
-        tags: partitions::Tags,
-        reply: PerPartition<Option<(i32, i64)>>,
-    },
-    Fetch {
-        node: i32,
-        reply: Result<FetchResponse>,
-    },
-    SessionClosed(i32),
+pub(super) struct StepOutput {
+    pub(super) work: DriverWork,
+    pub(super) next_step: Option<Instant>,
+    /// The step has done nothing but buffer records, which concerns only the loops that read them.
+    pub(super) has_only_buffered: bool,
+    /// The consumer is closed, and the driver can end.
+    pub(super) is_finished: bool,
 }
 
-impl State {
-    /// `assignors` chooses the classic protocol. Without them the member joins under KIP-848 as `member_id`.
+impl ConsumerState {
     pub(super) fn new(
-        cx: Context,
-        assignors: Option<Assignors>,
-        member_id: String,
-        window: Option<Arc<Window>>,
+        cx: ConsumerContext,
+        partitions: AssignedPartitions,
+        membership: Membership,
     ) -> Self {
-        let protocol: Box<dyn Protocol> = match assignors {
-            Some(assignors) => Box::new(Classic::new(assignors)),
-            None => Box::new(ServerSide::new(member_id)),
-        };
+        let coordinator = ConsumerCoordinator::new(&cx, membership);
         Self {
-            member: Member::new(protocol, cx.now),
-            fetcher: Fetcher::default(),
-            reader: Reader::default(),
-            starts: Starts::default(),
-            stalls: Stalls::default(),
-            has_started: false,
-            next_walk: None,
-            closing: None,
-            stopped: false,
-            longest_away: Duration::ZERO,
-            common: Common {
-                subscription: Subscription::default(),
-                partitions: Partitions::new(window),
-                handover: Handover::default(),
-                commits: Commits::new(&cx),
-                coordinator: Coordinator::default(),
-                cx,
-            },
-        }
-    }
-
-    /// Moves the clock, and notices a membership that has run out. Every entry starts with this, because the driver
-    /// may not have run meanwhile: the process was frozen, or the application held the runtime's only thread.
-    pub(super) fn advance(&mut self, now: Instant) {
-        self.common.cx.now = self.common.cx.now.max(now);
-        self.member.expire(&mut self.common);
-    }
-
-    pub(super) fn see_metadata(&mut self, metadata: Arc<Metadata>) {
-        let Common {
+            fetcher: Fetcher::new(&cx.options),
+            stepped_at: coordinator.mark(),
             cx,
-            subscription,
             partitions,
-            commits,
-            ..
-        } = &mut self.common;
-        if metadata.version != cx.metadata.version {
-            cx.metadata = metadata;
-            subscription.see_metadata(cx);
-            missing::see_metadata(cx, subscription, partitions);
-            commits.drop_positions(&partitions.see_metadata(cx));
-            commits.refuse_stale(cx, partitions, None);
-        }
-    }
-
-    pub(super) fn handle(&mut self, outcome: Outcome) {
-        let Common {
-            cx,
-            subscription,
-            partitions,
-            commits,
             coordinator,
-            ..
-        } = &mut self.common;
-        if !matches!(outcome, Outcome::Commit { .. } | Outcome::Fetch { .. }) {
-            partitions.disturb();
+            stalls: StallDetector::default(),
+            has_freed_reply: false,
+            next_step: None,
+            next_full_scan: None,
+            has_started: false,
+            leave_by: None,
+            has_stopped: false,
         }
-        match outcome {
-            Outcome::Tracked(version) => subscription.tracked(cx, version),
-            Outcome::Coordinator(found) => coordinator.found(cx, found),
-            Outcome::Group { serial, reply } => self.member.handle(&mut self.common, serial, reply),
-            Outcome::Commit {
+    }
+
+    /// Moves the clock, and ends a membership that has run out. Every call starts with this, because
+    /// the driver may not have run meanwhile: the process was frozen, or the application held the
+    /// runtime's only thread.
+    pub(super) fn advance(&mut self, now: Instant) {
+        self.cx.clock.advance(now);
+        self.coordinator
+            .check_timers(&mut self.cx, &mut self.partitions);
+    }
+
+    pub(super) fn needs_step(&self) -> bool {
+        self.has_freed_reply
+            || self.partitions.is_dirty()
+            || self.coordinator.has_work()
+            || self.coordinator.mark() != self.stepped_at
+    }
+
+    /// One part's move may give work to a part that has had its turn, so a step repeats its pass
+    /// until nothing moves.
+    pub(super) fn step(&mut self, input: StepInput) -> StepOutput {
+        let is_timer_due = self.next_step.is_some_and(|at| at <= self.cx.now());
+        let mut has_only_buffered =
+            !is_timer_due && matches!(input.result, Some(ActionResult::Fetch { .. }));
+        self.cx
+            .clock
+            .set_wall_clock_and_jitter(input.wall_clock_ms, input.random);
+        if input.metadata.version != self.cx.metadata.version {
+            self.cx.metadata = input.metadata;
+            self.coordinator
+                .handle_metadata(&mut self.cx, &mut self.partitions);
+        }
+        if let Some(result) = input.result {
+            self.handle_result(result);
+        }
+        loop {
+            self.stepped_at = self.coordinator.mark();
+            self.has_freed_reply = false;
+            // Each pass asks anew for the deadlines that still matter.
+            self.cx.clock.take_next_wake();
+            let has_scanned = self.pass();
+            if has_scanned {
+                has_only_buffered = false;
+            }
+            if !self.needs_step() {
+                break;
+            }
+        }
+        self.next_step = self.cx.clock.take_next_wake();
+        StepOutput {
+            work: self.cx.take_driver_work(),
+            next_step: self.next_step,
+            has_only_buffered,
+            is_finished: self.leave_by.is_some() && self.is_at_rest(),
+        }
+    }
+
+    fn handle_result(&mut self, result: ActionResult) {
+        let Self {
+            cx,
+            partitions,
+            coordinator,
+            fetcher,
+            ..
+        } = self;
+        // Commits and fetches are too frequent for that, and mark the set dirty where they must.
+        if !matches!(
+            result,
+            ActionResult::OffsetCommit { .. } | ActionResult::Fetch { .. }
+        ) {
+            partitions.mark_dirty();
+        }
+        match result {
+            ActionResult::TopicsTracked(version) => coordinator.handle_topics_tracked(cx, version),
+            ActionResult::FindCoordinator(found) => {
+                coordinator.handle_coordinator_search(cx, found)
+            }
+            ActionResult::Group { serial, reply } => {
+                coordinator.handle_group_reply(cx, partitions, serial, reply)
+            }
+            ActionResult::Assignor(result) => {
+                coordinator.handle_assignor_result(cx, partitions, result)
+            }
+            ActionResult::OffsetCommit {
                 node,
                 member,
                 reply,
-            } => {
-                let Some(failure) = commits.handle(cx, partitions, &member, reply) else {
-                    return;
-                };
-                coordinator.note_failure(cx, node, &failure);
-                if member == self.member.identity(&self.common.cx) && member.generation >= 0 {
-                    self.member.commit_refused(&mut self.common, failure);
-                }
+            } => coordinator.handle_commit_reply(cx, partitions, node, &member, reply),
+            ActionResult::OffsetFetch { node, tags, reply } => {
+                coordinator.handle_coordinator_result(node, reply.as_ref().err());
+                offset_fetcher::handle_offset_fetch(cx, partitions, tags, reply);
             }
-            Outcome::Committed { node, tags, reply } => {
-                reply
-                    .as_ref()
-                    .inspect_err(|failure| coordinator.note_failure(cx, node, failure))
-                    .ok();
-                positions::take_committed(cx, partitions, tags, reply);
+            ActionResult::ListOffsets { tags, reply } => {
+                offset_fetcher::handle_list_offsets(cx, partitions, tags, reply)
             }
-            Outcome::Offsets { tags, reply } => {
-                positions::take_offsets(cx, partitions, tags, reply)
+            ActionResult::OffsetForLeaderEpoch { tags, reply } => {
+                offset_fetcher::handle_offset_for_leader_epoch(cx, partitions, tags, reply)
             }
-            Outcome::EpochEnds { tags, reply } => {
-                positions::take_epoch_ends(cx, partitions, tags, reply)
+            ActionResult::Fetch { node, reply } => {
+                fetcher.handle_reply(cx, partitions, node, reply)
             }
-            Outcome::Fetch { node, reply } => self.fetcher.handle(cx, partitions, node, reply),
-            Outcome::SessionClosed(node) => self.fetcher.session_closed(node),
+            ActionResult::FetchSessionClosed(node) => fetcher.handle_session_closed(node),
         }
     }
 
-    /// Leaves the requests to send in `cx.actions`, and the next deadline in `cx.wake_at`.
-    pub(super) fn settle(&mut self) {
-        loop {
-            (self.common.cx.needs_step, self.common.cx.wake_at) = (false, None);
-            self.step();
-            if !self.common.cx.needs_step {
-                return;
-            }
-        }
-    }
-
-    /// One machine's move may give work to another that has had its turn. It then sets `cx.needs_step`.
-    fn step(&mut self) {
-        let common = &mut self.common;
-        if self.closing.is_some_and(|at| common.cx.due(at)) {
-            let cause = Error::new(
-                ErrorKind::Timeout,
-                "the consumer could not finish closing in time",
-            );
-            common.commits.give_up(&mut common.cx, &cause);
-            if !common.partitions.is_empty() {
-                common.lose(&cause);
-                common.cx.unseen_failure.get_or_insert(cause);
-            }
-        }
-        common.handover.step(
-            &mut common.cx,
-            &mut common.partitions,
-            &mut common.commits,
-            &common.subscription,
-        );
-        self.member.step(common);
-
-        let committer = self.member.committer(common);
-        let Common {
+    /// Gives each part one turn. Returns whether that took a full scan.
+    fn pass(&mut self) -> bool {
+        let Self {
             cx,
-            subscription,
             partitions,
-            commits,
             coordinator,
+            fetcher,
             ..
-        } = common;
-        subscription.step(cx);
-        partitions.notice_dropped_acks(cx);
-        commits.step(cx, partitions, coordinator, committer);
-        let walk_is_due = partitions.is_disturbed() || self.next_walk.is_some_and(|at| cx.due(at));
-        if !walk_is_due {
-            self.fetcher.repeat(cx, partitions);
+        } = self;
+        if self.leave_by.is_some_and(|at| cx.clock.poll_deadline(at)) {
+            coordinator.abandon_handover(cx, partitions);
         }
-        let walks = walk_is_due || partitions.is_disturbed();
-        if walks {
-            self.walk();
+        coordinator.step(cx, partitions);
+
+        if self
+            .next_full_scan
+            .is_some_and(|at| !partitions.is_dirty() && cx.clock.poll_deadline(at))
+        {
+            partitions.mark_dirty();
         }
-        if !self.has_started && (walks || self.common.partitions.is_empty()) {
+        if !partitions.is_dirty() {
+            fetcher.repeat_fetches(cx, partitions);
+        }
+        let needs_full_scan = partitions.is_dirty();
+        if needs_full_scan {
+            self.full_scan();
+        }
+        if !self.has_started && (needs_full_scan || self.partitions.is_empty()) {
             self.has_started = self.has_all_it_needs();
         }
-        if let Some(leave_by) = self.closing {
-            self.fetcher.close_sessions(&mut self.common.cx, leave_by);
+        if let Some(leave_by) = self.leave_by {
+            self.fetcher.close_sessions(&mut self.cx, leave_by);
         }
-        self.stalls
-            .step(&mut self.common, &self.member, &self.fetcher);
+        self.stalls.step(
+            &mut self.cx,
+            &self.partitions,
+            &self.coordinator,
+            &self.fetcher,
+        );
+        needs_full_scan
     }
 
-    /// The part of a step that looks at every partition.
-    fn walk(&mut self) {
-        let Common {
+    /// The part of a pass that looks at every partition.
+    fn full_scan(&mut self) {
+        let Self {
             cx,
-            subscription,
             partitions,
-            commits,
             coordinator,
+            fetcher,
             ..
-        } = &mut self.common;
-        let other_deadline = cx.wake_at.take();
-        self.fetcher.free_answered(partitions);
-        positions::step(cx, partitions, coordinator, subscription);
-        self.starts.step(cx, partitions, commits);
-        self.fetcher.step(cx, partitions);
-        partitions.walked();
-        self.next_walk = cx.wake_at;
-        cx.wake_at = cx.wake_at.into_iter().chain(other_deadline).min();
+        } = self;
+        let other_deadline = cx.clock.take_next_wake();
+        fetcher.free_answered(partitions);
+        offset_fetcher::send_lookups(cx, partitions, coordinator);
+        coordinator.commit_starts(cx, partitions);
+        fetcher.send_fetches(cx, partitions);
+        partitions.finish_full_scan();
+        self.next_full_scan = cx.clock.take_next_wake();
+        for deadline in [self.next_full_scan, other_deadline].into_iter().flatten() {
+            cx.clock.wake_at(deadline);
+        }
         self.update_gauges();
     }
 
     fn has_all_it_needs(&self) -> bool {
-        let Common {
-            cx,
-            subscription,
-            partitions,
-            ..
-        } = &self.common;
         let exists = |name: &String| {
-            cx.metadata
+            self.cx
+                .metadata
                 .topic(name)
                 .is_some_and(|topic| topic.error == ErrorCode::NONE)
         };
         self.member_state() == MemberState::Joined
-            && subscription.topics.iter().all(exists)
-            && partitions.iter().all(|(_, partition)| {
-                partition.position().is_some() && !partition.has_unsaved_start
+            && self.coordinator.subscription().topics().iter().all(exists)
+            && self.partitions.iter().all(|(_, partition)| {
+                partition.position.get().is_some() && !partition.position.has_uncommitted_start()
             })
     }
 
     pub(super) fn update_gauges(&self) {
-        let Common { cx, partitions, .. } = &self.common;
-        let lag = partitions
+        let lags = self
+            .partitions
             .iter()
-            .filter_map(|(_, partition)| partition.lag())
-            .fold(0, i64::saturating_add) as u64;
-        cx.meter.set(Metric::Lag, lag);
-        cx.meter
-            .set(Metric::AssignedPartitions, partitions.len() as u64);
-        cx.meter
-            .set(Metric::BufferBytes, self.fetcher.bytes_in_use() as u64);
+            .filter_map(|(_, partition)| partition.lag());
+        let meter = &self.cx.meter;
+        meter.set(Metric::Lag, lags.fold(0, i64::saturating_add) as u64);
+        meter.set(Metric::AssignedPartitions, self.partitions.len() as u64);
+        meter.set(Metric::BufferBytes, self.fetcher.bytes_in_use() as u64);
     }
 
     /// Whether the consumer holds nothing, owes nothing, and is in no group.
-    pub(super) fn is_at_rest(&self) -> bool {
-        let Common {
-            partitions,
-            commits,
-            handover,
-            ..
-        } = &self.common;
-        let has_sessions =
-            self.closing.is_some() && !self.stopped && !self.fetcher.has_closed_sessions();
-        partitions.is_empty()
-            && commits.is_empty()
-            && handover.is_quiet()
-            && self.member.is_out()
-            && !has_sessions
-    }
-
-    /// Whether the driver has nothing left to do.
-    pub(super) fn is_finished(&self) -> bool {
-        self.closing.is_some() && self.is_at_rest()
+    fn is_at_rest(&self) -> bool {
+        let is_closing_sessions =
+            self.leave_by.is_some() && !self.has_stopped && !self.fetcher.has_closed_sessions();
+        self.partitions.is_empty() && self.coordinator.is_at_rest() && !is_closing_sessions
     }
 
     /// Fails everything that is pending, and all later calls.
     pub(super) fn stop(&mut self, cause: Error) {
-        let Common {
-            cx,
-            commits,
-            partitions,
-            ..
-        } = &mut self.common;
-        let cause = cx.fatal.get_or_insert(cause).clone();
-        commits.give_up(cx, &cause);
-        partitions.clear();
-        cx.end_events();
-        cx.meter.set(Metric::Stalls, 0);
-        self.stalls = Stalls::default();
-        self.stopped = true;
-        (self.fetcher, self.reader) = Default::default();
+        let cause = self.cx.errors.set_fatal(cause).clone();
+        self.coordinator.fail_commits(&mut self.cx, &cause);
+        self.partitions.clear();
+        self.fetcher = Fetcher::new(&self.cx.options);
+        self.stalls = StallDetector::default();
+        self.cx.meter.set(Metric::Stalls, 0);
+        self.cx.end_events();
+        self.has_stopped = true;
     }
-}
 
-impl Common {
-    /// Gives up every partition at once, with no commit.
-    fn lose(&mut self, cause: &Error) {
-        self.handover
-            .lose(&mut self.cx, &mut self.partitions, cause);
-        self.commits
-            .refuse_stale(&mut self.cx, &self.partitions, Some(cause));
+    /// The lines to log once the lock is released.
+    pub(super) fn take_log(&mut self) -> Vec<LogLine> {
+        self.cx.take_log()
     }
-}
-
-/// Whether the coordinator says that this member's place in the group is gone. GROUP_ID_NOT_FOUND means that the group
-/// was wiped, or has gone back from KIP-848 to the classic protocol.
-fn is_eviction(code: ErrorCode) -> bool {
-    matches!(
-        code,
-        ErrorCode::UNKNOWN_MEMBER_ID
-            | ErrorCode::ILLEGAL_GENERATION
-            | ErrorCode::FENCED_MEMBER_EPOCH
-            | ErrorCode::GROUP_ID_NOT_FOUND
-    )
 }

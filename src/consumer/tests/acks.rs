@@ -75,7 +75,7 @@ async fn a_dropped_ack_is_reported_and_no_commit_passes_it() {
 #[tokio::test(start_paused = true)]
 async fn an_ack_from_an_earlier_assignment_changes_nothing() {
     let cluster = cluster(1, 1, 3);
-    let mut consumer = subscribed(member(&cluster, Kind::ServerSide).manual_acks());
+    let mut consumer = subscribed(member(&cluster, Kind::Kip848).manual_acks());
     let old = acks(&mut consumer).await;
     cluster.evict_member(GROUP, &cluster.members(GROUP)[0]);
     let new = acks(&mut consumer).await;

@@ -116,7 +116,7 @@ async fn a_commit_during_a_rebalance_lands_for_partitions_held_throughout() {
 #[tokio::test(start_paused = true)]
 async fn a_stale_member_epoch_is_retried() {
     let cluster = cluster(1, 1, 5);
-    let mut consumer = subscribed(member(&cluster, Kind::ServerSide));
+    let mut consumer = subscribed(member(&cluster, Kind::Kip848));
     offsets(&mut consumer).await;
     cluster.on_next::<OffsetCommitRequest>(Action::Fail(ErrorCode::STALE_MEMBER_EPOCH));
     consumer.commit_sync().await.unwrap();

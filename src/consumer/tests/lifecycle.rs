@@ -36,7 +36,7 @@ async fn a_poll_that_is_dropped_at_any_wait_loses_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_stream_moves_the_position_record_by_record() {
     let cluster = cluster(1, 1, 10);
-    let mut consumer = subscribed(member(&cluster, Kind::ServerSide));
+    let mut consumer = subscribed(member(&cluster, Kind::Kip848));
     let offsets: Vec<_> = consumer
         .stream()
         .take(3)
@@ -198,7 +198,7 @@ async fn subscribing_and_assigning_exclude_each_other_until_unsubscribe() {
             .unwrap_err(),
         &["group.id"],
     );
-    let mut consumer = subscribed(member(&cluster, Kind::ServerSide));
+    let mut consumer = subscribed(member(&cluster, Kind::Kip848));
     assert_eq!(offsets(&mut consumer).await, [0]);
     assert_eq!(
         consumer.assign([partition(0)]).unwrap_err().kind(),

@@ -144,7 +144,7 @@ async fn a_lasting_refusal_comes_out_of_poll_and_is_not_repeated_in_a_tight_loop
 
     let cluster = super::cluster(1, 1, 1);
     cluster.act_as(Release::V3_9);
-    let error = subscribed(member(&cluster, Kind::ServerSide))
+    let error = subscribed(member(&cluster, Kind::Kip848))
         .poll(MINUTE)
         .await
         .unwrap_err();
@@ -189,7 +189,7 @@ async fn a_topic_id_that_the_metadata_lacks_stays_pending() {
     let cluster = cluster(1, 1, 1);
     let lagging = cluster
         .intercept::<MetadataRequest>(|_| Action::Fail(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION));
-    let mut consumer = subscribed(member(&cluster, Kind::ServerSide));
+    let mut consumer = subscribed(member(&cluster, Kind::Kip848));
     assert_eq!(
         (
             read_for(&mut consumer, 30 * SECOND).await,
@@ -343,8 +343,8 @@ async fn of_two_members_with_one_instance_id_one_is_fenced_for_good() {
         read_for(&mut older, 10 * SECOND).await;
         let outcomes = tokio::join!(older.poll(MINUTE), newer.poll(MINUTE));
         let (mut fenced, error) = match outcomes {
-            (Ok(_), Err(error)) if kind == Kind::ServerSide => (newer, error),
-            (Err(error), Ok(_)) if kind != Kind::ServerSide => (older, error),
+            (Ok(_), Err(error)) if kind == Kind::Kip848 => (newer, error),
+            (Err(error), Ok(_)) if kind != Kind::Kip848 => (older, error),
             outcomes => panic!("{kind:?}: {outcomes:?}"),
         };
         assert_eq!(
@@ -370,7 +370,7 @@ async fn a_static_member_whose_joins_get_no_reply_is_not_taken_for_its_twin() {
     }
     assert_eq!(
         offsets(&mut subscribed(
-            member(&cluster, Kind::ServerSide).group_instance_id("a")
+            member(&cluster, Kind::Kip848).group_instance_id("a")
         ))
         .await,
         [0]
@@ -408,7 +408,7 @@ async fn settings_of_the_other_protocol_are_refused_by_name() {
         ("partition.assignment.strategy", "range"),
     ] {
         assert_says(
-            &member(&cluster, Kind::ServerSide)
+            &member(&cluster, Kind::Kip848)
                 .set(key, value)
                 .build()
                 .unwrap_err(),
@@ -556,7 +556,7 @@ async fn a_group_that_is_gone_evicts_its_member_but_refuses_a_newcomer() {
     let cluster = cluster(1, 1, 1);
     cluster.intercept::<ConsumerGroupHeartbeatRequest>(move |_| Action::Fail(gone));
     assert_eq!(
-        subscribed(member(&cluster, Kind::ServerSide))
+        subscribed(member(&cluster, Kind::Kip848))
             .poll(MINUTE)
             .await
             .unwrap_err()
@@ -568,7 +568,7 @@ async fn a_group_that_is_gone_evicts_its_member_but_refuses_a_newcomer() {
 #[tokio::test(start_paused = true)]
 async fn a_member_that_is_fenced_by_its_own_former_epoch_leaves_and_joins_at_once() {
     let cluster = cluster(1, 1, 1);
-    let mut consumer = subscribed(member(&cluster, Kind::ServerSide));
+    let mut consumer = subscribed(member(&cluster, Kind::Kip848));
     offsets(&mut consumer).await;
     let away = cluster
         .intercept::<ConsumerGroupHeartbeatRequest>(|_| Action::Fail(ErrorCode::NOT_COORDINATOR));
@@ -635,7 +635,7 @@ async fn a_static_member_does_not_take_a_leader_with_a_longer_id_for_itself() {
 #[tokio::test(start_paused = true)]
 async fn a_recreated_topic_is_not_read_before_the_coordinator_assigns_its_new_id() {
     let cluster = cluster(1, 1, 1);
-    let mut consumer = subscribed(member(&cluster, Kind::ServerSide));
+    let mut consumer = subscribed(member(&cluster, Kind::Kip848));
     offsets(&mut consumer).await;
     let gate = Gate::new();
     cluster.on_next::<ConsumerGroupHeartbeatRequest>(Action::Hold(gate.clone()));

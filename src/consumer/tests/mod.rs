@@ -4,7 +4,9 @@ mod acks;
 mod commits;
 mod fetching;
 mod lifecycle;
+mod locking;
 mod membership;
+mod old_formats;
 mod positions;
 mod stalls;
 mod warnings;
@@ -36,10 +38,10 @@ const GROUP: &str = "billing";
 enum Kind {
     Eager,
     Cooperative,
-    ServerSide,
+    Kip848,
 }
 
-const KINDS: [Kind; 3] = [Kind::Eager, Kind::Cooperative, Kind::ServerSide];
+const KINDS: [Kind; 3] = [Kind::Eager, Kind::Cooperative, Kind::Kip848];
 
 /// Partition `p` is led by broker `p % brokers + 1`, and holds one batch of `records` records.
 fn cluster(brokers: usize, partitions: i32, records: usize) -> Cluster {
@@ -70,7 +72,7 @@ fn member(cluster: &Cluster, kind: Kind) -> ConsumerBuilder {
     match kind {
         Kind::Eager => builder.set("partition.assignment.strategy", "range"),
         Kind::Cooperative => builder.set("partition.assignment.strategy", "cooperative-sticky"),
-        Kind::ServerSide => builder.group_protocol(GroupProtocol::Consumer),
+        Kind::Kip848 => builder.group_protocol(GroupProtocol::Consumer),
     }
 }
 

@@ -135,7 +135,7 @@ async fn a_failure_to_read_the_committed_offset_is_never_taken_for_none() {
     }));
     cluster.on_next::<OffsetFetchRequest>(Action::Close);
     assert_eq!(
-        offsets(&mut subscribed(member(&cluster, Kind::ServerSide))).await,
+        offsets(&mut subscribed(member(&cluster, Kind::Kip848))).await,
         [8, 9]
     );
     assert!(

@@ -44,6 +44,7 @@ use crate::{error::BoxError, types::TopicPartition};
 /// assert_eq!(shares["a"].partitions().len(), 3);
 /// # Ok::<(), BoxError>(())
 /// ```
+#[doc(alias = "ConsumerPartitionAssignor")]
 pub trait Assignor: Send + 'static {
     /// The name by which members, in any language, agree on this assignor.
     fn name(&self) -> &str;
@@ -105,7 +106,7 @@ pub struct MemberAssignment {
 }
 
 /// A topic and the members that want it, as indices into [`GroupSubscription::members`].
-pub(super) struct Demand<'a> {
+pub(super) struct TopicDemand<'a> {
     pub(super) topic: &'a Arc<str>,
     pub(super) partitions: usize,
     pub(super) subscribers: Vec<usize>,
@@ -139,9 +140,9 @@ impl GroupSubscription {
     }
 
     /// The topics that somebody wants, by name.
-    pub(super) fn demands(&self) -> Vec<Demand<'_>> {
+    pub(super) fn demands(&self) -> Vec<TopicDemand<'_>> {
         let demands = self.topics.iter();
-        let demands = demands.map(|(topic, &count)| Demand {
+        let demands = demands.map(|(topic, &count)| TopicDemand {
             topic,
             partitions: count as usize,
             subscribers: vec![],
@@ -199,7 +200,7 @@ impl GroupSubscription {
         Ok(())
     }
 
-    /// Takes out of `shares` what another member may still be reading. That member revokes it and joins again.
+    /// Takes out of `shares` what another member may still be reading. That member revokes it and joins again (KIP-429).
     /// Returns whether there was any.
     pub(super) fn hold_back_owned(&self, shares: &mut BTreeMap<String, MemberAssignment>) -> bool {
         let owners = owners(
@@ -216,7 +217,9 @@ impl GroupSubscription {
                     Some(&(_, owner)) => owner.is_some_and(|owner| self.members[owner].id == *id),
                     None => true,
                 });
-            any |= share.partitions.len() < before;
+            if share.partitions.len() < before {
+                any = true;
+            }
         }
         any
     }

@@ -3,6 +3,7 @@
 mod group;
 mod simple;
 mod sticky;
+mod task;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,6 +12,7 @@ use std::{
 
 use bytes::Bytes;
 
+pub(crate) use self::task::{AssignorResult, AssignorTask};
 pub use self::{
     group::{Assignor, GroupSubscription, MemberAssignment, MemberSubscription},
     simple::{RangeAssignor, RoundRobinAssignor},
@@ -33,10 +35,10 @@ use crate::{
 };
 
 /// The assignors that one member offers, best first.
-pub(crate) struct Assignors(Vec<Offer>);
+pub(crate) struct Assignors(Vec<OfferedAssignor>);
 
 /// The name and the protocol are asked for once, so that they cannot change in the middle of a rebalance.
-struct Offer {
+struct OfferedAssignor {
     name: String,
     cooperative: bool,
     assignor: Box<dyn Assignor>,
@@ -44,19 +46,18 @@ struct Offer {
 
 impl Assignors {
     pub(crate) fn new(names: &[String], custom: Vec<Box<dyn Assignor>>) -> Result<Self> {
-        let mut offers = Vec::<Offer>::new();
-        for assignor in custom
-            .into_iter()
-            .map(Ok)
-            .chain(names.iter().map(|name| built_in(name)))
-        {
-            let assignor = assignor?;
+        let mut offers = Vec::<OfferedAssignor>::new();
+        let mut assignors = custom;
+        for name in names {
+            assignors.push(built_in(name)?);
+        }
+        for assignor in assignors {
             let name = assignor.name().to_owned();
             if name.is_empty() {
                 return Err(Error::new(ErrorKind::Config, "an assignor's name is empty"));
             }
             if offers.iter().all(|earlier| earlier.name != name) {
-                offers.push(Offer {
+                offers.push(OfferedAssignor {
                     name,
                     cooperative: assignor.supports_cooperative(),
                     assignor,
@@ -72,7 +73,7 @@ impl Assignors {
         Ok(Self(offers))
     }
 
-    /// The group may pick any of them, so the member may keep its partitions through a join only if all allow that.
+    /// The group may pick any of them, so the member may keep its partitions through a join only if all allow that (KIP-429).
     pub(crate) fn is_cooperative(&self) -> bool {
         self.0.iter().all(|offer| offer.cooperative)
     }
@@ -126,10 +127,11 @@ impl Assignors {
             .map(read_member)
             .collect::<Result<Vec<_>>>()?;
         let group = GroupSubscription::new(members, partition_counts.clone());
+        let blame = |cause| Error::from_application(format_args!("assignor {protocol}"), cause);
         let mut shares = offer
             .call(|assignor| assignor.assign(&group))?
-            .and_then(|shares| Ok(group.check(&shares).map(|()| shares)?))
-            .map_err(|cause| Error::from_application(format_args!("assignor {protocol}"), cause))?;
+            .map_err(blame)?;
+        group.check(&shares).map_err(|fault| blame(fault.into()))?;
         let holds_back = offer.cooperative && group.hold_back_owned(&mut shares);
         let assignments = group.members().iter().map(|member| {
             let share = shares.remove(member.id()).unwrap_or_default();
@@ -179,7 +181,7 @@ impl Assignors {
         }
     }
 
-    fn chosen(&mut self, protocol: &str) -> Result<&mut Offer> {
+    fn chosen(&mut self, protocol: &str) -> Result<&mut OfferedAssignor> {
         self.0
             .iter_mut()
             .find(|offer| offer.name == protocol)
@@ -192,7 +194,7 @@ impl Assignors {
     }
 }
 
-impl Offer {
+impl OfferedAssignor {
     fn call<T>(&mut self, call: impl FnOnce(&mut dyn Assignor) -> T) -> Result<T> {
         catch_unwind(AssertUnwindSafe(|| call(&mut *self.assignor)))
             .map_err(|panic| Error::from_panic(format_args!("assignor {}", self.name), &*panic))

@@ -25,10 +25,8 @@ impl Assignor for RangeAssignor {
         for demand in group.demands() {
             let mut partitions =
                 (0..).map(|number| TopicPartition::new(demand.topic.clone(), number));
-            let (each, extra) = (
-                demand.partitions / demand.subscribers.len(),
-                demand.partitions % demand.subscribers.len(),
-            );
+            let each = demand.partitions / demand.subscribers.len();
+            let extra = demand.partitions % demand.subscribers.len();
             for (place, &member) in demand.subscribers.iter().enumerate() {
                 shares[member].extend(partitions.by_ref().take(each + usize::from(place < extra)));
             }
@@ -55,14 +53,8 @@ impl Assignor for RoundRobinAssignor {
         let mut turn = 0;
         for demand in group.demands() {
             let passed = demand.subscribers.partition_point(|&member| member < turn);
-            for (number, &member) in (0..).zip(
-                demand
-                    .subscribers
-                    .iter()
-                    .cycle()
-                    .skip(passed)
-                    .take(demand.partitions),
-            ) {
+            let in_turn = demand.subscribers.iter().cycle().skip(passed);
+            for (number, &member) in (0..demand.partitions as i32).zip(in_turn) {
                 shares[member].push(TopicPartition::new(demand.topic.clone(), number));
                 turn = member + 1;
             }

@@ -1,4 +1,4 @@
-//! The assignor that balances first, and then moves as little as it can.
+//! The assignor that balances first, and then moves as little as it can (KIP-54, KIP-429).
 
 use std::{
     borrow::Cow,
@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::{
     Assignor, GroupSubscription, MemberAssignment, MemberSubscription, assigned_by_topic, flatten,
-    group::{Demand, owners},
+    group::{TopicDemand, owners},
 };
 use crate::{
     error::BoxError,
@@ -20,6 +20,7 @@ use crate::{
 
 /// `sticky` and `cooperative-sticky`: as even as the subscriptions allow, with partitions left where they were.
 #[derive(Clone, Debug)]
+#[doc(alias = "CooperativeStickyAssignor")]
 pub struct StickyAssignor {
     cooperative: bool,
     /// This member's last assignment and its generation.
@@ -50,7 +51,7 @@ impl StickyAssignor {
             let (partitions, generation) = read_last_assignment(user_data);
             return (partitions.into(), generation);
         }
-        // Old subscriptions have no field for it. Java then sends it alone; other clients use the eager layout.
+        // Before KIP-792 a subscription has no generation. Java then sends that alone as user data; other clients use the eager layout.
         let generation = member
             .generation()
             .unwrap_or_else(|| match user_data[..].try_into() {
@@ -79,10 +80,8 @@ impl Assignor for StickyAssignor {
         if !self.cooperative {
             assigned_by_topic(&self.last.as_ref()?.0).write(&mut writer);
         }
-        self.last
-            .as_ref()
-            .map_or(-1, |last| last.1)
-            .write(&mut writer);
+        let generation = self.last.as_ref().map_or(-1, |(_, generation)| *generation);
+        generation.write(&mut writer);
         Some(writer.finish().ok()?.concat().into())
     }
 
@@ -91,7 +90,7 @@ impl Assignor for StickyAssignor {
         group: &GroupSubscription,
     ) -> Result<BTreeMap<String, MemberAssignment>, BoxError> {
         let claims = Vec::from_iter(group.members().iter().map(|member| self.claim(member)));
-        let mut plan = Plan::from_claims(group, &claims);
+        let mut plan = StickyPlan::from_claims(group, &claims);
         // Moving what nobody had is free, so that comes first. It also means that the second round of a cooperative
         // rebalance, which places what the first took away, finds a best plan without taking more.
         let kept = Vec::from_iter(plan.shares.iter().map(Vec::len));
@@ -110,45 +109,43 @@ impl Assignor for StickyAssignor {
     }
 }
 
-/// The layout's first version ends before the generation.
+/// The generation came later (KIP-341), so older user data ends before it.
 fn read_last_assignment(user_data: Bytes) -> (Vec<TopicPartition>, i32) {
     let mut reader = Reader::new(user_data, 0, false);
     let Ok(topics) = Vec::<consumer_protocol_assignment::TopicPartition>::read(&mut reader) else {
         return (Vec::new(), -1);
     };
-    (
-        flatten(
-            topics
-                .into_iter()
-                .map(|topic| (topic.topic, topic.partitions)),
-        ),
-        i32::read(&mut reader).unwrap_or(-1),
-    )
+    let partitions = flatten(
+        topics
+            .into_iter()
+            .map(|topic| (topic.topic, topic.partitions)),
+    );
+    (partitions, i32::read(&mut reader).unwrap_or(-1))
 }
 
 /// An assignment in the making. Members and topics are indices.
-struct Plan<'a> {
-    demands: Vec<Demand<'a>>,
+struct StickyPlan<'a> {
+    demands: Vec<TopicDemand<'a>>,
     /// Each member's partitions; it gives them away from the end.
-    shares: Vec<Vec<Slot>>,
+    shares: Vec<Vec<PartitionSlot>>,
     /// For each topic, the numbers of the partitions that are in no share yet.
     unclaimed: Vec<Vec<i32>>,
 }
 
 /// Sorts by number first, so that a member that sheds partitions sheds some of every topic.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Slot {
+struct PartitionSlot {
     number: i32,
     topic: usize,
 }
 
 /// A member that a search has reached, and the earlier step and place in that step's share that it would take from.
-struct Step {
+struct ChainLink {
     member: usize,
     takes: Option<(usize, usize)>,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> StickyPlan<'a> {
     fn from_claims(
         group: &'a GroupSubscription,
         claims: &[(Cow<'_, [TopicPartition]>, i32)],
@@ -167,12 +164,14 @@ impl<'a> Plan<'a> {
                     .get(&TopicPartition::new(demand.topic.clone(), number))
                     .and_then(|owner| owner.1);
                 match owner.filter(|owner| demand.subscribers.binary_search(owner).is_ok()) {
-                    Some(owner) => shares[owner].push(Slot { number, topic }),
+                    Some(owner) => shares[owner].push(PartitionSlot { number, topic }),
                     None => unclaimed[topic].push(number),
                 }
             }
         }
-        shares.iter_mut().for_each(|share| share.sort_unstable());
+        for share in &mut shares {
+            share.sort_unstable();
+        }
         Self {
             demands,
             shares,
@@ -195,7 +194,7 @@ impl<'a> Plan<'a> {
                     break;
                 };
                 let Reverse((load, member)) = &mut *lightest;
-                self.shares[*member].push(Slot { number, topic });
+                self.shares[*member].push(PartitionSlot { number, topic });
                 *load += 1;
             }
         }
@@ -206,7 +205,7 @@ impl<'a> Plan<'a> {
     /// `fixed[member]` partitions of a share stay.
     fn level(&mut self, fixed: &[usize]) {
         let mut unsettled = BTreeSet::from_iter(self.shares.iter().map(Vec::len).zip(0..));
-        let mut search = Search::new(self.shares.len(), self.demands.len());
+        let mut search = ChainSearch::new(self.shares.len(), self.demands.len());
         while let Some((load, giver)) = unsettled.pop_last() {
             if !search.find_chain(self, giver, fixed) {
                 // Nothing leads out of what the search reached, now or later, so its marks stay and spare later ones.
@@ -229,8 +228,9 @@ impl<'a> Plan<'a> {
     }
 
     fn into_partitions(self) -> Vec<Vec<TopicPartition>> {
-        let partition =
-            |slot: &Slot| TopicPartition::new(self.demands[slot.topic].topic.clone(), slot.number);
+        let partition = |slot: &PartitionSlot| {
+            TopicPartition::new(self.demands[slot.topic].topic.clone(), slot.number)
+        };
         self.shares
             .iter()
             .map(|share| share.iter().map(partition).collect())
@@ -239,14 +239,14 @@ impl<'a> Plan<'a> {
 }
 
 /// A breadth-first search over who could take from whom.
-struct Search {
-    steps: Vec<Step>,
+struct ChainSearch {
+    steps: Vec<ChainLink>,
     topics: Vec<usize>,
     member_marks: Vec<bool>,
     topic_marks: Vec<bool>,
 }
 
-impl Search {
+impl ChainSearch {
     fn new(members: usize, topics: usize) -> Self {
         Self {
             steps: vec![],
@@ -257,13 +257,13 @@ impl Search {
     }
 
     /// Whether there is a chain from `giver`. If so, the last step is its end.
-    fn find_chain(&mut self, plan: &Plan<'_>, giver: usize, fixed: &[usize]) -> bool {
+    fn find_chain(&mut self, plan: &StickyPlan<'_>, giver: usize, fixed: &[usize]) -> bool {
         let load = |member: usize| plan.shares[member].len();
         self.steps.clear();
         self.topics.clear();
         self.reach(giver, None);
         let mut from = 0;
-        while let Some(&Step { member, .. }) = self.steps.get(from) {
+        while let Some(&ChainLink { member, .. }) = self.steps.get(from) {
             for (place, slot) in plan.shares[member]
                 .iter()
                 .enumerate()
@@ -280,7 +280,9 @@ impl Search {
                     self.reach(taker, Some((from, place)));
                     return true;
                 }
-                subscribers.for_each(|taker| self.reach(taker, Some((from, place))));
+                for taker in subscribers {
+                    self.reach(taker, Some((from, place)));
+                }
             }
             from += 1;
         }
@@ -289,16 +291,16 @@ impl Search {
 
     fn reach(&mut self, member: usize, takes: Option<(usize, usize)>) {
         if !std::mem::replace(&mut self.member_marks[member], true) {
-            self.steps.push(Step { member, takes });
+            self.steps.push(ChainLink { member, takes });
         }
     }
 
     fn unmark(&mut self) {
-        self.steps
-            .iter()
-            .for_each(|step| self.member_marks[step.member] = false);
-        self.topics
-            .iter()
-            .for_each(|&topic| self.topic_marks[topic] = false);
+        for step in &self.steps {
+            self.member_marks[step.member] = false;
+        }
+        for &topic in &self.topics {
+            self.topic_marks[topic] = false;
+        }
     }
 }

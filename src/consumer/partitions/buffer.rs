@@ -1,0 +1,152 @@
+//! A partition's fetched data, and the loan under which `poll` reads it without the lock.
+
+use std::{collections::VecDeque, mem};
+
+use bytes::Bytes;
+
+use super::PartitionTag;
+use crate::{
+    error::Result,
+    fetch::{BatchDecoder, CompletedFetch, FetchPosition, RecordRun, ReplyLease, Room},
+    protocol::messages::fetch_response::AbortedTransaction,
+    types::TopicPartition,
+};
+
+#[derive(Default)]
+pub(crate) struct FetchBuffer {
+    fetches: VecDeque<CompletedFetch>,
+    /// Past the position by what is buffered or lent.
+    fetch_offset: i64,
+    /// The last fetch ends in bytes that cannot be read, so there is no offset to fetch next.
+    ends_in_fault: bool,
+    is_in_ready_queue: bool,
+    is_lent: bool,
+}
+
+/// All that a partition had buffered. It counts only if its tag still holds when it is given back.
+pub(crate) struct BufferLoan {
+    pub(crate) name: TopicPartition,
+    pub(crate) tag: PartitionTag,
+    /// The partition's position when the loan was made.
+    pub(crate) start: FetchPosition,
+    pub(crate) position: FetchPosition,
+    /// Reading has freed a reply's place in the budget, so the next fetch may go out.
+    pub(crate) has_freed_reply: bool,
+    fetches: VecDeque<CompletedFetch>,
+}
+
+impl FetchBuffer {
+    /// Takes the partition's part of a reply. Returns whether there was anything new in it.
+    pub(crate) fn push(
+        &mut self,
+        log: Bytes,
+        aborted: Vec<AbortedTransaction>,
+        lease: &ReplyLease,
+    ) -> bool {
+        let Some(fetch) = CompletedFetch::new(log, aborted, &mut self.fetch_offset, lease) else {
+            return false;
+        };
+        self.ends_in_fault = fetch.ends_in_fault();
+        self.fetches.push_back(fetch);
+        true
+    }
+
+    pub(super) fn restart_at(&mut self, fetch_offset: i64) {
+        self.fetches.clear();
+        self.fetch_offset = fetch_offset;
+        self.ends_in_fault = false;
+        self.is_lent = false;
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.fetches.is_empty() && !self.is_lent
+    }
+
+    pub(crate) fn fetch_offset(&self) -> i64 {
+        self.fetch_offset
+    }
+
+    pub(crate) fn ends_in_fault(&self) -> bool {
+        self.ends_in_fault
+    }
+
+    /// Returns whether the caller must put the partition into the queue.
+    pub(super) fn join_ready_queue(&mut self) -> bool {
+        if self.is_in_ready_queue || self.is_lent || self.fetches.is_empty() {
+            return false;
+        }
+        self.is_in_ready_queue = true;
+        true
+    }
+
+    /// Returns false for an entry in the queue that an earlier assignment left there.
+    pub(super) fn leave_ready_queue(&mut self) -> bool {
+        mem::take(&mut self.is_in_ready_queue)
+    }
+
+    pub(super) fn close_batch(&mut self) {
+        if let Some(fetch) = self.fetches.front_mut() {
+            fetch.close_batch();
+        }
+    }
+
+    pub(super) fn lend(
+        &mut self,
+        name: TopicPartition,
+        tag: PartitionTag,
+        position: FetchPosition,
+    ) -> Option<BufferLoan> {
+        if self.fetches.is_empty() {
+            return None;
+        }
+        self.is_lent = true;
+        Some(BufferLoan {
+            name,
+            tag,
+            start: position,
+            position,
+            has_freed_reply: false,
+            fetches: mem::take(&mut self.fetches),
+        })
+    }
+
+    pub(super) fn take_back(&mut self, loan: BufferLoan) -> TopicPartition {
+        let arrived_meanwhile = mem::replace(&mut self.fetches, loan.fetches);
+        self.fetches.extend(arrived_meanwhile);
+        self.is_lent = false;
+        loan.name
+    }
+}
+
+impl BufferLoan {
+    /// Hands out what fits of the first batch. See [`CompletedFetch::read_batch`].
+    #[inline]
+    pub(crate) fn read_batch(
+        &mut self,
+        decoder: &mut BatchDecoder,
+        room: &mut Room,
+    ) -> Result<Option<RecordRun>> {
+        let Some(fetch) = self.fetches.front_mut() else {
+            return Ok(None);
+        };
+        let origin = (&self.name, self.tag.assignment);
+        let run = fetch.read_batch(decoder, origin, &mut self.position, room)?;
+        if fetch.is_drained() {
+            if fetch.is_last_of_reply() {
+                self.has_freed_reply = true;
+            }
+            self.fetches.pop_front();
+        }
+        Ok(run)
+    }
+
+    pub(crate) fn is_drained(&self) -> bool {
+        self.fetches.is_empty()
+    }
+
+    pub(super) fn has_open_batch(&self) -> bool {
+        self.fetches
+            .front()
+            .is_some_and(CompletedFetch::has_open_batch)
+    }
+}

@@ -1,0 +1,122 @@
+//! How far the application has finished in a partition, and how much of that the group has stored.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    consumer::{
+        acks::{AckLedger, AckWindow},
+        signals::PollLoop,
+    },
+    fetch::FetchPosition,
+};
+
+/// An unchanged offset is committed again this often, because a broker expires the offsets of a group
+/// without members (KIP-211).
+const RENEW_COMMIT_AFTER: Duration = Duration::from_secs(3600);
+
+pub(crate) struct ReadProgress {
+    /// The loop that reads this partition.
+    poll_loop: Arc<PollLoop>,
+    /// The number of the poll that last handed out records, and the position before that poll.
+    last_delivery: Option<(u64, FetchPosition)>,
+    /// Present with acks on.
+    ledger: Option<Arc<AckLedger>>,
+}
+
+#[derive(Default)]
+pub(crate) struct CommitState {
+    /// The offset of the last commit that was asked for since the position last jumped.
+    requested: Option<i64>,
+    /// What the broker is known to hold, and since when. After a truncation the same offset comes
+    /// with another leader epoch.
+    stored: Option<(FetchPosition, Instant)>,
+}
+
+impl ReadProgress {
+    pub(super) fn new(poll_loop: Arc<PollLoop>, ack_window: Option<&Arc<AckWindow>>) -> Self {
+        Self {
+            poll_loop,
+            last_delivery: None,
+            ledger: ack_window.map(AckLedger::new),
+        }
+    }
+
+    pub(crate) fn poll_loop(&self) -> &Arc<PollLoop> {
+        &self.poll_loop
+    }
+
+    pub(crate) fn ledger(&self) -> Option<&Arc<AckLedger>> {
+        self.ledger.as_ref()
+    }
+
+    /// The present poll hands out records from `start` on.
+    pub(crate) fn note_delivery(&mut self, start: FetchPosition) {
+        let poll = self.poll_loop.poll_number();
+        if self
+            .last_delivery
+            .is_none_or(|(earlier, _)| earlier != poll)
+        {
+            self.last_delivery = Some((poll, start));
+        }
+    }
+
+    pub(super) fn has_delivered(&self) -> bool {
+        self.last_delivery.is_some()
+    }
+
+    /// The first open ack. Without acks, the records of a poll are unfinished until the next poll.
+    pub(super) fn first_unfinished(&self) -> Option<FetchPosition> {
+        if let Some(ledger) = &self.ledger {
+            return ledger.first_unfinished();
+        }
+        let (poll, start) = self.last_delivery?;
+        (poll == self.poll_loop.poll_number()).then_some(start)
+    }
+}
+
+impl Drop for ReadProgress {
+    fn drop(&mut self) {
+        if let Some(ledger) = &self.ledger {
+            ledger.retire();
+        }
+    }
+}
+
+impl CommitState {
+    /// A commit of positions never goes back behind an offset that the application has chosen.
+    pub(super) fn needs_commit(&self, finished: FetchPosition, now: Instant) -> bool {
+        let is_stored = self
+            .stored
+            .is_some_and(|(stored, since)| stored == finished && now < since + RENEW_COMMIT_AFTER);
+        !is_stored && self.requested <= Some(finished.offset)
+    }
+
+    pub(crate) fn requested(&self) -> Option<i64> {
+        self.requested
+    }
+
+    pub(crate) fn note_requested(&mut self, offset: i64) {
+        self.requested = Some(offset);
+        self.stored = None;
+    }
+
+    /// Lets the next commit of positions be lower than the last that was asked for.
+    pub(crate) fn allow_lower(&mut self) {
+        self.requested = None;
+    }
+
+    pub(crate) fn stored_offset(&self) -> Option<i64> {
+        self.stored.map(|(stored, _)| stored.offset)
+    }
+
+    pub(crate) fn note_stored(&mut self, position: FetchPosition, now: Instant) {
+        self.stored = Some((position, now));
+    }
+
+    pub(crate) fn forget_stored(&mut self) {
+        self.stored = None;
+    }
+}

@@ -1,0 +1,282 @@
+//! One assignment of one partition. Its parts keep their own fields; the changes that concern
+//! several of them are here.
+
+use std::sync::Arc;
+
+use super::{
+    buffer::{BufferLoan, FetchBuffer},
+    position::{PositionState, StartPoint},
+    progress::{CommitState, ReadProgress},
+    source::FetchSource,
+};
+use crate::{
+    consumer::{acks::AckWindow, context::ConsumerContext, signals::PollLoop},
+    error::Error,
+    fetch::FetchPosition,
+    network::{Metadata, RetryState},
+    step_clock::StepClock,
+    types::{OffsetAndMetadata, TopicPartition},
+};
+
+pub(crate) struct PartitionState {
+    tag: PartitionTag,
+    stage: PartitionStage,
+    is_paused: bool,
+    /// The error at which the partition stopped, until `seek` or `resume`.
+    halted_at: Option<Error>,
+    /// A request with the present tag is on its way.
+    is_busy: bool,
+    /// Of whichever request the partition needs next.
+    pub(crate) retry: RetryState,
+    pub(crate) position: PositionState,
+    pub(crate) source: FetchSource,
+    pub(crate) buffer: FetchBuffer,
+    pub(crate) progress: ReadProgress,
+    pub(crate) commits: CommitState,
+}
+
+/// The state that a request or a loan was made from. An answer under another tag changes nothing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct PartitionTag {
+    pub(crate) assignment: u64,
+    version: u64,
+}
+
+/// In the order in which a partition goes through them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum PartitionStage {
+    /// `on_partitions_assigned` has not ended, and may yet seek.
+    New,
+    Active,
+    /// It delivers nothing, and waits for its acks and for `on_partitions_revoked`.
+    Revoking,
+    /// Its last commit is queued, and it takes part in no other.
+    Released,
+}
+
+impl PartitionState {
+    pub(super) fn new(
+        name: &TopicPartition,
+        assignment: u64,
+        stage: PartitionStage,
+        metadata: &Metadata,
+        poll_loop: Arc<PollLoop>,
+        ack_window: Option<&Arc<AckWindow>>,
+    ) -> Self {
+        Self {
+            tag: PartitionTag {
+                assignment,
+                version: 0,
+            },
+            stage,
+            is_paused: false,
+            halted_at: None,
+            is_busy: false,
+            retry: RetryState::default(),
+            position: PositionState::default(),
+            source: FetchSource::new(name, metadata),
+            buffer: FetchBuffer::default(),
+            progress: ReadProgress::new(poll_loop, ack_window),
+            commits: CommitState::default(),
+        }
+    }
+
+    /// Takes over from the same partition in a recreated topic's former life.
+    ///
+    /// If nothing was handed out, the topic may have been recreated before the assignment. The
+    /// group's offset or the application's seek is then one of the new topic.
+    pub(super) fn succeed(&mut self, former: &Self) {
+        let start = if former.progress.has_delivered() {
+            StartPoint::Reset {
+                from: None,
+                is_recreated: true,
+            }
+        } else if former.position.is_sought() {
+            former.position.start()
+        } else {
+            StartPoint::Committed
+        };
+        self.jump(start);
+        self.is_paused = former.is_paused;
+    }
+
+    pub(super) fn handle_metadata(&mut self, cx: &ConsumerContext, name: &TopicPartition) {
+        let former_epoch = self.source.leader_epoch();
+        let is_deleted = cx.missing_topics.is_deleted(name.topic());
+        if !self.source.handle_metadata(name, &cx.metadata, is_deleted) {
+            return;
+        }
+        // Unread data from the former leader may not be in the new leader's log, and a request that
+        // the former leader never answers must not keep the partition busy.
+        if self.source.leader_epoch() != former_epoch || self.is_busy {
+            self.discard_fetched();
+        }
+        // An epoch falls only when a topic without an id is recreated. The position's epoch will
+        // then never come.
+        if self.source.leader_epoch() < former_epoch {
+            self.position.forget_epoch();
+        }
+        self.retry = RetryState::default();
+    }
+
+    pub(crate) fn tag(&self) -> PartitionTag {
+        self.tag
+    }
+
+    /// Whether `offset` was read under this assignment.
+    pub(crate) fn is_origin_of(&self, offset: &OffsetAndMetadata) -> bool {
+        offset.assignment == Some(self.tag.assignment)
+    }
+
+    pub(crate) fn stage(&self) -> PartitionStage {
+        self.stage
+    }
+
+    pub(crate) fn set_stage(&mut self, stage: PartitionStage) {
+        self.stage = stage;
+        if stage == PartitionStage::Revoking {
+            self.discard_fetched();
+            if let Some(ledger) = self.progress.ledger() {
+                ledger.revoke();
+            }
+        }
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.is_paused
+    }
+
+    /// Resuming also lets a halted partition try again.
+    pub(crate) fn set_paused(&mut self, is_paused: bool) {
+        self.is_paused = is_paused;
+        if !is_paused {
+            self.halted_at = None;
+        }
+    }
+
+    pub(crate) fn halted_at(&self) -> Option<&Error> {
+        self.halted_at.as_ref()
+    }
+
+    /// Stops the partition until `seek` or `resume`. Returns the error for `poll`.
+    pub(crate) fn halt(&mut self, name: &TopicPartition, error: Error) -> Error {
+        self.discard_fetched();
+        self.halted_at.insert(error.with_partition(name)).clone()
+    }
+
+    /// Whether `poll` may hand out the partition's records.
+    pub(crate) fn is_flowing(&self) -> bool {
+        self.stage == PartitionStage::Active
+            && !self.is_paused
+            && self.halted_at.is_none()
+            && !self.position.has_uncommitted_start()
+    }
+
+    pub(crate) fn is_busy(&self) -> bool {
+        self.is_busy
+    }
+
+    /// Returns the tag for the request to carry.
+    pub(crate) fn start_request(&mut self) -> PartitionTag {
+        self.is_busy = true;
+        self.tag
+    }
+
+    /// Returns whether the request is still current.
+    pub(crate) fn finish_request(&mut self, tag: PartitionTag) -> bool {
+        if self.tag == tag {
+            self.is_busy = false;
+        }
+        self.tag == tag
+    }
+
+    /// The application has chosen where to go on.
+    pub(crate) fn seek(&mut self, start: StartPoint) {
+        self.jump(start);
+        self.halted_at = None;
+        self.position.note_seek();
+        if let (Some(ledger), StartPoint::At(position)) = (self.progress.ledger(), start) {
+            ledger.seek(position.offset);
+        }
+    }
+
+    /// Moves the position by other means than reading.
+    pub(crate) fn jump(&mut self, start: StartPoint) {
+        self.position.jump(start);
+        self.commits.allow_lower();
+        self.retry = RetryState::default();
+        self.discard_fetched();
+    }
+
+    /// Drops what is buffered, and makes every reply on its way and every loan stale.
+    pub(crate) fn discard_fetched(&mut self) {
+        self.tag.version += 1;
+        self.is_busy = false;
+        self.buffer
+            .restart_at(self.position.get().map_or(0, |position| position.offset));
+    }
+
+    pub(super) fn lend(&mut self, name: TopicPartition) -> Option<BufferLoan> {
+        if !self.buffer.leave_ready_queue() {
+            return None;
+        }
+        if !self.is_flowing() {
+            self.buffer.close_batch();
+            return None;
+        }
+        self.buffer.lend(name, self.tag, self.position.get()?)
+    }
+
+    /// This is the only place where a position moves forward.
+    pub(super) fn take_back(&mut self, loan: BufferLoan) -> TopicPartition {
+        self.position.advance(loan.position);
+        self.buffer.take_back(loan)
+    }
+
+    /// Whether the position comes from a newer leader than the metadata knows of (KIP-320).
+    pub(crate) fn is_ahead_of_metadata(&self) -> bool {
+        self.position.is_ahead_of(self.source.leader_epoch())
+    }
+
+    /// Whether the position is known, and fit to be asked of the leader.
+    pub(crate) fn has_valid_position(&self) -> bool {
+        self.position.is_valid_under(self.source.leader_epoch())
+    }
+
+    pub(crate) fn lag(&self) -> Option<i64> {
+        let end_offset = self.source.end_offset()?;
+        Some(
+            end_offset
+                .saturating_sub(self.position.get()?.offset)
+                .max(0),
+        )
+    }
+
+    /// How far the application has finished.
+    pub(crate) fn finished(&self) -> Option<FetchPosition> {
+        let position = self.position.get()?;
+        match self.progress.first_unfinished() {
+            Some(unfinished) if unfinished.offset < position.offset => Some(unfinished),
+            _ => Some(position),
+        }
+    }
+
+    pub(crate) fn has_unfinished_records(&self) -> bool {
+        self.finished() != self.position.get()
+    }
+
+    /// What a commit of positions takes from this partition, if anything.
+    pub(crate) fn offset_to_commit(&self, clock: &StepClock) -> Option<OffsetAndMetadata> {
+        let finished = self.finished()?;
+        if self.stage == PartitionStage::Released
+            || !self.commits.needs_commit(finished, clock.now())
+        {
+            return None;
+        }
+        let offset = OffsetAndMetadata {
+            assignment: Some(self.tag.assignment),
+            ..finished.offset.into()
+        };
+        Some(offset.with_leader_epoch(finished.epoch))
+    }
+}

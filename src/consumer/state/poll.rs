@@ -1,0 +1,147 @@
+//! What `poll` does under the lock: before it reads, and between the partitions' turns.
+
+use super::ConsumerState;
+use crate::{
+    consumer::{
+        Records, collector::FinishedTurn, coordinator::ListenerCall, partitions::BufferLoan,
+    },
+    error::{Error, ErrorKind, Result},
+    fetch::Room,
+    group::SubscriptionType,
+};
+
+/// What a poll has found to do.
+pub(crate) enum PollWork {
+    Read {
+        loan: BufferLoan,
+        room: Room,
+    },
+    CallListener(ListenerCall),
+    /// Return no records, so that the caller can commit a start in a transaction.
+    ReturnEmpty,
+    Wait,
+}
+
+impl ConsumerState {
+    /// The application is back. By a poll it says that the records of the last poll are finished.
+    pub(crate) fn note_presence(&mut self, is_poll: bool) {
+        if is_poll {
+            self.partitions.finish_last_poll();
+        }
+        self.coordinator.note_presence(&self.cx, is_poll);
+    }
+
+    pub(crate) fn note_absence(&mut self) {
+        self.coordinator.note_absence(&self.cx);
+    }
+
+    /// Errors come first, then callbacks, then records.
+    pub(crate) fn poll(&mut self, max_records: usize) -> Result<PollWork> {
+        if let Some(error) = self.cx.errors.pop() {
+            return Err(error);
+        }
+        if let Some(call) = self.start_callback() {
+            return Ok(PollWork::CallListener(call));
+        }
+        if self.coordinator.is_listener_behind() && !self.has_stopped {
+            return Ok(PollWork::Wait);
+        }
+        self.cx.errors.check_not_fatal()?;
+        if matches!(
+            self.coordinator.subscription().kind(),
+            SubscriptionType::None
+        ) {
+            return Err(Error::new(
+                ErrorKind::InvalidUse,
+                "poll needs a subscription or an assignment",
+            ));
+        }
+        self.partitions.check_dropped_acks(&mut self.cx)?;
+
+        let room = self.partitions.narrow(Room {
+            records: max_records,
+            bytes: self.cx.options.max_poll_bytes,
+        });
+        if room.is_left()
+            && !self.coordinator.waits_for_start_commits(&self.cx)
+            && let Some(loan) = self.partitions.lend_next()
+        {
+            return Ok(PollWork::Read { loan, room });
+        }
+        if self.coordinator.take_start_to_commit() {
+            return Ok(PollWork::ReturnEmpty);
+        }
+        Ok(PollWork::Wait)
+    }
+
+    /// Adds the turn's records to `records`, unless the partition has changed since the loan. Returns
+    /// the loan for the next turn. A fault waits for a poll that has no records before it.
+    pub(crate) fn finish_turn(
+        &mut self,
+        turn: FinishedTurn<'_>,
+        records: &mut Records,
+        room: &mut Room,
+    ) -> Result<Option<BufferLoan>> {
+        let FinishedTurn {
+            loan,
+            runs,
+            room_left,
+            fault,
+        } = turn;
+        let lender = self
+            .partitions
+            .get_mut(&loan.name)
+            .filter(|partition| partition.tag() == loan.tag);
+        let Some(partition) = lender else {
+            runs.clear();
+            self.has_freed_reply = true;
+            return Ok(self.partitions.lend_next());
+        };
+
+        if !runs.is_empty() {
+            partition.progress.note_delivery(loan.start);
+            // The caller will see any start when this poll returns.
+            self.coordinator.take_start_to_commit();
+        }
+        for run in runs.drain(..) {
+            let claim = partition.progress.ledger().map(|ledger| ledger.enter(&run));
+            records.push(run, claim);
+        }
+        records.pass_over(&loan.name, loan.position);
+        *room = room_left;
+        if loan.has_freed_reply {
+            self.has_freed_reply = true;
+        }
+
+        match fault {
+            None => {
+                self.partitions.take_back(loan, false);
+                Ok(if room.is_left() {
+                    self.partitions.lend_next()
+                } else {
+                    None
+                })
+            }
+            Some(fault) if records.is_empty() => Err(self.partitions.halt_lender(loan, fault)),
+            Some(_) => {
+                self.partitions.take_back(loan, true);
+                Ok(None)
+            }
+        }
+    }
+
+    pub(crate) fn start_callback(&mut self) -> Option<ListenerCall> {
+        if self.has_stopped {
+            return None;
+        }
+        self.coordinator.start_callback(&self.cx)
+    }
+
+    pub(crate) fn finish_callback(&mut self, result: Result<()>) {
+        if let Err(error) = result {
+            self.cx.errors.push_from_listener(error);
+        }
+        self.coordinator
+            .finish_callback(&mut self.cx, &mut self.partitions);
+    }
+}

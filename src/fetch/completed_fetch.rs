@@ -1,0 +1,189 @@
+//! One partition's part of one fetch reply, and how far it has been read.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use bytes::{Buf, Bytes};
+
+use super::{
+    BatchDecoder, BatchOrigin, FetchPosition, RecordRun, ReplyLease, Room,
+    open_batch::{OpenBatch, with_next_batch_advice},
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    protocol::messages::fetch_response::AbortedTransaction,
+    record::{ControlType, LogEntry, RecordBatch},
+    types::TopicPartition,
+};
+
+pub(crate) struct CompletedFetch {
+    /// Whole batches only. The open batch stays at the front until all of it is handed out.
+    log: Bytes,
+    /// What is wrong with the bytes that followed them.
+    fault: Option<Error>,
+    aborted: AbortedTransactions,
+    open_batch: Option<OpenBatch>,
+    lease: ReplyLease,
+}
+
+/// Under `read_committed` the broker sends aborted records too, and a list of where each aborted
+/// transaction starts. It ends at its producer's abort marker (KIP-98).
+struct AbortedTransactions {
+    /// Those that start further on, the first of them last.
+    upcoming: Vec<AbortedTransaction>,
+    /// The producers whose transaction at this point of the log was aborted.
+    producers: BTreeSet<i64>,
+}
+
+impl CompletedFetch {
+    /// Moves `fetch_offset` past the whole batches of `log`. `None` if there is nothing new in it.
+    pub(crate) fn new(
+        log: Bytes,
+        mut aborted: Vec<AbortedTransaction>,
+        fetch_offset: &mut i64,
+        lease: &ReplyLease,
+    ) -> Option<Self> {
+        let requested_offset = *fetch_offset;
+        let mut rest = log.clone();
+        let fault = loop {
+            match LogEntry::split_from(&mut rest) {
+                Ok(Some(entry)) => {
+                    *fetch_offset = entry.last_offset().saturating_add(1).max(*fetch_offset)
+                }
+                // A broker sends its first batch whole, whatever the size limits say (KIP-74).
+                Ok(None) if rest.len() == log.len() && !log.is_empty() => {
+                    let fault = format!(
+                        "the broker sent {} bytes that hold no whole batch",
+                        log.len()
+                    );
+                    break Some(Error::new(ErrorKind::Corrupt, fault));
+                }
+                // The size limit has cut the last batch, which the next fetch starts with.
+                Ok(None) => break None,
+                Err(fault) => break Some(fault),
+            }
+        };
+        if *fetch_offset == requested_offset && fault.is_none() {
+            return None;
+        }
+        aborted.sort_by_key(|transaction| Reverse(transaction.first_offset));
+        Some(Self {
+            log: log.slice(..log.len() - rest.len()),
+            fault,
+            aborted: AbortedTransactions {
+                upcoming: aborted,
+                producers: BTreeSet::new(),
+            },
+            open_batch: None,
+            lease: lease.clone(),
+        })
+    }
+
+    /// Hands out what fits of the first batch, from `position` on, and moves `position` and `room`.
+    /// There is no run if the batch shows no record. An error moves nothing.
+    #[inline]
+    pub(crate) fn read_batch(
+        &mut self,
+        decoder: &mut BatchDecoder,
+        (partition, assignment): (&TopicPartition, u64),
+        position: &mut FetchPosition,
+        room: &mut Room,
+    ) -> Result<Option<RecordRun>> {
+        let mut open = match self.open_batch.take() {
+            Some(open) => decoder.resume(open, position.offset)?,
+            None => self.open_first_batch(decoder, position.offset)?,
+        };
+        let (bytes, count, next_offset) = open.split_off_records(position.offset, room)?;
+        if next_offset > position.offset {
+            *position = FetchPosition {
+                offset: next_offset,
+                epoch: open.batch().leader_epoch(),
+            };
+        }
+        let run = (count > 0).then(|| RecordRun {
+            origin: BatchOrigin::new(partition, assignment, open.batch()),
+            bytes,
+            count,
+            next: *position,
+        });
+        if open.is_finished() {
+            self.log.advance(open.size_in_log());
+        } else {
+            self.open_batch = Some(open);
+        }
+        Ok(run)
+    }
+
+    fn open_first_batch(&mut self, decoder: &mut BatchDecoder, from: i64) -> Result<OpenBatch> {
+        match LogEntry::split_from(&mut self.log.clone())? {
+            Some(LogEntry::Batch(batch)) => {
+                let opened = self.open_record_batch(decoder, &batch, from);
+                opened.map_err(|fault| with_next_batch_advice(fault, &batch))
+            }
+            // The old formats have no transactions, so nothing in them is hidden.
+            Some(LogEntry::Legacy(set)) => decoder.open_message_set(&set, from),
+            None => Err(match &self.fault {
+                Some(fault) => fault.clone(),
+                None => Error::new(ErrorKind::Corrupt, "no batch"),
+            }),
+        }
+    }
+
+    fn open_record_batch(
+        &mut self,
+        decoder: &mut BatchDecoder,
+        batch: &RecordBatch,
+        from: i64,
+    ) -> Result<OpenBatch> {
+        // A batch that the application has sought past is of no concern, even if it is corrupt.
+        let is_wanted = batch.last_offset() >= from;
+        if is_wanted {
+            decoder.check_crc(batch)?;
+        }
+        if self.aborted.hides(batch)? || !is_wanted {
+            return Ok(OpenBatch::skipped(batch));
+        }
+        decoder.open(batch)
+    }
+
+    /// Frees the decompressed batch. The next read opens it again.
+    pub(crate) fn close_batch(&mut self) {
+        self.open_batch = None;
+    }
+
+    pub(crate) fn has_open_batch(&self) -> bool {
+        self.open_batch.is_some()
+    }
+
+    pub(crate) fn ends_in_fault(&self) -> bool {
+        self.fault.is_some()
+    }
+
+    pub(crate) fn is_drained(&self) -> bool {
+        self.log.is_empty() && self.fault.is_none()
+    }
+
+    /// Whether dropping this frees its reply's place in the budget.
+    pub(crate) fn is_last_of_reply(&self) -> bool {
+        self.lease.is_last()
+    }
+}
+
+impl AbortedTransactions {
+    /// Whether the batch is a marker or part of an aborted transaction. Batches must come in order.
+    fn hides(&mut self, batch: &RecordBatch) -> Result<bool> {
+        while let Some(started) = self
+            .upcoming
+            .pop_if(|next| next.first_offset <= batch.last_offset())
+        {
+            self.producers.insert(started.producer_id);
+        }
+        let stamp = batch.stamp();
+        if batch.is_control() {
+            if batch.control_type()? == Some(ControlType::Abort) {
+                self.producers.remove(&stamp.producer_id);
+            }
+            return Ok(true);
+        }
+        Ok(stamp.transactional && self.producers.contains(&stamp.producer_id))
+    }
+}

@@ -1,0 +1,60 @@
+//! Fetched data: the memory that it may take, and the way from a reply's bytes to records. This
+//! module knows no groups and no commits, and has no I/O, clock or lock.
+//!
+//! A [`CompletedFetch`] is one partition's part of one reply. It stays compressed until it is read,
+//! and whoever reads it owns it meanwhile, so CRCs and decompression need no lock. Records are never
+//! copied: a [`RecordRun`] is a slice of the reply, or of the one decompressed batch.
+
+mod budget;
+mod completed_fetch;
+mod open_batch;
+mod record;
+
+use bytes::Bytes;
+
+pub use self::record::{ConsumerRecord, OwnedRecord};
+pub(crate) use self::{
+    budget::{FetchBudget, ReplyLease},
+    completed_fetch::CompletedFetch,
+    open_batch::BatchDecoder,
+    record::BatchOrigin,
+};
+use crate::types::OffsetAndMetadata;
+
+/// The next offset to hand out, and the leader epoch of the record before it (KIP-320).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct FetchPosition {
+    pub(crate) offset: i64,
+    pub(crate) epoch: Option<i32>,
+}
+
+impl From<&OffsetAndMetadata> for FetchPosition {
+    fn from(next: &OffsetAndMetadata) -> Self {
+        Self {
+            offset: next.offset,
+            epoch: next.leader_epoch,
+        }
+    }
+}
+
+/// Consecutive records of one batch, all of which have been checked.
+pub(crate) struct RecordRun {
+    pub(crate) origin: BatchOrigin,
+    pub(crate) bytes: Bytes,
+    pub(crate) count: usize,
+    /// The partition's position after them.
+    pub(crate) next: FetchPosition,
+}
+
+/// An amount of records, or how many more may be handed out.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Room {
+    pub(crate) records: usize,
+    pub(crate) bytes: usize,
+}
+
+impl Room {
+    pub(crate) fn is_left(self) -> bool {
+        self.records > 0 && self.bytes > 0
+    }
+}
