@@ -95,7 +95,7 @@ async fn catch_up(world: &World) {
             };
             // A commit from before a loss of records can be past the end, so the last record must be finished too.
             let is_read = commit.as_ref().is_some_and(|next| next.offset() > last)
-                && (world.is_finished(last, value) || world.time_since_loss(partition).is_none());
+                && (world.time_since_loss(partition).is_none() || world.is_finished(last, value));
             is_behind |= !is_read;
             // A group that started at the end has nothing to commit until it has read a record.
             if world.plan.start != Start::Earliest

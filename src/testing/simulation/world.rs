@@ -16,6 +16,7 @@ use support::history::{Event, Log, Partition};
 use super::{
     GROUP, INPUT, OUTPUT, SICK,
     commits::Commits,
+    consumers::Readers,
     dice::Dice,
     faults::Fault,
     hindrances::{ClientId, Hindrances, Reach},
@@ -212,7 +213,12 @@ impl World {
         });
     }
 
+    /// The exactly-once loop has finished a record when its copy is committed.
     pub fn is_finished(&self, offset: i64, value: u64) -> bool {
+        if self.plan.readers == Readers::ExactlyOnce {
+            let has_copy = |partition| self.log(partition).values().any(|&copy| copy == value);
+            return self.partitions(OUTPUT).iter().any(has_copy);
+        }
         lock(&self.notes)
             .finished_records
             .contains(&(offset, value))
