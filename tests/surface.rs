@@ -167,6 +167,31 @@ fn modules_import_only_from_the_rows_above_them() {
     assert!(imports > 100, "only {imports} imports were found");
 }
 
+/// The command is a crate of its own, and wire types have the names of Apache's schemas.
+#[test]
+fn each_type_name_means_one_thing() {
+    let mut homes = BTreeMap::new();
+    for file in files("src".into()) {
+        let is_apart = |part| {
+            ["bin", "messages", "tests"]
+                .iter()
+                .any(|name| part == *name)
+        };
+        if file.with_extension("").iter().any(is_apart) {
+            continue;
+        }
+        let source = fs::read_to_string(&file).unwrap();
+        for name in captures(
+            r"(?m)^(?:pub\S* )?(?:struct|enum|trait|type) (\w+)",
+            &source,
+        ) {
+            let other = homes.insert(name.clone(), file.clone());
+            assert_eq!(other, None, "{name} is in {} too", file.display());
+        }
+    }
+    assert!(homes.len() > 300, "only {} types were found", homes.len());
+}
+
 /// Cargo finds neither by itself here, so one that no manifest names would never be compiled.
 #[test]
 fn every_example_and_benchmark_is_in_a_manifest() {

@@ -22,7 +22,7 @@ use crate::{
 const LAST_FETCH_VERSION_WITH_NAMES: i16 = 12;
 
 /// Stops the consumer with a cause however the task ends, even if it never ran.
-struct StopOnDrop {
+struct StopGuard {
     shared: Arc<SharedConsumer>,
     cause: Error,
 }
@@ -36,7 +36,7 @@ pub(super) fn run(
         ErrorKind::Closed,
         "the consumer's tokio runtime has shut down",
     );
-    let stop = StopOnDrop { shared, cause };
+    let stop = StopGuard { shared, cause };
     async move {
         let ended = AssertUnwindSafe(drive(&stop.shared, assignors))
             .catch_unwind()
@@ -51,13 +51,13 @@ pub(super) fn run(
     }
 }
 
-impl StopOnDrop {
+impl StopGuard {
     fn with_cause(mut self, cause: Error) {
         self.cause = cause;
     }
 }
 
-impl Drop for StopOnDrop {
+impl Drop for StopGuard {
     fn drop(&mut self) {
         self.shared
             .with_same_time(|state| state.stop(self.cause.clone()));

@@ -89,11 +89,9 @@ impl Metadata {
             replicas: vec![1],
             in_sync_replicas: vec![1],
         });
-        let topic = Topic {
-            id,
-            partitions: partitions.collect(),
-            ..Topic::default()
-        };
+        let mut topic = TopicMetadata::default();
+        topic.id = id;
+        topic.partitions.extend(partitions);
         self.topics.insert(name.into(), Arc::new(topic));
         self.version += 1;
         self

@@ -41,17 +41,16 @@ use std::{
 pub use self::diagnosis::{Attempt, Diagnosis, Origin, diagnose};
 pub(crate) use self::{
     connection::{Connection, ConnectionState, Reply, SendOptions},
-    coordinator::{CoordinatorCache, CoordinatorKind},
+    coordinator::{CachedCoordinator, CoordinatorCache, CoordinatorKind},
     fan_out::{LeaderRouting, fan_out, split_by_leader, topics_of},
     group_offsets::PerPartition,
     metadata::{Address, Metadata},
     offsets::{EARLIEST, LATEST},
     pool::Lane,
-    retry::{ItemResults, within},
+    retry::{ItemResults, RetryState, within},
     topic_metadata::TopicMetadata,
     versions::NodeApiVersions,
 };
-pub(crate) use self::{coordinator::CachedCoordinator, retry::RetryState};
 use self::{diagnosis::AddressBook, metadata_updater::MetadataUpdater, pool::ConnectionPool};
 use crate::{
     config::{Config, Settings, keys},

@@ -127,14 +127,14 @@ fn read_last_assignment(user_data: Bytes) -> (Vec<TopicPartition>, i32) {
 struct StickyPlan<'a> {
     demands: Vec<TopicDemand<'a>>,
     /// Each member's partitions; it gives them away from the end.
-    shares: Vec<Vec<PartitionSlot>>,
+    shares: Vec<Vec<PlannedPartition>>,
     /// For each topic, the numbers of the partitions that are in no share yet.
     unclaimed: Vec<Vec<i32>>,
 }
 
 /// Sorts by number first, so that a member that sheds partitions sheds some of every topic.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct PartitionSlot {
+struct PlannedPartition {
     number: i32,
     topic: usize,
 }
@@ -164,7 +164,7 @@ impl<'a> StickyPlan<'a> {
                     .get(&TopicPartition::new(demand.topic.clone(), number))
                     .and_then(|owner| owner.1);
                 match owner.filter(|owner| demand.subscribers.binary_search(owner).is_ok()) {
-                    Some(owner) => shares[owner].push(PartitionSlot { number, topic }),
+                    Some(owner) => shares[owner].push(PlannedPartition { number, topic }),
                     None => unclaimed[topic].push(number),
                 }
             }
@@ -194,7 +194,7 @@ impl<'a> StickyPlan<'a> {
                     break;
                 };
                 let Reverse((load, member)) = &mut *lightest;
-                self.shares[*member].push(PartitionSlot { number, topic });
+                self.shares[*member].push(PlannedPartition { number, topic });
                 *load += 1;
             }
         }
@@ -228,7 +228,7 @@ impl<'a> StickyPlan<'a> {
     }
 
     fn into_partitions(self) -> Vec<Vec<TopicPartition>> {
-        let partition = |slot: &PartitionSlot| {
+        let partition = |slot: &PlannedPartition| {
             TopicPartition::new(self.demands[slot.topic].topic.clone(), slot.number)
         };
         self.shares

@@ -317,7 +317,8 @@ impl LocatedCoordinator<'_> {
             });
         }
         let (mut oldest, newest) = session.protocol.coordinator_versions().into_inner();
-        if group.generation >= 0 {
+        // A member that is joining has an id, and no generation yet.
+        if group.generation >= 0 || !group.member_id.is_empty() || group.instance_id.is_some() {
             oldest = oldest.max(OFFSETS_WITH_MEMBER_FROM);
         }
         let versions = oldest..=newest.min(OFFSETS_WITH_NAMES_UNTIL);

@@ -8,7 +8,7 @@ use support::history::Event;
 use super::{
     INPUT,
     process::{Process, supervise},
-    world::{API_TIMEOUT, Stage, World, plain, value_of},
+    world::{API_TIMEOUT, RunStage, World, plain, value_of},
 };
 use crate::{
     Consumer, Error, OffsetReset, Result, TopicPartition,
@@ -40,8 +40,8 @@ pub(super) async fn audit(world: World) {
                     .last()
                     .is_none_or(|last| last_values.get(partition) == Some(last))
             };
-            if process.must_stop(Stage::Over)
-                && (world.stage() < Stage::Over || partitions.iter().all(is_read))
+            if process.must_stop(RunStage::Over)
+                && (world.stage() < RunStage::Over || partitions.iter().all(is_read))
             {
                 return Ok(());
             }
@@ -63,7 +63,7 @@ pub(super) async fn audit(world: World) {
             }
         }
     };
-    supervise(&world, "auditor", Stage::Over, life).await;
+    supervise(&world, "auditor", RunStage::Over, life).await;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -79,7 +79,7 @@ pub(super) async fn operate(world: World) {
     let outcomes = RefCell::new(Vec::<(Change, String, Result<()>)>::new());
     let life = async |process: &Process| {
         let admin = Admin::builder(&process.config).connect().await?;
-        while !process.must_stop(Stage::Calm) {
+        while !process.must_stop(RunStage::Calm) {
             use Change::*;
 
             let change = world
@@ -100,8 +100,8 @@ pub(super) async fn operate(world: World) {
         }
         Ok(())
     };
-    supervise(&world, "operator", Stage::Calm, life).await;
-    while world.stage() <= Stage::Calm {
+    supervise(&world, "operator", RunStage::Calm, life).await;
+    while world.stage() <= RunStage::Calm {
         runtime::sleep(Duration::from_secs(1)).await;
     }
     for (change, name, outcome) in outcomes.take() {

@@ -12,7 +12,7 @@ use super::{
     plan::Start,
     poll_loops,
     process::{Process, supervise},
-    world::{SESSION_TIMEOUT, Stage, World, plain},
+    world::{RunStage, SESSION_TIMEOUT, World, plain},
 };
 use crate::{
     Config, ConsumerEvent, ExactlyOnce, Order, Output, OwnedRecord, Processor, Record, Records,
@@ -95,7 +95,7 @@ pub(super) fn all(world: &World) -> impl Iterator<Item = impl Future<Output = ()
                     _ => poll_loops::run(&world, process, &config).await,
                 }
             };
-            supervise(&world, &name(index), Stage::Over, life).await;
+            supervise(&world, &name(index), RunStage::Over, life).await;
         }
     })
 }

@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::{
     faults::{Fault, LONGEST_DELAY},
     hindrances::{ClientId, Reach},
-    world::{Stage, World},
+    world::{RunStage, World},
 };
 use crate::runtime::{self, Socket, SocketBuffers, Transport, lock};
 
@@ -39,7 +39,7 @@ impl Link {
 
     /// Cuts the process off now and then. It ends if the process crashes, after which nothing more gets out.
     pub async fn misfortune(&self) {
-        while self.world.stage() <= Stage::Storm {
+        while self.world.stage() <= RunStage::Storm {
             runtime::sleep(self.world.dice.millis(1..1500)).await;
             if self.world.strikes(Fault::Crashes, 5) {
                 return *lock(&self.cut_until) = runtime::deadline_after(Duration::MAX);

@@ -13,7 +13,7 @@ use super::{
     plan::{Plan, Start},
     process::{Process, supervise},
     producers,
-    world::{Stage, World},
+    world::{RunStage, World},
 };
 use crate::{
     Consumer, MemberState, TopicPartition, runtime,
@@ -93,7 +93,7 @@ impl Ordeal {
             runtime::sleep(world.dice.millis(0..world.dice.pick(&[30, 600]))).await;
         }
         tracing::info!(ordeal = ?self, node);
-        world.enter(Stage::Ordeal);
+        world.enter(RunStage::Ordeal);
         match self {
             Self::DeletedTopic => {
                 world.delete_topic(SICK);
@@ -288,7 +288,7 @@ async fn hold_up_a_rebalance(world: &World) {
         };
         tokio::join!(
             stay_away,
-            supervise(world, "newcomer", Stage::Ordeal, newcomer)
+            supervise(world, "newcomer", RunStage::Ordeal, newcomer)
         )
         .0
     };
@@ -296,7 +296,7 @@ async fn hold_up_a_rebalance(world: &World) {
         .within(
             3 * MINUTE,
             "a held rebalance",
-            supervise(world, "absentee", Stage::Ordeal, absentee),
+            supervise(world, "absentee", RunStage::Ordeal, absentee),
         )
         .await;
 }

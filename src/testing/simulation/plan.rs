@@ -5,7 +5,7 @@ use super::{
     dice::Dice,
     faults::Fault,
     ordeals::Ordeal,
-    producers::Writer,
+    producers::WriterKind,
 };
 use crate::testing::Release;
 
@@ -13,7 +13,7 @@ use crate::testing::Release;
 pub(super) struct Plan {
     pub release: Release,
     pub nodes: u64,
-    pub writers: Vec<Writer>,
+    pub writers: Vec<WriterKind>,
     pub members: u64,
     pub readers: Readers,
     pub protocol: Protocol,
@@ -48,7 +48,9 @@ impl Plan {
         let mut plan = Self {
             release,
             nodes: dice.pick(&[1, 2, 3, 3]),
-            writers: (0..dice.roll(1..3)).map(|_| Writer::choose(dice)).collect(),
+            writers: (0..dice.roll(1..3))
+                .map(|_| WriterKind::choose(dice))
+                .collect(),
             members: dice.roll(1..4),
             readers: Readers::choose(dice, release),
             protocol: Protocol::choose(dice, release),

@@ -15,7 +15,7 @@ use super::{
     faults::Fault,
     hindrances::ClientId,
     process::Process,
-    world::{API_TIMEOUT, Stage, World, plain, value_of},
+    world::{API_TIMEOUT, RunStage, World, plain, value_of},
 };
 use crate::{
     Ack, BoxError, Config, Consumer, Error, ErrorKind, OffsetAndMetadata, OwnedRecord, Rebalance,
@@ -34,7 +34,7 @@ struct Application {
     progress: Arc<Mutex<Progress>>,
 }
 
-struct PollLoop {
+struct PollingMember {
     application: Application,
     consumer: Consumer,
     /// They die with the process.
@@ -75,12 +75,12 @@ pub(super) async fn run(world: &World, process: &Process, config: &Config) -> Re
         consumer.subscribe(world.plan.inputs())?;
     }
 
-    let mut poll_loop = PollLoop {
+    let mut poll_loop = PollingMember {
         application,
         consumer,
         workers: Vec::new(),
     };
-    while !process.must_stop(Stage::Over) {
+    while !process.must_stop(RunStage::Over) {
         match poll_loop.turn().await {
             Err(error) if error.kind() == ErrorKind::Application && style == Readers::Acks => {
                 poll_loop.redo(error).await?
@@ -104,7 +104,7 @@ pub(super) async fn run(world: &World, process: &Process, config: &Config) -> Re
         .unwrap_or(Ok(()))
 }
 
-impl PollLoop {
+impl PollingMember {
     async fn turn(&mut self) -> Result<()> {
         let Application {
             world,

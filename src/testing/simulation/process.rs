@@ -14,7 +14,7 @@ use super::{
     hindrances::{ClientId, Reach},
     network::Link,
     ordeals::Ordeal,
-    world::{API_TIMEOUT, REQUEST_TIMEOUT, Stage, World},
+    world::{API_TIMEOUT, REQUEST_TIMEOUT, RunStage, World},
 };
 use crate::{
     config::Config,
@@ -39,7 +39,7 @@ pub(super) struct Process {
 pub(super) async fn supervise(
     world: &World,
     name: &str,
-    last_stage: Stage,
+    last_stage: RunStage,
     life: impl AsyncFn(&Process) -> Result<()>,
 ) {
     loop {
@@ -107,8 +107,8 @@ impl Process {
         }
         let lifetime = match world.stage() {
             _ if !world.plan.faults.contains(&Fault::Restarts) => Duration::MAX,
-            Stage::Prelude => PRELUDE + dice.millis(0..6000),
-            Stage::Storm => dice.millis(0..6000),
+            RunStage::Prelude => PRELUDE + dice.millis(0..6000),
+            RunStage::Storm => dice.millis(0..6000),
             _ => Duration::MAX,
         };
         world.client(&client.name, |notes| notes.process = id);
@@ -130,12 +130,12 @@ impl Process {
     }
 
     /// Whether it is time to shut down, at the latest at `stage`.
-    pub fn must_stop(&self, stage: Stage) -> bool {
+    pub fn must_stop(&self, stage: RunStage) -> bool {
         self.world.stage() >= stage || self.is_restarting()
     }
 
     pub async fn stop_signal(&self) {
-        while !self.must_stop(Stage::Over) {
+        while !self.must_stop(RunStage::Over) {
             runtime::sleep(Duration::from_millis(300)).await;
         }
     }

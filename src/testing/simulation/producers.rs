@@ -13,7 +13,7 @@ use super::{
     ordeals::Ordeal,
     process::{Process, supervise},
     transactions::{self, Checkpoint},
-    world::{API_TIMEOUT, Stage, World},
+    world::{API_TIMEOUT, RunStage, World},
 };
 use crate::{
     error::{Error, Recovery, Result},
@@ -26,7 +26,7 @@ use crate::{
 const MAX_BLOCK: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Writer {
+pub(super) enum WriterKind {
     Idempotent,
     /// Without idempotence.
     Plain,
@@ -35,9 +35,9 @@ pub(super) enum Writer {
     TwoPhase,
 }
 
-impl Writer {
+impl WriterKind {
     pub fn choose(dice: &Dice) -> Self {
-        use Writer::*;
+        use WriterKind::*;
 
         dice.pick(&[
             Idempotent,
@@ -70,7 +70,7 @@ pub(super) fn all(world: &World) -> impl Iterator<Item = impl Future<Output = ()
                     .run()
                     .await
             };
-            supervise(&world, &name(index), Stage::LastWrites, life).await;
+            supervise(&world, &name(index), RunStage::LastWrites, life).await;
         }
     })
 }
@@ -78,7 +78,7 @@ pub(super) fn all(world: &World) -> impl Iterator<Item = impl Future<Output = ()
 pub(super) struct Writing<'a> {
     pub world: &'a World,
     pub process: &'a Process,
-    pub kind: Writer,
+    pub kind: WriterKind,
     pub producer: Producer,
     pub checkpoint: &'a Checkpoint,
     delivery_timeout: Duration,
@@ -100,7 +100,7 @@ impl<'a> Writing<'a> {
     async fn start(
         world: &'a World,
         process: &'a Process,
-        kind: Writer,
+        kind: WriterKind,
         checkpoint: &'a Checkpoint,
     ) -> Result<Self> {
         let dice = &world.dice;
@@ -132,7 +132,7 @@ impl<'a> Writing<'a> {
                 "max.in.flight.requests.per.connection",
                 dice.pick(&[1, 2, 5, 5]),
             )
-            .set("enable.idempotence", kind != Writer::Plain);
+            .set("enable.idempotence", kind != WriterKind::Plain);
         match world.plan.ordeal {
             Some(Ordeal::QuietSpell) => {
                 builder = builder.set("metadata.max.idle.ms", dice.pick(&[10_000, 300_000]))
@@ -198,9 +198,9 @@ impl<'a> Writing<'a> {
         let (world, dice) = (self.world, &self.world.dice);
         let is_quiet = world.plan.ordeal == Some(Ordeal::QuietSpell);
         let mut was_idle = false;
-        while !self.process.must_stop(Stage::LastWrites) {
+        while !self.process.must_stop(RunStage::LastWrites) {
             match world.stage() {
-                Stage::Storm => {
+                RunStage::Storm => {
                     let some_partition = || {
                         dice.one_in(3)
                             .then(|| dice.pick(&world.partitions(INPUT)).partition())
@@ -215,11 +215,11 @@ impl<'a> Writing<'a> {
                         return Ok(true);
                     }
                 }
-                Stage::Ordeal if is_quiet && !was_idle => {
+                RunStage::Ordeal if is_quiet && !was_idle => {
                     self.producer.partitions_for(INPUT).await?;
                     was_idle = true;
                 }
-                Stage::Ordeal if !is_quiet && self.write_everywhere().await? => {
+                RunStage::Ordeal if !is_quiet && self.write_everywhere().await? => {
                     world.client(&self.process.client.name, |notes| {
                         notes.last_full_write = Some(runtime::now())
                     });
@@ -229,7 +229,7 @@ impl<'a> Writing<'a> {
             }
             runtime::sleep(dice.millis(1..dice.pick(&[20, 700]))).await;
         }
-        while world.stage() == Stage::LastWrites && !self.write_everywhere().await? {
+        while world.stage() == RunStage::LastWrites && !self.write_everywhere().await? {
             // A transaction that finds its id expired has to be aborted once.
             if std::mem::take(&mut was_idle) && !self.kind.is_transactional() {
                 world.complain("needless failure: a send failed after a quiet spell");
@@ -246,12 +246,12 @@ impl<'a> Writing<'a> {
             return std::future::pending().await;
         }
         loop {
-            let count = if world.stage() == Stage::Ordeal {
+            let count = if world.stage() == RunStage::Ordeal {
                 3
             } else {
                 u64::from(world.dice.one_in(4))
             };
-            if (Stage::Storm..=Stage::Ordeal).contains(&world.stage())
+            if (RunStage::Storm..=RunStage::Ordeal).contains(&world.stage())
                 && let Err(error) = self
                     .send(SICK, (0..count).map(|_| None).collect(), None)
                     .await
@@ -401,7 +401,7 @@ impl<'a> Writing<'a> {
         };
         let (producer, idempotent, limit) = (
             self.process.id,
-            self.kind != Writer::Plain,
+            self.kind != WriterKind::Plain,
             self.delivery_timeout,
         );
         world.note(Event::Sent {

@@ -12,7 +12,7 @@ use super::{
     faults,
     plan::Start,
     producers,
-    world::{Stage, World, plain},
+    world::{RunStage, World, plain},
 };
 use crate::{
     runtime::{self, lock},
@@ -30,7 +30,7 @@ pub(super) async fn run(world: &World) -> History {
     if world.plan.start == Start::LatestInQuiet {
         runtime::sleep(PRELUDE).await;
     }
-    world.enter(Stage::Storm);
+    world.enter(RunStage::Storm);
     if world.dice.one_in(5) {
         consumers.push(spawn_local(bystanders::audit(world.clone())));
     }
@@ -39,7 +39,7 @@ pub(super) async fn run(world: &World) -> History {
     }
     faults::rage(world, STORM).await;
 
-    world.enter(Stage::Calm);
+    world.enter(RunStage::Calm);
     // Requests that were held up are still on their way.
     runtime::sleep(faults::LONGEST_DELAY).await;
     if let Some(ordeal) = world.plan.ordeal {
@@ -47,12 +47,12 @@ pub(super) async fn run(world: &World) -> History {
         catch_up(world).await;
         ordeal.undergo(world).await;
     }
-    world.enter(Stage::LastWrites);
+    world.enter(RunStage::LastWrites);
     let written = world
         .within(RECOVERY, "the last writes", join_all(producers))
         .await;
     catch_up(world).await;
-    world.enter(Stage::Over);
+    world.enter(RunStage::Over);
     let closed = world
         .within(RECOVERY, "closing the consumers", join_all(consumers))
         .await;

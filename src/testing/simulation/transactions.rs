@@ -7,8 +7,8 @@ use support::history::Event;
 use super::{
     INPUT,
     hindrances::ClientId,
-    producers::{Writer, Writing},
-    world::{API_TIMEOUT, Stage, World},
+    producers::{WriterKind, Writing},
+    world::{API_TIMEOUT, RunStage, World},
 };
 use crate::{
     Producer, Record, Recovery, Result, Transaction, TransactionOutcome, runtime,
@@ -34,8 +34,8 @@ impl Writing<'_> {
             .await?
             .iter()
             .all(Option::is_some);
-        let is_wanted = world.stage() != Stage::Storm || !world.dice.one_in(4);
-        if is_wanted && self.kind == Writer::TwoPhase {
+        let is_wanted = world.stage() != RunStage::Storm || !world.dice.one_in(4);
+        if is_wanted && self.kind == WriterKind::TwoPhase {
             return Ok(self.prepare_and_commit(id, transaction).await? && has_all);
         }
         if is_wanted && self.commit(id, &transaction).await? {

@@ -37,7 +37,7 @@ pub(super) const SESSION_TIMEOUT: Duration = Duration::from_secs(3);
 const GRACE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-pub(super) enum Stage {
+pub(super) enum RunStage {
     /// Clients start. Nothing is written, and nothing fails.
     #[default]
     Prelude,
@@ -68,7 +68,7 @@ pub(super) struct Shared {
 
 #[derive(Default)]
 struct Notes {
-    stage: Stage,
+    stage: RunStage,
     events: Vec<(Duration, Event)>,
     complaints: Vec<String>,
     trace: u32,
@@ -137,18 +137,18 @@ impl World {
         runtime::now() - self.start
     }
 
-    pub fn stage(&self) -> Stage {
+    pub fn stage(&self) -> RunStage {
         lock(&self.notes).stage
     }
 
-    pub fn enter(&self, stage: Stage) {
+    pub fn enter(&self, stage: RunStage) {
         tracing::info!(?stage);
         lock(&self.notes).stage = stage;
     }
 
     /// Whether a fault of the plan strikes now, which it does once in so many times.
     pub fn strikes(&self, fault: Fault, one_in: u64) -> bool {
-        self.stage() == Stage::Storm
+        self.stage() == RunStage::Storm
             && self.plan.faults.contains(&fault)
             && self.dice.one_in(one_in)
     }
@@ -172,7 +172,7 @@ impl World {
     /// A short one runs out behind a hindrance.
     pub fn transaction_timeout(&self) -> Duration {
         let may_be_short =
-            !self.plan.mild && self.stage() == Stage::Storm && self.plan.ordeal.is_none();
+            !self.plan.mild && self.stage() == RunStage::Storm && self.plan.ordeal.is_none();
         Duration::from_secs(if may_be_short {
             self.dice.pick(&[4, 20])
         } else {

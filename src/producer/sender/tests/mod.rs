@@ -11,7 +11,7 @@ use super::*;
 use crate::{
     config::Config,
     error::{ErrorCode, ErrorKind},
-    network::Topic,
+    network::TopicMetadata,
     producer::{
         Delivery, Record, RecordMetadata, accumulator::AppendContext, partitioner::PartitionTarget,
         send::usable_partitions, shared::ProducerState,
@@ -94,7 +94,7 @@ impl SteppedSender {
     }
 
     fn set_leader(&mut self, leader: Option<i32>) {
-        let mut topic = Topic::default();
+        let mut topic = TopicMetadata::default();
         topic.partitions.push(PartitionInfo {
             partition: 0,
             leader,
