@@ -5,6 +5,7 @@ use std::{
     ffi::OsString,
     fs,
     io::read_to_string,
+    path::PathBuf,
     process::{Command, Stdio},
     thread::sleep,
     time::{Duration, Instant},
@@ -19,10 +20,15 @@ use xtask::{
 
 pub const OTTLA: &str = "ottla";
 pub const BULK: &str = "ottla-bulk";
+/// The same two drivers, as the last release has them.
+pub const RELEASE: &str = "release";
+pub const RELEASE_BULK: &str = "release-bulk";
 pub const FLOOR: &str = "floor";
-pub const CLIENTS: [&str; 9] = [
+pub const CLIENTS: [&str; 11] = [
     OTTLA,
     BULK,
+    RELEASE,
+    RELEASE_BULK,
     FLOOR,
     "franz-go",
     "rdkafka",
@@ -45,8 +51,12 @@ impl Driver {
         let (peers, built) = (root().join("benches/peers"), root().join("target/peers"));
         fs::create_dir_all(&built)?;
         let words = match client {
-            OTTLA => return Self::example("yardstick"),
-            BULK => [Self::example("yardstick")?.0, vec!["send=bulk".into()]].concat(),
+            OTTLA | RELEASE => return Self::example(client, "yardstick"),
+            BULK | RELEASE_BULK => [
+                Self::example(client, "yardstick")?.0,
+                vec!["send=bulk".into()],
+            ]
+            .concat(),
             "franz-go" => {
                 run(Command::new("go")
                     .args(["build", "-o"])
@@ -95,7 +105,11 @@ impl Driver {
         Ok(Self(words))
     }
 
-    pub fn example(name: &str) -> Result<Self> {
+    pub fn example(client: &str, name: &str) -> Result<Self> {
+        let tree = match client {
+            RELEASE | RELEASE_BULK => unpack_last_release()?,
+            _ => root().into(),
+        };
         let arguments = [
             "build",
             "--quiet",
@@ -105,9 +119,9 @@ impl Driver {
             "--example",
             name,
         ];
-        run(cargo().args(arguments))?;
+        run(cargo().args(arguments).current_dir(&tree))?;
         Ok(Self(vec![
-            root().join("target/release/examples").join(name).into(),
+            tree.join("target/release/examples").join(name).into(),
         ]))
     }
 
@@ -143,10 +157,30 @@ impl Driver {
     }
 }
 
+fn unpack_last_release() -> Result<PathBuf> {
+    let releases = fs::read_to_string(root().join(".ci/releases"))?;
+    let last = releases.lines().last().unwrap_or_default();
+    let commit = last.split(' ').nth(1).ok_or("nothing has been released")?;
+    let tree = root().join("target/peers").join(commit);
+    let archive = tree.with_extension("tar");
+    fs::create_dir_all(&tree)?;
+    run(Command::new("git")
+        .args(["archive", commit, "--output"])
+        .arg(&archive)
+        .current_dir(root()))?;
+    run(Command::new("tar")
+        .arg("-xf")
+        .arg(&archive)
+        .current_dir(&tree))?;
+    Ok(tree)
+}
+
 /// A client on tokio gets the better of its two runtimes.
 pub fn runtimes(client: &str) -> &'static [&'static str] {
     match client {
-        OTTLA | BULK | "krafka" | "kacrab" | "confluent" => &["current", "multi"],
+        OTTLA | BULK | RELEASE | RELEASE_BULK | "krafka" | "kacrab" | "confluent" => {
+            &["current", "multi"]
+        }
         _ => &["multi"],
     }
 }

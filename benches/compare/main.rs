@@ -9,7 +9,7 @@ mod report;
 use std::{collections::BTreeMap, fs, path::PathBuf, process::Command, time::Duration};
 
 use clap::{Parser, builder::PossibleValuesParser};
-use drivers::{BULK, CLIENTS, Driver, FLOOR, Figures, OTTLA};
+use drivers::{BULK, CLIENTS, Driver, FLOOR, Figures, OTTLA, RELEASE, RELEASE_BULK};
 use jobs::{JOBS, Job, Twist};
 use ottla::{IsolationLevel, TopicPartition};
 use support::{Kafka, Proxied, Result, output};
@@ -39,7 +39,8 @@ struct Stage {
     folder: TempDir,
     drivers: Vec<(&'static str, Driver)>,
     filler: Driver,
-    waits: Driver,
+    /// ottla measures latency and rebalances with a program of its own.
+    waits: BTreeMap<&'static str, Driver>,
     rounds: usize,
 }
 
@@ -48,17 +49,18 @@ async fn main() -> Result {
     let options = Options::parse();
     let is_chosen =
         |chosen: &[String], name: &str| chosen.is_empty() || chosen.iter().any(|it| it == name);
-    let clients = CLIENTS
+    let (mut drivers, mut waits) = (Vec::new(), BTreeMap::new());
+    for client in CLIENTS
         .into_iter()
-        .filter(|client| is_chosen(&options.clients, client));
-    let drivers = clients
-        .map(|client| Ok((client, Driver::build(client)?)))
-        .collect::<Result<_>>()?;
-    let (filler, waits, folder) = (
-        Driver::build(FLOOR)?,
-        Driver::example("yardstick_waits")?,
-        tempfile::tempdir()?,
-    );
+        .filter(|client| is_chosen(&options.clients, client))
+    {
+        drivers.push((client, Driver::build(client)?));
+        if [OTTLA, RELEASE].contains(&client) {
+            waits.insert(client, Driver::example(client, "yardstick_waits")?);
+        }
+    }
+    let filler = Driver::build(FLOOR)?;
+    let folder = tempfile::tempdir()?;
     let stage = Stage {
         cluster: start_broker(&folder).await?,
         folder,
@@ -130,8 +132,9 @@ impl Stage {
             ))?;
         }
         let takes_part = |client| match client {
-            OTTLA | "franz-go" => true,
-            _ => job.twist == Twist::None && (client != BULK || mode == "produce"),
+            OTTLA | RELEASE | "franz-go" => true,
+            BULK | RELEASE_BULK => job.twist == Twist::None && mode == "produce",
+            _ => job.twist == Twist::None,
         };
         let is_threaded = matches!(job.twist, Twist::EightTasks | Twist::Latency | Twist::Group);
         let mut runs = Vec::new();
@@ -140,10 +143,9 @@ impl Stage {
             .iter()
             .filter(|(client, _)| takes_part(*client))
         {
-            let driver = if *client == OTTLA && ["latency", "group"].contains(&mode) {
-                &self.waits
-            } else {
-                driver
+            let driver = match self.waits.get(client) {
+                Some(waits) if ["latency", "group"].contains(&mode) => waits,
+                _ => driver,
             };
             let runtimes = if is_threaded {
                 &["multi"]

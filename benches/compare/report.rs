@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::drivers::{BULK, FLOOR, Figures, OTTLA};
+use crate::drivers::{BULK, FLOOR, Figures, OTTLA, RELEASE, RELEASE_BULK};
 
 pub struct Row {
     pub name: String,
@@ -14,13 +14,20 @@ impl Row {
         println!("{}", self.name);
         for (client, figures) in &self.clients {
             let Some(cpu) = figures.get("cpu_ns") else {
-                println!("  {client:11} {figures:.2?}");
+                println!("  {client:12} {figures:.2?}");
                 continue;
             };
             let (rate, mib) = (1e3 / figures["wall_ns"], figures["mib"]);
             println!(
-                "  {client:11} {cpu:6.0} ns of CPU per record {rate:6.2} M records/s {mib:5.0} MiB"
+                "  {client:12} {cpu:6.0} ns of CPU per record {rate:6.2} M records/s {mib:5.0} MiB"
             );
+        }
+        for (ours, released) in [(OTTLA, RELEASE), (BULK, RELEASE_BULK)] {
+            let change =
+                |figure| Some(100.0 * (self.of(ours, figure)? / self.of(released, figure)? - 1.0));
+            if let [Some(cpu), Some(time)] = ["cpu_ns", "wall_ns"].map(change) {
+                println!("  {ours} against the last release: CPU {cpu:+.1}%, time {time:+.1}%");
+            }
         }
         let ratio = |figure| Some(self.best_peer(figure)?.1 / self.of(OTTLA, figure)?);
         if let [Some(cpu), Some(rate), Some(memory)] = ["cpu_ns", "wall_ns", "mib"].map(ratio) {
@@ -43,7 +50,7 @@ impl Row {
         let peers = self
             .clients
             .iter()
-            .filter(|(client, _)| ![OTTLA, BULK, FLOOR].contains(client));
+            .filter(|(client, _)| ![OTTLA, BULK, RELEASE, RELEASE_BULK, FLOOR].contains(client));
         peers
             .filter_map(|(client, figures)| Some((*client, *figures.get(figure)?)))
             .min_by(|a, b| a.1.total_cmp(&b.1))
