@@ -95,7 +95,8 @@ struct Progress {
     finished: Notify,
 }
 
-/// Takes a sample after each tenth of the topic. The first tenth, which includes the join, is not measured.
+/// Takes a sample after each tenth of the topic. The first tenth, which includes the join, is not
+/// measured.
 async fn run(bed: &Bed, topic: &str, order: Order, handler_time: Duration) -> Result<Vec<Sample>> {
     let progress: &'static Progress = Box::leak(Box::default());
     let handler = move |_: OwnedRecord| async move {

@@ -1,4 +1,5 @@
-//! What many partitions cost, busy and idle, against one Apache broker: `cargo bench --bench scale`.
+//! What many partitions cost, busy and idle, against one Apache broker:
+//! `cargo bench --bench scale`.
 
 use std::{alloc::System, time::Duration};
 
@@ -26,7 +27,8 @@ async fn main() -> Result {
         // The controller refuses to make 10,000 partitions in one step.
         let topic = bed.topic("scale", partitions / 2).await;
         bed.grow_topic(&topic, partitions).await;
-        // Whole runs make the same batches at any size. Single records in turn are the worst case for batching.
+        // Whole runs make the same batches at any size. Single records in turn are the worst case
+        // for batching.
         for run_length in [RECORDS_PER_PARTITION, 1] {
             measure(&bed, &topic, partitions, run_length).await?;
         }

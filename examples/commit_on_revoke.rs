@@ -1,6 +1,8 @@
-//! Gathers records into bulk writes, and writes and commits what it has before a partition goes to another member.
+//! Gathers records into bulk writes, and writes and commits what it has before a partition goes to
+//! another member.
 //!
-//! The poll loop and the listener share the gathered records through a mutex. Neither holds it across `poll`.
+//! The poll loop and the listener share the gathered records through a mutex. Neither holds it
+//! across `poll`.
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,7 +34,8 @@ impl RebalanceListener for Gathered {
         Ok(rebalance.commit_sync().await?)
     }
 
-    /// Their new owner starts from the last commit, so these records are not ours to write any more.
+    /// Their new owner starts from the last commit, so these records are not ours to write any
+    /// more.
     async fn on_partitions_lost(&mut self, partitions: &[TopicPartition]) -> Result<(), BoxError> {
         self.0
             .lock()

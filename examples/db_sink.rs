@@ -1,6 +1,8 @@
-//! Inserts a row into SQLite for each record, with order kept per key, and drains on SIGTERM or Ctrl-C.
+//! Inserts a row into SQLite for each record, with order kept per key, and drains on SIGTERM or
+//! Ctrl-C.
 //!
-//! The table has no unique key, so a duplicate would show. Run several on one file, and restart them as you like.
+//! The table has no unique key, so a duplicate would show. Run several on one file, and restart
+//! them as you like.
 
 use std::{
     path::PathBuf,
@@ -80,8 +82,8 @@ async fn main() -> Result<(), BoxError> {
 fn open(file: &std::path::Path) -> rusqlite::Result<Connection> {
     let db = Connection::open(file)?;
     db.busy_timeout(Duration::from_secs(60))?;
-    // SQLite does not wait for the lock that this takes, so of processes that start together some are refused. The mode
-    // belongs to the file, and one success serves them all.
+    // SQLite does not wait for the lock that this takes, so of processes that start together some
+    // are refused. The mode belongs to the file, and one success serves them all.
     match db.pragma_update(None, "journal_mode", "WAL") {
         Err(error) if error.sqlite_error_code() != Some(rusqlite::ErrorCode::DatabaseBusy) => {
             return Err(error);

@@ -1,5 +1,5 @@
-//! Keeps the offsets in SQLite, in the same transaction as the rows, so that each record is stored exactly once even
-//! through a crash. The group only shares the partitions out.
+//! Keeps the offsets in SQLite, in the same transaction as the rows, so that each record is stored
+//! exactly once even through a crash. The group only shares the partitions out.
 
 use std::time::Duration;
 
@@ -50,7 +50,8 @@ async fn main() -> Result<(), BoxError> {
 fn store(db: &mut Connection, records: &Records) -> rusqlite::Result<()> {
     let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     for record in records {
-        // A member that has lost its partition without knowing yet must not repeat its successor's rows.
+        // A member that has lost its partition without knowing yet must not repeat its successor's
+        // rows.
         if next_offset(&transaction, record.topic_partition())? <= Some(record.offset()) {
             let (topic, partition, offset) = (record.topic(), record.partition(), record.offset());
             transaction.execute(

@@ -1,7 +1,9 @@
-//! Writes the numbers below 1000 exactly once, however often it is killed, as a checkpointing stream processor would.
+//! Writes the numbers below 1000 exactly once, however often it is killed, as a checkpointing
+//! stream processor would.
 //!
-//! Each hundred is a transaction. It is prepared, its token goes into the checkpoint, and it is committed once that
-//! checkpoint is complete. An id holds one open transaction, so the ids of a pool take turns.
+//! Each hundred is a transaction. It is prepared, its token goes into the checkpoint, and it is
+//! committed once that checkpoint is complete. An id holds one open transaction, so the ids of a
+//! pool take turns.
 
 use std::{collections::VecDeque, fs, io::Write, path::Path, time::Duration};
 
@@ -73,7 +75,8 @@ async fn main() -> Result<(), BoxError> {
 }
 
 impl Checkpoint {
-    /// A token must be out of the file before its id is used again, since the broker then forgets how it ended.
+    /// A token must be out of the file before its id is used again, since the broker then forgets
+    /// how it ended.
     async fn commit_oldest(&mut self, pool: &[Producer], file: &Path) -> Result<(), BoxError> {
         let token = self.uncommitted.pop_front().ok_or("nothing is prepared")?;
         let owner = pool

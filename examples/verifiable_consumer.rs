@@ -1,4 +1,5 @@
-//! Stands in for Apache's VerifiableConsumer: reads a topic in a group, and prints what happens as JSON.
+//! Stands in for Apache's VerifiableConsumer: reads a topic in a group, and prints what happens as
+//! JSON.
 
 mod verifiable;
 

@@ -1,4 +1,5 @@
-//! Stands in for Apache's VerifiableProducer: sends 0, 1, 2 and so on, and prints each outcome as JSON.
+//! Stands in for Apache's VerifiableProducer: sends 0, 1, 2 and so on, and prints each outcome as
+//! JSON.
 
 mod verifiable;
 

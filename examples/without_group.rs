@@ -1,4 +1,5 @@
-//! Reads every partition of a topic from its start to its present end, with no group and no commits.
+//! Reads every partition of a topic from its start to its present end, with no group and no
+//! commits.
 
 use std::time::Duration;
 

@@ -76,13 +76,15 @@ mod typed;
 mod types;
 
 pub mod assignor {
-    //! How the leader of a classic group shares partitions out. Implement [`Assignor`] for a way of your own.
+    //! How the leader of a classic group shares partitions out. Implement [`Assignor`] for a way of
+    //! your own.
 
     pub use crate::group::assignor::*;
 }
 
 pub mod diagnosis {
-    //! Why a cluster cannot be reached. Call [`diagnose`], or ask a timeout with [`Error::diagnosis`](crate::Error::diagnosis).
+    //! Why a cluster cannot be reached. Call [`diagnose`], or ask a timeout with
+    //! [`Error::diagnosis`](crate::Error::diagnosis).
 
     pub use crate::{
         network::{Attempt, Diagnosis, Origin, diagnose},

@@ -48,7 +48,8 @@ async fn work_grows_with_batches_and_partitions_and_not_with_records() -> Result
     }
     for codec in [Compression::Lz4, Compression::Zstd] {
         let held = most_held_between_polls(codec).await?;
-        // The bound that docs/consumer.md states. That it passes the budget shows that the counter counts.
+        // The bound that docs/consumer.md states. That it passes the budget shows that the counter
+        // counts.
         assert!(
             (UNPACKED..BUDGET + 2 * UNPACKED + SPARE_BUFFERS).contains(&held),
             "{codec}: {held} bytes"

@@ -53,7 +53,8 @@ async fn every_codec_reaches_a_group_of_three_while_a_broker_restarts(bed: &Bed)
     tokio::try_join!(try_join_all(flows), outage).map(drop)
 }
 
-/// Writes the numbers below `count`. Nothing is flushed where it waits for the outage, so that hits batches in flight.
+/// Writes the numbers below `count`. Nothing is flushed where it waits for the outage, so that hits
+/// batches in flight.
 async fn flow(bed: &Bed, codec: Compression, count: i64, thirds: &Barrier) -> Result {
     let topic = bed.topic("flow", PARTITIONS).await;
     let log = Arc::new(Mutex::new(BTreeMap::new()));
@@ -92,7 +93,8 @@ async fn flow(bed: &Bed, codec: Compression, count: i64, thirds: &Barrier) -> Re
             .await?;
     }
     producer.close().await?;
-    // None leaves until all have committed: the rebalance would refuse a late commit, and its records would repeat.
+    // None leaves until all have committed: the rebalance would refuse a late commit, and its
+    // records would repeat.
     let members = try_join_all(members.map(|member| async { member.await? })).await?;
     try_join_all(members.into_iter().map(Consumer::close)).await?;
     assert_eq!(bed.committed(&topic).await, count, "{codec}: not committed");

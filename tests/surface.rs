@@ -1,4 +1,5 @@
-//! The shape of the crate: what may cross threads, how modules depend on each other, and what the manual shows.
+//! The shape of the crate: what may cross threads, how modules depend on each other, and what the
+//! manual shows.
 
 use std::{collections::BTreeMap, fs, future::pending, path::PathBuf, time::Duration};
 

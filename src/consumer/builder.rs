@@ -54,12 +54,13 @@ impl ConsumerBuilder {
         }
     }
 
-    /// Builds the consumer and waits for the cluster's first answer, so that a wrong address fails here.
+    /// Builds the consumer and waits for the cluster's first answer, so that a wrong address fails
+    /// here.
     ///
     /// # Errors
     ///
-    /// Those of [`build`](Self::build); `Authentication`; and after `default.api.timeout.ms`, a `Timeout` that says
-    /// what went wrong at each address.
+    /// Those of [`build`](Self::build); `Authentication`; and after `default.api.timeout.ms`, a
+    /// `Timeout` that says what went wrong at each address.
     ///
     /// # Cancel safety
     ///
@@ -153,8 +154,8 @@ impl ConsumerBuilder {
         }
     }
 
-    /// Offers an assignor of your own to a classic group. It comes before those in `partition.assignment.strategy`,
-    /// and if that is not set, it replaces the default ones.
+    /// Offers an assignor of your own to a classic group. It comes before those in
+    /// `partition.assignment.strategy`, and if that is not set, it replaces the default ones.
     pub fn assignor(mut self, assignor: impl Assignor) -> Self {
         self.assignors.push(Box::new(assignor));
         self
@@ -195,7 +196,8 @@ impl ConsumerBuilder {
         self.set(keys::MAX_POLL_RECORDS.name(), records)
     }
 
-    /// `max.poll.interval.ms`: how long the application may stay away from `poll` before the member leaves.
+    /// `max.poll.interval.ms`: how long the application may stay away from `poll` before the member
+    /// leaves.
     pub fn max_poll_interval(self, interval: Duration) -> Self {
         self.set(keys::MAX_POLL_INTERVAL_MS.name(), interval.as_millis())
     }
@@ -205,17 +207,20 @@ impl ConsumerBuilder {
         self.set(keys::REBALANCE_TIMEOUT_MS.name(), timeout.as_millis())
     }
 
-    /// Turns acks on: a record counts as finished when its [`Ack`](crate::Ack) is done, from whatever task.
+    /// Turns acks on: a record counts as finished when its [`Ack`](crate::Ack) is done, from
+    /// whatever task.
     ///
     /// The consumer then commits up to the first unfinished record of each partition, every
-    /// `auto.commit.interval.ms` and before it lets a partition go, whatever `enable.auto.commit` says.
+    /// `auto.commit.interval.ms` and before it lets a partition go, whatever `enable.auto.commit`
+    /// says.
     #[doc(alias = "store_offset", alias = "store_offset_from_message")]
     pub fn manual_acks(self) -> Self {
         Self { acks: true, ..self }
     }
 
-    /// Holds a partition back until a start that came from the reset policy is committed. With acks on the consumer
-    /// commits it. Otherwise the caller must, when [`Consumer::uncommitted_positions`] shows it.
+    /// Holds a partition back until a start that came from the reset policy is committed. With acks
+    /// on the consumer commits it. Otherwise the caller must, when
+    /// [`Consumer::uncommitted_positions`] shows it.
     pub(crate) fn commit_starts(self) -> Self {
         Self {
             commits_starts: true,

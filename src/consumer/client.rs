@@ -34,17 +34,18 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a dropped consumer goes on trying to commit before it just leaves.
 const AFTER_DROP: Duration = Duration::from_secs(5);
 
-/// A poll that always finds records never waits, so it makes way this often for the tasks that heartbeat and fetch.
+/// A poll that always finds records never waits, so it makes way this often for the tasks that
+/// heartbeat and fetch.
 const YIELD_EVERY: Duration = Duration::from_micros(500);
 
-/// A poll that makes way loses to any other branch of a `select!` that is ready. After one was dropped there, the
-/// following polls go straight to the records for this long.
+/// A poll that makes way loses to any other branch of a `select!` that is ready. After one was
+/// dropped there, the following polls go straight to the records for this long.
 const YIELD_PAUSE_AFTER_DROP: Duration = Duration::from_millis(50);
 
 /// Reads records from Kafka, alone or as a member of a group.
 ///
-/// A background task heartbeats and fetches ahead. It needs a thread to run on, so on a current-thread runtime a
-/// handler must not block.
+/// A background task heartbeats and fetches ahead. It needs a thread to run on, so on a
+/// current-thread runtime a handler must not block.
 ///
 /// ```
 /// use std::time::Duration;
@@ -102,11 +103,13 @@ impl Consumer {
         }
     }
 
-    /// Shares these topics with the group, in place of any earlier subscription. The member joins at the next poll.
+    /// Shares these topics with the group, in place of any earlier subscription. The member joins
+    /// at the next poll.
     ///
     /// # Errors
     ///
-    /// `InvalidUse` without a `group.id`, after [`assign`](Self::assign), or if the list or a name is empty.
+    /// `InvalidUse` without a `group.id`, after [`assign`](Self::assign), or if the list or a name
+    /// is empty.
     pub fn subscribe(&mut self, topics: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
         let topics: BTreeSet<String> = topics
             .into_iter()
@@ -127,8 +130,9 @@ impl Consumer {
 
     /// Subscribes to every topic whose whole name matches `pattern`, those created later too.
     ///
-    /// In a classic group the client matches, and sees a new topic within `metadata.max.age.ms`. Under KIP-848 the
-    /// broker does, with RE2's syntax, which is very nearly that of the `regex` crate.
+    /// In a classic group the client matches, and sees a new topic within `metadata.max.age.ms`.
+    /// Under KIP-848 the broker does, with RE2's syntax, which is very nearly that of the `regex`
+    /// crate.
     ///
     /// # Errors
     ///
@@ -158,13 +162,15 @@ impl Consumer {
         })
     }
 
-    /// Reads exactly these partitions, without joining a group. Those that were assigned before keep their positions.
+    /// Reads exactly these partitions, without joining a group. Those that were assigned before
+    /// keep their positions.
     ///
     /// With a `group.id`, reading starts at that group's offsets, and commits go to it.
     ///
     /// # Errors
     ///
-    /// `InvalidUse` after [`subscribe`](Self::subscribe), or for an empty name or a negative number.
+    /// `InvalidUse` after [`subscribe`](Self::subscribe), or for an empty name or a negative
+    /// number.
     pub fn assign(&mut self, partitions: impl IntoIterator<Item = TopicPartition>) -> Result<()> {
         let partitions = BTreeSet::from_iter(partitions);
         for partition in &partitions {
@@ -174,8 +180,8 @@ impl Consumer {
         self.shared.with(|state| state.assign(partitions))
     }
 
-    /// Gives every partition up as [`close`](Self::close) does, and leaves the group. The consumer can then be used
-    /// again, with `subscribe` or `assign`.
+    /// Gives every partition up as [`close`](Self::close) does, and leaves the group. The consumer
+    /// can then be used again, with `subscribe` or `assign`.
     ///
     /// # Errors
     ///
@@ -195,10 +201,11 @@ impl Consumer {
         .await
     }
 
-    /// Returns the next records, at most `max.poll.records`, waiting up to `timeout` for any. The listener's
-    /// callbacks start here.
+    /// Returns the next records, at most `max.poll.records`, waiting up to `timeout` for any. The
+    /// listener's callbacks start here.
     ///
-    /// Calling it tells the consumer that the records of the last poll are finished, so auto-commit may cover them.
+    /// Calling it tells the consumer that the records of the last poll are finished, so auto-commit
+    /// may cover them.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> ottla::Result<()> {
@@ -217,13 +224,15 @@ impl Consumer {
     ///
     /// # Errors
     ///
-    /// What the client heals by itself is an [event](Self::events), not an error. What comes out here needs the
-    /// application: the listener's error, `Authorization`, `NoOffset`, `Corrupt`, a dropped ack, `Wakeup`. No error
-    /// moves a position, and unless its [`recovery`](Error::recovery) is `Fatal`, polling can go on.
+    /// What the client heals by itself is an [event](Self::events), not an error. What comes out
+    /// here needs the application: the listener's error, `Authorization`, `NoOffset`, `Corrupt`, a
+    /// dropped ack, `Wakeup`. No error moves a position, and unless its
+    /// [`recovery`](Error::recovery) is `Fatal`, polling can go on.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses nothing. Positions move only as it returns, and a callback runs on to its end.
+    /// Dropping the future loses nothing. Positions move only as it returns, and a callback runs on
+    /// to its end.
     pub async fn poll(&mut self, timeout: Duration) -> Result<Records> {
         self.next_records(
             Some(runtime::deadline_after(timeout)),
@@ -232,8 +241,8 @@ impl Consumer {
         .await
     }
 
-    /// Waits for one record. It is a [`poll`](Self::poll) for a single record, without a timeout, so the position
-    /// moves record by record. It has the same errors, and is as cancel-safe.
+    /// Waits for one record. It is a [`poll`](Self::poll) for a single record, without a timeout,
+    /// so the position moves record by record. It has the same errors, and is as cancel-safe.
     pub async fn recv(&mut self) -> Result<OwnedRecord> {
         if self.shared.options.acks {
             return Err(Error::new(
@@ -248,7 +257,8 @@ impl Consumer {
         }
     }
 
-    /// The results of [`recv`](Self::recv) as a stream, which ends after a fatal error. Dropping it loses nothing.
+    /// The results of [`recv`](Self::recv) as a stream, which ends after a fatal error. Dropping it
+    /// loses nothing.
     pub fn stream(&mut self) -> impl Stream<Item = Result<OwnedRecord>> + Send + Unpin + '_ {
         Box::pin(stream::unfold(Some(self), async |consumer| {
             let consumer = consumer?;
@@ -304,24 +314,29 @@ impl Consumer {
         }
     }
 
-    /// Revokes every partition, commits, and leaves the group, within 30 seconds more than the drain of acks may take.
+    /// Revokes every partition, commits, and leaves the group, within 30 seconds more than the
+    /// drain of acks may take.
     ///
-    /// Auto-commit does not cover the records of the last poll, since nothing says that they were finished. If they
-    /// were, call [`commit_sync`](Self::commit_sync) first. Otherwise a warning names the partitions that will repeat some.
+    /// Auto-commit does not cover the records of the last poll, since nothing says that they were
+    /// finished. If they were, call [`commit_sync`](Self::commit_sync) first. Otherwise a warning
+    /// names the partitions that will repeat some.
     ///
     /// # Errors
     ///
-    /// The listener's error, that of the last commit, or `Timeout`. The consumer is closed all the same.
+    /// The listener's error, that of the last commit, or `Timeout`. The consumer is closed all the
+    /// same.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future is like dropping the consumer: it commits and leaves in the background, without the listener.
+    /// Dropping the future is like dropping the consumer: it commits and leaves in the background,
+    /// without the listener.
     pub async fn close(self) -> Result<()> {
         let timeout = self.shared.options.drain_timeout + CLOSE_TIMEOUT;
         self.close_within(timeout).await
     }
 
-    /// [`close`](Self::close) with a deadline of your own. A drain is cut short so that the commit still fits.
+    /// [`close`](Self::close) with a deadline of your own. A drain is cut short so that the commit
+    /// still fits.
     #[doc(alias = "CloseOptions")]
     pub async fn close_within(mut self, timeout: Duration) -> Result<()> {
         let deadline = runtime::deadline_after(timeout);
@@ -369,7 +384,8 @@ impl Consumer {
         self.shared.with(|state| state.subscription())
     }
 
-    /// The member's place in its group, for sending offsets in a transaction. `None` without a `group.id`.
+    /// The member's place in its group, for sending offsets in a transaction. `None` without a
+    /// `group.id`.
     #[doc(alias = "groupMetadata")]
     pub fn group_metadata(&self) -> Option<GroupMetadata> {
         self.shared.options.group_id.as_ref()?;
@@ -393,7 +409,8 @@ impl Consumer {
 }
 
 impl Drop for Consumer {
-    /// Never blocks. If the runtime lives on, the consumer makes its automatic commit and leaves in the background.
+    /// Never blocks. If the runtime lives on, the consumer makes its automatic commit and leaves in
+    /// the background.
     fn drop(&mut self) {
         self.shared
             .with(|state| state.detach(runtime::now() + AFTER_DROP));

@@ -1,8 +1,8 @@
 //! Turns fetched bytes into the records of one poll, outside the lock that the heartbeat needs.
 //!
-//! Partitions take turns. For each, the collector borrows its buffer under the lock, checks CRCs and
-//! decompresses without the lock, and gives the rest back. Only then does the position move, and only
-//! if no seek, revoke or new leader came in between.
+//! Partitions take turns. For each, the collector borrows its buffer under the lock, checks CRCs
+//! and decompresses without the lock, and gives the rest back. Only then does the position move,
+//! and only if no seek, revoke or new leader came in between.
 
 use super::{Records, partitions::BufferLoan, shared::SharedConsumer};
 use crate::{

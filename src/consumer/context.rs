@@ -93,7 +93,8 @@ impl ConsumerContext {
         None
     }
 
-    /// A request failed and will be repeated. If waiting cannot cure the fault, `poll` returns it too.
+    /// A request failed and will be repeated. If waiting cannot cure the fault, `poll` returns it
+    /// too.
     pub(super) fn handle_failure(&mut self, error: Error) {
         let code = error.code().unwrap_or_default();
         if code.means_stale_metadata() || code == ErrorCode::UNKNOWN_LEADER_EPOCH {

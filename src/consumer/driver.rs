@@ -1,6 +1,6 @@
-//! The consumer's background task. It feeds the state with the time, metadata and replies, and sends
-//! what the state asks for. It never waits for the application, so heartbeats and prefetching go on
-//! whatever a handler does.
+//! The consumer's background task. It feeds the state with the time, metadata and replies, and
+//! sends what the state asks for. It never waits for the application, so heartbeats and prefetching
+//! go on whatever a handler does.
 
 use std::{panic::AssertUnwindSafe, sync::Arc};
 

@@ -7,7 +7,8 @@ use crate::{
     types::TopicPartition,
 };
 
-/// A lasting fault repeats for each partition and each attempt, and `poll` needs only a few of those.
+/// A lasting fault repeats for each partition and each attempt, and `poll` needs only a few of
+/// those.
 const MAX_REPEATED_ERRORS: usize = 16;
 
 #[derive(Default)]

@@ -20,8 +20,8 @@ const MAX_WAITING_EVENTS: usize = 65_536;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text names its fields")]
 pub enum ConsumerEvent {
-    /// These `partitions` have stopped delivering, and will be revoked in a coming poll. It is sent at once, so a
-    /// long handler can wrap up.
+    /// These `partitions` have stopped delivering, and will be revoked in a coming poll. It is sent
+    /// at once, so a long handler can wrap up.
     #[non_exhaustive]
     RevocationPending { partitions: Vec<TopicPartition> },
     /// These `partitions` are gone without a last commit, for this `cause`. The member joins again.
@@ -30,27 +30,30 @@ pub enum ConsumerEvent {
         partitions: Vec<TopicPartition>,
         cause: Error,
     },
-    /// Acks of the `partition` were still open at the drain's deadline. Its next owner may repeat these `offsets`.
+    /// Acks of the `partition` were still open at the drain's deadline. Its next owner may repeat
+    /// these `offsets`.
     #[non_exhaustive]
     DrainTimedOut {
         partition: TopicPartition,
         offsets: Range<i64>,
     },
-    /// The ack of this `offset` of the `partition`, and perhaps later ones, was dropped. No commit passes it.
+    /// The ack of this `offset` of the `partition`, and perhaps later ones, was dropped. No commit
+    /// passes it.
     #[non_exhaustive]
     AckDropped {
         partition: TopicPartition,
         offset: i64,
     },
-    /// The reset policy moved the `partition` `to` an offset. `from` was out of range; without it, none was committed.
+    /// The reset policy moved the `partition` `to` an offset. `from` was out of range; without it,
+    /// none was committed.
     #[non_exhaustive]
     OffsetReset {
         partition: TopicPartition,
         from: Option<i64>,
         to: i64,
     },
-    /// A new leader lacks records of the `partition` that were already read, so the position went back `from` one
-    /// offset `to` where the logs part.
+    /// A new leader lacks records of the `partition` that were already read, so the position went
+    /// back `from` one offset `to` where the logs part.
     #[non_exhaustive]
     LogTruncated {
         partition: TopicPartition,
@@ -66,8 +69,9 @@ pub enum ConsumerEvent {
     /// A request failed with this `error`, and will be repeated.
     #[non_exhaustive]
     Retrying { error: Error },
-    /// The consumer has made no progress for this `duration`, because of this `error`: in a `topic`, or else in joining
-    /// its group or committing. It keeps trying, and this event repeats every 30 seconds while the stall lasts.
+    /// The consumer has made no progress for this `duration`, because of this `error`: in a
+    /// `topic`, or else in joining its group or committing. It keeps trying, and this event repeats
+    /// every 30 seconds while the stall lasts.
     #[non_exhaustive]
     Stalled {
         topic: Option<String>,
@@ -149,7 +153,8 @@ impl ConsumerEvent {
     }
 }
 
-/// A consumer's events, in order, until it closes. While 65,536 of them wait unread, newer ones are dropped.
+/// A consumer's events, in order, until it closes. While 65,536 of them wait unread, newer ones are
+/// dropped.
 #[derive(Debug)]
 pub struct Events(mpsc::Receiver<ConsumerEvent>);
 
@@ -207,7 +212,8 @@ impl EventSubscribers {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum MemberState {
-    /// It has not subscribed or polled yet, uses `assign`, or has lost its place and joins again at the next poll.
+    /// It has not subscribed or polled yet, uses `assign`, or has lost its place and joins again at
+    /// the next poll.
     NotJoined,
     /// It is joining, or partitions are on their way in or out.
     Rebalancing,

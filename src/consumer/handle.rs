@@ -20,7 +20,8 @@ use crate::{
 
 /// Reaches a [`Consumer`](crate::Consumer) from any task. It does not keep the consumer open.
 ///
-/// It commits only offsets that it is given, because only the loop that polls knows which records are finished.
+/// It commits only offsets that it is given, because only the loop that polls knows which records
+/// are finished.
 #[derive(Clone)]
 pub struct ConsumerHandle(pub(super) Arc<SharedConsumer>);
 
@@ -73,13 +74,15 @@ impl ConsumerHandle {
         self.0.with(|state| state.member_state())
     }
 
-    /// Why the consumer makes no progress, with one error for each [stall](crate::ConsumerEvent::Stalled) that lasts
-    /// now. It is empty while the consumer is healthy or idle.
+    /// Why the consumer makes no progress, with one error for each
+    /// [stall](crate::ConsumerEvent::Stalled) that lasts now. It is empty while the consumer is
+    /// healthy or idle.
     pub fn stalls(&self) -> Vec<Error> {
         self.0.with(|state| state.stalls())
     }
 
-    /// Whether the consumer has once had its assignment, all of its topics, and a safe position in each partition.
+    /// Whether the consumer has once had its assignment, all of its topics, and a safe position in
+    /// each partition.
     pub(crate) fn has_started(&self) -> bool {
         self.0.with(|state| state.has_started())
     }

@@ -15,11 +15,12 @@ use crate::{
     types::{GroupMetadata, OffsetAndMetadata, TopicPartition},
 };
 
-/// Hears of the partitions that a group gives to a consumer and takes from it. Write the methods as `async fn`.
+/// Hears of the partitions that a group gives to a consumer and takes from it. Write the methods as
+/// `async fn`.
 ///
-/// A callback starts only inside `poll`, `unsubscribe` or `close`, and one at a time. No records are handed out until
-/// it ends, while heartbeats go on. It may take up to `max.poll.interval.ms`. Its error or panic comes out of `poll`,
-/// and the rebalance completes all the same.
+/// A callback starts only inside `poll`, `unsubscribe` or `close`, and one at a time. No records
+/// are handed out until it ends, while heartbeats go on. It may take up to `max.poll.interval.ms`.
+/// Its error or panic comes out of `poll`, and the rebalance completes all the same.
 ///
 /// ```
 /// use ottla::{BoxError, Rebalance, RebalanceListener};
@@ -34,8 +35,8 @@ use crate::{
 /// ```
 #[doc(alias = "ConsumerRebalanceListener", alias = "ConsumerContext")]
 pub trait RebalanceListener: Send + 'static {
-    /// These partitions are new, and nothing of them has been fetched: this is the place to seek. It is called after
-    /// every rebalance, with an empty list if that added none.
+    /// These partitions are new, and nothing of them has been fetched: this is the place to seek.
+    /// It is called after every rebalance, with an empty list if that added none.
     #[doc(alias = "onPartitionsAssigned", alias = "post_rebalance")]
     fn on_partitions_assigned(
         &mut self,
@@ -45,8 +46,8 @@ pub trait RebalanceListener: Send + 'static {
         async { Ok(()) }
     }
 
-    /// These partitions are about to go. They deliver no more records, and nobody else gets them before this ends:
-    /// this is the place to finish their work and commit.
+    /// These partitions are about to go. They deliver no more records, and nobody else gets them
+    /// before this ends: this is the place to finish their work and commit.
     #[doc(alias = "onPartitionsRevoked", alias = "pre_rebalance")]
     fn on_partitions_revoked(
         &mut self,
@@ -67,7 +68,8 @@ pub trait RebalanceListener: Send + 'static {
     }
 }
 
-/// What a callback of the [`RebalanceListener`] can do. Each method works as [`Consumer`](crate::Consumer)'s of the same name.
+/// What a callback of the [`RebalanceListener`] can do. Each method works as
+/// [`Consumer`](crate::Consumer)'s of the same name.
 pub struct Rebalance {
     partitions: Vec<TopicPartition>,
     shared: Arc<SharedConsumer>,
@@ -204,8 +206,8 @@ impl<L: RebalanceListener> AnyListener for L {
     }
 }
 
-/// Runs the callback in a task of its own. Were it part of the poll's future, a `select!` that put the poll aside
-/// would leave it stopped, perhaps with a lock that another arm wants.
+/// Runs the callback in a task of its own. Were it part of the poll's future, a `select!` that put
+/// the poll aside would leave it stopped, perhaps with a lock that another arm wants.
 pub(super) fn start(
     shared: &Arc<SharedConsumer>,
     ListenerCall {

@@ -1,8 +1,8 @@
 //! The consumer: the application's side of it, the driver task, and the state that they share.
 //!
-//! The application's calls (`client`, `offsets`, `handle`, `listener`) and the `driver` take one lock
-//! in `shared`, and change the machines under `state`. Those do no I/O: they leave actions in the
-//! `context`, which the driver performs. `poll` decodes in `collector`, outside that lock.
+//! The application's calls (`client`, `offsets`, `handle`, `listener`) and the `driver` take one
+//! lock in `shared`, and change the machines under `state`. Those do no I/O: they leave actions in
+//! the `context`, which the driver performs. `poll` decodes in `collector`, outside that lock.
 
 mod acks;
 mod action;

@@ -1,7 +1,8 @@
-//! Finds the position of each partition that lacks one, from the group's offset, the reset policy or
-//! a time. It also checks positions against a new leader's log (KIP-320).
+//! Finds the position of each partition that lacks one, from the group's offset, the reset policy
+//! or a time. It also checks positions against a new leader's log (KIP-320).
 //!
-//! The work follows from the partitions' state alone, so no rebalance or seek can make any get lost.
+//! The work follows from the partitions' state alone, so no rebalance or seek can make any get
+//! lost.
 
 use std::collections::BTreeMap;
 

@@ -13,8 +13,8 @@ use crate::{
 };
 
 impl Consumer {
-    /// Commits every record that `poll` has returned, and waits until the broker has stored that. With acks on, it
-    /// commits up to the first unfinished record instead.
+    /// Commits every record that `poll` has returned, and waits until the broker has stored that.
+    /// With acks on, it commits up to the first unfinished record instead.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> ottla::Result<()> {
@@ -33,8 +33,9 @@ impl Consumer {
     ///
     /// # Errors
     ///
-    /// `NotAssigned` if the partitions were lost, with the reason; their last records will be read again.
-    /// `Timeout` after `default.api.timeout.ms` of retries. `InvalidUse` without a `group.id`.
+    /// `NotAssigned` if the partitions were lost, with the reason; their last records will be read
+    /// again. `Timeout` after `default.api.timeout.ms` of retries. `InvalidUse` without a
+    /// `group.id`.
     ///
     /// # Cancel safety
     ///
@@ -46,8 +47,9 @@ impl Consumer {
 
     /// Starts the commit of [`commit_sync`](Self::commit_sync) and returns at once.
     ///
-    /// Commits are stored in the order of the calls, retries included. Await the result or drop it: a failure that
-    /// nobody awaits becomes a [`CommitFailed`](crate::ConsumerEvent::CommitFailed) event and a warning.
+    /// Commits are stored in the order of the calls, retries included. Await the result or drop it:
+    /// a failure that nobody awaits becomes a [`CommitFailed`](crate::ConsumerEvent::CommitFailed)
+    /// event and a warning.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> ottla::Result<()> {
@@ -70,11 +72,13 @@ impl Consumer {
         self.shared.commit_positions()
     }
 
-    /// Commits these offsets, each that of the next record to read, and waits until they are stored.
+    /// Commits these offsets, each that of the next record to read, and waits until they are
+    /// stored.
     ///
     /// A group's member can commit only partitions that it holds. An offset from
-    /// [`next_offset`](crate::ConsumerRecord::next_offset) is also refused if its partition has been away since the
-    /// record was read. Errors and cancel safety are otherwise those of [`commit_sync`](Self::commit_sync).
+    /// [`next_offset`](crate::ConsumerRecord::next_offset) is also refused if its partition has
+    /// been away since the record was read. Errors and cancel safety are otherwise those of
+    /// [`commit_sync`](Self::commit_sync).
     #[doc(alias = "commit", alias = "commit_message")]
     pub async fn commit_offsets_sync(
         &self,
@@ -91,7 +95,8 @@ impl Consumer {
         self.shared.commit_offsets(offsets)
     }
 
-    /// Makes `offset` the partition's next record. Nothing that was fetched before is handed out after this.
+    /// Makes `offset` the partition's next record. Nothing that was fetched before is handed out
+    /// after this.
     ///
     /// A partition that stopped at an error goes on from here.
     ///
@@ -111,8 +116,9 @@ impl Consumer {
     ///
     /// # Errors
     ///
-    /// `NotAssigned`, or `InvalidUse` for a negative offset. A group's member holds no partition before the first
-    /// rebalance, so it seeks from [`on_partitions_assigned`](crate::RebalanceListener::on_partitions_assigned).
+    /// `NotAssigned`, or `InvalidUse` for a negative offset. A group's member holds no partition
+    /// before the first rebalance, so it seeks from
+    /// [`on_partitions_assigned`](crate::RebalanceListener::on_partitions_assigned).
     pub fn seek(
         &mut self,
         partition: &TopicPartition,
@@ -121,7 +127,8 @@ impl Consumer {
         self.shared.seek(partition, offset.into())
     }
 
-    /// Seeks to the oldest record. The offset is looked up in the background; [`position`](Self::position) waits for it.
+    /// Seeks to the oldest record. The offset is looked up in the background;
+    /// [`position`](Self::position) waits for it.
     #[doc(alias = "seekToBeginning")]
     pub fn seek_to_beginning<'a>(
         &mut self,
@@ -130,7 +137,8 @@ impl Consumer {
         self.shared.seek_by_time(partitions, EARLIEST)
     }
 
-    /// Seeks past the newest record, as it is when the offset is looked up; [`position`](Self::position) waits for that.
+    /// Seeks past the newest record, as it is when the offset is looked up;
+    /// [`position`](Self::position) waits for that.
     #[doc(alias = "seekToEnd")]
     pub fn seek_to_end<'a>(
         &mut self,
@@ -139,7 +147,8 @@ impl Consumer {
         self.shared.seek_by_time(partitions, LATEST)
     }
 
-    /// Seeks to the first record at or after `timestamp`, in milliseconds since the Unix epoch, or else to the end.
+    /// Seeks to the first record at or after `timestamp`, in milliseconds since the Unix epoch, or
+    /// else to the end.
     pub fn seek_to_timestamp<'a>(
         &mut self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
@@ -149,7 +158,8 @@ impl Consumer {
             .seek_by_time(partitions, not_negative("timestamp", timestamp)?)
     }
 
-    /// Hands out no more records of these partitions until they are resumed or assigned anew. Positions stay.
+    /// Hands out no more records of these partitions until they are resumed or assigned anew.
+    /// Positions stay.
     ///
     /// # Errors
     ///
@@ -174,7 +184,8 @@ impl Consumer {
         self.shared.with(|state| state.paused())
     }
 
-    /// The offset from which `poll` goes on, waiting for it to be looked up if need be. Cancel-safe.
+    /// The offset from which `poll` goes on, waiting for it to be looked up if need be.
+    /// Cancel-safe.
     ///
     /// # Errors
     ///
@@ -183,15 +194,16 @@ impl Consumer {
         self.shared.position(partition).await
     }
 
-    /// How many offsets lie between the position and the end that the last fetch saw; `None` until both are known.
-    /// Under `read_committed` the end is the last stable offset.
+    /// How many offsets lie between the position and the end that the last fetch saw; `None` until
+    /// both are known. Under `read_committed` the end is the last stable offset.
     #[doc(alias = "currentLag")]
     pub fn current_lag(&self, partition: &TopicPartition) -> Option<i64> {
         self.shared.with(|state| state.lag(partition))
     }
 
-    /// Asks for the group's offsets. A partition without one is left out. It waits out an open transaction on an
-    /// offset, and fails with `Timeout` after `default.api.timeout.ms`. Cancel-safe.
+    /// Asks for the group's offsets. A partition without one is left out. It waits out an open
+    /// transaction on an offset, and fails with `Timeout` after `default.api.timeout.ms`.
+    /// Cancel-safe.
     #[doc(alias = "committed_offsets")]
     pub async fn committed<'a>(
         &self,
@@ -202,7 +214,8 @@ impl Consumer {
             .await
     }
 
-    /// Asks for the offset of each partition's oldest record. The partitions need not be assigned. Cancel-safe.
+    /// Asks for the offset of each partition's oldest record. The partitions need not be assigned.
+    /// Cancel-safe.
     #[doc(alias = "beginningOffsets")]
     pub async fn beginning_offsets<'a>(
         &self,
@@ -217,8 +230,8 @@ impl Consumer {
         .await
     }
 
-    /// Asks for the offset after each partition's newest record, or under `read_committed` the last stable offset.
-    /// Cancel-safe.
+    /// Asks for the offset after each partition's newest record, or under `read_committed` the last
+    /// stable offset. Cancel-safe.
     #[doc(alias = "endOffsets", alias = "fetch_watermarks")]
     pub async fn end_offsets<'a>(
         &self,
@@ -233,8 +246,8 @@ impl Consumer {
         .await
     }
 
-    /// Asks for the first record at or after each time, in milliseconds since the Unix epoch. A partition without
-    /// such a record is left out. Cancel-safe.
+    /// Asks for the first record at or after each time, in milliseconds since the Unix epoch. A
+    /// partition without such a record is left out. Cancel-safe.
     #[doc(alias = "offsetsForTimes", alias = "offsets_for_timestamp")]
     pub async fn offsets_for_times(
         &self,
@@ -275,7 +288,8 @@ impl Consumer {
     ///
     /// # Errors
     ///
-    /// The code `UNKNOWN_TOPIC_OR_PARTITION` if there is no such topic, `Authorization`, or `Timeout`.
+    /// The code `UNKNOWN_TOPIC_OR_PARTITION` if there is no such topic, `Authorization`, or
+    /// `Timeout`.
     #[doc(alias = "partitionsFor", alias = "fetch_metadata")]
     pub async fn partitions_for(&self, topic: &str) -> Result<Vec<PartitionInfo>> {
         let (network, names) = (&self.shared.network, [Arc::from(topic)]);

@@ -23,7 +23,8 @@ pub(crate) struct ConsumerOptions {
     pub(super) auto_commit_interval: Duration,
     pub(super) offset_reset: OffsetReset,
     pub(super) new_partitions_from_start: bool,
-    /// Whether a start that `auto.offset.reset` gave must be committed before its partition delivers.
+    /// Whether a start that `auto.offset.reset` gave must be committed before its partition
+    /// delivers.
     pub(super) commits_starts: bool,
 
     pub(super) max_poll_records: usize,

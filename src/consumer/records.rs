@@ -10,8 +10,8 @@ use crate::{
     types::{OffsetAndMetadata, TopicPartition},
 };
 
-/// What one poll returns. Each partition's records are in order. It does not borrow the consumer, and can move to
-/// another task.
+/// What one poll returns. Each partition's records are in order. It does not borrow the consumer,
+/// and can move to another task.
 #[derive(Default)]
 #[doc(alias = "ConsumerRecords")]
 pub struct Records {
@@ -59,7 +59,8 @@ impl Records {
         offsets
     }
 
-    /// Splits the records by partition, so that each part can go to a task of its own. Nothing is copied.
+    /// Splits the records by partition, so that each part can go to a task of its own. Nothing is
+    /// copied.
     pub fn into_partitions(self) -> BTreeMap<TopicPartition, Records> {
         let mut parts = BTreeMap::<_, Records>::new();
         for PolledRun { run, claim } in self.runs {
@@ -75,7 +76,8 @@ impl Records {
     ///
     /// # Errors
     ///
-    /// `InvalidUse` unless the consumer was built with [`manual_acks`](crate::ConsumerBuilder::manual_acks).
+    /// `InvalidUse` unless the consumer was built with
+    /// [`manual_acks`](crate::ConsumerBuilder::manual_acks).
     pub fn with_acks(self) -> Result<AckedRecords> {
         self.check_acks()?;
         Ok(AckedRecords(self.into_iter()))
@@ -85,7 +87,8 @@ impl Records {
     ///
     /// # Errors
     ///
-    /// `InvalidUse` unless the consumer was built with [`manual_acks`](crate::ConsumerBuilder::manual_acks), or on a second call.
+    /// `InvalidUse` unless the consumer was built with
+    /// [`manual_acks`](crate::ConsumerBuilder::manual_acks), or on a second call.
     pub fn take_ack(&mut self) -> Result<Ack> {
         self.check_acks()?;
         Ok(Ack::of(
@@ -109,7 +112,8 @@ impl Records {
         self.runs.push(PolledRun { run, claim });
     }
 
-    /// Lets the partition's next offset pass records that are never shown, such as a transaction's marker.
+    /// Lets the partition's next offset pass records that are never shown, such as a transaction's
+    /// marker.
     pub(super) fn pass_over(&mut self, partition: &TopicPartition, next: FetchPosition) {
         if let Some(last) = self
             .runs

@@ -34,8 +34,8 @@ impl ConsumerSignals {
 }
 
 impl PollLoop {
-    /// The loop polls again, or commits its positions. Either says that the records of its last poll
-    /// are finished.
+    /// The loop polls again, or commits its positions. Either says that the records of its last
+    /// poll are finished.
     pub(super) fn finish_last_poll(&self) {
         self.poll_number.store(self.poll_number() + 1, Relaxed);
     }

@@ -9,8 +9,8 @@ use crate::{
 };
 
 impl Consumer {
-    /// The positions before the last poll's records that the group does not have: starts from the reset policy, and
-    /// offsets past markers and aborted records (KIP-1094).
+    /// The positions before the last poll's records that the group does not have: starts from the
+    /// reset policy, and offsets past markers and aborted records (KIP-1094).
     pub(crate) fn uncommitted_positions(&self) -> Offsets {
         self.shared.with(|state| state.uncommitted_positions())
     }
@@ -19,8 +19,8 @@ impl Consumer {
         self.shared.with(|state| state.note_committed(offsets));
     }
 
-    /// Ends when a partition of `offsets` is lost, or its topic is deleted or recreated. A broker would take the offset
-    /// of a topic's former life for one of the new.
+    /// Ends when a partition of `offsets` is lost, or its topic is deleted or recreated. A broker
+    /// would take the offset of a topic's former life for one of the new.
     pub(crate) async fn until_uncommittable(&self, offsets: &Offsets) -> Error {
         loop {
             let changed = pin!(self.shared.signals.state_changed.notified());

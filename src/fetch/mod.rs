@@ -2,8 +2,8 @@
 //! module knows no groups and no commits, and has no I/O, clock or lock.
 //!
 //! A [`CompletedFetch`] is one partition's part of one reply. It stays compressed until it is read,
-//! and whoever reads it owns it meanwhile, so CRCs and decompression need no lock. Records are never
-//! copied: a [`RecordRun`] is a slice of the reply, or of the one decompressed batch.
+//! and whoever reads it owns it meanwhile, so CRCs and decompression need no lock. Records are
+//! never copied: a [`RecordRun`] is a slice of the reply, or of the one decompressed batch.
 
 mod budget;
 mod completed_fetch;

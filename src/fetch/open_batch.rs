@@ -63,7 +63,8 @@ impl BatchDecoder {
         }
     }
 
-    /// A message set is converted a piece at a time, so going on may mean converting the next piece.
+    /// A message set is converted a piece at a time, so going on may mean converting the next
+    /// piece.
     #[inline]
     pub(super) fn resume(&self, open: OpenBatch, from: i64) -> Result<OpenBatch> {
         match open {

@@ -74,7 +74,8 @@ pub struct OwnedRecord {
 }
 
 impl<'a> ConsumerRecord<'a> {
-    /// Keeps the record without copying it. It then keeps the whole fetched buffer, which may be megabytes, alive.
+    /// Keeps the record without copying it. It then keeps the whole fetched buffer, which may be
+    /// megabytes, alive.
     #[inline]
     pub fn share(&self) -> OwnedRecord {
         OwnedRecord {
@@ -83,7 +84,8 @@ impl<'a> ConsumerRecord<'a> {
         }
     }
 
-    /// Keeps a copy of the record, free of the fetched buffer. Use it for records that are kept long.
+    /// Keeps a copy of the record, free of the fetched buffer. Use it for records that are kept
+    /// long.
     pub fn copy(&self) -> OwnedRecord {
         OwnedRecord {
             origin: self.origin.clone(),
@@ -135,7 +137,8 @@ impl OwnedRecord {
     }
 }
 
-/// The methods that both kinds of record have. What they return lives as long as the record's bytes.
+/// The methods that both kinds of record have. What they return lives as long as the record's
+/// bytes.
 macro_rules! accessors {
     ([$($outer:lifetime)?] $type:ty, [$($inner:lifetime)?] $bytes:lifetime) => {
         impl<$($outer)?> $type {
@@ -151,12 +154,14 @@ macro_rules! accessors {
                 self.view().value
             }
 
-            /// The key as a `T`. If it is none, the error has the kind `Serialization`, the partition and the offset.
+            /// The key as a `T`. If it is none, the error has the kind `Serialization`, the
+            /// partition and the offset.
             pub fn key_as<$($inner,)? T: Decode<$bytes>>(&$($inner)? self) -> Result<T> {
                 decode_part("key", self.key(), self.topic_partition(), self.offset())
             }
 
-            /// The value as a `T`. If it is none, the error has the kind `Serialization`, the partition and the offset.
+            /// The value as a `T`. If it is none, the error has the kind `Serialization`, the
+            /// partition and the offset.
             pub fn value_as<$($inner,)? T: Decode<$bytes>>(&$($inner)? self) -> Result<T> {
                 decode_part("value", self.value(), self.topic_partition(), self.offset())
             }
@@ -194,14 +199,16 @@ macro_rules! accessors {
                 self.origin().to_commit(self.offset().saturating_add(1), self.leader_epoch())
             }
 
-            /// Milliseconds since the Unix epoch; -1 if the producer gave no time, and in message format 0.
+            /// Milliseconds since the Unix epoch; -1 if the producer gave no time, and in message
+            /// format 0.
             #[inline]
             pub fn timestamp(&self) -> i64 {
                 let delta = if self.has_log_append_time() { 0 } else { self.view().timestamp_delta };
                 self.origin().base_timestamp.wrapping_add(delta)
             }
 
-            /// Whether the timestamp is the broker's, from when it stored the record, and not the producer's.
+            /// Whether the timestamp is the broker's, from when it stored the record, and not the
+            /// producer's.
             #[inline]
             pub fn has_log_append_time(&self) -> bool {
                 self.origin().has_log_append_time

@@ -1,8 +1,9 @@
 //! Watches over a JoinGroup or a SyncGroup that the coordinator holds.
 //!
-//! A coordinator holds a join for the largest rebalance timeout in the group, which no member knows,
-//! so no wait proves a fault. Meanwhile the member sends heartbeats on another connection. These
-//! probes show that its session lives, and so that its partitions are still its own (KIP-429).
+//! A coordinator holds a join for the largest rebalance timeout in the group, which no member
+//! knows, so no wait proves a fault. Meanwhile the member sends heartbeats on another connection.
+//! These probes show that its session lives, and so that its partitions are still its own
+//! (KIP-429).
 
 use std::time::{Duration, Instant};
 
@@ -23,7 +24,8 @@ pub(super) struct HeldJoin {
 }
 
 impl HeldJoin {
-    /// The connection for probes and commits. A broker answers nothing behind a request that it holds.
+    /// The connection for probes and commits. A broker answers nothing behind a request that it
+    /// holds.
     pub(super) const LANE: Lane = Lane::Control;
 
     /// How long to wait for the reply before the join is sent again.

@@ -372,8 +372,8 @@ impl Membership {
         }
     }
 
-    /// The cause to [lose the place](Self::lose_place) with, if the coordinator may have evicted the
-    /// member by now. No reply is needed to know that, so a member that is cut off notices too.
+    /// The cause to [lose the place](Self::lose_place) with, if the coordinator may have evicted
+    /// the member by now. No reply is needed to know that, so a member that is cut off notices too.
     pub(crate) fn poll_session(&self, clock: &mut StepClock) -> Option<Error> {
         let session = self.protocol.session_timeout();
         if !self.is_active()

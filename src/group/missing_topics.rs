@@ -20,7 +20,8 @@ pub(crate) struct MissingTopics {
 }
 
 impl MissingTopics {
-    /// Looks at the subscription's topics, and at `held_topics`, which a pattern may no longer match.
+    /// Looks at the subscription's topics, and at `held_topics`, which a pattern may no longer
+    /// match.
     pub(crate) fn handle_metadata<'a>(
         &mut self,
         now: Instant,

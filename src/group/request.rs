@@ -62,7 +62,8 @@ impl GroupCall {
         };
         Ok(match *self.request {
             GroupRequest::JoinGroup(request) => {
-                // An older version has no instance id (KIP-345), and the member would not be static.
+                // An older version has no instance id (KIP-345), and the member would not be
+                // static.
                 let oldest = if request.group_instance_id.is_some() {
                     5
                 } else {

@@ -225,7 +225,8 @@ impl Subscription {
     /// Whether the consumer should read the partition if it is assigned.
     ///
     /// What a pattern covers is for the group to say, since under KIP-848 the broker matches. The
-    /// broker knows nothing of `exclude.internal.topics`, so the member leaves such partitions unread.
+    /// broker knows nothing of `exclude.internal.topics`, so the member leaves such partitions
+    /// unread.
     pub(crate) fn covers(&self, partition: &TopicPartition) -> bool {
         if self.is_ending {
             false

@@ -59,7 +59,8 @@ async fn an_address_that_leads_to_another_broker_is_reported(bed: Bed) -> Result
     Ok(())
 }
 
-/// Forwards to the broker at `target`, and edits its replies to advertise this relay for the broker at `replaced`.
+/// Forwards to the broker at `target`, and edits its replies to advertise this relay for the broker
+/// at `replaced`.
 async fn forward(door: TcpListener, target: SocketAddr, replaced: SocketAddr) -> Result {
     let on_the_wire = |at: SocketAddr| {
         [

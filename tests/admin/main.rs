@@ -1,4 +1,5 @@
-//! The admin client, lag, the offsets topic, the metrics export, and the `ottla` command that is built on them.
+//! The admin client, lag, the offsets topic, the metrics export, and the `ottla` command that is
+//! built on them.
 
 #[cfg(feature = "cli")]
 mod command;
@@ -23,7 +24,8 @@ fn now() -> i64 {
     UNIX_EPOCH.elapsed().unwrap().as_millis() as i64
 }
 
-/// Gives each partition ten records. That at offset N has the value "PARTITION-N", and is 10 - N hours old.
+/// Gives each partition ten records. That at offset N has the value "PARTITION-N", and is 10 - N
+/// hours old.
 async fn fill(
     bed: &Bed,
     topic: &str,

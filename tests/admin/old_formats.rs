@@ -1,4 +1,5 @@
-//! Logs that a real broker has written in message formats 0 and 1, compared with what Java's consumer reads.
+//! Logs that a real broker has written in message formats 0 and 1, compared with what Java's
+//! consumer reads.
 
 use std::{io::Write, time::Duration};
 
@@ -115,7 +116,8 @@ async fn topic(bed: &Bed, format: &str, codec: &str, more: &[(&str, &str)]) -> S
     topic
 }
 
-/// The old formats have no producer ids. The broker converts each batch to the topic's format and codec.
+/// The old formats have no producer ids. The broker converts each batch to the topic's format and
+/// codec.
 async fn producer(bed: &Bed) -> Result<Producer> {
     let builder = Producer::builder(&bed.config())
         .set("enable.idempotence", false)

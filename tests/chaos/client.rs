@@ -1,4 +1,5 @@
-//! One client process under chaos. It plays every kind of client at once, and prints what each does and sees.
+//! One client process under chaos. It plays every kind of client at once, and prints what each does
+//! and sees.
 
 use std::{
     env, fs,
@@ -114,7 +115,8 @@ pub async fn run_if_asked() {
         .set("auto.offset.reset", "earliest")
         .set("auto.commit.interval.ms", 500)
         .set("isolation.level", "read_committed");
-    // A broker that is cut off answers fetches without an error, so only a routine refresh leads away from it.
+    // A broker that is cut off answers fetches without an error, so only a routine refresh leads
+    // away from it.
     let reader = config.clone().set("metadata.max.age.ms", 3000);
     let classic = |assignor| {
         let config = reader
@@ -194,7 +196,8 @@ async fn report_pauses() {
     }
 }
 
-/// Starts a client again after an error that ends it, as a supervisor would. Each life has a number.
+/// Starts a client again after an error that ends it, as a supervisor would. Each life has a
+/// number.
 async fn supervise(life: impl AsyncFn(u64) -> Result<()>) {
     loop {
         let id = next_id();

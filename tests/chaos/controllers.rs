@@ -1,4 +1,5 @@
-//! Relays in front of the KRaft controllers, so that one node can be cut off from them while clients still reach it.
+//! Relays in front of the KRaft controllers, so that one node can be cut off from them while
+//! clients still reach it.
 
 use std::{io, net::Ipv4Addr, sync::Arc};
 
@@ -24,7 +25,8 @@ impl Controllers {
             builder = builder.advertise(id, LISTENER, door.local_addr().unwrap().port());
             doors.push(door);
         }
-        // No node serves before it has reached a controller, so the relays cannot wait for the started cluster.
+        // No node serves before it has reached a controller, so the relays cannot wait for the
+        // started cluster.
         let ports = Arc::new(watch::Sender::new(Vec::new()));
         for (door, id) in doors.into_iter().zip(1..) {
             tokio::spawn(serve(door, id, ports.subscribe(), cut_off.subscribe()));
@@ -71,7 +73,8 @@ async fn serve(
     }
 }
 
-/// A node's client ids end in its own id, as in `raft-client-2`. The header has the id's length at byte 8.
+/// A node's client ids end in its own id, as in `raft-client-2`. The header has the id's length at
+/// byte 8.
 fn sender_of(request: &[u8]) -> i32 {
     let length = u16::from_be_bytes([request[8], request[9]]) as usize;
     let client_id = String::from_utf8_lossy(&request[10..10 + length]);

@@ -44,8 +44,9 @@ pub struct Brokers {
 }
 
 impl Brokers {
-    /// Deletes a topic that all groups read. Then it strikes one broker at a time until `end`, and with each fault at
-    /// least once. Gives the number of faults, and the times in which a broker was away.
+    /// Deletes a topic that all groups read. Then it strikes one broker at a time until `end`, and
+    /// with each fault at least once. Gives the number of faults, and the times in which a broker
+    /// was away.
     pub async fn strike(&self, end: Instant) -> (usize, Vec<Range<Duration>>) {
         use Fault::*;
 
@@ -106,8 +107,8 @@ impl Brokers {
         }
     }
 
-    /// Waits until every group has committed, on every partition, a record that was written after the `fenced` broker
-    /// had left the cluster.
+    /// Waits until every group has committed, on every partition, a record that was written after
+    /// the `fenced` broker had left the cluster.
     async fn wait_for_progress(&self, fenced: Option<i32>) {
         let bed = &self.cluster.bed;
         let healthy = format!(

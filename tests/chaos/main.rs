@@ -1,4 +1,5 @@
-//! Client processes under load while three Apache brokers, the network and the clients themselves fail.
+//! Client processes under load while three Apache brokers, the network and the clients themselves
+//! fail.
 //!
 //! Each fault strikes once in the full test run. `cargo xtask chaos` goes on for longer.
 

@@ -108,7 +108,8 @@ pub fn check_history<'a>(
     assert_eq!(problems.len(), 0, "broken invariants");
 }
 
-/// Compares the medians of the run's thirds. A short run ends before the process has warmed up, so it has only caps.
+/// Compares the medians of the run's thirds. A short run ends before the process has warmed up, so
+/// it has only caps.
 pub fn check_usage(process: &Process, minutes: u64) {
     let usage = Vec::from_iter(
         lines_of(process)

@@ -16,8 +16,8 @@ fn string(text: &str) -> Vec<u8> {
     [&(text.len() as i16).to_be_bytes(), text.as_bytes()].concat()
 }
 
-/// Sends JoinGroup v2 to each broker until the coordinator admits the member. Its subscription is kafka-go's: it says
-/// version 1, and has the fields of version 0.
+/// Sends JoinGroup v2 to each broker until the coordinator admits the member. Its subscription is
+/// kafka-go's: it says version 1, and has the fields of version 0.
 async fn join_like_kafka_go(bed: &Bed, group: &str, topic: &str) -> Result {
     let (one, timeout_ms) = (1_i32.to_be_bytes(), 60_000_i32.to_be_bytes());
     let subscription = [&[0, 1][..], &one, &string(topic), &[0xff; 4]].concat();

@@ -40,7 +40,8 @@ async fn share_a_group(bed: &Bed, assignor: Option<&str>, leader: Side) {
     }
 }
 
-/// The first member of a classic group leads it until it is killed at the end, and the other side then takes over.
+/// The first member of a classic group leads it until it is killed at the end, and the other side
+/// then takes over.
 async fn joins_exits_and_kills(bed: &Bed, assignor: Option<&str>, leader: Side) {
     let mut group = Group::new(bed, assignor).await;
     let producer_flags = [
@@ -164,7 +165,8 @@ impl<'a> Group<'a> {
         self.settle().await;
     }
 
-    /// Waits until the running members share the partitions evenly, and each has read since it got its share.
+    /// Waits until the running members share the partitions evenly, and each has read since it got
+    /// its share.
     async fn settle(&mut self) {
         let running = self.members.iter().filter(|member| member.running).count();
         wait_until("the group to settle", async || {
@@ -223,7 +225,8 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// Apache's tool does not retry a commit that meets a rebalance, so its clean exits are held only to its commits.
+    /// Apache's tool does not retry a commit that meets a rebalance, so its clean exits are held
+    /// only to its commits.
     fn assert_only_uncommitted_records_repeat(&self) {
         for ((partition, offset, _), readers) in self.readings() {
             for &(read_at, index) in readers.iter().take(readers.len() - 1) {

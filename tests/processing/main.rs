@@ -1,4 +1,5 @@
-//! The processor and the exactly-once loop in separate processes on Apache's brokers, through stalls and kills.
+//! The processor and the exactly-once loop in separate processes on Apache's brokers, through
+//! stalls and kills.
 
 mod member;
 mod starts;
@@ -147,8 +148,8 @@ async fn after_a_kill_repeats_stay_within_the_cap_and_one_commit_interval() -> R
         let mut run = Run::start(bed, protocol, 2, Duration::from_secs(60)).await?;
         run.add_members(2).await;
         run.members[0].works(bound).await;
-        // The stuck record pins the commit while the other member gets well past the bound. So would this one, but for
-        // the cap.
+        // The stuck record pins the commit while the other member gets well past the bound. So
+        // would this one, but for the cap.
         run.members[0].hold_up("stick").await;
         run.members[1].works(bound * 3 / 2).await;
         run.members[0].kill().await;
@@ -187,7 +188,8 @@ async fn exactly_once_holds_through_kills_and_a_broker_restart() -> Result {
                     bed.restart(1).await;
                     members[slot].works(20).await;
                 }
-                // A zombie: it wakes in its transaction after its partitions have gone to the other member.
+                // A zombie: it wakes in its transaction after its partitions have gone to the other
+                // member.
                 _ => {
                     members[slot].hold_up("stall 6000").await;
                     members[slot].works(100).await;
@@ -345,7 +347,8 @@ impl Run {
         }
     }
 
-    /// Lets the group catch up and stops it. Nothing may be lost, nobody evicted, and no commit may have failed.
+    /// Lets the group catch up and stops it. Nothing may be lost, nobody evicted, and no commit may
+    /// have failed.
     async fn finish(mut self) -> Result<Outcome> {
         let written = self.load.take().unwrap().stop().await?;
         wait_until("the group to catch up", async || {

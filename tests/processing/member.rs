@@ -1,4 +1,5 @@
-//! Group members in processes of their own. Each is this test binary again, steered through its input.
+//! Group members in processes of their own. Each is this test binary again, steered through its
+//! input.
 //!
 //! | Input | Effect |
 //! |---|---|
@@ -37,7 +38,8 @@ const HOST: &str = "the_incident_causes_no_eviction_and_no_duplicate";
 pub struct Member(pub Process);
 
 impl Member {
-    /// `role` is `processor TOPIC DRAIN_MS` or `exactly-once TOPIC OUTPUT`. The topic also names the group.
+    /// `role` is `processor TOPIC DRAIN_MS` or `exactly-once TOPIC OUTPUT`. The topic also names
+    /// the group.
     pub fn spawn(role: &str, properties: &str) -> Self {
         Self(Process::spawn(
             this_test(HOST).env(ROLE, format!("{role}\n{properties}")),

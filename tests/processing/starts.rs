@@ -1,4 +1,5 @@
-//! What the loops commit besides the offsets of handled records, and what they say when they cannot start.
+//! What the loops commit besides the offsets of handled records, and what they say when they cannot
+//! start.
 
 use std::future::pending;
 
@@ -116,7 +117,8 @@ async fn a_processor_at_latest_has_committed_every_start_when_it_is_ready(bed: B
         [&topic],
     );
     let probe = processor.health_probe();
-    // It looks while the run goes on, since its end would commit, and a process that is killed does not.
+    // It looks while the run goes on, since its end would commit, and a process that is killed does
+    // not.
     let check = async {
         wait_until("the processor to be ready", async || {
             probe.health().is_ready()

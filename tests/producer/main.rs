@@ -188,7 +188,8 @@ async fn first_sends_to_more_topics_cost_no_more_metadata_each(bed: Bed) -> Resu
         producer.send(topic, Record::new("x")).await?.await?;
         costs.push(producer.metrics().get(Metric::BytesReceived) - before);
     }
-    // Any one send may have needed a retry or a connection, so the cheapest of each half are compared.
+    // Any one send may have needed a retry or a connection, so the cheapest of each half are
+    // compared.
     let (earlier, later) = costs.split_at(20);
     assert!(
         *later.iter().min().unwrap() < 2 * earlier.iter().min().unwrap(),

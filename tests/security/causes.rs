@@ -17,7 +17,8 @@ support::behaviour!(
     a_returned_error_has_the_whole_chain_once
 );
 
-/// Converts as `?` does. The type of `example` is `anyhow::Error`, which this crate can get only from `xtask`.
+/// Converts as `?` does. The type of `example` is `anyhow::Error`, which this crate can get only
+/// from `xtask`.
 fn into_anyhow<A: From<E>, E>(_example: A, error: E) -> A {
     error.into()
 }

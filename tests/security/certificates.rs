@@ -84,7 +84,8 @@ impl Certificates {
         );
     }
 
-    /// Leaves `NAME.key`, `NAME.crt`, `NAME.chain`, and the key and the chain together in `NAME.pem`.
+    /// Leaves `NAME.key`, `NAME.crt`, `NAME.chain`, and the key and the chain together in
+    /// `NAME.pem`.
     fn issue(&self, name: &str, issuer: &str, key: &str, days: u32, extension: &str) {
         self.run(&format!(
             "openssl req -newkey {key} -nodes -subj /CN={name} -keyout {name}.key -out request"

@@ -1,4 +1,5 @@
-//! TLS, SASL and the diagnosis of failed connections, against one Apache broker with a listener for each case.
+//! TLS, SASL and the diagnosis of failed connections, against one Apache broker with a listener for
+//! each case.
 
 mod causes;
 mod certificates;

@@ -219,7 +219,8 @@ pub async fn consume(config: &Config, topic: &str, count: usize) -> Result<Vec<V
     Ok(values)
 }
 
-/// Checks that the report and `connect` both find `problem`, and that the error says all of `words`.
+/// Checks that the report and `connect` both find `problem`, and that the error says all of
+/// `words`.
 pub async fn assert_fails(config: &Config, stage: Stage, problem: Problem, words: &[&str]) {
     let is_expected = |failure: &Failure| (failure.stage(), failure.problem()) == (stage, problem);
     let report = ottla::diagnosis::diagnose(config).await.unwrap();
@@ -228,7 +229,8 @@ pub async fn assert_fails(config: &Config, stage: Stage, problem: Problem, words
         "not {problem:?}: {report}"
     );
 
-    // What cannot heal fails long before its deadline. Otherwise the deadline grows until a slow machine meets it.
+    // What cannot heal fails long before its deadline. Otherwise the deadline grows until a slow
+    // machine meets it.
     let is_final = matches!(problem, Problem::WrongMechanism | Problem::WrongCredentials);
     let mut timeout = if is_final {
         PATIENCE

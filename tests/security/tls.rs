@@ -25,7 +25,8 @@ crate::on_secured_kafka!(
     changed_files_apply_to_new_connections,
 );
 
-/// `config` with each setting of `pairs`. A setting that is a location names one of the test's files.
+/// `config` with each setting of `pairs`. A setting that is a location names one of the test's
+/// files.
 fn with(kafka: &Secured, config: Config, pairs: &[(&str, &str)]) -> Config {
     pairs.iter().fold(config, |config, &(key, value)| {
         match key.ends_with(".location") {
@@ -301,7 +302,8 @@ async fn changed_files_apply_to_new_connections(kafka: &Secured) -> Result {
     fs::copy(kafka.files.path("client.pem"), &identity)?;
     support::wait_until("success", async || problem().await.is_none()).await;
 
-    // A file that is half written must not take away what worked. Records go over a connection of their own.
+    // A file that is half written must not take away what worked. Records go over a connection of
+    // their own.
     fs::write(&identity, &kafka.files.text("client.pem")[..100])?;
     let opened = || producer.metrics().get(ottla::Metric::ConnectionsOpened);
     let before = opened();

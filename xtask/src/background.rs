@@ -1,7 +1,7 @@
 //! A cluster that outlives the command that started it.
 //!
-//! A detached copy of this program owns the brokers. It holds a lock while it lives, and ends when the file with
-//! the bootstrap list is deleted, so no process id is ever stored or trusted.
+//! A detached copy of this program owns the brokers. It holds a lock while it lives, and ends when
+//! the file with the bootstrap list is deleted, so no process id is ever stored or trusted.
 
 use std::{
     env,

@@ -1,4 +1,5 @@
-//! Writes `src/protocol/messages` from the JSON schemas inside Apache's jars. Only field facts are taken.
+//! Writes `src/protocol/messages` from the JSON schemas inside Apache's jars. Only field facts are
+//! taken.
 
 use std::{
     collections::BTreeSet, fmt::Write, fs, ops::RangeInclusive, path::Path, process::Command,
@@ -58,9 +59,9 @@ const STORED: &[&str] = &[
     "OffsetCommitValue",
 ];
 
-/// Fields of a request that are the old and the new spelling of one fact. The crate fills all of them
-/// and each version carries one, so they count as `ignorable`, as a topic's name and id do in Apache's
-/// schemas.
+/// Fields of a request that are the old and the new spelling of one fact. The crate fills all of
+/// them and each version carries one, so they count as `ignorable`, as a topic's name and id do in
+/// Apache's schemas.
 const SPELLINGS: &[(&str, &[&str])] = &[
     ("FindCoordinatorRequest", &["Key", "CoordinatorKeys"]), // KIP-699
     ("LeaveGroupRequest", &["MemberId", "Members"]),         // KIP-345
@@ -228,7 +229,8 @@ fn write_struct<'a>(
     Ok(())
 }
 
-/// Whether a version that lacks `field` of the struct `owner` must refuse any value but the default.
+/// Whether a version that lacks `field` of the struct `owner` must refuse any value but the
+/// default.
 fn is_required(schema: &Schema, owner: &str, field: &Field) -> bool {
     let is_ignorable = field.ignorable.as_ref().map(unquoted).as_deref() == Some("true");
     let has_other_spelling = SPELLINGS

@@ -14,7 +14,8 @@ use crate::{java, process::run, release};
 
 pub(crate) const SLF4J_VERSION: &str = "1.7.36";
 
-/// The directory with the jars of Kafka `version` and of all that they need. The first call fetches them.
+/// The directory with the jars of Kafka `version` and of all that they need. The first call fetches
+/// them.
 pub fn directory(version: &str) -> Result<PathBuf> {
     let home = home(version)?;
     once(&home, || fetch(version, &home))?;
@@ -30,7 +31,8 @@ pub(crate) fn home(version: &str) -> Result<PathBuf> {
         .join(version))
 }
 
-/// Fills `directory` unless that was done before. Of several processes one fills it and the others wait.
+/// Fills `directory` unless that was done before. Of several processes one fills it and the others
+/// wait.
 pub(crate) fn once(directory: &Path, fill: impl FnOnce() -> Result<()>) -> Result<()> {
     fs::create_dir_all(directory)
         .with_context(|| format!("cannot create {}", directory.display()))?;

@@ -16,7 +16,8 @@ use crate::{KAFKA_VERSION, jars, process::run, root};
 /// Kafka 4 needs it.
 const OLDEST_JAVA: u32 = 17;
 
-/// These JVMs live for seconds and share a few cores, so a cheap start counts for more than peak speed.
+/// These JVMs live for seconds and share a few cores, so a cheap start counts for more than peak
+/// speed.
 const FLAGS: [&str; 10] = [
     "-XX:TieredStopAtLevel=1",
     "-XX:+UseSerialGC",
@@ -30,7 +31,8 @@ const FLAGS: [&str; 10] = [
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
 ];
 
-/// One of Apache's tools, named as in `TopicCommand`, `consumer.ConsoleConsumer` or `kafka.admin.ConfigCommand`.
+/// One of Apache's tools, named as in `TopicCommand`, `consumer.ConsoleConsumer` or
+/// `kafka.admin.ConfigCommand`.
 pub fn tool(class: &str) -> Result<Command> {
     let qualified = class.starts_with("kafka.") || class.starts_with("org.");
     let mut command = jvm(KAFKA_VERSION, None)?;
@@ -42,7 +44,8 @@ pub fn tool(class: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// The class in a Java source file, with Apache's client on its class path. Each text is compiled once.
+/// The class in a Java source file, with Apache's client on its class path. Each text is compiled
+/// once.
 pub fn program(source: &Path) -> Result<Command> {
     let source = root().join(source);
     let text = fs::read(&source).with_context(|| format!("cannot read {}", source.display()))?;
@@ -75,7 +78,8 @@ pub(crate) fn jvm(version: &str, classes: Option<&Path>) -> Result<Command> {
     let mut installed = Ok(());
     CHECKED.call_once(|| installed = install(Need::Jdk));
     installed?;
-    // Old releases bring a log4j binding that would swallow the log, and the first binding on the path wins.
+    // Old releases bring a log4j binding that would swallow the log, and the first binding on the
+    // path wins.
     let logger =
         jars::directory(version)?.join(format!("slf4j-simple-{}.jar", jars::SLF4J_VERSION));
     let class_path = env::join_paths(
@@ -106,7 +110,8 @@ pub enum Need {
     JdkAndMaven,
 }
 
-/// Package managers, the command that installs a JDK and Maven with each, and whether it needs root.
+/// Package managers, the command that installs a JDK and Maven with each, and whether it needs
+/// root.
 const INSTALLERS: [(&str, &str, bool); 5] = [
     (
         "apt-get",

@@ -1,4 +1,5 @@
-//! Apache Kafka for the project's commands and tests: its jars, real brokers, and processes that never outlive us.
+//! Apache Kafka for the project's commands and tests: its jars, real brokers, and processes that
+//! never outlive us.
 
 pub mod codegen;
 pub mod jars;

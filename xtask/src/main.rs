@@ -28,7 +28,8 @@ enum Command {
         #[arg(value_name = "FROM..TO", default_value = "0..50000")]
         seeds: String,
     },
-    /// Plant each bug of tests/planted in a copy of the library, and require the simulation to find it
+    /// Plant each bug of tests/planted in a copy of the library, and require the simulation to find
+    /// it
     Planted {
         /// Only check that each patch applies
         #[arg(long)]
@@ -62,7 +63,8 @@ enum Command {
         #[arg(long)]
         check: bool,
     },
-    /// Before a release: compare with the last one by cargo-semver-checks, which is installed if it is missing
+    /// Before a release: compare with the last one by cargo-semver-checks, which is installed if it
+    /// is missing
     Semver,
     /// After a release: name its commit in .ci/releases, and keep its API as a baseline
     RecordRelease { version: String, commit: String },
@@ -168,7 +170,8 @@ fn fuzz(seconds: u64, mut targets: Vec<String>) -> Result<()> {
             .map(Into::into)
             .collect();
     }
-    // The crate has no unsafe code for a sanitizer to watch, and without one the stable compiler will do.
+    // The crate has no unsafe code for a sanitizer to watch, and without one the stable compiler
+    // will do.
     let (command, time) = (
         ["fuzz", "run", "--sanitizer", "none"],
         format!("-max_total_time={seconds}"),

@@ -1,4 +1,5 @@
-//! Bugs that are planted in a copy of the library, to show that the simulation finds each by itself.
+//! Bugs that are planted in a copy of the library, to show that the simulation finds each by
+//! itself.
 
 use std::{
     collections::BTreeSet,
@@ -135,7 +136,8 @@ fn apply(tree: &Path, patch: &Path) -> Command {
     git
 }
 
-/// A copy of the checkout, with a build directory of its own. Cargo would take its artifacts for the checkout's.
+/// A copy of the checkout, with a build directory of its own. Cargo would take its artifacts for
+/// the checkout's.
 struct ScratchTree {
     home: PathBuf,
     tree: PathBuf,
@@ -203,7 +205,8 @@ impl ScratchTree {
         cargo
     }
 
-    /// Makes the copy equal to the checkout. It writes only files that differ, since cargo goes by their times.
+    /// Makes the copy equal to the checkout. It writes only files that differ, since cargo goes by
+    /// their times.
     fn refresh(&self) -> Result<()> {
         let mut wanted = BTreeSet::new();
         for path in git::files()? {

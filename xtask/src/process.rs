@@ -39,7 +39,8 @@ pub fn stdout(command: &mut Command) -> Result<String> {
 pub fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(crate::root());
-    // Build scripts that watch these would run again after every plain `cargo`, and rebuild all that is above them.
+    // Build scripts that watch these would run again after every plain `cargo`, and rebuild all
+    // that is above them.
     let is_about_caller =
         |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_about_caller)) {
@@ -123,7 +124,8 @@ impl Drop for Guarded {
     }
 }
 
-/// A temporary directory that is deleted when this value is dropped, or when this process ends in any way.
+/// A temporary directory that is deleted when this value is dropped, or when this process ends in
+/// any way.
 pub(crate) struct Scratch {
     directory: tempfile::TempDir,
     _watchdog: Watchdog,
@@ -144,7 +146,8 @@ impl Scratch {
     }
 }
 
-/// A shell that reads a pipe from this process, and so learns of our death. Dropping it calls it off.
+/// A shell that reads a pipe from this process, and so learns of our death. Dropping it calls it
+/// off.
 struct Watchdog(Child);
 
 impl Watchdog {

@@ -164,8 +164,8 @@ impl AckLedger {
         lock(&self.book).new_drop.take()
     }
 
-    /// If `poll` has a drop to report: the lowest dropped offset, and the lowest of all offsets that
-    /// were given up.
+    /// If `poll` has a drop to report: the lowest dropped offset, and the lowest of all offsets
+    /// that were given up.
     pub(crate) fn report_drops(&self) -> Option<(i64, i64)> {
         let mut book = lock(&self.book);
         let drops = book
@@ -186,9 +186,9 @@ impl AckLedger {
         Some((dropped, lowest))
     }
 
-    /// A seek settles what it brings again, and what `poll` has reported. Another task may have given
-    /// up a lower record of which the caller knows nothing, and that record holds the commit back
-    /// until it is reported too.
+    /// A seek settles what it brings again, and what `poll` has reported. Another task may have
+    /// given up a lower record of which the caller knows nothing, and that record holds the commit
+    /// back until it is reported too.
     pub(crate) fn seek(&self, to: i64) {
         self.change_book(|book, _| {
             for entry in &mut book.entries {

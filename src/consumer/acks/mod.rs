@@ -11,11 +11,13 @@ pub(super) use self::{
     window::AckWindow,
 };
 
-/// Stands for unfinished work on a record, or on a batch of them. Any task may complete it, in any order.
+/// Stands for unfinished work on a record, or on a batch of them. Any task may complete it, in any
+/// order.
 ///
-/// A partition is committed up to its first record that is not [`done`](Self::done). Dropping an ack is not success:
-/// the next `poll` fails with the offset to go back to, and its partition pauses until you seek. A seek passes only
-/// the drops that `poll` has reported. An ack from an earlier assignment of the partition changes no offset.
+/// A partition is committed up to its first record that is not [`done`](Self::done). Dropping an
+/// ack is not success: the next `poll` fails with the offset to go back to, and its partition
+/// pauses until you seek. A seek passes only the drops that `poll` has reported. An ack from an
+/// earlier assignment of the partition changes no offset.
 ///
 /// ```
 /// use std::time::Duration;
@@ -56,15 +58,18 @@ impl Ack {
         self.settle(AckStatus::Done);
     }
 
-    /// Hands the work back undone, without the error that a drop causes. A drain then does not wait for it.
+    /// Hands the work back undone, without the error that a drop causes. A drain then does not wait
+    /// for it.
     ///
-    /// It is for work not yet started when [`is_revoked`](Self::is_revoked). No commit passes the record, so on a
-    /// partition that stays, seek back to it. After a seek past it, it counts as dropped.
+    /// It is for work not yet started when [`is_revoked`](Self::is_revoked). No commit passes the
+    /// record, so on a partition that stays, seek back to it. After a seek past it, it counts as
+    /// dropped.
     pub fn release(self) {
         self.settle(AckStatus::Released);
     }
 
-    /// Whether the partition, or one of a batch's partitions, is on its way to another owner or has gone.
+    /// Whether the partition, or one of a batch's partitions, is on its way to another owner or has
+    /// gone.
     pub fn is_revoked(&self) -> bool {
         self.first
             .iter()

@@ -7,7 +7,8 @@ use std::sync::{
 
 use crate::{consumer::signals::ConsumerSignals, fetch::Room};
 
-/// Counts what a crash would repeat: in each partition, everything from the first unfinished record on.
+/// Counts what a crash would repeat: in each partition, everything from the first unfinished record
+/// on.
 pub(crate) struct AckWindow {
     cap: Room,
     records: AtomicUsize,

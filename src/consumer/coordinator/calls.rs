@@ -165,8 +165,8 @@ impl ConsumerCoordinator {
         }
     }
 
-    /// With the partitions gone there is nothing to commit, and `Ok` would say that the last records
-    /// are safe.
+    /// With the partitions gone there is nothing to commit, and `Ok` would say that the last
+    /// records are safe.
     fn check_positions(&self, cx: &ConsumerContext) -> Result<()> {
         check_may_commit(cx)?;
         if self.reconciler.has_unreported_loss()

@@ -1,10 +1,10 @@
 //! The consumer's side of a group: it connects membership, which knows no offsets, with the
 //! partitions and their commits.
 //!
-//! [`Membership`] says what the group has assigned. The [`Reconciler`] brings the partitions held in
-//! line with that, through the listener and a last commit. The [`CommitQueue`] stores offsets under
-//! the member's present generation. A consumer that uses `assign` has all of these too, with a
-//! member that never joins.
+//! [`Membership`] says what the group has assigned. The [`Reconciler`] brings the partitions held
+//! in line with that, through the listener and a last commit. The [`CommitQueue`] stores offsets
+//! under the member's present generation. A consumer that uses `assign` has all of these too, with
+//! a member that never joins.
 
 mod calls;
 mod commits;
@@ -48,8 +48,8 @@ pub(crate) struct ConsumerCoordinator {
 }
 
 enum LossCause {
-    /// The application has been away from `poll` since this time. The error says for how long, so it
-    /// is made when the application is back.
+    /// The application has been away from `poll` since this time. The error says for how long, so
+    /// it is made when the application is back.
     StillAway(Instant),
     Known(Error),
 }

@@ -11,8 +11,9 @@ use crate::{
 pub(super) struct PollTimer {
     /// `None` while a poll is under way.
     away_since: Option<Instant>,
-    /// Until when a rebalance kept the application waiting for a commit; `None` while one does. That
-    /// time is the group's doing, and evicting the member for it would start the next rebalance.
+    /// Until when a rebalance kept the application waiting for a commit; `None` while one does.
+    /// That time is the group's doing, and evicting the member for it would start the next
+    /// rebalance.
     excused_until: Option<Instant>,
     /// A member joins only for an application that polls.
     has_polled: bool,

@@ -27,7 +27,8 @@ pub(super) struct Reconciler {
     target: BTreeSet<TopicPartition>,
     /// The subscription's revision when the target was last compared with what is held.
     compared_at: Option<u64>,
-    /// Partitions for `on_partitions_assigned`, which is also called for an assignment that adds none.
+    /// Partitions for `on_partitions_assigned`, which is also called for an assignment that adds
+    /// none.
     unannounced: Option<BTreeSet<TopicPartition>>,
     /// Partitions for `on_partitions_revoked`, once their acks are drained.
     revoking: BTreeSet<TopicPartition>,
@@ -127,7 +128,8 @@ impl Reconciler {
         }
         if !revoked.is_empty() {
             self.revoking.extend(revoked.iter().cloned());
-            // The rebalance timeout runs from the first revoke, so a second does not extend the drain.
+            // The rebalance timeout runs from the first revoke, so a second does not extend the
+            // drain.
             self.drain_deadline
                 .get_or_insert(cx.now() + cx.options.drain_timeout);
             cx.emit(ConsumerEvent::RevocationPending {

@@ -1,7 +1,8 @@
-//! Commits the starts that `auto.offset.reset` gave, before the loops of `processor` handle any record.
+//! Commits the starts that `auto.offset.reset` gave, before the loops of `processor` handle any
+//! record.
 //!
-//! Otherwise the run after a crash would apply the policy anew, and under `latest` skip all that was
-//! written in between.
+//! Otherwise the run after a crash would apply the policy anew, and under `latest` skip all that
+//! was written in between.
 
 use std::{
     mem,

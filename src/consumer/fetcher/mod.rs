@@ -1,7 +1,7 @@
 //! Keeps one fetch on its way to each broker while the memory budget allows.
 //!
-//! A full scan chooses the partitions of each fetch. Between scans a fetch is only repeated with new
-//! offsets, at a cost that does not grow with the partitions held.
+//! A full scan chooses the partitions of each fetch. Between scans a fetch is only repeated with
+//! new offsets, at a cost that does not grow with the partitions held.
 
 mod response;
 mod session;
@@ -35,7 +35,8 @@ const FULL_SCAN_EVERY: Duration = Duration::from_secs(1);
 /// A broker evicts an unused session in the end, so closing one is not worth a long wait.
 const CLOSE_SESSIONS_WITHIN: Duration = Duration::from_secs(1);
 
-/// A partition that has failed this often in a row is not just in the middle of a change of leaders.
+/// A partition that has failed this often in a row is not just in the middle of a change of
+/// leaders.
 const FAILURES_OF_A_STALL: u32 = 3;
 
 pub(crate) struct Fetcher {
@@ -106,7 +107,8 @@ impl Fetcher {
         }
     }
 
-    /// Fetches again where nothing but offsets has changed. If that is not enough, it asks for a full scan.
+    /// Fetches again where nothing but offsets has changed. If that is not enough, it asks for a
+    /// full scan.
     pub(super) fn repeat_fetches(
         &mut self,
         cx: &mut ConsumerContext,
@@ -402,7 +404,8 @@ fn is_fetchable(partition: &PartitionState) -> bool {
     partition.is_flowing() && partition.has_valid_position() && !partition.buffer.ends_in_fault()
 }
 
-/// Data that nobody reads, such as a paused partition's. It is kept until another fetch needs its room.
+/// Data that nobody reads, such as a paused partition's. It is kept until another fetch needs its
+/// room.
 fn has_idle_data(partition: &PartitionState) -> bool {
     !partition.is_flowing() && !partition.buffer.is_empty()
 }

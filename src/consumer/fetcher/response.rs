@@ -188,7 +188,8 @@ fn handle_records(
     if partition.buffer.push(log, aborted, lease) {
         cx.wake(partition.progress.poll_loop());
     } else if has_bytes || is_replica_unknown {
-        // A broker that answers at once, and yet gives nothing new, must not be asked in a tight loop.
+        // A broker that answers at once, and yet gives nothing new, must not be asked in a tight
+        // loop.
         cx.refresh_metadata();
         cx.clock.back_off(&mut partition.retry);
         return;

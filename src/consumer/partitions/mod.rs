@@ -241,7 +241,8 @@ impl AssignedPartitions {
         }
     }
 
-    /// Ends a loan that is still current at a batch that cannot be read. Returns the error for `poll`.
+    /// Ends a loan that is still current at a batch that cannot be read. Returns the error for
+    /// `poll`.
     pub(crate) fn halt_lender(&mut self, loan: BufferLoan, fault: Error) -> Error {
         let offset = loan.position.offset;
         let error = fault
@@ -336,15 +337,16 @@ impl AssignedPartitions {
         }
     }
 
-    /// Halts the first partition with a dropped ack. The error is made only as `poll` returns it, so
-    /// that it covers every drop so far.
+    /// Halts the first partition with a dropped ack. The error is made only as `poll` returns it,
+    /// so that it covers every drop so far.
     pub(crate) fn check_dropped_acks(&mut self, cx: &mut ConsumerContext) -> Result<()> {
         self.notice_dropped_acks(cx);
         if !self.may_have_unreported_drops {
             return Ok(());
         }
         for (name, partition) in self.edit_all() {
-            // A seek by time may yet bring the records again. The ledger signals when that is known.
+            // A seek by time may yet bring the records again. The ledger signals when that is
+            // known.
             if partition.stage() != PartitionStage::Active
                 || partition.position.is_seeking_by_time()
             {

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use crate::{fetch::FetchPosition, step_clock::StepClock};
 
-/// An offset that was copied from another cluster, or from a topic's former life, has a leader epoch
-/// that never comes.
+/// An offset that was copied from another cluster, or from a topic's former life, has a leader
+/// epoch that never comes.
 const EPOCH_WAIT: Duration = Duration::from_secs(30);
 
 /// The position, or how to find it.

@@ -13,8 +13,8 @@ use crate::{
     fetch::FetchPosition,
 };
 
-/// An unchanged offset is committed again this often, because a broker expires the offsets of a group
-/// without members (KIP-211).
+/// An unchanged offset is committed again this often, because a broker expires the offsets of a
+/// group without members (KIP-211).
 const RENEW_COMMIT_AFTER: Duration = Duration::from_secs(3600);
 
 pub(crate) struct ReadProgress {

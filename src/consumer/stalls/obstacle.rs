@@ -1,4 +1,5 @@
-//! What can stand in a consumer's way, how long each obstacle may last, and the error that names it.
+//! What can stand in a consumer's way, how long each obstacle may last, and the error that names
+//! it.
 
 use std::{sync::Arc, time::Duration};
 

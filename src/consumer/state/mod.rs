@@ -2,8 +2,8 @@
 //! connects the coordinator, the partitions, the fetcher and the stall detector.
 //!
 //! The application's calls and the brokers' replies change the state. [`ConsumerState::step`] then
-//! works out what to send and when to look again. Each request carries a tag of the state that it was
-//! built from, and a reply whose tag is stale changes nothing.
+//! works out what to send and when to look again. Each request carries a tag of the state that it
+//! was built from, and a reply whose tag is stale changes nothing.
 //!
 //! No code asks for a step. [`ConsumerState::needs_step`] reads from the state whether one is due.
 
@@ -94,9 +94,9 @@ impl ConsumerState {
         }
     }
 
-    /// Moves the clock, and ends a membership that has run out. Every call starts with this, because
-    /// the driver may not have run meanwhile: the process was frozen, or the application held the
-    /// runtime's only thread.
+    /// Moves the clock, and ends a membership that has run out. Every call starts with this,
+    /// because the driver may not have run meanwhile: the process was frozen, or the application
+    /// held the runtime's only thread.
     pub(super) fn advance(&mut self, now: Instant) {
         self.cx.clock.advance(now);
         self.coordinator

@@ -74,8 +74,8 @@ impl ConsumerState {
         Ok(PollWork::Wait)
     }
 
-    /// Adds the turn's records to `records`, unless the partition has changed since the loan. Returns
-    /// the loan for the next turn. A fault waits for a poll that has no records before it.
+    /// Adds the turn's records to `records`, unless the partition has changed since the loan.
+    /// Returns the loan for the next turn. A fault waits for a poll that has no records before it.
     pub(crate) fn finish_turn(
         &mut self,
         turn: FinishedTurn<'_>,

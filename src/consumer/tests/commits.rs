@@ -134,7 +134,8 @@ async fn a_commit_does_not_queue_behind_a_long_fetch() {
     assert!(runtime::now() - start < SECOND);
 }
 
-/// Polls one record at a time, and commits after each without waiting, while a commit takes ten polls.
+/// Polls one record at a time, and commits after each without waiting, while a commit takes ten
+/// polls.
 async fn commit_busily(cluster: &Cluster, consumer: &mut Consumer, polls: usize) {
     cluster.delay_replies(1, SECOND / 10).unwrap();
     for _ in 0..polls {
@@ -197,7 +198,8 @@ async fn a_commit_of_the_positions_follows_a_refused_one_and_a_lower_one() {
     }
 }
 
-/// A consumer that has read two records of `TOPIC` and two of the topic "doomed", which is then deleted.
+/// A consumer that has read two records of `TOPIC` and two of the topic "doomed", which is then
+/// deleted.
 async fn beside_a_deleted_topic(
     cluster: &Cluster,
     builder: ConsumerBuilder,

@@ -22,7 +22,8 @@ fn batch(values: &[&[u8]], compression: Compression, stamp: Stamp) -> RecordBatc
     sealed.finish(stamp)
 }
 
-/// A batch at `base` that was written with `written` records, of which compaction has left the first `left`.
+/// A batch at `base` that was written with `written` records, of which compaction has left the
+/// first `left`.
 fn compacted(base: i64, written: i32, left: usize) -> Bytes {
     let mut bytes = batch(&vec![&b"x"[..]; left], Compression::None, Stamp::NONE)
         .placed(base, 0, None)

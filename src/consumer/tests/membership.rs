@@ -261,7 +261,8 @@ async fn a_partition_finds_an_owner_though_its_static_one_restarts_while_giving_
         let mut restarter = start("restarter");
         read_for(&mut restarter, 20 * SECOND).await;
 
-        // Away from poll, it cannot let go of what the newcomer is to get. Then it dies, and so never joins again.
+        // Away from poll, it cannot let go of what the newcomer is to get. Then it dies, and so
+        // never joins again.
         others.push(in_background(start("newcomer"), 5 * MINUTE - 30 * SECOND));
         runtime::sleep(10 * SECOND).await;
         let cut_off = cluster.intercept::<JoinGroupRequest>(|_| Action::Close);
@@ -441,7 +442,8 @@ async fn no_backoff_lies_between_subscribing_and_the_first_record() {
     }
 }
 
-/// A cooperative member with a short rebalance timeout, whose join waits for a member that stays away from `poll`.
+/// A cooperative member with a short rebalance timeout, whose join waits for a member that stays
+/// away from `poll`.
 async fn joining_beside_an_absentee(cluster: &Cluster) -> (Consumer, Consumer) {
     let mut waiting = subscribed(member(cluster, Kind::Cooperative).rebalance_timeout(10 * SECOND));
     let mut absentee = subscribed(
@@ -574,7 +576,8 @@ async fn a_member_that_is_fenced_by_its_own_former_epoch_leaves_and_joins_at_onc
         .intercept::<ConsumerGroupHeartbeatRequest>(|_| Action::Fail(ErrorCode::NOT_COORDINATOR));
     read_for(&mut consumer, MINUTE).await;
     away.remove();
-    // Kafka 4.0 and 4.1 check epoch 0 like any other, for as long as they have the member (KAFKA-19233).
+    // Kafka 4.0 and 4.1 check epoch 0 like any other, for as long as they have the member
+    // (KAFKA-19233).
     let mut is_member = true;
     cluster.intercept::<ConsumerGroupHeartbeatRequest>(move |seen| {
         is_member &= seen.request.member_epoch != -1;
@@ -592,7 +595,8 @@ async fn a_draining_member_does_not_spin_when_each_heartbeat_tells_it_to_join() 
     let cluster = cluster(1, 1, 1);
     let mut consumer = subscribed(member(&cluster, Kind::Cooperative).manual_acks());
     let _ack = consumer.poll(MINUTE).await.unwrap().take_ack().unwrap();
-    // A group that is moving to KIP-848 answers so until the member has revoked, and keeps its generation.
+    // A group that is moving to KIP-848 answers so until the member has revoked, and keeps its
+    // generation.
     let (member_id, generation_id) = consumer
         .group_metadata()
         .map(|it| (it.member_id, it.generation))

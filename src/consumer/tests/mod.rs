@@ -151,7 +151,8 @@ fn assert_says(error: &Error, words: &[&str]) {
     assert!(words.iter().all(|word| text.contains(word)), "{text}");
 }
 
-/// A listener that notes its calls, as in `revoked [0, 1]`, and may take time and commit on a revoke.
+/// A listener that notes its calls, as in `revoked [0, 1]`, and may take time and commit on a
+/// revoke.
 #[derive(Clone, Default)]
 struct Diary {
     lines: Arc<Mutex<Vec<String>>>,

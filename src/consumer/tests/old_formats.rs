@@ -1,4 +1,5 @@
-//! A consumer on logs of message formats 0 and 1. The embedded cluster has only format 2, so its replies are replaced.
+//! A consumer on logs of message formats 0 and 1. The embedded cluster has only format 2, so its
+//! replies are replaced.
 
 use std::{ops::Range, time::Duration};
 
@@ -38,7 +39,8 @@ fn message(magic: u8, offset: i64) -> ForgedMessage {
     }
 }
 
-/// As a broker stores them: inner offsets are absolute in format 0, and count from `base` in format 1 (KIP-31).
+/// As a broker stores them: inner offsets are absolute in format 0, and count from `base` in format
+/// 1 (KIP-31).
 fn wrapper(magic: u8, codec: Compression, base: i64, offsets: &[i64]) -> ForgedMessage {
     let base = if magic == 0 { 0 } else { base };
     let inner = offsets.iter().map(|&offset| {
@@ -85,7 +87,8 @@ fn batch(offsets: Range<i64>, stamp: Stamp) -> (i64, Vec<u8>) {
     )
 }
 
-/// A cluster that serves `log`, at most `limit` bytes at a time but for a first entry that is larger.
+/// A cluster that serves `log`, at most `limit` bytes at a time but for a first entry that is
+/// larger.
 fn serving(log: Log, limit: usize) -> Cluster {
     let cluster = Cluster::in_memory(1);
     cluster.create_topic("orders", 1).unwrap();
@@ -426,7 +429,8 @@ proptest! {
         ..Default::default()
     })]
 
-    /// Each run has a format, a codec, and the gaps that compaction has left before each of its records.
+    /// Each run has a format, a codec, and the gaps that compaction has left before each of its
+    /// records.
     #[test]
     fn any_mix_of_formats_is_read_from_any_offset_however_fetches_are_cut(
         runs in vec((0u8..3, 0usize..4, vec(0i64..3, 1..6)), 1..8),

@@ -13,7 +13,8 @@ use crate::runtime::lock;
 pub(super) struct Warnings {
     text: Text,
     _default: DefaultGuard,
-    /// With a single dispatcher, `tracing` lets the thread that first reaches an event decide for all whether it is on.
+    /// With a single dispatcher, `tracing` lets the thread that first reaches an event decide for
+    /// all whether it is on.
     _second: Dispatch,
 }
 

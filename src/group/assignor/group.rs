@@ -11,9 +11,9 @@ use crate::{error::BoxError, types::TopicPartition};
 
 /// Decides which member of a classic group reads which partition.
 ///
-/// Every member offers its assignors by name, the broker picks one that all offer, and the member that leads the group
-/// runs it. The methods run on the task that also sends heartbeats, so they must not block. An error or a panic comes
-/// out of `poll`.
+/// Every member offers its assignors by name, the broker picks one that all offer, and the member
+/// that leads the group runs it. The methods run on the task that also sends heartbeats, so they
+/// must not block. An error or a panic comes out of `poll`.
 ///
 /// ```
 /// use std::collections::BTreeMap;
@@ -51,22 +51,24 @@ pub trait Assignor: Send + 'static {
 
     /// Whether members may keep their partitions while the group rebalances.
     ///
-    /// If so, [`assign`](Self::assign) still returns the assignment that it wants in the end. The consumer holds a
-    /// partition back until its owner has given it up, and then asks again. So the assignor must leave
-    /// [owned](MemberSubscription::owned) partitions where they are once it is content, or the group never settles.
+    /// If so, [`assign`](Self::assign) still returns the assignment that it wants in the end. The
+    /// consumer holds a partition back until its owner has given it up, and then asks again. So the
+    /// assignor must leave [owned](MemberSubscription::owned) partitions where they are once it is
+    /// content, or the group never settles.
     fn supports_cooperative(&self) -> bool {
         false
     }
 
-    /// Bytes that the leader will see as [`MemberSubscription::user_data`]. It is called before each join.
+    /// Bytes that the leader will see as [`MemberSubscription::user_data`]. It is called before
+    /// each join.
     fn user_data(&mut self, _topics: &BTreeSet<String>) -> Option<Bytes> {
         None
     }
 
     /// The share of each member, by its id. A member that is left out gets nothing.
     ///
-    /// It is an error to name an unknown member or partition, to hand a partition out twice, or to hand it to a member
-    /// that does not subscribe to its topic.
+    /// It is an error to name an unknown member or partition, to hand a partition out twice, or to
+    /// hand it to a member that does not subscribe to its topic.
     fn assign(
         &mut self,
         group: &GroupSubscription,
@@ -129,7 +131,8 @@ impl GroupSubscription {
         }
     }
 
-    /// Static members first, by instance id, so that they keep their places through restarts; then the rest, by id.
+    /// Static members first, by instance id, so that they keep their places through restarts; then
+    /// the rest, by id.
     pub fn members(&self) -> &[MemberSubscription] {
         &self.members
     }
@@ -149,7 +152,8 @@ impl GroupSubscription {
         });
         let mut demands = Vec::from_iter(demands);
         for (index, member) in self.members.iter().enumerate() {
-            // Both lists are sorted, and mostly the same, so one pass over both beats a search for each name.
+            // Both lists are sorted, and mostly the same, so one pass over both beats a search for
+            // each name.
             let mut wanted = member.topics.iter().map(String::as_str).peekable();
             for demand in &mut demands {
                 while wanted.next_if(|name| *name < &**demand.topic).is_some() {}
@@ -200,8 +204,8 @@ impl GroupSubscription {
         Ok(())
     }
 
-    /// Takes out of `shares` what another member may still be reading. That member revokes it and joins again (KIP-429).
-    /// Returns whether there was any.
+    /// Takes out of `shares` what another member may still be reading. That member revokes it and
+    /// joins again (KIP-429). Returns whether there was any.
     pub(super) fn hold_back_owned(&self, shares: &mut BTreeMap<String, MemberAssignment>) -> bool {
         let owners = owners(
             self.members
@@ -225,8 +229,8 @@ impl GroupSubscription {
     }
 }
 
-/// For each claimed partition, the highest generation that claims it and the index of the claimant. Two claims from
-/// that generation cannot both be right, so neither counts.
+/// For each claimed partition, the highest generation that claims it and the index of the claimant.
+/// Two claims from that generation cannot both be right, so neither counts.
 pub(super) fn owners<'a>(
     claims: impl Iterator<Item = (&'a [TopicPartition], i32)>,
 ) -> BTreeMap<&'a TopicPartition, (i32, Option<usize>)> {

@@ -37,7 +37,8 @@ use crate::{
 /// The assignors that one member offers, best first.
 pub(crate) struct Assignors(Vec<OfferedAssignor>);
 
-/// The name and the protocol are asked for once, so that they cannot change in the middle of a rebalance.
+/// The name and the protocol are asked for once, so that they cannot change in the middle of a
+/// rebalance.
 struct OfferedAssignor {
     name: String,
     cooperative: bool,
@@ -73,7 +74,8 @@ impl Assignors {
         Ok(Self(offers))
     }
 
-    /// The group may pick any of them, so the member may keep its partitions through a join only if all allow that (KIP-429).
+    /// The group may pick any of them, so the member may keep its partitions through a join only if
+    /// all allow that (KIP-429).
     pub(crate) fn is_cooperative(&self) -> bool {
         self.0.iter().all(|offer| offer.cooperative)
     }
@@ -114,7 +116,8 @@ impl Assignors {
         Ok(topics)
     }
 
-    /// The leader's part: one assignment for each member, and whether some partitions wait for their owners to let go.
+    /// The leader's part: one assignment for each member, and whether some partitions wait for
+    /// their owners to let go.
     pub(crate) fn assign(
         &mut self,
         protocol: &str,

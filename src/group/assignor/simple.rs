@@ -7,7 +7,8 @@ use crate::{error::BoxError, types::TopicPartition};
 
 /// `range`: cuts each topic into one run of partitions for each subscriber.
 ///
-/// Topics with as many partitions and the same subscribers are cut alike, so one member sees a key in all of them.
+/// Topics with as many partitions and the same subscribers are cut alike, so one member sees a key
+/// in all of them.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct RangeAssignor;

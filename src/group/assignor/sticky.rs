@@ -18,7 +18,8 @@ use crate::{
     types::TopicPartition,
 };
 
-/// `sticky` and `cooperative-sticky`: as even as the subscriptions allow, with partitions left where they were.
+/// `sticky` and `cooperative-sticky`: as even as the subscriptions allow, with partitions left
+/// where they were.
 #[derive(Clone, Debug)]
 #[doc(alias = "CooperativeStickyAssignor")]
 pub struct StickyAssignor {
@@ -44,14 +45,16 @@ impl StickyAssignor {
         }
     }
 
-    /// What `member` had, and in which generation. User data that cannot be read costs only stickiness.
+    /// What `member` had, and in which generation. User data that cannot be read costs only
+    /// stickiness.
     fn claim<'a>(&self, member: &'a MemberSubscription) -> (Cow<'a, [TopicPartition]>, i32) {
         let user_data = member.user_data().cloned().unwrap_or_default();
         if !self.cooperative {
             let (partitions, generation) = read_last_assignment(user_data);
             return (partitions.into(), generation);
         }
-        // Before KIP-792 a subscription has no generation. Java then sends that alone as user data; other clients use the eager layout.
+        // Before KIP-792 a subscription has no generation. Java then sends that alone as user data;
+        // other clients use the eager layout.
         let generation = member
             .generation()
             .unwrap_or_else(|| match user_data[..].try_into() {
@@ -91,8 +94,9 @@ impl Assignor for StickyAssignor {
     ) -> Result<BTreeMap<String, MemberAssignment>, BoxError> {
         let claims = Vec::from_iter(group.members().iter().map(|member| self.claim(member)));
         let mut plan = StickyPlan::from_claims(group, &claims);
-        // Moving what nobody had is free, so that comes first. It also means that the second round of a cooperative
-        // rebalance, which places what the first took away, finds a best plan without taking more.
+        // Moving what nobody had is free, so that comes first. It also means that the second round
+        // of a cooperative rebalance, which places what the first took away, finds a best plan
+        // without taking more.
         let kept = Vec::from_iter(plan.shares.iter().map(Vec::len));
         plan.deal_unclaimed();
         plan.level(&kept);
@@ -139,7 +143,8 @@ struct PlannedPartition {
     topic: usize,
 }
 
-/// A member that a search has reached, and the earlier step and place in that step's share that it would take from.
+/// A member that a search has reached, and the earlier step and place in that step's share that it
+/// would take from.
 struct ChainLink {
     member: usize,
     takes: Option<(usize, usize)>,
@@ -179,7 +184,8 @@ impl<'a> StickyPlan<'a> {
         }
     }
 
-    /// Each goes to the subscriber that has least. Topics with little choice go first, which leaves less to level.
+    /// Each goes to the subscriber that has least. Topics with little choice go first, which leaves
+    /// less to level.
     fn deal_unclaimed(&mut self) {
         let mut topics = Vec::from_iter(
             (0..self.demands.len()).filter(|&topic| !self.unclaimed[topic].is_empty()),
@@ -200,15 +206,16 @@ impl<'a> StickyPlan<'a> {
         }
     }
 
-    /// Moves partitions from the member that has most to one that has at least two fewer, if need be through a chain of
-    /// members that each take one and give one. When no such chain is left, no assignment is more even. The first
-    /// `fixed[member]` partitions of a share stay.
+    /// Moves partitions from the member that has most to one that has at least two fewer, if need
+    /// be through a chain of members that each take one and give one. When no such chain is left,
+    /// no assignment is more even. The first `fixed[member]` partitions of a share stay.
     fn level(&mut self, fixed: &[usize]) {
         let mut unsettled = BTreeSet::from_iter(self.shares.iter().map(Vec::len).zip(0..));
         let mut search = ChainSearch::new(self.shares.len(), self.demands.len());
         while let Some((load, giver)) = unsettled.pop_last() {
             if !search.find_chain(self, giver, fixed) {
-                // Nothing leads out of what the search reached, now or later, so its marks stay and spare later ones.
+                // Nothing leads out of what the search reached, now or later, so its marks stay and
+                // spare later ones.
                 for step in &search.steps {
                     unsettled.remove(&(self.shares[step.member].len(), step.member));
                 }

@@ -50,7 +50,8 @@ impl Peer {
     }
 }
 
-/// One round through the wire layouts, over topics a, b, c and so on. Returns how many partitions were taken away.
+/// One round through the wire layouts, over topics a, b, c and so on. Returns how many partitions
+/// were taken away.
 fn rebalance(peers: &mut [Peer], counts: &[i32]) -> Result<usize> {
     let counts = ('a'..)
         .map(String::from)

@@ -225,7 +225,8 @@ impl ClassicProtocol {
         self.checked = (0, 0);
 
         // A group that is moving to KIP-848 answers each heartbeat with REBALANCE_IN_PROGRESS until
-        // the member has revoked, and each join with the same generation. Quick heartbeats would spin.
+        // the member has revoked, and each join with the same generation. Quick heartbeats would
+        // spin.
         let is_repeat = self.assignment_generation == self.generation;
         let pause = if self.is_cooperative && !is_repeat {
             FIRST_COOPERATIVE_PAUSE

@@ -1,7 +1,8 @@
-//! The consumer protocol of KIP-848, in which the broker assigns and one heartbeat carries everything.
+//! The consumer protocol of KIP-848, in which the broker assigns and one heartbeat carries
+//! everything.
 //!
-//! Every heartbeat has all fields. That costs a few bytes, and a lost request or reply then needs no
-//! repair.
+//! Every heartbeat has all fields. That costs a few bytes, and a lost request or reply then needs
+//! no repair.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

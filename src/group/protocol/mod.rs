@@ -22,7 +22,8 @@ pub(super) trait MembershipProtocol: Send {
 
     fn session_timeout(&self) -> Duration;
 
-    /// Notices what calls for a rebalance or a heartbeat. It runs at every step, whatever is in flight.
+    /// Notices what calls for a rebalance or a heartbeat. It runs at every step, whatever is in
+    /// flight.
     fn observe(&mut self, cx: &mut GroupContext<'_>);
 
     fn next_request(&mut self, cx: &mut GroupContext<'_>) -> Option<GroupRequest>;

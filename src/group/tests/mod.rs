@@ -137,7 +137,8 @@ impl SteppedMember {
         member
     }
 
-    /// Steps until nothing moves. Metadata, the coordinator's address and the assignors answer at once.
+    /// Steps until nothing moves. Metadata, the coordinator's address and the assignors answer at
+    /// once.
     fn step(&mut self) {
         if let Some(cause) = self.membership.poll_session(&mut self.clock) {
             self.call(|membership, cx| membership.lose_place(cx, cause));

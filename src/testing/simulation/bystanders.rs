@@ -74,7 +74,8 @@ enum Change {
     AlterOffsets,
 }
 
-/// Makes changes in the storm, each to a topic of its own, and holds their outcomes against the cluster afterwards.
+/// Makes changes in the storm, each to a topic of its own, and holds their outcomes against the
+/// cluster afterwards.
 pub(super) async fn operate(world: World) {
     let outcomes = RefCell::new(Vec::<(Change, String, Result<()>)>::new());
     let life = async |process: &Process| {

@@ -36,7 +36,8 @@ pub(super) struct Promise {
     progress: Progress,
     /// Metadata that no other commit has.
     tag: Option<String>,
-    /// For each partition, the place in `stored` of the offset that it had when the commit was asked for.
+    /// For each partition, the place in `stored` of the offset that it had when the commit was
+    /// asked for.
     current: BTreeMap<TopicPartition, usize>,
 }
 
@@ -65,7 +66,8 @@ pub(super) fn watch(world: &World) {
         .cluster
         .clone()
         .intercept::<OffsetCommitRequest>(move |seen| {
-            // A member that does not know of its eviction may find a later start than the group's, and is refused.
+            // A member that does not know of its eviction may find a later start than the group's,
+            // and is refused.
             if world.plan.start != Start::Earliest
                 && world.is_hindered(&ClientId::parse(&seen.client_id))
             {

@@ -1,4 +1,5 @@
-//! The members of the group: what they are, their settings, and the processor and the exactly-once loop.
+//! The members of the group: what they are, their settings, and the processor and the exactly-once
+//! loop.
 
 use std::time::Duration;
 

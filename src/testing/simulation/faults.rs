@@ -98,8 +98,8 @@ impl Fault {
             // With `latest`, a seek could go back past the group's start.
             possible.extend(plan.start.eq(&Start::Earliest).then_some(Seeks));
         }
-        // No transaction survives these, and a reset to `latest` skips records by design. A client notices the first
-        // by leader epochs, and the second by topic ids.
+        // No transaction survives these, and a reset to `latest` skips records by design. A client
+        // notices the first by leader epochs, and the second by topic ids.
         if !plan.mild && !plan.has_transactions() && plan.start == Start::Earliest {
             possible.extend((plan.release >= Release::V2_6).then_some(Truncation));
             possible.extend((plan.release == Release::V4_4).then_some(Recreation));
@@ -107,7 +107,8 @@ impl Fault {
         let rarity = dice.roll(2..6);
         let is_likely = |fault| matches!(fault, Restarts | DroppedAcks | Zombies);
         possible.retain(|&fault| dice.one_in(if is_likely(fault) { 2 } else { rarity }));
-        // A seek to a bare offset has no leader epoch, so no client could notice a truncation below it.
+        // A seek to a bare offset has no leader epoch, so no client could notice a truncation below
+        // it.
         if possible.contains(&Truncation) {
             possible.retain(|fault| !matches!(fault, Seeks | DroppedAcks));
         }
@@ -125,7 +126,8 @@ impl Fault {
     }
 }
 
-/// Decides the fate of each request. Even in the calm each takes a few milliseconds, so that events can interleave.
+/// Decides the fate of each request. Even in the calm each takes a few milliseconds, so that events
+/// can interleave.
 pub(super) fn spoil_requests(world: &World) {
     const MOVED: &[Code] = &[Code::NOT_COORDINATOR, Code::COORDINATOR_NOT_AVAILABLE];
     const GROUPS: &[Code] = &[
@@ -210,7 +212,8 @@ pub(super) fn spoil_requests(world: &World) {
     note_missed_epochs(world);
 }
 
-/// A broker gives the codes `before` to a request that had no effect, and those `after` to one that had.
+/// A broker gives the codes `before` to a request that had no effect, and those `after` to one that
+/// had.
 fn spoil<R: Api>(world: &World, before: &[&[Code]], after: &'static [Code]) {
     let (world, before) = (world.clone(), before.concat());
     let rarity = if world.plan.mild {
@@ -284,8 +287,8 @@ fn note_hindrance<R: Api>(world: &World, client: &ClientId, action: &Action<R>) 
     }
 }
 
-/// Under KIP-848 the coordinator fences a member that has missed the reply with its new epoch, if it still has a
-/// partition that the reply took away.
+/// Under KIP-848 the coordinator fences a member that has missed the reply with its new epoch, if
+/// it still has a partition that the reply took away.
 fn note_missed_epochs(world: &World) {
     let world = world.clone();
     world

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use support::history;
 
-/// How long after a hindrance its effects may show: a session ends, or a request times out and is sent again.
+/// How long after a hindrance its effects may show: a session ends, or a request times out and is
+/// sent again.
 const AFTERMATH: Duration = Duration::from_secs(4);
 
 /// One life of a client. Its `client.id` is the name, a dot and the process.
@@ -34,9 +35,11 @@ struct Hindrance {
 #[derive(Default)]
 pub(super) struct Hindrances {
     all: Vec<Hindrance>,
-    /// The places in `all` of those that last until a client repeats a request, by that request's name.
+    /// The places in `all` of those that last until a client repeats a request, by that request's
+    /// name.
     unanswered: BTreeMap<(ClientId, &'static str), usize>,
-    /// The processes of each name, where they share a `group.instance.id`. A late join of one fences the next.
+    /// The processes of each name, where they share a `group.instance.id`. A late join of one
+    /// fences the next.
     static_members: BTreeMap<String, Vec<u64>>,
 }
 
@@ -66,7 +69,8 @@ impl Hindrances {
         });
     }
 
-    /// A join or a sync may take a whole rebalance, so a client waits that long for one that gets no reply.
+    /// A join or a sync may take a whole rebalance, so a client waits that long for one that gets
+    /// no reply.
     pub fn add_unanswered(&mut self, client: &ClientId, request: &'static str, from: Duration) {
         self.unanswered
             .insert((client.clone(), request), self.all.len());

@@ -1,10 +1,13 @@
-//! Real clients against a cluster that breaks at random, on a paused clock. One seed decides everything.
+//! Real clients against a cluster that breaks at random, on a paused clock. One seed decides
+//! everything.
 //!
-//! A run has a storm, in which faults strike, and then a calm, in which every client must make progress. Some runs go on
-//! to an ordeal, in which one thing stays broken. What clients did is then held against `support::history`.
+//! A run has a storm, in which faults strike, and then a calm, in which every client must make
+//! progress. Some runs go on to an ordeal, in which one thing stays broken. What clients did is
+//! then held against `support::history`.
 //!
-//! `cargo xtask simulate 17..18` runs one seed again; with `OTTLA_TEST_LOG=debug` or `trace` it tells its story.
-//! A change that leaves the checksum of the traces as it was has changed no byte on the wire, and no time.
+//! `cargo xtask simulate 17..18` runs one seed again; with `OTTLA_TEST_LOG=debug` or `trace` it
+//! tells its story. A change that leaves the checksum of the traces as it was has changed no byte
+//! on the wire, and no time.
 
 mod bystanders;
 mod commits;
@@ -47,7 +50,8 @@ const INPUT: &str = "in";
 const SICK: &str = "infirm";
 const OUTPUT: &str = "out";
 
-/// With `OTTLA_TEST_UNTIL` it stops at the first seed that has a violation with that text, and ignores others.
+/// With `OTTLA_TEST_UNTIL` it stops at the first seed that has a violation with that text, and
+/// ignores others.
 #[test]
 fn every_seed_keeps_the_invariants() {
     let seeds = env::var("OTTLA_TEST_SEEDS").map_or(FIXED_SEEDS, |range| {
@@ -112,8 +116,8 @@ struct Report {
     violations: Vec<String>,
 }
 
-/// Uses every core, and gives the reports in the order of their seeds. A client that spins stops the paused clock, so
-/// only the real one can notice it.
+/// Uses every core, and gives the reports in the order of their seeds. A client that spins stops
+/// the paused clock, so only the real one can notice it.
 #[allow(clippy::disallowed_methods)]
 fn run_all(seeds: Range<u64>) -> impl Iterator<Item = (u64, Report)> {
     let waiting = Arc::new(Mutex::new(seeds.clone()));

@@ -1,4 +1,5 @@
-//! The network as one process has it: sockets that split, stall and reset, and a cable that can be pulled.
+//! The network as one process has it: sockets that split, stall and reset, and a cable that can be
+//! pulled.
 
 use std::{
     io,
@@ -37,7 +38,8 @@ impl Link {
         }
     }
 
-    /// Cuts the process off now and then. It ends if the process crashes, after which nothing more gets out.
+    /// Cuts the process off now and then. It ends if the process crashes, after which nothing more
+    /// gets out.
     pub async fn misfortune(&self) {
         while self.world.stage() <= RunStage::Storm {
             runtime::sleep(self.world.dice.millis(1..1500)).await;

@@ -1,4 +1,5 @@
-//! Troubles that last. After the storm one thing stays broken, and all that does not depend on it must go on.
+//! Troubles that last. After the storm one thing stays broken, and all that does not depend on it
+//! must go on.
 
 use std::{
     collections::BTreeMap,
@@ -22,14 +23,16 @@ use crate::{
 
 /// By then whatever is stuck has said so.
 const MINUTE: Duration = Duration::from_secs(60);
-/// How long a healthy partition may go without a write or a commit. It covers the restart of a process.
+/// How long a healthy partition may go without a write or a commit. It covers the restart of a
+/// process.
 const STALL: Duration = Duration::from_secs(12);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Ordeal {
     /// One of the group's two topics is deleted for good, and sends to it go on.
     DeletedTopic,
-    /// One of them is recreated and then changes hands, among members that seldom refresh their metadata.
+    /// One of them is recreated and then changes hands, among members that seldom refresh their
+    /// metadata.
     RecreatedTopic,
     /// One of them has no leaders.
     LeaderlessTopic,
@@ -39,9 +42,11 @@ pub(super) enum Ordeal {
     CutOffBroker,
     /// One broker's metadata stands still, and another dies.
     StaleBroker,
-    /// A member with a far longer `max.poll.interval.ms` than the others stays away from `poll` in a rebalance.
+    /// A member with a far longer `max.poll.interval.ms` than the others stays away from `poll` in
+    /// a rebalance.
     AbsentMember,
-    /// Nothing is sent for so long that connections, metadata, producer ids and transactional ids expire.
+    /// Nothing is sent for so long that connections, metadata, producer ids and transactional ids
+    /// expire.
     QuietSpell,
 }
 
@@ -57,7 +62,8 @@ impl Ordeal {
             ]
             .concat(),
         );
-        // Only leader epochs tell a stale broker from a current one, and Kafka 2.1's cannot be trusted.
+        // Only leader epochs tell a stale broker from a current one, and Kafka 2.1's cannot be
+        // trusted.
         let has_epochs = plan.release > Release::V2_1;
         let is_possible = match ordeal {
             RecreatedTopic => {
@@ -214,7 +220,8 @@ async fn watch_sick_topic(world: &World) {
     }
 }
 
-/// Demands that each writer keeps writing, and that the group keeps committing each healthy partition.
+/// Demands that each writer keeps writing, and that the group keeps committing each healthy
+/// partition.
 async fn watch_progress(world: &World, length: Duration) {
     let start = runtime::now();
     let mut commits = BTreeMap::<TopicPartition, (Option<i64>, Instant)>::new();
@@ -253,7 +260,8 @@ async fn watch_progress(world: &World, length: Duration) {
     }
 }
 
-/// The broker holds every join for the longest rebalance timeout in the group. The others must keep what they have.
+/// The broker holds every join for the longest rebalance timeout in the group. The others must keep
+/// what they have.
 async fn hold_up_a_rebalance(world: &World) {
     // A processor's rebalance timeout is 30 s longer than its drain.
     let absence = Duration::from_secs(if world.plan.readers == Readers::Processor {
@@ -302,7 +310,8 @@ async fn hold_up_a_rebalance(world: &World) {
 }
 
 async fn keep_quiet(world: &World) {
-    // Past the defaults of `metadata.max.idle.ms` and `connections.max.idle.ms`, or past the short ones of the run.
+    // Past the defaults of `metadata.max.idle.ms` and `connections.max.idle.ms`, or past the short
+    // ones of the run.
     let length = if world.dice.one_in(10) {
         6 * MINUTE
     } else {

@@ -79,7 +79,8 @@ impl Plan {
             || self.writers.iter().any(|writer| writer.is_transactional())
     }
 
-    /// Whether anything happens that a consumer can learn of only by a routine refresh of its metadata.
+    /// Whether anything happens that a consumer can learn of only by a routine refresh of its
+    /// metadata.
     pub fn needs_routine_refreshes(&self) -> bool {
         let has = |fault| self.faults.contains(&fault);
         self.patterns

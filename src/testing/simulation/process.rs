@@ -31,7 +31,8 @@ pub(super) struct Process {
     world: World,
     /// When it is to shut down in good order, for another to start.
     restarts_at: Instant,
-    /// When its last two transactions began, or else it started. Only a transaction shows it that it is fenced.
+    /// When its last two transactions began, or else it started. Only a transaction shows it that
+    /// it is fenced.
     transactions_began: Cell<[Duration; 2]>,
 }
 
@@ -151,14 +152,16 @@ impl Process {
             .client(&self.client.name, |notes| notes.transaction_owner = self.id);
     }
 
-    /// Whether it may have been fenced: its transaction timed out, or a request of an earlier life arrived late.
+    /// Whether it may have been fenced: its transaction timed out, or a request of an earlier life
+    /// arrived late.
     pub fn may_be_fenced(&self) -> bool {
         let span = self.transactions_began.get()[0]..self.world.age();
         lock(&self.world.hindrances).any(span, |hindered| hindered.name == self.client.name)
     }
 
     fn may_fail_with(&self, error: &Error) -> bool {
-        // Before Kafka 2.5 a transactional producer cannot bump its epoch, so after any doubt only a new one is safe.
+        // Before Kafka 2.5 a transactional producer cannot bump its epoch, so after any doubt only
+        // a new one is safe.
         let cannot_bump =
             self.world.plan.release == Release::V2_1 && self.world.plan.has_transactions();
         let has_expired = error.code() == Some(ErrorCode::INVALID_PRODUCER_ID_MAPPING)

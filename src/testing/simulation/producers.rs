@@ -1,4 +1,5 @@
-//! Applications that write: they send in bursts, in every way there is, and note what they are told of each record.
+//! Applications that write: they send in bursts, in every way there is, and note what they are told
+//! of each record.
 
 use std::{cell::RefCell, time::Duration};
 
@@ -93,7 +94,8 @@ struct Draft {
     partition: Option<i32>,
 }
 
-/// The task that waits to hear whether a record was written. `None` if the producer did not take the record.
+/// The task that waits to hear whether a record was written. `None` if the producer did not take
+/// the record.
 type Outcome = Option<JoinHandle<bool>>;
 
 impl<'a> Writing<'a> {
@@ -239,7 +241,8 @@ impl<'a> Writing<'a> {
         Ok(false)
     }
 
-    /// Sends to the sick topic for as long as it is sick, enough to fill a small buffer. It ends only with an error.
+    /// Sends to the sick topic for as long as it is sick, enough to fill a small buffer. It ends
+    /// only with an error.
     async fn flood_sick_topic(&self) -> Error {
         let world = self.world;
         if !world.plan.has_sick_topic() || self.kind.is_transactional() {
@@ -432,7 +435,8 @@ impl<'a> Writing<'a> {
         }))
     }
 
-    /// A call that may have to wait for records and then for a coordinator. `None` if it was dropped.
+    /// A call that may have to wait for records and then for a coordinator. `None` if it was
+    /// dropped.
     pub async fn step<T>(
         &self,
         what: &str,

@@ -72,8 +72,8 @@ async fn outlast_hindrances(world: &World) {
     }
 }
 
-/// Waits until no transaction is open, and the group has committed past the last record of every partition. Readers
-/// may be slow, but they may not stand still.
+/// Waits until no transaction is open, and the group has committed past the last record of every
+/// partition. Readers may be slow, but they may not stand still.
 async fn catch_up(world: &World) {
     let (mut last_commits, mut last_progress) = (Vec::new(), runtime::now());
     loop {
@@ -93,7 +93,8 @@ async fn catch_up(world: &World) {
             let Some((last, value)) = world.log(partition).pop_last() else {
                 continue;
             };
-            // A commit from before a loss of records can be past the end, so the last record must be finished too.
+            // A commit from before a loss of records can be past the end, so the last record must
+            // be finished too.
             let is_read = commit.as_ref().is_some_and(|next| next.offset() > last)
                 && (world.time_since_loss(partition).is_none() || world.is_finished(last, value));
             is_behind |= !is_read;
@@ -148,8 +149,9 @@ fn history(world: &World, first_partitions: &[TopicPartition]) -> History {
     history
 }
 
-/// Under `latest` a group owes the records from its first commit on. The processor and the exactly-once loop promise
-/// more: all from the first record that a handler saw, and all that was written after they had settled.
+/// Under `latest` a group owes the records from its first commit on. The processor and the
+/// exactly-once loop promise more: all from the first record that a handler saw, and all that was
+/// written after they had settled.
 fn starts(
     world: &World,
     events: &[(Duration, Event)],

@@ -24,7 +24,8 @@ pub(super) struct Warnings(Arc<Mutex<Vec<(Instant, String)>>>);
 impl Warnings {
     /// Listens on this thread until the guard is dropped.
     pub fn listen(&self) -> DefaultGuard {
-        // With only one subscriber in the process, a thread that has none turns a call site off for all threads.
+        // With only one subscriber in the process, a thread that has none turns a call site off for
+        // all threads.
         static SECOND: LazyLock<Dispatch> =
             LazyLock::new(|| Dispatch::new(tracing::subscriber::NoSubscriber::new()));
         LazyLock::force(&SECOND);

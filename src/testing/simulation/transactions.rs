@@ -129,7 +129,8 @@ impl Writing<'_> {
     }
 }
 
-/// Once its successor holds the transactional id, it tries to go on. That must fail, and hurt nobody.
+/// Once its successor holds the transactional id, it tries to go on. That must fail, and hurt
+/// nobody.
 pub(super) async fn wake_up_later(world: World, client: ClientId, producer: Producer) {
     while world.client(&client.name, |notes| notes.transaction_owner) == client.process {
         runtime::sleep(Duration::from_millis(50)).await;

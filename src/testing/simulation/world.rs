@@ -341,7 +341,8 @@ impl World {
         outcome
     }
 
-    /// As [`within`](Self::within), but the future may be dropped at one of its awaits, as in a `select!`.
+    /// As [`within`](Self::within), but the future may be dropped at one of its awaits, as in a
+    /// `select!`.
     pub async fn call<T>(
         &self,
         limit: Duration,

@@ -42,7 +42,8 @@ async fn an_interrupt_commits_and_leaves_the_group(bed: Bed) -> Result {
     Ok(())
 }
 
-/// A member of the group `g` that was interrupted while it printed a record, of which one byte has been read.
+/// A member of the group `g` that was interrupted while it printed a record, of which one byte has
+/// been read.
 async fn interrupted_in_a_record(bed: &Bed) -> Result<(Guarded, pipe::Receiver)> {
     let topic = bed.topic("long", 1).await;
     Producer::builder(&bed.config())

@@ -44,7 +44,8 @@ impl Bed {
         )
     }
 
-    /// Three Apache brokers: those that the environment names, or else ones that this test binary starts once.
+    /// Three Apache brokers: those that the environment names, or else ones that this test binary
+    /// starts once.
     pub async fn apache() -> Self {
         static STARTED: LazyLock<Kafka> =
             LazyLock::new(|| Kafka::builder().brokers(3).steady().start().unwrap());
@@ -57,7 +58,8 @@ impl Bed {
         Self::new(bootstrap_servers, Backing::Shared)
     }
 
-    /// Apache brokers for this test alone, which it may stop. They end with the last clone of the bed.
+    /// Apache brokers for this test alone, which it may stop. They end with the last clone of the
+    /// bed.
     pub async fn start(builder: Builder) -> Self {
         let kafka = spawn_blocking(|| builder.start()).await.unwrap().unwrap();
         Self::new(kafka.bootstrap_servers(), Backing::Own(Arc::new(kafka)))

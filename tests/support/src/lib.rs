@@ -1,7 +1,8 @@
 //! What the integration tests share: a cluster to run on, waiting, and child processes.
 //!
-//! A behaviour test is an `async fn(Bed)` that [`behaviour!`] runs on both the embedded cluster and Apache Kafka.
-//! Everything here panics on failure, as a test should. `OTTLA_TEST_LOG=debug` shows the client's events.
+//! A behaviour test is an `async fn(Bed)` that [`behaviour!`] runs on both the embedded cluster and
+//! Apache Kafka. Everything here panics on failure, as a test should. `OTTLA_TEST_LOG=debug` shows
+//! the client's events.
 
 mod bed;
 pub mod history;

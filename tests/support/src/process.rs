@@ -13,7 +13,8 @@ use xtask::process::{Guarded, Signal};
 
 use crate::try_wait_for;
 
-/// One of Apache's tools, named as in `TopicCommand`, `consumer.ConsoleConsumer` or `kafka.admin.ConfigCommand`.
+/// One of Apache's tools, named as in `TopicCommand`, `consumer.ConsoleConsumer` or
+/// `kafka.admin.ConfigCommand`.
 pub fn tool(class: &str) -> Command {
     xtask::java::tool(class).unwrap()
 }
@@ -59,7 +60,8 @@ pub async fn output(command: &mut Command) -> String {
     String::from_utf8_lossy(&process.stdout()).into_owned()
 }
 
-/// A child whose output is collected as it comes. It is killed when dropped, or when the test process dies.
+/// A child whose output is collected as it comes. It is killed when dropped, or when the test
+/// process dies.
 pub struct Process {
     command_line: String,
     child: Guarded,

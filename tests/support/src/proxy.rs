@@ -17,8 +17,8 @@ use crate::Bed;
 
 const LISTENER: &str = "PROXIED";
 
-/// Brokers that advertise a relay each to clients of [`bootstrap_servers`](Self::bootstrap_servers). The bed itself
-/// reaches them directly.
+/// Brokers that advertise a relay each to clients of
+/// [`bootstrap_servers`](Self::bootstrap_servers). The bed itself reaches them directly.
 pub struct Proxied {
     pub bed: Bed,
     pub bootstrap_servers: String,

@@ -1,4 +1,5 @@
-//! The listing of the public API, which makes every change to it show in a diff, and the guard of what was released.
+//! The listing of the public API, which makes every change to it show in a diff, and the guard of
+//! what was released.
 
 mod releases;
 

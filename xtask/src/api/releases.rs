@@ -1,7 +1,8 @@
 //! The released commits, and the API of each.
 //!
-//! A release's listing is kept in the tree, since a shallow clone lacks its commit. A checksum keeps it from being
-//! edited or replaced by the way, as by a search and replace over the repository.
+//! A release's listing is kept in the tree, since a shallow clone lacks its commit. A checksum
+//! keeps it from being edited or replaced by the way, as by a search and replace over the
+//! repository.
 
 use std::fs;
 
@@ -44,7 +45,8 @@ impl Release {
         Ok(releases)
     }
 
-    /// A release may be recorded again, for when a new compiler words the listing differently, but never moved.
+    /// A release may be recorded again, for when a new compiler words the listing differently, but
+    /// never moved.
     pub fn record(version: &str, commit: &str, listing: &str) -> Result<()> {
         let mut releases = Self::read()?;
         let place = releases

@@ -46,8 +46,8 @@ log.index.size.max.bytes=1048576
 log.segment.delete.delay.ms=1000
 ";
 
-/// Describes a cluster. In a setting's value `{id}` stands for the broker's id, and a listener's name in braces for
-/// its port.
+/// Describes a cluster. In a setting's value `{id}` stands for the broker's id, and a listener's
+/// name in braces for its port.
 #[derive(Clone)]
 pub struct Builder {
     pub(super) version: String,
@@ -82,7 +82,8 @@ impl Builder {
         }
     }
 
-    /// How many brokers to run. Their ids start at 1, and topics have a replica on each of up to three.
+    /// How many brokers to run. Their ids start at 1, and topics have a replica on each of up to
+    /// three.
     pub fn brokers(self, brokers: i32) -> Self {
         Self { brokers, ..self }
     }
@@ -99,15 +100,16 @@ impl Builder {
         self
     }
 
-    /// Adds a listener on a free port. One named `PLAINTEXT` is always there, and brokers use it among themselves.
+    /// Adds a listener on a free port. One named `PLAINTEXT` is always there, and brokers use it
+    /// among themselves.
     pub fn listener(mut self, name: &str, security_protocol: &str) -> Self {
         self.listeners
             .push((name.to_owned(), security_protocol.to_owned()));
         self
     }
 
-    /// Has one broker advertise another loopback port for a listener, such as that of a proxy. The listener of its
-    /// KRaft controller is named `CONTROLLER`.
+    /// Has one broker advertise another loopback port for a listener, such as that of a proxy. The
+    /// listener of its KRaft controller is named `CONTROLLER`.
     pub fn advertise(mut self, id: i32, listener: &str, port: u16) -> Self {
         self.advertised.insert((id, listener.to_owned()), port);
         self

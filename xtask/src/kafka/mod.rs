@@ -29,7 +29,8 @@ const ZOOKEEPER: i32 = 0;
 const PATIENCE: Duration = Duration::from_secs(240);
 const ATTEMPTS: u32 = 3;
 
-/// A running cluster. Its processes and files go when it is dropped, or when this process ends in any way.
+/// A running cluster. Its processes and files go when it is dropped, or when this process ends in
+/// any way.
 pub struct Kafka {
     builder: Builder,
     ports: BTreeMap<i32, Ports>,
@@ -173,8 +174,9 @@ impl Kafka {
         self.wait(id, "shut down", || Ok(broker.status()?.is_some()))
     }
 
-    /// Starts brokers again on their old ports and data, killing any that still run, and waits until they serve.
-    /// A KRaft broker serves only while most nodes are up, so those that are down together must come back together.
+    /// Starts brokers again on their old ports and data, killing any that still run, and waits
+    /// until they serve. A KRaft broker serves only while most nodes are up, so those that are down
+    /// together must come back together.
     pub fn restart(&self, ids: &[i32]) -> Result<()> {
         ids.iter().try_for_each(|&id| self.spawn(id))?;
         for &id in ids {
@@ -265,8 +267,9 @@ impl Kafka {
     }
 }
 
-/// Picks from below the range that outgoing connections use, so that none takes the port while its broker is down.
-/// Holding the UDP port of the same number keeps the clusters of other test binaries off it meanwhile.
+/// Picks from below the range that outgoing connections use, so that none takes the port while its
+/// broker is down. Holding the UDP port of the same number keeps the clusters of other test
+/// binaries off it meanwhile.
 fn reserve_port(reserved: &mut Vec<UdpSocket>) -> Result<u16> {
     for _ in 0..100 {
         let port = 10_000 + (random() % 22_000) as u16;
@@ -284,12 +287,14 @@ fn random() -> u64 {
     RandomState::new().hash_one(())
 }
 
-/// Asks with Metadata v4 for no topics, in bytes of its own so that it works while the client under test does not.
+/// Asks with Metadata v4 for no topics, in bytes of its own so that it works while the client under
+/// test does not.
 fn known_brokers(port: u16) -> io::Result<usize> {
     let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
     socket.set_read_timeout(Some(Duration::from_secs(2)))?;
     socket.write_all(b"\0\0\0\x0f\0\x03\0\x04\0\0\0\x01\xff\xff\0\0\0\0\0")?;
-    // The reply starts with its size, the correlation id, the throttle time and the number of brokers.
+    // The reply starts with its size, the correlation id, the throttle time and the number of
+    // brokers.
     let mut start = [0; 16];
     socket.read_exact(&mut start)?;
     Ok(start[15].into())

@@ -1,7 +1,7 @@
 //! Formatted data directories for KRaft nodes.
 //!
-//! Apache's formatter takes seconds, and all that differs between its outputs is the ids in `meta.properties`.
-//! So it runs once for a release, and nodes get copies.
+//! Apache's formatter takes seconds, and all that differs between its outputs is the ids in
+//! `meta.properties`. So it runs once for a release, and nodes get copies.
 
 use std::{fs, path::Path, process::Stdio};
 

@@ -5,7 +5,8 @@ use std::{env, sync::OnceLock};
 use anyhow::{Result, anyhow};
 use xtask::{java, kafka::Kafka, process::run, variables};
 
-/// The cluster that the environment names, or else three brokers that start when they are first needed.
+/// The cluster that the environment names, or else three brokers that start when they are first
+/// needed.
 pub struct Brokers {
     pub version: String,
     started: OnceLock<Result<Kafka>>,
@@ -37,8 +38,8 @@ impl Brokers {
             .map_err(|error| anyhow!("the brokers did not start: {error:#}"))
     }
 
-    /// Every partition costs idle brokers CPU, so each round would be slower than the last. A cluster that the
-    /// environment names is left alone, since it may hold topics of others.
+    /// Every partition costs idle brokers CPU, so each round would be slower than the last. A
+    /// cluster that the environment names is left alone, since it may hold topics of others.
     pub fn delete_topics(&self) -> Result<()> {
         let Some(Ok(kafka)) = self.started.get() else {
             return Ok(());

@@ -23,7 +23,8 @@ use super::{
 
 const LOGS: &str = "target/test-logs";
 
-/// For each binary, unless `RUST_TEST_THREADS` says otherwise. Most of these threads wait for a broker.
+/// For each binary, unless `RUST_TEST_THREADS` says otherwise. Most of these threads wait for a
+/// broker.
 const THREADS: &str = "8";
 
 /// Unoptimised, a seed takes most of a second. The full run leaves the choice to the simulation.
@@ -154,7 +155,8 @@ impl Tests {
     }
 
     fn command(&self) -> Command {
-        // The simulation's clock is paused, so it can give way to tests and brokers whose timeouts are real.
+        // The simulation's clock is paused, so it can give way to tests and brokers whose timeouts
+        // are real.
         let mut command = Command::new("nice");
         command
             .args(["-n", if self.simulates { "5" } else { "0" }])

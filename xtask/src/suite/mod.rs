@@ -1,7 +1,7 @@
 //! `cargo xtask test`: which tests run, and on which brokers.
 //!
-//! Cargo runs one test binary at a time, with a thread for each core. Tests on real brokers mostly wait, so the
-//! binaries are run here instead, side by side.
+//! Cargo runs one test binary at a time, with a thread for each core. Tests on real brokers mostly
+//! wait, so the binaries are run here instead, side by side.
 
 mod binaries;
 mod brokers;
@@ -25,16 +25,19 @@ const FOR_OLD_BROKERS: [&str; 3] = ["producer", "consumer", "admin"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Add the tests named `full_`, the long matrices, more seeds, every old broker, and a check of each feature alone
+    /// Add the tests named `full_`, the long matrices, more seeds, every old broker, and a check of
+    /// each feature alone
     #[arg(long)]
     full: bool,
     /// The release that brokers run: 4.4.0, 3.9.1, 2.6.0 or 2.1.1
     #[arg(long, default_value_t = kafka_version())]
     kafka: String,
-    /// Run only the tests on real brokers, this many times on one cluster, and count each test's failures
+    /// Run only the tests on real brokers, this many times on one cluster, and count each test's
+    /// failures
     #[arg(long, value_name = "N")]
     repeat: Option<NonZero<u32>>,
-    /// How many test binaries run at a time, beside the simulation [default: one more than there are cores]
+    /// How many test binaries run at a time, beside the simulation [default: one more than there
+    /// are cores]
     #[arg(long, value_name = "N")]
     jobs: Option<NonZero<usize>>,
     /// Run only the tests with one of these in their names

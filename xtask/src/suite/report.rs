@@ -27,7 +27,8 @@ impl Outcome {
     }
 }
 
-/// Reads the list that the harness prints above its result. A panic's message may quote the output of a child.
+/// Reads the list that the harness prints above its result. A panic's message may quote the output
+/// of a child.
 fn failed_tests(output: &str) -> Vec<&str> {
     let Some((_, list)) = output.rsplit_once("\nfailures:\n") else {
         return Vec::new();

@@ -1,6 +1,7 @@
 //! Which jobs run at the same time.
 //!
-//! Too many at once are slower, not faster: brokers that lack CPU miss heartbeats, and spend the rest on elections.
+//! Too many at once are slower, not faster: brokers that lack CPU miss heartbeats, and spend the
+//! rest on elections.
 
 use std::{collections::VecDeque, sync::Mutex, thread};
 
@@ -14,7 +15,8 @@ const LONG: [&str; 2] = ["processing", "security"];
 
 type Queue = Mutex<VecDeque<Job>>;
 
-/// Runs `lanes` jobs at a time. Those that compute get a further lane, where they take the CPU that the rest leave.
+/// Runs `lanes` jobs at a time. Those that compute get a further lane, where they take the CPU that
+/// the rest leave.
 pub fn run_side_by_side(
     jobs: Vec<Job>,
     lanes: usize,

@@ -1,4 +1,5 @@
-//! Whether commits get through. One that fails or is replaced leaves the queue, so the queue cannot tell.
+//! Whether commits get through. One that fails or is replaced leaves the queue, so the queue cannot
+//! tell.
 
 use std::time::{Duration, Instant};
 

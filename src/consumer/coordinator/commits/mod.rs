@@ -102,8 +102,8 @@ impl CommitQueue {
         }
         self.doubt_stored_offsets(cx, partitions);
 
-        // A loop of `commit_async` must neither pile commits up nor gather the same offsets over and
-        // over, so this commit takes the place of the last where it can.
+        // A loop of `commit_async` must neither pile commits up nor gather the same offsets over
+        // and over, so this commit takes the place of the last where it can.
         let replaceable = self.replaceable_commit();
         let only_adds = replaceable.is_some() && partitions.knows_moves();
         if !only_adds {
@@ -137,8 +137,8 @@ impl CommitQueue {
         self.queue.push_back(commit);
     }
 
-    /// The last commit, if it is of all positions and nobody awaits it. One in flight stays, to hear
-    /// of a refusal.
+    /// The last commit, if it is of all positions and nobody awaits it. One in flight stays, to
+    /// hear of a refusal.
     fn replaceable_commit(&self) -> Option<&PendingCommit> {
         let last = self.queue.back()?;
         let is_in_flight = self.sent_up_to >= Some(last.number);
@@ -220,8 +220,8 @@ impl CommitQueue {
         }
     }
 
-    /// Has positions that did not move committed again, for as long as an unanswered request may put
-    /// older offsets back.
+    /// Has positions that did not move committed again, for as long as an unanswered request may
+    /// put older offsets back.
     fn doubt_stored_offsets(&mut self, cx: &ConsumerContext, partitions: &mut AssignedPartitions) {
         self.unanswered.retain(|name, until| {
             let Some(partition) = partitions.get_mut(name) else {

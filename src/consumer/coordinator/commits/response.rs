@@ -157,8 +157,9 @@ impl CommitReply<'_> {
         is_retried
     }
 
-    /// For a commit that was queued while the request was in flight. A position that the request has
-    /// just stored need not be sent again. Any other offset is about to replace what was stored.
+    /// For a commit that was queued while the request was in flight. A position that the request
+    /// has just stored need not be sent again. Any other offset is about to replace what was
+    /// stored.
     fn apply_to_later(&mut self, commit: &mut PendingCommit) {
         commit.offsets.retain(|name, offset| {
             let is_stored = commit.source == CommitSource::AllPositions

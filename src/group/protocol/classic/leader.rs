@@ -75,8 +75,8 @@ impl GroupLeader {
         }));
     }
 
-    /// The assignment holds partitions back until their owners have revoked them. Such an owner then
-    /// starts the next rebalance. But a static one that restarts first is only given its share
+    /// The assignment holds partitions back until their owners have revoked them. Such an owner
+    /// then starts the next rebalance. But a static one that restarts first is only given its share
     /// again, and knows nothing of the rest, so the leader starts it at `deadline`.
     pub(super) fn expect_second_rebalance(&mut self, deadline: Instant) {
         if self.has_static_members {
@@ -99,8 +99,8 @@ impl GroupLeader {
         self.has_inherited_assignment
     }
 
-    /// Counts the partitions that have owners. Any that were held back, or added while the leader was
-    /// away, then show as a changed count.
+    /// Counts the partitions that have owners. Any that were held back, or added while the leader
+    /// was away, then show as a changed count.
     pub(super) fn learn_inherited_assignment(
         &mut self,
         cx: &mut GroupContext<'_>,

@@ -2,7 +2,8 @@
 
 use super::Partition;
 
-/// A send with neither `Written` nor `NotWritten`, or a `Committing` with no end, has an unknown outcome.
+/// A send with neither `Written` nor `NotWritten`, or a `Committing` with no end, has an unknown
+/// outcome.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Event {
     /// The producer took the record.
@@ -38,7 +39,8 @@ pub enum Event {
         consumer: u64,
         partition: Partition,
     },
-    /// The consumer said that the partition went without a last commit: it was lost, or its drain timed out.
+    /// The consumer said that the partition went without a last commit: it was lost, or its drain
+    /// timed out.
     Forfeited { consumer: u64, partition: Partition },
     /// The consumer said that a commit failed.
     CommitFailed { consumer: u64 },
@@ -50,7 +52,8 @@ pub enum Event {
         partition: Partition,
         to: i64,
     },
-    /// The application asked to get the records from this offset on again, by a seek or by dropping an ack.
+    /// The application asked to get the records from this offset on again, by a seek or by dropping
+    /// an ack.
     Rewound {
         group: String,
         partition: Partition,

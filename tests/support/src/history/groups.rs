@@ -12,7 +12,8 @@ use super::{Event, History, LogVersions, Partition, logs::Version};
 #[derive(Default)]
 struct Work {
     owners: BTreeSet<u64>,
-    /// The offsets that each consumer has started, and that no commit has passed while that consumer was well.
+    /// The offsets that each consumer has started, and that no commit has passed while that
+    /// consumer was well.
     uncommitted: BTreeMap<u64, BTreeSet<i64>>,
     /// Each offset that was started, and how often it may be repeated.
     repeats_allowed: BTreeMap<i64, usize>,
@@ -43,10 +44,12 @@ pub(super) fn check<'a>(history: &'a History, logs: &'a LogVersions<'a>) -> Vec<
     for (at, event) in &history.events {
         check.take(*at, event);
     }
-    // A member may learn of its loss only after its successor has repeated the work, so repeats are judged last.
+    // A member may learn of its loss only after its successor has repeated the work, so repeats are
+    // judged last.
     for ((group, partition), work) in &check.work {
         for ((offset, value), times) in &work.finished {
-            // A record that the cluster lost may have been sent again, and have got the same offset.
+            // A record that the cluster lost may have been sent again, and have got the same
+            // offset.
             let places = [logs.places(*value), logs.lost_places(*value)].concat();
             let copies = places
                 .into_iter()
@@ -163,11 +166,13 @@ impl<'a> Check<'a> {
                 ..
             } => {
                 for (_, work) in self.work.iter_mut().filter(|(key, _)| key.1 == partition) {
-                    // Under KIP-848 a recreated topic's partitions are others, and are given out at once.
+                    // Under KIP-848 a recreated topic's partitions are others, and are given out at
+                    // once.
                     if from == 0 {
                         work.owners.clear();
                     }
-                    // A member that was evicted may give the partition up for this, and never hear that it had lost it.
+                    // A member that was evicted may give the partition up for this, and never hear
+                    // that it had lost it.
                     let mut consumers = Vec::from_iter(work.uncommitted.keys().copied());
                     consumers.retain(|&consumer| history.is_hindered(consumer, at));
                     consumers
@@ -252,7 +257,8 @@ impl Work {
         {
             self.allow_repeats(offset..before);
         }
-        // While a consumer is hindered the commit may be its successor's, who has repeated the work.
+        // While a consumer is hindered the commit may be its successor's, who has repeated the
+        // work.
         for (&consumer, offsets) in &mut self.uncommitted {
             if !is_hindered(consumer) {
                 *offsets = offsets.split_off(&offset);
@@ -260,7 +266,8 @@ impl Work {
         }
     }
 
-    /// Whether every record at these offsets is finished, in some version of the log that reaches so far.
+    /// Whether every record at these offsets is finished, in some version of the log that reaches
+    /// so far.
     fn has_finished(&mut self, offsets: Range<i64>, versions: &[Version]) -> bool {
         versions.iter().enumerate().any(|(index, version)| {
             let finished_below = self.finished_below.entry(index).or_insert(offsets.start);

@@ -1,9 +1,10 @@
 //! What clients did and saw in one run, and the invariants that this must keep.
 //!
-//! It knows nothing of where the run took place. Every record has a value of its own, and readers use `read_committed`.
+//! It knows nothing of where the run took place. Every record has a value of its own, and readers
+//! use `read_committed`.
 //!
-//! An invariant holds for every run. What a fault excuses is bound to the fault: a [`Hindrance`] to one consumer and a
-//! span of time, and [`Event::RecordsLost`] to the records that it names.
+//! An invariant holds for every run. What a fault excuses is bound to the fault: a [`Hindrance`] to
+//! one consumer and a span of time, and [`Event::RecordsLost`] to the records that it names.
 
 /// Adds a violation unless the condition holds.
 macro_rules! demand {

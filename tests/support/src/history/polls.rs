@@ -81,12 +81,14 @@ pub(super) fn check(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
 }
 
 impl Cursor {
-    /// Whether `record` is the next one. If the log has lost the last one, it is next to where the logs part.
+    /// Whether `record` is the next one. If the log has lost the last one, it is next to where the
+    /// logs part.
     fn leads_to(&self, record: (i64, u64), versions: &[Version]) -> bool {
         let Some(position) = self.position else {
             return true;
         };
-        // A producer may have sent the last record again after the loss, so several versions can have it.
+        // A producer may have sent the last record again after the loss, so several versions can
+        // have it.
         let mut due = Vec::new();
         for version in versions {
             if self.last_record.is_none_or(|last| version.has(last)) {

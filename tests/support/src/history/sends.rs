@@ -84,8 +84,8 @@ fn records(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
     violations
 }
 
-/// A transaction reads before it asks to commit. So if nothing is read before its writer asks to commit, no
-/// transaction reads its own records, and no transactions read each other's in a circle.
+/// A transaction reads before it asks to commit. So if nothing is read before its writer asks to
+/// commit, no transaction reads its own records, and no transactions read each other's in a circle.
 fn transactions(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
     let mut violations = Vec::new();
     let (mut writer, mut members) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
