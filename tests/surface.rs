@@ -1,7 +1,13 @@
 //! The shape of the crate: what may cross threads, how modules depend on each other, and what the
 //! manual shows.
 
-use std::{collections::BTreeMap, fs, future::pending, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs,
+    future::pending,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use ottla::{admin::*, diagnosis::*, *};
 use regex::Regex;
@@ -125,10 +131,9 @@ fn captures(pattern: &str, text: &str) -> Vec<String> {
 
 #[test]
 fn modules_import_only_from_the_rows_above_them() {
-    let rows = captures(
-        r"(?m)^\| (`.*?`) \|",
-        &fs::read_to_string("docs/architecture.md").unwrap(),
-    );
+    let page = fs::read_to_string("docs/architecture.md").unwrap();
+    let layers = page.split("\n## ").find(|part| part.starts_with("Layers"));
+    let rows = captures(r"(?m)^\| (`.*?`) \|", layers.unwrap());
     let named = |(row, names): (usize, &String)| {
         captures(r"`(\w+)`", names)
             .into_iter()
@@ -166,6 +171,22 @@ fn modules_import_only_from_the_rows_above_them() {
         }
     }
     assert!(imports > 100, "only {imports} imports were found");
+}
+
+#[test]
+fn the_architecture_page_names_files_and_types_that_exist() {
+    let page = fs::read_to_string("docs/architecture.md").unwrap();
+    let paths = captures(r"`(\w+/[\w/.]*)`", &page);
+    assert!(paths.len() > 100, "only {} paths were found", paths.len());
+    for path in paths {
+        let exists = |base: &str| Path::new(base).join(&path).exists();
+        assert!(exists("src") || exists("."), "there is no {path}");
+    }
+    let sources = files("src".into()).into_iter().flat_map(fs::read_to_string);
+    let types = captures(r"(?:struct|enum|trait) (\w+)", &String::from_iter(sources));
+    for name in captures(r"`((?:[A-Z][a-z]+){2,})[`:]", &page) {
+        assert!(types.contains(&name), "there is no {name}");
+    }
 }
 
 /// The command is a crate of its own, and wire types have the names of Apache's schemas.
