@@ -110,10 +110,7 @@ impl Ordeal {
                 world.delete_topic(SICK);
                 cluster.create_topic(SICK, 1).unwrap();
                 world.append(&TopicPartition::new(SICK, 0), 3);
-                for name in (0..world.plan.members).map(consumers::name) {
-                    runtime::sleep(Duration::from_secs(4)).await;
-                    restart(world, &name);
-                }
+                restart_members_in_turn(world).await;
             }
             Self::LeaderlessTopic => {
                 sick.iter()
@@ -141,6 +138,8 @@ impl Ordeal {
                     .for_each(|partition| cluster.prefer_replica(partition, None));
                 cluster.make_stale(node, Staleness::CutOff);
                 watch_progress(world, 2 * STALL).await;
+                // A newcomer that asks this broker finds commits past the ends of its logs.
+                restart_members_in_turn(world).await;
                 cluster.end_staleness();
             }
             Self::StaleBroker => {
@@ -190,6 +189,14 @@ fn client_names(world: &World) -> Vec<String> {
 
 fn restart_a_client(world: &World) {
     restart(world, &world.dice.pick(&client_names(world)));
+}
+
+async fn restart_members_in_turn(world: &World) {
+    for name in (0..world.plan.members).map(consumers::name) {
+        runtime::sleep(Duration::from_secs(2)).await;
+        restart(world, &name);
+        runtime::sleep(Duration::from_secs(3)).await;
+    }
 }
 
 fn restart(world: &World, name: &str) {
