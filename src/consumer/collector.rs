@@ -23,7 +23,7 @@ pub(super) struct FetchCollector {
 pub(crate) struct FinishedTurn<'a> {
     pub(super) loan: BufferLoan,
     pub(super) runs: &'a mut Vec<RecordRun>,
-    /// What is left for later turns, if this one counts.
+    /// What is left for later turns, if the loan is still current.
     pub(super) room_left: Room,
     /// Why the batch after the runs cannot be read.
     pub(super) fault: Option<Error>,

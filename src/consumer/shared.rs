@@ -1,6 +1,7 @@
 //! What a consumer, its handles, its listener and its driver share.
 //!
-//! The state has one lock. Nothing awaits, decodes records or runs users' code while it holds that.
+//! The state has one lock. Nothing awaits, checks a CRC, decompresses or runs users' code while it
+//! holds that.
 
 use std::{
     collections::BTreeMap,

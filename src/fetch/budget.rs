@@ -14,8 +14,9 @@ const REPLIES_PER_BROKER: usize = 2;
 pub(crate) struct ReplyLease(Arc<()>);
 
 impl ReplyLease {
-    pub(super) fn is_last(&self) -> bool {
-        Arc::strong_count(&self.0) == 1
+    /// Returns whether this was the last holder, which only one of two threads is told.
+    pub(super) fn release(self) -> bool {
+        Arc::into_inner(self.0).is_some()
     }
 }
 

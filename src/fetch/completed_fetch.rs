@@ -162,9 +162,9 @@ impl CompletedFetch {
         self.log.is_empty() && self.fault.is_none()
     }
 
-    /// Whether dropping this frees its reply's place in the budget.
-    pub(crate) fn is_last_of_reply(&self) -> bool {
-        self.lease.is_last()
+    /// Drops it, and returns whether that has freed its reply's place in the budget.
+    pub(crate) fn release(self) -> bool {
+        self.lease.release()
     }
 }
 

@@ -131,11 +131,13 @@ impl BufferLoan {
         };
         let origin = (&self.name, self.tag.assignment);
         let run = fetch.read_batch(decoder, origin, &mut self.position, room)?;
-        if fetch.is_drained() {
-            if fetch.is_last_of_reply() {
-                self.has_freed_reply = true;
-            }
-            self.fetches.pop_front();
+        if fetch.is_drained()
+            && self
+                .fetches
+                .pop_front()
+                .is_some_and(CompletedFetch::release)
+        {
+            self.has_freed_reply = true;
         }
         Ok(run)
     }

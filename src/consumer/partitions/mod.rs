@@ -217,7 +217,6 @@ impl AssignedPartitions {
                 continue;
             };
             if let Some(loan) = partition.lend(name) {
-                self.note_move(&loan.name);
                 return Some(loan);
             }
         }
@@ -231,7 +230,9 @@ impl AssignedPartitions {
         };
         let keeps_turn = has_fault || loan.has_open_batch();
         let name = partition.take_back(loan);
-        if !partition.buffer.join_ready_queue() {
+        let is_ready = partition.buffer.join_ready_queue();
+        self.note_move(&name);
+        if !is_ready {
             return;
         }
         if keeps_turn {
@@ -308,7 +309,7 @@ impl AssignedPartitions {
                 continue;
             };
             self.add(name.clone(), old.stage(), &cx.metadata)
-                .succeed(&old);
+                .take_over_from(&old);
         }
         recreated
     }

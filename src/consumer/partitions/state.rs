@@ -85,7 +85,7 @@ impl PartitionState {
     ///
     /// If nothing was handed out, the topic may have been recreated before the assignment. The
     /// group's offset or the application's seek is then one of the new topic.
-    pub(super) fn succeed(&mut self, former: &Self) {
+    pub(super) fn take_over_from(&mut self, former: &Self) {
         let start = if former.progress.has_delivered() {
             StartPoint::Reset {
                 from: None,

@@ -157,7 +157,7 @@ impl ConsumerState {
             fetcher,
             ..
         } = self;
-        // Commits and fetches are too frequent for that, and mark the set dirty where they must.
+        // Commits and fetches are too frequent for a full scan each, and ask for one where needed.
         if !matches!(
             result,
             ActionResult::OffsetCommit { .. } | ActionResult::Fetch { .. }

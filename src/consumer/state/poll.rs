@@ -100,7 +100,7 @@ impl ConsumerState {
 
         if !runs.is_empty() {
             partition.progress.note_delivery(loan.start);
-            // The caller will see any start when this poll returns.
+            // This poll returns, so its caller will look for uncommitted start offsets anyway.
             self.coordinator.take_start_to_commit();
         }
         for run in runs.drain(..) {

@@ -145,3 +145,18 @@ async fn what_was_decoded_is_dropped_if_the_partition_was_lost_meanwhile() {
     assert_eq!(decode(&consumer, borrowed), [0; 0]);
     assert_eq!(offsets(&mut consumer).await, [0, 1, 2]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_covers_records_that_were_decoded_during_an_automatic_commit() {
+    let cluster = cluster(1, 1, 3);
+    let builder = builder(&cluster).group(GROUP).auto_commit(true);
+    // No fetch ends meanwhile, whose reply would cause a full scan.
+    let mut consumer = assigned(builder.set("fetch.max.wait.ms", 20_000), 1);
+    let borrowed = borrow_buffer(&consumer).await;
+    runtime::sleep(5 * SECOND).await;
+    assert_eq!(committed(&cluster, 0), Some(0));
+
+    assert_eq!(decode(&consumer, borrowed), [0, 1, 2]);
+    consumer.commit_sync().await.unwrap();
+    assert_eq!(committed(&cluster, 0), Some(3));
+}

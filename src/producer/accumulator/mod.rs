@@ -344,15 +344,8 @@ impl RecordAccumulator {
         };
         let size = builder.size();
         partition.usual_size = size.max(partition.usual_size / 4 * 3).min(self.batch_limit);
-        if let Some(topic) = self.topics.get_mut(partition.name.topic())
-            && topic.sticky == Some(slot)
-        {
-            // Counting bytes and not batches keeps a slow broker, whose batches fill up, from
-            // getting more records (KIP-794).
-            topic.sticky_bytes += size;
-            if is_full || topic.sticky_bytes >= self.batch_limit {
-                topic.sticky = None;
-            }
+        if let Some(topic) = self.topics.get_mut(partition.name.topic()) {
+            topic.note_sealed(slot, size, is_full, self.batch_limit);
         }
         let batch = ProducerBatch::new(opening.id, slot, builder, promise, opening.origin);
         partition.held += batch.memory;

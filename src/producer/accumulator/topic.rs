@@ -162,6 +162,23 @@ impl AccumulatorTopic {
         }
     }
 
+    /// The sticky partition changes after `batch.size` bytes. Counting bytes and not batches keeps
+    /// a slow broker, whose batches fill up, from getting more records (KIP-794).
+    pub(super) fn note_sealed(
+        &mut self,
+        slot: PartitionSlot,
+        size: usize,
+        is_full: bool,
+        batch_limit: usize,
+    ) {
+        if self.sticky == Some(slot) {
+            self.sticky_bytes += size;
+            if is_full || self.sticky_bytes >= batch_limit {
+                self.sticky = None;
+            }
+        }
+    }
+
     /// Draws the next sticky partition. A partition's chance falls with its backlog, so that a slow
     /// broker gets fewer records (KIP-794). One to be avoided is drawn only if all are.
     fn draw_sticky(

@@ -108,6 +108,7 @@ impl CompressionJobs {
 fn is_fast(options: &ProducerOptions) -> bool {
     match options.compression {
         Compression::Gzip => false,
+        // Level 9 is the default, and stands for the fast compressor, as it does in Java.
         Compression::Lz4 => options.compression_level == Some(9),
         Compression::Zstd => options.compression_level <= Some(3),
         _ => true,
