@@ -278,7 +278,12 @@ async fn hold_up_a_rebalance(world: &World) {
     });
     world.cluster.create_topic("spare", 1).unwrap();
     let join = async |process: &Process| {
-        let config = consumers::settings(world, process).set("group.instance.id", "");
+        let mut config = consumers::settings(world, process).set("group.instance.id", "");
+        // With an eager assignor on offer it joins again only from `poll`, even in a cooperative
+        // group, as Java's classic members do.
+        if let Protocol::Classic(assignor) = world.plan.protocol {
+            config = config.set("partition.assignment.strategy", format!("{assignor},range"));
+        }
         let mut consumer = Consumer::builder(&config)
             .group(GROUP)
             .max_poll_interval(5 * MINUTE)
