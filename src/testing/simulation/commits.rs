@@ -187,8 +187,12 @@ impl Promise {
     fn is_stored(&self, partition: &TopicPartition, offset: i64) -> bool {
         let commits = lock(&self.world.commits);
         let stored = commits.stored.get(partition).map_or(&[][..], Vec::as_slice);
-        stored[self.current.get(partition).copied().unwrap_or(0)..]
-            .iter()
-            .any(|next| next.offset() >= offset)
+        // An offset that is stored is not sent again, and a member that does not know of its
+        // eviction cannot know that its successor has gone back since.
+        let first = match self.current.get(partition) {
+            Some(&current) if !self.world.is_hindered(&self.client) => current,
+            _ => 0,
+        };
+        stored[first..].iter().any(|next| next.offset() >= offset)
     }
 }
