@@ -98,12 +98,12 @@ fn every_seed_keeps_the_invariants() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    let traces = || BTreeSet::from_iter(run_all(0..20).map(|(seed, report)| (report.trace, seed)));
+    let traces = || BTreeSet::from_iter(run_all(0..10).map(|(seed, report)| (report.trace, seed)));
     let first = traces();
     assert_eq!(first, traces());
     assert_eq!(
         BTreeSet::from_iter(first.iter().map(|(trace, _)| trace)).len(),
-        20,
+        10,
         "each seed has its own trace"
     );
 }

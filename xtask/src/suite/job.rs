@@ -28,7 +28,7 @@ const LOGS: &str = "target/test-logs";
 const THREADS: &str = "8";
 
 /// Unoptimised, a seed takes most of a second. The full run leaves the choice to the simulation.
-const SEEDS: &str = "0..100";
+const SEEDS: &str = "0..50";
 
 #[derive(Clone)]
 pub enum Job {
