@@ -102,7 +102,7 @@ impl Buffer {
     }
 
     /// All the space after the written part, grown to at least `wanted` bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn room(&mut self, wanted: usize) -> &mut [u8] {
         if self.capacity() - self.len < wanted {
             self.set_capacity((self.len + wanted).next_power_of_two());
@@ -122,7 +122,7 @@ impl Buffer {
     /// A recycled buffer is cold, and the producer's lock waits for each record's writes to land.
     /// Written together like this, the lines miss the cache side by side instead of one after the
     /// other.
-    #[inline]
+    #[inline(always)]
     pub(super) fn warm_ahead(&mut self, written: usize) {
         if self.len % STRETCH < written && written < STRETCH {
             let next = self

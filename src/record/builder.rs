@@ -23,7 +23,7 @@ impl RecordParts<'_> {
         BATCH_HEADER_LEN + with_prefix(self.body_len(0, 0))
     }
 
-    #[inline]
+    #[inline(always)]
     fn body_len(&self, timestamp_delta: i64, offset_delta: i32) -> usize {
         let header_len =
             |header: &Header| varint::field_len(Some(header.key)) + varint::field_len(header.value);
@@ -83,7 +83,7 @@ impl BatchBuilder {
     }
 
     /// Appends and returns the record's index, if the capacity allows.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_append(&mut self, record: &RecordParts<'_>) -> Option<u32> {
         self.try_append_at(self.count, record)
     }

@@ -7,13 +7,13 @@ pub(super) fn len(value: i64) -> usize {
 }
 
 /// The bytes that [`put_field`] writes.
-#[inline]
+#[inline(always)]
 pub(super) fn field_len(field: Option<&[u8]>) -> usize {
     field.map_or(1, |bytes| len(bytes.len() as i64) + bytes.len())
 }
 
 /// Writes at `at`, and returns the position after it.
-#[inline]
+#[inline(always)]
 pub(super) fn put(out: &mut [u8], mut at: usize, value: i64) -> usize {
     let mut rest = zigzag(value);
     while rest >= 0x80 {

@@ -171,7 +171,7 @@ impl RecordAccumulator {
     }
 
     /// The path of nearly every record: its partition has an open batch with room.
-    #[inline]
+    #[inline(always)]
     pub(super) fn append_to_open(
         &mut self,
         topic: &str,

@@ -132,7 +132,7 @@ impl PendingSend<'_> {
     }
 
     fn append_after_wait(&mut self, context: &AppendContext) -> Result<Delivery, Obstacle> {
-        self.lock_and_append(AppendTry::AfterWait(context))
+        self.try_again(AppendTry::AfterWait(context))
     }
 
     /// The error of a send that cannot wait any longer for `cause` to pass.

@@ -131,7 +131,7 @@ impl ProducerShared {
 }
 
 impl<'a> PendingSend<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(
         shared: &'a ProducerShared,
         to: Destination<'a>,
@@ -140,7 +140,7 @@ impl<'a> PendingSend<'a> {
         Self::at(shared, to, record, shared.network.runtime().wall_clock_ms())
     }
 
-    #[inline]
+    #[inline(always)]
     fn at(
         shared: &'a ProducerShared,
         to: Destination<'a>,
@@ -162,7 +162,7 @@ impl<'a> PendingSend<'a> {
     }
 
     /// The part of `send` that nearly every record ends in. It is not async, so that it inlines.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(&mut self) -> Result<Delivery, Obstacle> {
         self.lock_and_append(AppendTry::MayYield)
     }
@@ -177,7 +177,7 @@ impl<'a> PendingSend<'a> {
                 Obstacle::Blocked(cause) => break Box::pin(self.wait_and_append(cause)).await,
                 Obstacle::Refused(error) => break Err(error),
             }
-            match self.lock_and_append(AppendTry::Immediate) {
+            match self.try_again(AppendTry::Immediate) {
                 Ok(delivery) => return Ok(delivery),
                 Err(next) => obstacle = next,
             }
@@ -202,7 +202,7 @@ impl<'a> PendingSend<'a> {
             // The network client may know the topic already. If not, a later call profits.
             self.shared.use_topic(self.to.topic)?;
             self.shared.network.refresh_topic(self.to.topic);
-            result = self.lock_and_append(AppendTry::Immediate);
+            result = self.try_again(AppendTry::Immediate);
         }
         match result {
             Ok(delivery) => Ok(delivery),
@@ -215,6 +215,12 @@ impl<'a> PendingSend<'a> {
             }
             Err(Obstacle::MustYield) => unreachable!("only the first try of `send` yields"),
         }
+    }
+
+    /// Only a record's first try is worth inlining into its caller.
+    #[inline(never)]
+    fn try_again(&mut self, attempt: AppendTry<'_>) -> Result<Delivery, Obstacle> {
+        self.lock_and_append(attempt)
     }
 
     #[inline(always)]
