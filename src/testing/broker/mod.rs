@@ -12,7 +12,7 @@ macro_rules! require {
 
 mod admin;
 pub(super) mod apis;
-mod classic_group;
+pub(super) mod classic_group;
 mod consumer_group;
 mod fetch;
 mod group_admin;

@@ -21,7 +21,7 @@ use crate::{
     runtime::{self, lock},
     testing::{
         Action, Release,
-        broker::{apis::Api, groups::Members},
+        broker::{apis::Api, classic_group::ClassicGroupState, groups::Members},
     },
 };
 
@@ -210,6 +210,7 @@ pub(super) fn spoil_requests(world: &World) {
     spoil::<DeleteTopicsRequest>(world, &[CONTROLLER], TIMED_OUT);
     serve_stale_metadata(world);
     note_missed_epochs(world);
+    note_missed_generations(world);
 }
 
 /// A broker gives the codes `before` to a request that had no effect, and those `after` to one that
@@ -305,6 +306,38 @@ fn note_missed_epochs(world: &World) {
                     Members::Classic(_) => None,
                 });
             if known.is_some_and(|known| (1..known).contains(&seen.request.member_epoch)) {
+                world.hinder(
+                    Some(&ClientId::parse(&seen.client_id)),
+                    Reach::Group,
+                    Duration::ZERO,
+                );
+            }
+            Action::Pass
+        });
+}
+
+/// A classic member that has missed the reply with its new generation has every heartbeat and
+/// commit refused until the next rebalance ends, which may be after its session.
+fn note_missed_generations(world: &World) {
+    let world = world.clone();
+    world
+        .cluster
+        .clone()
+        .intercept::<HeartbeatRequest>(move |seen| {
+            let has_missed = world.cluster.with(|state| {
+                let Some(Members::Classic(group)) =
+                    state.groups.get(GROUP).map(|group| &group.members)
+                else {
+                    return false;
+                };
+                matches!(group.phase, ClassicGroupState::Joining(_))
+                    && seen.request.generation_id < group.generation
+                    && group
+                        .members
+                        .iter()
+                        .any(|member| member.id == seen.request.member_id)
+            });
+            if has_missed {
                 world.hinder(
                     Some(&ClientId::parse(&seen.client_id)),
                     Reach::Group,

@@ -108,6 +108,11 @@ impl Ordeal {
             Self::RecreatedTopic => {
                 // Members that hold none of it have no fetch to fail, and so learn nothing.
                 world.delete_topic(SICK);
+                // A transaction's offsets go by the topic's name, so the broker would take one that
+                // is on its way for the new topic's.
+                if world.plan.readers == Readers::ExactlyOnce {
+                    runtime::sleep(Duration::from_secs(3)).await;
+                }
                 cluster.create_topic(SICK, 1).unwrap();
                 world.append(&TopicPartition::new(SICK, 0), 3);
                 restart_members_in_turn(world).await;

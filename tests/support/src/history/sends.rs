@@ -30,6 +30,7 @@ fn records(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
         }
     }
 
+    let unprotected = sent_to_a_forgetful_broker(history, logs);
     let mut last_in_partition = BTreeMap::new();
     for event in history.events() {
         let &Event::Sent {
@@ -44,7 +45,7 @@ fn records(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
         let places = logs.places(value);
         demand!(
             violations,
-            !idempotent || places.len() <= 1,
+            !idempotent || places.len() <= 1 || unprotected.contains(&value),
             "duplicate: {value} is at {places:?}"
         );
         let Some(&(partition, offset)) = acknowledged.get(&value) else {
@@ -76,12 +77,54 @@ fn records(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
         {
             demand!(
                 violations,
-                before < at,
+                before < at || unprotected.contains(&value),
                 "send order: {earlier} at {before} was sent before {value} at {places:?}"
             );
         }
     }
     violations
+}
+
+/// A log that loses records can lose a producer's sequence with them, and the broker then takes
+/// whichever batch comes first. These are the values that were written after such a loss, and sent
+/// before their producer's first acknowledgement of any that was.
+fn sent_to_a_forgetful_broker(history: &History, logs: &LogVersions<'_>) -> BTreeSet<u64> {
+    let mut found = BTreeSet::new();
+    for (lost_at, loss) in history.events().enumerate() {
+        let Event::RecordsLost {
+            partition,
+            from,
+            records,
+        } = loss
+        else {
+            continue;
+        };
+        let is_after_loss = |value: u64| {
+            let mut places = logs.places(value).iter();
+            places.any(|&(other, offset)| other == partition && offset >= *from)
+        };
+        let mut producer_of = BTreeMap::new();
+        let mut known_to_broker = BTreeSet::new();
+        for (index, event) in history.events().enumerate() {
+            match *event {
+                Event::Sent {
+                    producer, value, ..
+                } if is_after_loss(value) => {
+                    producer_of.insert(value, producer);
+                    if !known_to_broker.contains(&producer) {
+                        found.insert(value);
+                    }
+                }
+                Event::Written { value, .. }
+                    if index > lost_at && records.iter().all(|&(_, lost)| lost != value) =>
+                {
+                    known_to_broker.extend(producer_of.get(&value).copied());
+                }
+                _ => {}
+            }
+        }
+    }
+    found
 }
 
 /// A transaction reads before it asks to commit. So if nothing is read before its writer asks to

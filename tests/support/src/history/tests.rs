@@ -338,3 +338,24 @@ fn a_group_owes_every_record_from_its_start() {
     assert_eq!(broken(&from(1)), NONE);
     assert_eq!(broken(&from(0)), ["unseen"]);
 }
+
+#[test]
+fn a_loss_excuses_the_order_of_only_the_writes_before_the_next_acknowledgement() {
+    let overtaken = |first: u64, offset: i64| {
+        [
+            sent(first, None),
+            sent(first + 1, None),
+            written(first + 1, offset),
+            written(first, offset + 1),
+        ]
+    };
+    let events = [&[lost(0, &[])][..], &overtaken(1, 0)].concat();
+    assert_eq!(history(&[2, 1], events.clone()).violations(), NONE);
+
+    let events = [&events[..], &overtaken(3, 2)].concat();
+    let violations = history(&[2, 1, 4, 3], events).violations();
+    assert!(
+        matches!(&violations[..], [one] if one.starts_with("send order: 3")),
+        "{violations:?}"
+    );
+}
