@@ -175,15 +175,18 @@ fn handle_records(
         IsolationLevel::ReadUncommitted => (data.high_watermark, Vec::new()),
     };
     partition.source.update_end_offset(end_offset);
+    let log = data.records.unwrap_or_default();
+    let has_bytes = !log.is_empty();
     let replica = data.preferred_read_replica;
+    let replica_lease = cx.options.preferred_replica_lease;
     if replica >= 0 && replica != node {
         partition
             .source
-            .prefer_replica(replica, cx.now() + cx.options.preferred_replica_lease);
+            .prefer_replica(replica, cx.now(), replica_lease);
+    } else if has_bytes || end_offset <= partition.buffer.fetch_offset() {
+        partition.source.note_turn(cx.now(), replica_lease);
     }
 
-    let log = data.records.unwrap_or_default();
-    let has_bytes = !log.is_empty();
     let is_replica_unknown = replica >= 0 && !cx.metadata.brokers.contains_key(&replica);
     if partition.buffer.push(log, aborted, lease) {
         cx.wake(partition.progress.poll_loop());

@@ -1,8 +1,17 @@
 //! Which broker a partition is read from, and what that broker last said of its log.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crate::{network::Metadata, protocol::Uuid, types::TopicPartition};
+use crate::{
+    network::Metadata,
+    protocol::Uuid,
+    types::{FOR_EVER, TopicPartition},
+};
+
+/// Under a backlog a partition that is new to a broker waits behind all others for its turn. Were
+/// its lease to end first, it would go back and forth and never be read. So until that turn the
+/// lease lasts this many times as long.
+const LEASES_BEFORE_FIRST_TURN: u32 = 10;
 
 pub(crate) struct FetchSource {
     /// Zero until it is known, and on brokers without topic ids (KIP-516).
@@ -72,8 +81,16 @@ impl FetchSource {
         self.preferred_replica.map(|(node, _)| node).or(self.leader)
     }
 
-    pub(crate) fn prefer_replica(&mut self, node: i32, until: Instant) {
-        self.preferred_replica = Some((node, until));
+    pub(crate) fn prefer_replica(&mut self, node: i32, now: Instant, lease: Duration) {
+        let wait = lease.saturating_mul(LEASES_BEFORE_FIRST_TURN).min(FOR_EVER);
+        self.preferred_replica = Some((node, now + wait));
+    }
+
+    /// The broker has given records, or has none to give. The first such reply starts the lease.
+    pub(crate) fn note_turn(&mut self, now: Instant, lease: Duration) {
+        if let Some((_, until)) = &mut self.preferred_replica {
+            *until = (*until).min(now + lease);
+        }
     }
 
     pub(crate) fn return_to_leader(&mut self) {

@@ -262,6 +262,49 @@ async fn a_follower_that_lacks_the_offset_sends_the_reader_back_to_the_leader() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_partition_gets_its_turn_at_a_follower_with_a_backlog_and_its_lease_still_ends() {
+    let cluster = cluster(2, 8, 0);
+    cluster.prefer_replica(&partition(0), Some(2));
+    append(&cluster, 0, 1);
+    for number in [1, 3, 5, 7].repeat(20) {
+        append(&cluster, number, 1);
+    }
+    let builder = builder(&cluster)
+        .set("client.rack", "east")
+        .set("fetch.max.bytes", 1);
+    let mut consumer = assigned(
+        builder.set("metadata.max.age.ms", 1000).max_poll_records(1),
+        8,
+    );
+    let mut polls = 0;
+    while consumer.recv().await.unwrap().partition() != 0 {
+        runtime::sleep(SECOND).await;
+        polls += 1;
+    }
+    assert!(polls < 10, "it waited for {polls} records of the others");
+
+    cluster.prefer_replica(&partition(0), None);
+    read_for(&mut consumer, 3 * SECOND).await;
+    append(&cluster, 0, 1);
+    assert_eq!(offsets(&mut consumer).await, [1]);
+    let asks_for_it = |request: &FetchRequest| {
+        request
+            .topics
+            .iter()
+            .flat_map(|topic| &topic.partitions)
+            .any(|row| row.partition == 0)
+    };
+    let seen = cluster.seen::<FetchRequest>();
+    assert_eq!(
+        seen.iter()
+            .rfind(|seen| asks_for_it(&seen.request))
+            .unwrap()
+            .node,
+        1
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_leader_hint_is_followed_without_metadata() {
     let cluster = cluster(2, 1, 1);
     let mut consumer = assigned(builder(&cluster), 1);
