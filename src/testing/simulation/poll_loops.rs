@@ -144,8 +144,10 @@ impl PollingMember {
                 (record.next_offset(), value_of(record.value())),
             );
         }
+        // An offset from a log that is gone could lie ahead in the new one.
         if let Some(first) = records.first()
             && world.strikes(Fault::Seeks, 5)
+            && !world.is_lost(value_of(first.value()))
         {
             let back = world.dice.roll(0..first.offset() as u64 + 1).min(5);
             self.seek(first.topic_partition(), first.offset() - back as i64);
