@@ -350,6 +350,15 @@ mod tests {
     }
 
     #[test]
+    fn a_topic_from_two_lives_ago_is_ignored_too() {
+        let mut known = Metadata::default();
+        for id in [1, 2, 3, 1] {
+            known = after(&known, id, &[(0, 1, 0)], 12);
+        }
+        assert_eq!(known.topic_id("t"), Uuid(3));
+    }
+
+    #[test]
     fn without_ids_a_lower_epoch_is_believed_once_it_persists() {
         let known = after(&Metadata::default(), 0, &[(0, 1, 5)], 9);
         let history = std::iter::successors(Some(known), |before| {

@@ -21,6 +21,8 @@ const STALE_REPLY_LIMIT: u32 = 5;
 /// epoch that is wrong.
 const STALE_EPOCH_LIMIT: u32 = 30;
 
+const FORMER_IDS_KEPT: usize = 16;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct TopicMetadata {
     /// Zero if the cluster has no ids. A change between two others means that the topic was
@@ -32,8 +34,9 @@ pub(crate) struct TopicMetadata {
     pub(crate) internal: bool,
     /// Indexed by partition number.
     pub(crate) partitions: Vec<PartitionInfo>,
-    /// The id before the topic was last recreated, which a lagging broker still reports.
-    former_id: Uuid,
+    /// The ids from before the topic was recreated, oldest first. A lagging broker still reports
+    /// one.
+    former_ids: Vec<Uuid>,
     /// Replies in a row that looked stale, and were ignored in whole or in part.
     stale_replies: u32,
     /// The partitions whose leader comes from a hint (KIP-951) that no metadata has confirmed.
@@ -41,7 +44,7 @@ pub(crate) struct TopicMetadata {
 }
 
 impl TopicMetadata {
-    /// Whether `report` has the topic's former id, revives a deleted topic, or lowers a leader
+    /// Whether `report` has a former id of the topic, revives a deleted topic, or lowers a leader
     /// epoch.
     pub(super) fn is_contradicted_by(
         &self,
@@ -96,7 +99,13 @@ impl TopicMetadata {
             next.hinted.clear();
         }
         if id != self.id {
-            next.former_id = self.id;
+            if !self.id.is_zero() {
+                next.former_ids.push(self.id);
+            }
+            next.former_ids.retain(|&former| former != id);
+            if next.former_ids.len() > FORMER_IDS_KEPT {
+                next.former_ids.remove(0);
+            }
             next.id = id;
         }
         next.error = ErrorCode::NONE;
@@ -154,7 +163,7 @@ impl TopicMetadata {
     }
 
     fn is_former_id(&self, id: Uuid) -> bool {
-        !id.is_zero() && id == self.former_id
+        self.former_ids.contains(&id)
     }
 }
 
