@@ -205,7 +205,13 @@ async fn restart_members_in_turn(world: &World) {
 }
 
 fn restart(world: &World, name: &str) {
-    world.client(name, |notes| notes.restarted_process = notes.process);
+    world.client(name, |notes| {
+        // `STALL` covers one restart, so its clock starts again at a second.
+        if notes.restarted_process != 0 {
+            notes.last_full_write = Some(runtime::now());
+        }
+        notes.restarted_process = notes.process;
+    });
 }
 
 async fn watch_sick_topic(world: &World) {
