@@ -183,7 +183,10 @@ fn the_architecture_page_names_files_and_types_that_exist() {
         assert!(exists("src") || exists("."), "there is no {path}");
     }
     let sources = files("src".into()).into_iter().flat_map(fs::read_to_string);
-    let types = captures(r"(?:struct|enum|trait) (\w+)", &String::from_iter(sources));
+    let types = captures(
+        r"(?-u)(?:struct|enum|trait) (\w+)",
+        &String::from_iter(sources),
+    );
     for name in captures(r"`((?:[A-Z][a-z]+){2,})[`:]", &page) {
         assert!(types.contains(&name), "there is no {name}");
     }
@@ -192,6 +195,8 @@ fn the_architecture_page_names_files_and_types_that_exist() {
 /// The command is a crate of its own, and wire types have the names of Apache's schemas.
 #[test]
 fn each_type_name_means_one_thing() {
+    let definition =
+        Regex::new(r"(?m-u)^(?:pub[a-z(): ]*)?(?:struct|enum|trait|type) (\w+)").unwrap();
     let mut homes = BTreeMap::new();
     for file in files("src".into()) {
         let is_apart = |part| {
@@ -203,10 +208,8 @@ fn each_type_name_means_one_thing() {
             continue;
         }
         let source = fs::read_to_string(&file).unwrap();
-        for name in captures(
-            r"(?m)^(?:pub\S* )?(?:struct|enum|trait|type) (\w+)",
-            &source,
-        ) {
+        for found in definition.captures_iter(&source) {
+            let name = found[1].to_owned();
             let other = homes.insert(name.clone(), file.clone());
             assert_eq!(other, None, "{name} is in {} too", file.display());
         }

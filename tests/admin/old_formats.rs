@@ -9,7 +9,8 @@ use support::{Bed, Process, Result, java, wait_until};
 use crate::{HOUR, now};
 
 support::apache!(
-    every_codec_and_a_log_of_three_formats_read_as_in_java,
+    every_codec_reads_as_in_java,
+    a_log_of_three_formats_reads_as_in_java,
     lag_is_measured_on_topics_of_old_formats,
     full_compacted_wrappers_read_as_in_java,
 );
@@ -157,8 +158,8 @@ fn some_keys(number: i64) -> Option<String> {
     (number % 3 > 0).then(|| "k".repeat(number as usize - 1))
 }
 
-async fn every_codec_and_a_log_of_three_formats_read_as_in_java(bed: Bed) -> Result {
-    if is_skipped("every_codec_and_a_log_of_three_formats_read_as_in_java") {
+async fn every_codec_reads_as_in_java(bed: Bed) -> Result {
+    if is_skipped("every_codec_reads_as_in_java") {
         return Ok(());
     }
     let (mut java, producer) = (Java::start(&bed), producer(&bed).await?);
@@ -182,7 +183,20 @@ async fn every_codec_and_a_log_of_three_formats_read_as_in_java(bed: Bed) -> Res
             );
         }
     }
+    Ok(())
+}
 
+async fn a_log_of_three_formats_reads_as_in_java(bed: Bed) -> Result {
+    const TEST: &str = "a_log_of_three_formats_reads_as_in_java";
+    if !support::kafka_at_least(2, 3) {
+        let reason = "Java's client changes a topic's format only from Kafka 2.3 on (KIP-339)";
+        _ = writeln!(std::io::stderr(), "SKIPPED old_formats::{TEST}: {reason}");
+        return Ok(());
+    }
+    if is_skipped(TEST) {
+        return Ok(());
+    }
+    let (mut java, producer) = (Java::start(&bed), producer(&bed).await?);
     let mixed = topic(&bed, FORMAT_0, "lz4", &[]).await;
     for (format, has_time, has_epoch) in [
         (FORMAT_0, false, false),

@@ -1,13 +1,39 @@
+use std::time::{Duration, Instant};
+
 use ottla::{
     ErrorCode, ErrorKind,
-    admin::{NewTopic, Outcomes},
+    admin::{Admin, NewTopic, Outcomes},
 };
-use support::{Bed, Result};
+use support::{Bed, Result, wait_until};
 
 support::behaviour!(
     a_topic_is_created_described_grown_and_deleted,
     one_bad_topic_does_not_hide_the_others
 );
+
+/// A change shows at once, unless the call has used up its 10 s of waiting for a starved broker.
+async fn change(
+    admin: &Admin,
+    call: impl Future<Output = Outcomes<String, ()>>,
+    name: &str,
+    partitions: usize,
+) -> Result {
+    let start = Instant::now();
+    call.await.all()?;
+    if start.elapsed() >= Duration::from_secs(10) {
+        wait_until("the brokers to hear of the change", async || {
+            let topics = admin.list_topics().await.unwrap();
+            let topic = topics.iter().find(|topic| topic.name() == name);
+            let led = topic
+                .iter()
+                .flat_map(|topic| topic.partitions())
+                .filter(|partition| partition.leader().is_some());
+            led.count() == partitions
+        })
+        .await;
+    }
+    Ok(())
+}
 
 async fn a_topic_is_created_described_grown_and_deleted(bed: Bed) -> Result {
     let (admin, name) = (bed.admin().await, bed.unique("life"));
@@ -15,7 +41,7 @@ async fn a_topic_is_created_described_grown_and_deleted(bed: Bed) -> Result {
         .partitions(2)
         .replication_factor(3)
         .config("retention.ms", 1_234_567);
-    admin.create_topics([topic]).await.all()?;
+    change(&admin, admin.create_topics([topic]), &name, 2).await?;
 
     let cluster = admin.describe_cluster().await?;
     let brokers: Vec<_> = cluster.brokers().iter().map(|broker| broker.id()).collect();
@@ -40,7 +66,7 @@ async fn a_topic_is_created_described_grown_and_deleted(bed: Bed) -> Result {
         .collect();
     assert_eq!(overrides, [("retention.ms", Some("1234567"))]);
 
-    admin.add_partitions([(&name, 5)]).await.all()?;
+    change(&admin, admin.add_partitions([(&name, 5)]), &name, 5).await?;
     let listed = admin
         .list_topics()
         .await?
@@ -52,7 +78,7 @@ async fn a_topic_is_created_described_grown_and_deleted(bed: Bed) -> Result {
         (5, false)
     );
 
-    admin.delete_topics([&name]).await.all()?;
+    change(&admin, admin.delete_topics([&name]), &name, 0).await?;
     assert!(
         admin
             .list_topics()

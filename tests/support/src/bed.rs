@@ -8,8 +8,8 @@ use std::{
 };
 
 use ottla::{
-    Config, Consumer, OffsetReset, OwnedRecord, TopicPartition,
-    admin::{Admin, NewTopic},
+    Config, Consumer, ErrorCode, OffsetReset, OwnedRecord, TopicPartition,
+    admin::{Admin, NewTopic, Outcomes},
     testing::Cluster,
 };
 use tokio::task::spawn_blocking;
@@ -120,23 +120,18 @@ impl Bed {
         let topic = configs
             .iter()
             .fold(topic, |topic, (key, value)| topic.config(*key, value));
-        admin.create_topics([topic]).await.all().unwrap();
+        expect_change(admin.create_topics([topic]).await);
         wait_for_leaders(&admin, name, partitions).await;
     }
 
     pub async fn grow_topic(&self, name: &str, total: i32) {
         let admin = self.admin().await;
-        admin.add_partitions([(name, total)]).await.all().unwrap();
+        expect_change(admin.add_partitions([(name, total)]).await);
         wait_for_leaders(&admin, name, total).await;
     }
 
     pub async fn delete_topic(&self, name: &str) {
-        self.admin()
-            .await
-            .delete_topics([name])
-            .await
-            .all()
-            .unwrap();
+        expect_change(self.admin().await.delete_topics([name]).await);
     }
 
     pub async fn admin(&self) -> Admin {
@@ -238,6 +233,21 @@ impl Bed {
             .await
             .unwrap()
             .unwrap();
+    }
+}
+
+/// A busy controller times out on a change that it goes on to make, and then refuses the retry.
+fn expect_change(outcomes: Outcomes<String, ()>) {
+    if let Err(error) = outcomes.only() {
+        let refuses_retry = matches!(
+            error.code(),
+            Some(
+                ErrorCode::TOPIC_ALREADY_EXISTS
+                    | ErrorCode::INVALID_PARTITIONS
+                    | ErrorCode::UNKNOWN_TOPIC_OR_PARTITION
+            )
+        );
+        assert!(refuses_retry && error.may_have_been_written(), "{error}");
     }
 }
 
