@@ -12,6 +12,7 @@ use clap::{Parser, builder::PossibleValuesParser};
 use drivers::{BULK, CLIENTS, Driver, FLOOR, Figures, OTTLA, RELEASE, RELEASE_BULK};
 use jobs::{JOBS, Job, Twist};
 use ottla::{IsolationLevel, TopicPartition};
+use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
 use support::{Kafka, Proxied, Result, output};
 use tempfile::TempDir;
 
@@ -115,6 +116,7 @@ async fn start_broker(folder: &TempDir) -> Result<Proxied> {
 
 impl Stage {
     /// Clients take turns within each round, so that a slow minute of the machine hits them all.
+    /// Their order changes, since a run meets what the one before it has left the broker to do.
     async fn measure(&self, job: &Job, mode: &str) -> Result<Vec<(&'static str, Figures)>> {
         let bed = &self.cluster.bed;
         fs::write(self.folder.path().join("corpus"), job.corpus())?;
@@ -158,8 +160,12 @@ impl Stage {
                     .map(|runtime| (*client, driver, *runtime, Some(Vec::new()))),
             );
         }
+        let mut order = Vec::from_iter(0..runs.len());
+        let mut rng = StdRng::seed_from_u64(0);
         for _ in 0..self.rounds {
-            for (client, driver, runtime, reports) in &mut runs {
+            order.shuffle(&mut rng);
+            for &index in &order {
+                let (client, driver, runtime, reports) = &mut runs[index];
                 let Some(so_far) = reports else { continue };
                 match self.run_once(job, mode, &source, driver, runtime).await {
                     Ok(figures) => so_far.push(figures),
