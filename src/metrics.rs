@@ -56,7 +56,7 @@ metrics! {
     Polls Counter "ottla_polls_total" [Consumer] "Calls of poll.";
     BetweenPollsMicros Counter "ottla_between_polls_microseconds_total" [Consumer] "Time that the application spent between polls.";
     LongestBetweenPollsMicros Gauge "ottla_between_polls_max_microseconds" [Consumer] "The longest time between two polls.";
-    Lag Gauge "ottla_lag_records" [Consumer] "Offsets between the positions and the ends of the assigned partitions, summed.";
+    Lag Gauge "ottla_lag_records" [Consumer] "Offsets between the positions and the ends of the assigned partitions, summed. With acks on it counts from the first unfinished records.";
     AssignedPartitions Gauge "ottla_assigned_partitions" [Consumer] "Partitions assigned now.";
     Rebalances Counter "ottla_rebalances_total" [Consumer] "Assignments received from the group.";
     PartitionsLost Counter "ottla_partitions_lost_total" [Consumer] "Partitions lost without an orderly revoke.";

@@ -1,13 +1,20 @@
 //! Sets a consumer up.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
 use super::{
-    Consumer, RebalanceListener, acks::AckWindow, context::ConsumerContext, driver,
-    listener::AnyListener, options::ConsumerOptions, partitions::AssignedPartitions,
-    shared::SharedConsumer, signals::ConsumerSignals, state::ConsumerState,
+    Consumer, RebalanceListener,
+    acks::AckWindow,
+    context::ConsumerContext,
+    driver,
+    listener::AnyListener,
+    options::ConsumerOptions,
+    partitions::{AckIntake, AckLimits, AssignedPartitions},
+    shared::SharedConsumer,
+    signals::ConsumerSignals,
+    state::ConsumerState,
 };
 use crate::{
     config::{Config, Settings, keys},
@@ -40,7 +47,9 @@ pub struct ConsumerBuilder {
     listener: Option<Box<dyn AnyListener>>,
     assignors: Vec<Box<dyn Assignor>>,
     acks: bool,
+    least_record_cap: usize,
     commits_starts: bool,
+    topics_from_beginning: BTreeSet<String>,
 }
 
 impl ConsumerBuilder {
@@ -50,7 +59,9 @@ impl ConsumerBuilder {
             listener: None,
             assignors: Vec::new(),
             acks: false,
+            least_record_cap: 0,
             commits_starts: false,
+            topics_from_beginning: BTreeSet::new(),
         }
     }
 
@@ -67,7 +78,7 @@ impl ConsumerBuilder {
     /// Dropping the future drops the consumer, which has joined no group yet.
     pub async fn connect(self) -> Result<Consumer> {
         let consumer = self.build()?;
-        consumer.shared.network.connect().await?;
+        consumer.reach_cluster().await?;
         Ok(consumer)
     }
 
@@ -78,24 +89,34 @@ impl ConsumerBuilder {
     /// `Config` for a bad setting, and `InvalidUse` outside a tokio runtime.
     pub fn build(self) -> Result<Consumer> {
         let settings = self.config.resolve(Role::Consumer)?;
-        let options = Arc::new(ConsumerOptions::new(
-            &settings,
-            self.acks,
-            self.commits_starts,
-        )?);
+        let options = Arc::new(ConsumerOptions {
+            topics_from_beginning: self.topics_from_beginning,
+            ..ConsumerOptions::new(&settings, self.acks, self.commits_starts)?
+        });
         let assignors = choose_assignors(&settings, &options, self.assignors)?;
         let network = NetworkClient::new(&self.config, &settings, Role::Consumer)?;
         let now = runtime::now();
 
         let signals = Arc::new(ConsumerSignals::default());
-        let ack_cap = Room {
-            records: settings.get(keys::ACK_MAX_UNFINISHED_RECORDS),
-            bytes: settings.get(keys::ACK_MAX_UNFINISHED_BYTES),
+        let ack_limits = AckLimits {
+            cap: Room {
+                records: settings
+                    .get(keys::ACK_MAX_UNFINISHED_RECORDS)
+                    .max(self.least_record_cap),
+                bytes: settings.get(keys::ACK_MAX_UNFINISHED_BYTES),
+            },
+            // Whoever sets the cap may rely on it to bound how far work runs ahead of the commit.
+            counts_done: settings.is_set(keys::ACK_MAX_UNFINISHED_RECORDS)
+                || !options.notes_finished,
+            notes_finished: options.notes_finished,
+            // The processor, which alone commits its starts with acks on, never collects.
+            may_waive_shares: settings.is_set(keys::ACK_MAX_UNFINISHED_RECORDS)
+                && !self.commits_starts,
         };
-        let ack_window = self
+        let intake = self
             .acks
-            .then(|| Arc::new(AckWindow::new(ack_cap, signals.clone())));
-        let partitions = AssignedPartitions::new(signals.poll_loop.clone(), ack_window);
+            .then(|| AckIntake::new(AckWindow::new(signals.clone()), ack_limits));
+        let partitions = AssignedPartitions::new(signals.poll_loop.clone(), intake);
         let group = options.group.clone();
         let membership = match &assignors {
             Some(assignors) => Membership::classic(group, assignors.is_cooperative(), now),
@@ -148,6 +169,10 @@ impl ConsumerBuilder {
 
     /// Calls `listener` when partitions come and go.
     pub fn listener(self, listener: impl RebalanceListener) -> Self {
+        self.any_listener(listener)
+    }
+
+    pub(crate) fn any_listener(self, listener: impl AnyListener + 'static) -> Self {
         Self {
             listener: Some(Box::new(listener)),
             ..self
@@ -228,12 +253,30 @@ impl ConsumerBuilder {
         }
     }
 
-    /// `ack.max.unfinished.records`: with this many records unfinished, `poll` hands out no more.
+    /// Resets to the oldest record in these topics, whatever `auto.offset.reset` says.
+    pub(crate) fn topics_from_beginning(self, topics: BTreeSet<String>) -> Self {
+        Self {
+            topics_from_beginning: topics,
+            ..self
+        }
+    }
+
+    /// Raises the default of `ack.max.unfinished.records`, which setting it would also make strict.
+    pub(crate) fn least_record_cap(self, records: usize) -> Self {
+        Self {
+            least_record_cap: records,
+            ..self
+        }
+    }
+
+    /// `ack.max.unfinished.records`: with this many records in hand, counted in each partition from
+    /// its first unfinished one, `poll` hands out no more. A partition stops earlier, at its share.
     pub fn max_unfinished_records(self, records: usize) -> Self {
         self.set(keys::ACK_MAX_UNFINISHED_RECORDS.name(), records)
     }
 
-    /// `ack.max.unfinished.bytes`: the same cap, in bytes.
+    /// `ack.max.unfinished.bytes`: the memory for records that are unfinished or ready to be handed
+    /// out.
     pub fn max_unfinished_bytes(self, bytes: usize) -> Self {
         self.set(keys::ACK_MAX_UNFINISHED_BYTES.name(), bytes)
     }

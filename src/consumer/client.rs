@@ -103,6 +103,18 @@ impl Consumer {
         }
     }
 
+    /// The application is at work on the last poll's records, and `max.poll.interval.ms` starts
+    /// again.
+    pub(crate) fn renew_poll_interval(&self) {
+        drop(Presence::enter(&self.shared, false));
+    }
+
+    /// Waits for the cluster's first answer.
+    pub(crate) fn reach_cluster(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let shared = self.shared.clone();
+        async move { shared.network.connect().await }
+    }
+
     /// Shares these topics with the group, in place of any earlier subscription. The member joins
     /// at the next poll.
     ///
@@ -138,22 +150,7 @@ impl Consumer {
     ///
     /// `InvalidUse` for a bad pattern, without a `group.id`, or after [`assign`](Self::assign).
     pub fn subscribe_pattern(&mut self, pattern: &str) -> Result<()> {
-        let whole_name = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
-        let whole_name = match whole_name {
-            Ok(regex) if !pattern.is_empty() => regex,
-            Ok(_) => {
-                return Err(Error::new(
-                    ErrorKind::InvalidUse,
-                    "the topic pattern is empty",
-                ));
-            }
-            Err(fault) => {
-                return Err(Error::new(
-                    ErrorKind::InvalidUse,
-                    format_args!("bad topic pattern: {fault}"),
-                ));
-            }
-        };
+        let whole_name = whole_name_regex(pattern)?;
         self.shared.with(|state| {
             state.subscribe(SubscriptionType::Pattern {
                 source: pattern.into(),
@@ -292,23 +289,22 @@ impl Consumer {
                 PollWork::Read { loan, room } => {
                     let records = self.collector.collect(shared, loan, room)?;
                     if !records.is_empty() {
-                        shared
-                            .network
-                            .meter()
-                            .add(Metric::RecordsPolled, records.len());
-                        return Ok(records);
+                        return Ok(count_polled(shared, records));
                     }
                 }
+                PollWork::Copy(order) => self.collector.copy(shared, order),
                 PollWork::CallListener(call) => self.callback = listener::start(shared, call),
-                PollWork::ReturnEmpty => return Ok(Records::default()),
-                PollWork::Wait if deadline.is_some_and(|deadline| deadline <= runtime::now()) => {
+                PollWork::Return(records) => return Ok(count_polled(shared, records)),
+                PollWork::Wait(_)
+                    if deadline.is_some_and(|deadline| deadline <= runtime::now()) =>
+                {
                     tokio::task::yield_now().await;
                     return Ok(Records::default());
                 }
-                PollWork::Wait => tokio::select! {
+                PollWork::Wait(until) => tokio::select! {
                     biased;
                     () = woken => {}
-                    () = runtime::sleep_until(deadline) => {}
+                    () = runtime::sleep_until(deadline.into_iter().chain(until).min()) => {}
                 },
             }
         }
@@ -438,7 +434,27 @@ impl Drop for Presence<'_> {
     }
 }
 
+fn count_polled(shared: &SharedConsumer, records: Records) -> Records {
+    let meter = shared.network.meter();
+    meter.add(Metric::RecordsPolled, records.len());
+    records
+}
+
 /// One name that the protocol cannot carry would fail the metadata of all topics.
+pub(crate) fn whole_name_regex(pattern: &str) -> Result<Regex> {
+    match Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$"))) {
+        Ok(regex) if !pattern.is_empty() => Ok(regex),
+        Ok(_) => Err(Error::new(
+            ErrorKind::InvalidUse,
+            "the topic pattern is empty",
+        )),
+        Err(fault) => Err(Error::new(
+            ErrorKind::InvalidUse,
+            format_args!("bad topic pattern: {fault}"),
+        )),
+    }
+}
+
 fn check_topic_name(name: &str) -> Result<()> {
     match name.len() {
         1..=249 => Ok(()),

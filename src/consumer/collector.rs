@@ -4,7 +4,11 @@
 //! and decompresses without the lock, and gives the rest back. Only then does the position move,
 //! and only if no seek, revoke or new leader came in between.
 
-use super::{Records, partitions::BufferLoan, shared::SharedConsumer};
+use super::{
+    Records,
+    partitions::{BufferLoan, CopyOrder},
+    shared::SharedConsumer,
+};
 use crate::{
     error::{Error, Result},
     fetch::{BatchDecoder, RecordRun, Room},
@@ -52,6 +56,11 @@ impl FetchCollector {
                 shared.with_same_time(|state| state.finish_turn(turn, &mut records, &mut room))?;
         }
         Ok(records)
+    }
+
+    pub(super) fn copy(&mut self, shared: &SharedConsumer, order: CopyOrder) {
+        let turn = order.run(&mut self.decoder);
+        shared.with_same_time(|state| state.finish_copy(turn));
     }
 
     fn read_turn(&mut self, mut loan: BufferLoan, mut room: Room) -> FinishedTurn<'_> {

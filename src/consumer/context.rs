@@ -25,6 +25,8 @@ pub(crate) struct ConsumerContext {
     pub(super) metadata: Arc<Metadata>,
     pub(super) missing_topics: MissingTopics,
     pub(super) errors: PendingErrors,
+    /// Whether commits note finished offsets. It ends when a broker refuses a note.
+    pub(super) writes_notes: bool,
     subscribers: EventSubscribers,
     outbox: DriverWork,
     /// A `tracing` subscriber is users' code, so lines wait here until the lock is released.
@@ -45,6 +47,7 @@ impl ConsumerContext {
     pub(super) fn new(options: Arc<ConsumerOptions>, meter: Meter, now: Instant) -> Self {
         Self {
             clock: StepClock::new(now, options.retry_backoff),
+            writes_notes: options.notes_finished,
             options,
             meter,
             metadata: Arc::default(),

@@ -85,6 +85,8 @@ pub(crate) enum LogLine {
     Event(ConsumerEvent),
     /// These partitions are released with an automatic commit that leaves their last poll out.
     LastPollUncommitted(Vec<TopicPartition>),
+    /// The broker has refused a commit's note of finished offsets.
+    NotesRefused(Error),
     StallEnded {
         topic: Option<String>,
     },
@@ -99,6 +101,12 @@ impl LogLine {
                 ?partitions,
                 "auto-commit does not cover the last poll, so its records will be read again; \
                  if they are done, call commit_sync before giving the partitions up"
+            ),
+            Self::NotesRefused(error) => warn!(
+                group,
+                %error,
+                "commits will hold plain offsets from now on, so records that finish out of order \
+                 repeat after a crash; raise the broker's offset.metadata.max.bytes to 4096"
             ),
             Self::StallEnded { topic } => info!(group, topic, "a stall has ended"),
         }

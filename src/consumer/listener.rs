@@ -182,7 +182,7 @@ pub(crate) enum Callback {
 }
 
 /// A [`RebalanceListener`] of any type.
-pub(super) trait AnyListener: Send {
+pub(crate) trait AnyListener: Send {
     fn call<'a>(
         &'a mut self,
         callback: Callback,

@@ -39,4 +39,8 @@ pub use self::{
     listener::{Rebalance, RebalanceListener},
     records::{AckedRecords, OwnedRecords, Records, RecordsIter},
 };
+pub(crate) use self::{
+    client::whole_name_regex,
+    listener::{AnyListener, Callback},
+};
 pub use crate::fetch::{ConsumerRecord, OwnedRecord};

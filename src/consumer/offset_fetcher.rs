@@ -129,6 +129,7 @@ fn apply_reset_policy(
 ) {
     let time = match cx.options.offset_reset {
         _ if is_new && cx.options.new_partitions_from_start => EARLIEST,
+        _ if cx.options.topics_from_beginning.contains(name.topic()) => EARLIEST,
         OffsetReset::Earliest => EARLIEST,
         OffsetReset::Latest => LATEST,
         OffsetReset::ByDuration(age) => (cx.clock.wall_clock_ms() - age.as_millis() as i64).max(0),
@@ -174,12 +175,8 @@ pub(super) fn handle_offset_fetch(
         partitions,
         tags,
         reply,
-        |cx, _, partition, committed| match committed {
-            Some(committed) => {
-                let position = FetchPosition::from(&committed);
-                partition.jump(StartPoint::At(position));
-                partition.commits.note_stored(position, cx.now());
-            }
+        |cx, name, partition, committed| match committed {
+            Some(committed) => partition.start_at_committed(cx, name, &committed),
             None => partition.position.fall_back_to_reset(),
         },
     );

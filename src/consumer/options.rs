@@ -1,6 +1,6 @@
 //! The consumer's settings, read once and checked against each other.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use crate::{
     config::{Settings, keys},
@@ -15,6 +15,8 @@ pub(crate) struct ConsumerOptions {
     pub(super) is_classic: bool,
     pub(super) max_poll_interval: Duration,
     pub(super) acks: bool,
+    /// Whether commits note, and starts skip, what is finished past the offset. Never without acks.
+    pub(super) notes_finished: bool,
     /// Zero without acks.
     pub(super) drain_timeout: Duration,
     pub(super) exclude_internal_topics: bool,
@@ -23,6 +25,8 @@ pub(crate) struct ConsumerOptions {
     pub(super) auto_commit_interval: Duration,
     pub(super) offset_reset: OffsetReset,
     pub(super) new_partitions_from_start: bool,
+    /// `offset_reset` does not hold for these.
+    pub(super) topics_from_beginning: BTreeSet<String>,
     /// Whether a start that `auto.offset.reset` gave must be committed before its partition
     /// delivers.
     pub(super) commits_starts: bool,
@@ -81,11 +85,13 @@ impl ConsumerOptions {
             is_classic,
             max_poll_interval,
             acks,
+            notes_finished: acks && settings.get(keys::ACK_COMMIT_FINISHED_OFFSETS),
             drain_timeout,
             exclude_internal_topics: settings.get(keys::EXCLUDE_INTERNAL_TOPICS),
             auto_commit_interval: settings.get(keys::AUTO_COMMIT_INTERVAL_MS),
             offset_reset: settings.get(keys::AUTO_OFFSET_RESET),
             new_partitions_from_start: settings.get(keys::NEW_PARTITIONS_FROM_BEGINNING),
+            topics_from_beginning: BTreeSet::new(),
             commits_starts,
             max_poll_records: settings.get(keys::MAX_POLL_RECORDS),
             max_poll_bytes: (fetch_buffer_bytes / 4).max(1),

@@ -38,12 +38,7 @@ impl Records {
 
     /// Views of the records.
     pub fn iter(&self) -> RecordsIter<'_> {
-        RecordsIter {
-            later: self.runs.iter(),
-            current: None,
-            rest: &[],
-            left: self.len,
-        }
+        RecordsIter::of(&self.runs, self.len)
     }
 
     /// For each partition, the offset to commit once all of these records are finished.
@@ -107,6 +102,23 @@ impl Records {
         Ok(())
     }
 
+    /// The first half and the second, for records without acks.
+    pub(crate) fn halves(&self) -> [Self; 2] {
+        let [mut first, mut second] = [Self::default(), Self::default()];
+        for mut run in self.runs.iter().map(|polled| polled.run.clone()) {
+            let wanted = self.len / 2 - first.len;
+            if wanted >= run.count {
+                first.push(run, None);
+                continue;
+            }
+            if wanted > 0 {
+                first.push(run.split_to(wanted), None);
+            }
+            second.push(run, None);
+        }
+        [first, second]
+    }
+
     pub(super) fn push(&mut self, run: RecordRun, claim: Option<AckClaim>) {
         self.len += run.count;
         self.runs.push(PolledRun { run, claim });
@@ -159,6 +171,17 @@ pub struct RecordsIter<'a> {
     current: Option<&'a RecordRun>,
     rest: &'a [u8],
     left: usize,
+}
+
+impl<'a> RecordsIter<'a> {
+    fn of(runs: &'a [PolledRun], len: usize) -> Self {
+        Self {
+            later: runs.iter(),
+            current: None,
+            rest: &[],
+            left: len,
+        }
+    }
 }
 
 impl<'a> Iterator for RecordsIter<'a> {
@@ -241,6 +264,11 @@ impl AckedRecords {
             .into_partitions()
             .into_iter()
             .map(|(name, records)| (name, Self(records.into_iter())))
+    }
+
+    /// For records of which none is taken yet.
+    pub(crate) fn timestamps(&self) -> impl Iterator<Item = i64> {
+        RecordsIter::of(self.0.runs.as_slice(), self.0.left).map(|record| record.timestamp())
     }
 
     /// Whether a partition of theirs is being handed over.

@@ -19,6 +19,11 @@ impl Consumer {
         self.shared.with(|state| state.note_committed(offsets));
     }
 
+    /// The metadata of the group's offset, as of the assignment or of the last commit since.
+    pub(crate) fn stored_metadata(&self, name: &TopicPartition) -> String {
+        self.shared.with(|state| state.stored_metadata(name))
+    }
+
     /// Ends when a partition of `offsets` is lost, or its topic is deleted or recreated. A broker
     /// would take the offset of a topic's former life for one of the new.
     pub(crate) async fn until_uncommittable(&self, offsets: &Offsets) -> Error {

@@ -18,6 +18,7 @@ use crate::{
 pub(crate) struct CompletedFetch {
     /// Whole batches only. The open batch stays at the front until all of it is handed out.
     log: Bytes,
+    largest_batch: usize,
     /// What is wrong with the bytes that followed them.
     fault: Option<Error>,
     aborted: AbortedTransactions,
@@ -44,10 +45,13 @@ impl CompletedFetch {
     ) -> Option<Self> {
         let requested_offset = *fetch_offset;
         let mut rest = log.clone();
+        let mut largest_batch = 0;
         let fault = loop {
+            let size_before = rest.len();
             match LogEntry::split_from(&mut rest) {
                 Ok(Some(entry)) => {
-                    *fetch_offset = entry.last_offset().saturating_add(1).max(*fetch_offset)
+                    *fetch_offset = entry.last_offset().saturating_add(1).max(*fetch_offset);
+                    largest_batch = largest_batch.max(size_before - rest.len());
                 }
                 // A broker sends its first batch whole, whatever the size limits say (KIP-74).
                 Ok(None) if rest.len() == log.len() && !log.is_empty() => {
@@ -68,6 +72,7 @@ impl CompletedFetch {
         aborted.sort_by_key(|transaction| Reverse(transaction.first_offset));
         Some(Self {
             log: log.slice(..log.len() - rest.len()),
+            largest_batch,
             fault,
             aborted: AbortedTransactions {
                 upcoming: aborted,
@@ -152,6 +157,15 @@ impl CompletedFetch {
 
     pub(crate) fn has_open_batch(&self) -> bool {
         self.open_batch.is_some()
+    }
+
+    /// The open batch counts in full.
+    pub(crate) fn unread_bytes(&self) -> usize {
+        self.log.len()
+    }
+
+    pub(crate) fn largest_batch(&self) -> usize {
+        self.largest_batch
     }
 
     pub(crate) fn ends_in_fault(&self) -> bool {

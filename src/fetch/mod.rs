@@ -19,7 +19,7 @@ pub(crate) use self::{
     open_batch::BatchDecoder,
     record::BatchOrigin,
 };
-use crate::types::OffsetAndMetadata;
+use crate::{record::split_record, types::OffsetAndMetadata};
 
 /// The next offset to hand out, and the leader epoch of the record before it (KIP-320).
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,12 +38,35 @@ impl From<&OffsetAndMetadata> for FetchPosition {
 }
 
 /// Consecutive records of one batch, all of which have been checked.
+#[derive(Clone)]
 pub(crate) struct RecordRun {
     pub(crate) origin: BatchOrigin,
     pub(crate) bytes: Bytes,
     pub(crate) count: usize,
     /// The partition's position after them.
     pub(crate) next: FetchPosition,
+}
+
+impl RecordRun {
+    /// Takes the first `count` records off. There are more than that.
+    pub(crate) fn split_to(&mut self, count: usize) -> Self {
+        let mut rest = &self.bytes[..];
+        let last = (0..count).map_while(|_| split_record(&mut rest)).last();
+        let next = FetchPosition {
+            offset: last.map_or(self.origin.base_offset, |last| {
+                self.origin.offset_of(&last).saturating_add(1)
+            }),
+            epoch: self.origin.leader_epoch,
+        };
+        let length = self.bytes.len() - rest.len();
+        self.count -= count;
+        Self {
+            origin: self.origin.clone(),
+            bytes: self.bytes.split_to(length),
+            count,
+            next,
+        }
+    }
 }
 
 /// An amount of records, or how many more may be handed out.

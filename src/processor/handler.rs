@@ -1,21 +1,49 @@
-//! One record's way through the handler: the time limit, the retries, and what happens when they
-//! are used up.
+//! One record's way through the handler: the time limit, the verdict, the retries, and what happens
+//! when they are used up.
 
 use std::{fmt, panic::AssertUnwindSafe, slice, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 
-use super::{OnFailure, health::HealthState, pool::RecordHandler};
+use super::{
+    OnFailure, Verdict,
+    dead_letter::{FailureRoute, LetterForm},
+    health::HealthState,
+    pool::{Interruption, RecordHandler, WorkerSeat},
+    throttle::CallFinding,
+};
 use crate::{
     consumer::OwnedRecord,
     error::{BoxError, Error, ErrorKind, Recovery, Result},
-    producer::{Producer, Record},
+    producer::Producer,
     runtime::{self, Runtime, lock},
     types::Backoff,
 };
 
-/// An error's text can be any length, and must not make the dead letter too large to write.
-const MAX_ERROR_HEADER_CHARS: usize = 1024;
+/// The application's handler, with its error made into one type.
+pub(super) trait ClassifiedHandler: Send + Sync + 'static {
+    fn call(
+        &self,
+        records: &[OwnedRecord],
+    ) -> impl Future<Output = Result<(), (Verdict, BoxError)>> + Send;
+}
+
+/// A function of the records, and the function that says what its errors mean.
+pub(super) struct Classified<H, C>(pub(super) H, pub(super) C);
+
+impl<H, C, F, E> ClassifiedHandler for Classified<H, C>
+where
+    H: Fn(&[OwnedRecord]) -> F + Send + Sync + 'static,
+    C: Fn(&E) -> Verdict + Send + Sync + 'static,
+    F: Future<Output = Result<(), E>> + Send,
+    E: Into<BoxError>,
+{
+    async fn call(&self, records: &[OwnedRecord]) -> Result<(), (Verdict, BoxError)> {
+        let Self(handler, classify) = self;
+        let result = handler(records).await;
+        result.map_err(|error| (classify(&error), error.into()))
+    }
+}
 
 pub(super) type RetryIf = Box<dyn Fn(&BoxError) -> bool + Send + Sync>;
 
@@ -30,77 +58,159 @@ pub(super) struct FailurePolicy {
 pub(super) struct RetryingHandler<H> {
     pub(super) handler: H,
     pub(super) policy: FailurePolicy,
-    pub(super) group: String,
-    /// There is one exactly when the policy asks for dead letters.
+    pub(super) route: FailureRoute,
+    /// There is one exactly when there is a dead-letter topic or a retry topic.
     pub(super) producer: Option<Producer>,
     pub(super) health_state: Arc<HealthState>,
     pub(super) runtime: Runtime,
 }
 
-impl<H, F> RecordHandler for RetryingHandler<H>
-where
-    H: Fn(&[OwnedRecord]) -> F + Send + Sync + 'static,
-    F: Future<Output = Result<(), BoxError>> + Send,
-{
-    async fn run(&self, records: &[OwnedRecord]) -> Result<()> {
-        match self.attempt(records).await {
-            Ok(()) => Ok(()),
-            // Boxed, so that the rare path does not add to the size of every worker.
-            Err(failure) => Box::pin(self.recover(records, failure)).await,
+struct HandlerFailure {
+    error: Error,
+    verdict: Verdict,
+    /// Whether the breaker or the probe has taken it for a sign of an outage.
+    is_suspect: bool,
+    /// How many outages had begun before the call.
+    outages_before: u64,
+}
+
+/// How often the failures of one call have counted towards the breaker. They count once between two
+/// outages, so that a dependency that comes back only for a moment opens it again.
+#[derive(Clone, Copy, Default)]
+struct BreakerCounts {
+    times: u32,
+    /// How many outages had begun before the last time.
+    last_after: Option<u64>,
+}
+
+impl BreakerCounts {
+    /// Without a limit, as many bad records as open the breaker would never get through.
+    const MOST: u32 = 5;
+
+    fn may_count(self, outages: u64) -> bool {
+        self.times < Self::MOST && self.last_after != Some(outages)
+    }
+
+    fn add(&mut self, outages: u64) {
+        if self.may_count(outages) {
+            self.times += 1;
+            self.last_after = Some(outages);
         }
     }
 }
 
-struct HandlerFailure {
-    error: Error,
-    retriable: bool,
+impl<H: ClassifiedHandler> RecordHandler for RetryingHandler<H> {
+    async fn run(
+        &self,
+        records: &[OwnedRecord],
+        seat: &mut WorkerSeat<'_>,
+    ) -> Result<(), Interruption> {
+        if self.route.is_another_groups(&records[0]) {
+            return Ok(());
+        }
+        match self
+            .attempt(records, seat, BreakerCounts::default())
+            .await?
+        {
+            Ok(()) => Ok(()),
+            // Boxed, so that the rare path does not add to the size of every worker.
+            Err(failure) => Box::pin(self.recover(records, seat, failure)).await,
+        }
+    }
 }
 
-impl<H, F> RetryingHandler<H>
-where
-    H: Fn(&[OwnedRecord]) -> F,
-    F: Future<Output = Result<(), BoxError>>,
-{
-    async fn recover(&self, records: &[OwnedRecord], failure: HandlerFailure) -> Result<()> {
-        let Err(error) = self.retry(records, failure).await else {
+impl<H: ClassifiedHandler> RetryingHandler<H> {
+    async fn recover(
+        &self,
+        records: &[OwnedRecord],
+        seat: &mut WorkerSeat<'_>,
+        failure: HandlerFailure,
+    ) -> Result<(), Interruption> {
+        let Err(failure) = self.retry(records, seat, failure).await? else {
             return Ok(());
         };
-        if records.len() == 1 || self.policy.on_failure == OnFailure::Stop {
-            return self.give_up(&records[0], error).await;
+        let only_stops = self.policy.on_failure == OnFailure::Stop && self.producer.is_none();
+        if records.len() == 1 || only_stops {
+            return self.give_up(&records[0], failure).await;
         }
         // One bad record must not take the rest of its batch with it.
         for record in records {
             let alone = slice::from_ref(record);
-            if let Err(failure) = self.attempt(alone).await
-                && let Err(error) = self.retry(alone, failure).await
+            if let Err(failure) = self.attempt(alone, seat, BreakerCounts::default()).await?
+                && let Err(failure) = self.retry(alone, seat, failure).await?
             {
-                self.give_up(record, error).await?;
+                self.give_up(record, failure).await?;
             }
+            seat.done += 1;
         }
         Ok(())
     }
 
-    async fn retry(&self, records: &[OwnedRecord], mut failure: HandlerFailure) -> Result<()> {
-        for earlier in 0..self.policy.retries {
-            if !failure.retriable {
-                break;
+    async fn retry(
+        &self,
+        records: &[OwnedRecord],
+        seat: &WorkerSeat<'_>,
+        mut failure: HandlerFailure,
+    ) -> Result<Result<(), HandlerFailure>, Interruption> {
+        let throttle = &self.health_state.throttle;
+        let mut counted = BreakerCounts::default();
+        let mut retries = 0;
+        loop {
+            let was_probe =
+                failure.verdict == Verdict::Outage && throttle.outages() == failure.outages_before;
+            if failure.is_suspect && !was_probe {
+                counted.add(failure.outages_before);
             }
-            tracing::warn!(error = %format_args!("{:#}", failure.error), "the handler will be tried again");
-            lock(&self.health_state.counts).retries += 1;
-            runtime::sleep(self.policy.backoff.wait(earlier, self.runtime.random())).await;
-            match self.attempt(records).await {
-                Ok(()) => return Ok(()),
+            match failure.verdict {
+                Verdict::BadRecord => return Ok(Err(failure)),
+                // The throttle does the waiting.
+                Verdict::Outage => retries = 0,
+                Verdict::Retry if retries < self.policy.retries => {
+                    tracing::warn!(error = %format_args!("{:#}", failure.error), "the handler will be tried again");
+                    lock(&self.health_state.counts).retries += 1;
+                    self.back_off(retries).await;
+                    retries += 1;
+                }
+                // The first failures of an outage come before the breaker opens.
+                Verdict::Retry if throttle.has_breaker() => {
+                    self.back_off(0).await;
+                    if throttle.outages() == failure.outages_before {
+                        return Ok(Err(failure));
+                    }
+                }
+                Verdict::Retry => return Ok(Err(failure)),
+            }
+            if throttle.outages() != failure.outages_before {
+                retries = 0;
+            }
+            match self.attempt(records, seat, counted).await? {
+                Ok(()) => return Ok(Ok(())),
                 Err(again) => failure = again,
             }
         }
-        Err(failure.error)
     }
 
-    async fn attempt(&self, records: &[OwnedRecord]) -> Result<(), HandlerFailure> {
+    async fn back_off(&self, earlier_retries: u32) {
+        let random = self.runtime.random();
+        runtime::sleep(self.policy.backoff.wait(earlier_retries, random)).await;
+    }
+
+    async fn attempt(
+        &self,
+        records: &[OwnedRecord],
+        seat: &WorkerSeat<'_>,
+        counted: BreakerCounts,
+    ) -> Result<Result<(), HandlerFailure>, Interruption> {
+        let throttle = &self.health_state.throttle;
+        let permit = seat.admit(records.len()).await?;
+        let outages_before = throttle.outages();
         let call = AssertUnwindSafe(async {
-            (self.handler)(records)
-                .await
-                .map_err(|cause| ((self.policy.retry_if)(&cause), cause))
+            match self.handler.call(records).await {
+                Err((Verdict::Retry, cause)) if !(self.policy.retry_if)(&cause) => {
+                    Err((Verdict::BadRecord, cause))
+                }
+                result => result,
+            }
         });
         let outcome = match self.policy.time_limit {
             Some(limit) => runtime::timeout_at(runtime::deadline_after(limit), call.catch_unwind())
@@ -109,100 +219,116 @@ where
             None => Ok(call.catch_unwind().await),
         };
         let handler = HandlerLabel(records);
-        let (retriable, error) = match outcome {
-            Ok(Ok(Ok(()))) => return Ok(()),
-            Ok(Ok(Err((retriable, cause)))) => (retriable, Error::from_application(handler, cause)),
-            Ok(Err(panic)) => (true, Error::from_panic(handler, &*panic)),
-            Err(limit) => (
-                true,
-                Error::new(
-                    ErrorKind::Timeout,
-                    format_args!("{handler} ran past its limit of {limit:?}"),
-                ),
+        let (verdict, is_suspect, error) = match outcome {
+            Ok(Ok(Ok(()))) => {
+                permit.report(CallFinding::Success, &self.runtime);
+                return Ok(Ok(()));
+            }
+            Ok(Ok(Err((verdict, cause)))) => (
+                verdict,
+                verdict == Verdict::Retry && throttle.has_breaker(),
+                Error::from_application(handler, cause),
             ),
+            Ok(Err(panic)) => (Verdict::Retry, false, Error::from_panic(handler, &*panic)),
+            Err(limit) => {
+                let message = format_args!("{handler} ran past its limit of {limit:?}");
+                (
+                    Verdict::Retry,
+                    true,
+                    Error::new(ErrorKind::Timeout, message),
+                )
+            }
         };
-        let error = error
+        let cause = &error
             .with_partition(records[0].topic_partition())
-            .with_offset(records[0].offset());
-        Err(HandlerFailure {
-            error: error.with_recovery(Recovery::GiveUp),
-            retriable,
-        })
+            .with_offset(records[0].offset())
+            .with_recovery(Recovery::GiveUp);
+        let finding = match verdict {
+            Verdict::Outage => CallFinding::Outage(cause),
+            _ if is_suspect => CallFinding::Suspect {
+                cause,
+                is_first: counted.may_count(outages_before),
+            },
+            _ => CallFinding::Nothing,
+        };
+        let is_outage = permit.report(finding, &self.runtime);
+        Ok(Err(HandlerFailure {
+            error: cause.clone(),
+            verdict: if is_outage { Verdict::Outage } else { verdict },
+            is_suspect,
+            outages_before,
+        }))
     }
 
-    async fn give_up(&self, record: &OwnedRecord, error: Error) -> Result<()> {
-        match (&self.policy.on_failure, &self.producer) {
-            (OnFailure::Skip, _) => {
+    async fn give_up(
+        &self,
+        record: &OwnedRecord,
+        HandlerFailure { error, verdict, .. }: HandlerFailure,
+    ) -> Result<(), Interruption> {
+        let counts = &self.health_state.counts;
+        if verdict == Verdict::Retry
+            && let Some(topic) = self.route.next_retry_topic(record.topic())
+        {
+            match self.write(topic, record, &error, LetterForm::Whole).await {
+                Ok(()) => {
+                    tracing::warn!(error = %format_args!("{error:#}"), topic, "the record went to a retry topic");
+                    lock(counts).delayed += 1;
+                    return Ok(());
+                }
+                Err(refusal) if refusal.kind() == ErrorKind::TooLarge => {}
+                Err(refusal) => return Err(unwritten("retry", topic, record, &error, refusal)),
+            }
+        }
+        match &self.policy.on_failure {
+            OnFailure::Skip => {
                 tracing::error!(error = %format_args!("{error:#}"), "the record is skipped");
-                lock(&self.health_state.counts).skipped += 1;
+                lock(counts).skipped += 1;
             }
             // A dead letter that fails in turn would go round for ever.
-            (OnFailure::DeadLetter(topic), Some(producer)) if topic != record.topic() => {
-                self.write_dead_letter(producer, topic, record, &error)
-                    .await
-                    .map_err(|refusal| {
-                        let context =
-                            format!("{error:#}, and its dead letter cannot be written to {topic}");
-                        refusal
-                            .context(context)
-                            .with_partition(record.topic_partition())
-                            .with_offset(record.offset())
-                    })?;
+            OnFailure::DeadLetter(topic) if topic != record.topic() => {
+                let written = match self.write(topic, record, &error, LetterForm::Whole).await {
+                    Err(refusal) if refusal.kind() == ErrorKind::TooLarge => {
+                        self.write(topic, record, &error, LetterForm::Pointer).await
+                    }
+                    written => written,
+                };
+                written
+                    .map_err(|refusal| unwritten("dead letter", topic, record, &error, refusal))?;
                 tracing::warn!(error = %format_args!("{error:#}"), topic, "the record went to the dead-letter topic");
-                lock(&self.health_state.counts).dead_letters += 1;
+                lock(counts).dead_letters += 1;
             }
-            _ => return Err(error),
+            _ => return Err(Interruption::Failed(error)),
         }
         Ok(())
     }
 
-    async fn write_dead_letter(
+    async fn write(
         &self,
-        producer: &Producer,
         topic: &str,
         record: &OwnedRecord,
         error: &Error,
+        form: LetterForm,
     ) -> Result<()> {
-        let origin = [
-            ("ottla.dead-letter.version", "1".to_owned()),
-            ("ottla.dead-letter.topic", record.topic().to_owned()),
-            (
-                "ottla.dead-letter.partition",
-                record.partition().to_string(),
-            ),
-            ("ottla.dead-letter.offset", record.offset().to_string()),
-            (
-                "ottla.dead-letter.timestamp",
-                record.timestamp().to_string(),
-            ),
-            ("ottla.dead-letter.group", self.group.clone()),
-            ("ottla.dead-letter.error", error_header(error)),
-        ];
-        let mut letter = Record::from_parts(record.key(), record.value())
-            .headers(Vec::from_iter(record.headers()));
-        for (name, text) in &origin {
-            letter = letter.header(name, text);
-        }
-        producer.send(topic, letter).await?.await.map(drop)
+        let producer = self.producer.as_ref().ok_or_else(|| error.clone())?;
+        let letter = self.route.letter(record.as_record(), error, form);
+        producer.send(topic, letter.record()).await?.await.map(drop)
     }
 }
 
-/// The whole chain of causes. A long one loses its middle, since its start names the record and its
-/// end the root cause.
-fn error_header(error: &Error) -> String {
-    const GAP: &str = " ... ";
-    let text = format!("{error:#}");
-    let length = text.chars().count();
-    if length <= MAX_ERROR_HEADER_CHARS {
-        return text;
-    }
-    let head = MAX_ERROR_HEADER_CHARS / 2;
-    let tail = MAX_ERROR_HEADER_CHARS - head - GAP.len();
-    text.chars()
-        .take(head)
-        .chain(GAP.chars())
-        .chain(text.chars().skip(length - tail))
-        .collect()
+fn unwritten(
+    what: &str,
+    topic: &str,
+    record: &OwnedRecord,
+    error: &Error,
+    refusal: Error,
+) -> Interruption {
+    let error = refusal
+        .context(format_args!(
+            "{error:#}, and its {what} cannot be written to {topic}"
+        ))
+        .with_partition(record.topic_partition())
+        .with_offset(record.offset());
+    Interruption::Failed(error)
 }
 
 struct HandlerLabel<'a>(&'a [OwnedRecord]);

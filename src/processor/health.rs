@@ -7,42 +7,102 @@ use std::{
         Arc, Mutex, OnceLock, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use super::pool::WorkerPool;
+use super::{pool::WorkerPool, throttle::Throttle};
 use crate::{
-    consumer::{ConsumerHandle, MemberState},
+    consumer::{Callback, ConsumerHandle, MemberState},
     error::{Error, ErrorCode},
-    metrics::Metrics,
-    runtime::lock,
+    metrics::{Meter, Metrics},
+    runtime::{self, lock},
     types::TopicPartition,
 };
 
-/// Takes snapshots of a [`Processor`](super::Processor) from any task, before, during and after its
-/// run.
+pub(super) const DEFAULT_STALL_AFTER: Duration = Duration::from_secs(60);
+
+/// Takes snapshots of a [`Processor`](super::Processor) or of [`ExactlyOnce`](super::ExactlyOnce)
+/// from any task, before, during and after its run.
 #[derive(Clone)]
 pub struct HealthProbe(pub(super) Arc<HealthState>);
 
-#[derive(Default)]
 pub(super) struct HealthState {
-    /// The consumer, the pool, and the running time from which a call counts as stalled.
-    pub(super) started: OnceLock<(ConsumerHandle, Weak<WorkerPool>, Duration)>,
+    pub(super) throttle: Arc<Throttle>,
+    pub(super) clients: OnceLock<WatchedClients>,
+    /// A processor has a pool, and the exactly-once loop has transactions.
+    pub(super) pool: OnceLock<Weak<WorkerPool>>,
+    pub(super) transaction: Mutex<TransactionStatus>,
+    /// Why the start is still waiting for Kafka.
+    pub(super) start_failure: Mutex<Option<Error>>,
     /// Whether the group has given the member an assignment, and has not dropped it since.
-    pub(super) in_group: AtomicBool,
+    in_group: AtomicBool,
     pub(super) stopping: AtomicBool,
     pub(super) counts: Mutex<FailureCounts>,
 }
 
+pub(super) struct WatchedClients {
+    pub(super) consumer: ConsumerHandle,
+    pub(super) producer: Option<Meter>,
+    /// The running time from which a call counts as stalled.
+    pub(super) stall_after: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct TransactionStatus {
+    /// The first record of the open transaction, and when that began.
+    pub(super) open: Option<(TopicPartition, i64, Instant)>,
+    pub(super) outage: Option<Error>,
+}
+
 impl HealthState {
+    pub(super) fn new(concurrency: usize) -> Self {
+        Self {
+            throttle: Arc::new(Throttle::new(concurrency)),
+            clients: OnceLock::new(),
+            pool: OnceLock::new(),
+            transaction: Mutex::default(),
+            start_failure: Mutex::default(),
+            in_group: false.into(),
+            stopping: false.into(),
+            counts: Mutex::default(),
+        }
+    }
+
     pub(super) fn pool(&self) -> Option<Arc<WorkerPool>> {
-        self.started.get()?.1.upgrade()
+        self.pool.get()?.upgrade()
+    }
+
+    pub(super) fn note_callback(&self, callback: Callback) {
+        match callback {
+            Callback::Assigned => self.in_group.store(true, Relaxed),
+            Callback::Lost => self.in_group.store(false, Relaxed),
+            Callback::Revoked => {}
+        }
+    }
+
+    fn calls_and_outage(&self) -> (Vec<StalledRecord>, Option<Error>) {
+        if let Some(pool) = self.pool() {
+            // With no record to probe with, nothing would ever end it.
+            let outage = self.throttle.outage().filter(|_| pool.has_calls());
+            return (pool.running(), outage);
+        }
+        let status = lock(&self.transaction);
+        let call = |(partition, offset, since): &(TopicPartition, i64, Instant)| StalledRecord {
+            partition: partition.clone(),
+            offset: *offset,
+            time: runtime::now() - *since,
+        };
+        (
+            status.open.iter().map(call).collect(),
+            status.outage.clone(),
+        )
     }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct FailureCounts {
     pub(super) retries: u64,
+    pub(super) delayed: u64,
     pub(super) skipped: u64,
     pub(super) dead_letters: u64,
 }
@@ -56,8 +116,11 @@ pub struct Health {
     stalled: Vec<StalledRecord>,
     /// Wrapped so that `Health` is unwind-safe, which `Error` is not.
     consumer_stalls: Arc<AssertUnwindSafe<Vec<Error>>>,
+    outage: Arc<AssertUnwindSafe<Option<Error>>>,
+    is_paused: bool,
     counts: FailureCounts,
     metrics: Option<Metrics>,
+    producer_metrics: Option<Metrics>,
 }
 
 /// A record, or the first of a batch, whose handler is taking long.
@@ -83,22 +146,30 @@ impl HealthProbe {
             running: 0,
             stalled: Vec::new(),
             consumer_stalls: Arc::default(),
+            outage: Arc::default(),
+            is_paused: health_state.throttle.is_paused(),
             counts: *lock(&health_state.counts),
             metrics: None,
+            producer_metrics: None,
         };
-        if let Some((consumer, _, stall_after)) = health_state.started.get() {
+        if let Some(clients) = health_state.clients.get() {
+            let consumer = &clients.consumer;
             health.state = consumer.member_state();
             health.metrics = Some(consumer.metrics());
+            health.producer_metrics = clients.producer.as_ref().map(Meter::snapshot);
             if !consumer.has_started() {
                 health.in_service = false;
             }
-            health.consumer_stalls = Arc::new(AssertUnwindSafe(consumer.stalls()));
-            health.stalled = health_state
-                .pool()
-                .map(|pool| pool.running())
-                .unwrap_or_default();
-            health.running = health.stalled.len();
-            health.stalled.retain(|record| record.time >= *stall_after);
+            let mut stalls = consumer.stalls();
+            stalls.extend(lock(&health_state.start_failure).clone());
+            health.consumer_stalls = Arc::new(AssertUnwindSafe(stalls));
+            let (calls, outage) = health_state.calls_and_outage();
+            health.outage = Arc::new(AssertUnwindSafe(outage));
+            health.running = calls.len();
+            health.stalled = calls;
+            health
+                .stalled
+                .retain(|record| record.time >= clients.stall_after);
             health
                 .stalled
                 .sort_by_key(|record| std::cmp::Reverse(record.time));
@@ -115,15 +186,16 @@ impl fmt::Debug for HealthProbe {
 
 impl Health {
     /// Whether the member has its place in the group, has found its topics and where to start in
-    /// them, is not shutting down, and has neither a stalled record nor a [stall of the
-    /// consumer](Self::consumer_stalls). One dead topic among living ones is such a stall.
+    /// them, is not shutting down, and has no [outage](Self::outage), stalled record or [stall of
+    /// the consumer](Self::consumer_stalls). One dead topic among living ones is such a stall.
     ///
     /// A rebalance does not end readiness, or each step of a deploy would take every instance out
-    /// of service.
+    /// of service. Nor does a pause.
     pub fn is_ready(&self) -> bool {
         self.in_service
             && matches!(self.state, MemberState::Joined | MemberState::Rebalancing)
             && self.stalled.is_empty()
+            && self.outage.is_none()
             && self.consumer_stalls.iter().all(is_rebalance_wait)
     }
 
@@ -144,6 +216,17 @@ impl Health {
         &self.consumer_stalls
     }
 
+    /// The handler's latest error, while records wait for the end of an
+    /// [outage](super::Verdict::Outage).
+    pub fn outage(&self) -> Option<&Error> {
+        self.outage.0.as_ref()
+    }
+
+    /// Whether a [handle](super::ProcessorHandle::pause) has paused it.
+    pub fn is_paused(&self) -> bool {
+        self.is_paused
+    }
+
     /// How many calls are under way, or wait for a retry.
     pub fn running(&self) -> usize {
         self.running
@@ -152,6 +235,11 @@ impl Health {
     /// How many calls have been retries.
     pub fn retries(&self) -> u64 {
         self.counts.retries
+    }
+
+    /// How many times a record went to a [retry topic](super::Processor::retry_topics).
+    pub fn delayed(&self) -> u64 {
+        self.counts.delayed
     }
 
     /// How many records were skipped after their last retry.
@@ -164,9 +252,14 @@ impl Health {
         self.counts.dead_letters
     }
 
-    /// The consumer's figures, once it has connected.
+    /// The consumer's figures, once it has started.
     pub fn metrics(&self) -> Option<&Metrics> {
         self.metrics.as_ref()
+    }
+
+    /// The figures of the producer that writes output, retries or dead letters, if there is one.
+    pub fn producer_metrics(&self) -> Option<&Metrics> {
+        self.producer_metrics.as_ref()
     }
 }
 
@@ -183,13 +276,14 @@ impl fmt::Display for Health {
             self.state,
             self.running
         )?;
+        if self.is_paused {
+            f.write_str(", paused")?;
+        }
+        if let Some(cause) = self.outage() {
+            write!(f, ", outage: {}", first_line(cause))?;
+        }
         if let Some(stall) = self.consumer_stalls.first() {
-            // A diagnosis of the network follows on further lines.
-            write!(
-                f,
-                ", {}",
-                stall.to_string().lines().next().unwrap_or_default()
-            )?;
+            write!(f, ", {}", first_line(stall))?;
         }
         if let Some(StalledRecord {
             partition,
@@ -204,6 +298,12 @@ impl fmt::Display for Health {
         }
         Ok(())
     }
+}
+
+/// A diagnosis of the network follows on further lines.
+fn first_line(error: &Error) -> String {
+    let text = error.to_string();
+    text.lines().next().unwrap_or_default().to_owned()
 }
 
 fn is_rebalance_wait(stall: &Error) -> bool {

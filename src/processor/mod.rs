@@ -1,30 +1,45 @@
 //! Two ready-made consumer loops: a pool of handlers, and exactly-once from topic to topic.
 //!
 //! [`Processor`] has one poll loop (`run`), which hands each poll to the workers (`pool`). Each
-//! partition's `backlog` keeps the order, and `handler` applies the time limit, the retries and the
-//! dead letters. Commits follow from the consumer's acks. [`ExactlyOnce`] is one loop without
-//! tasks.
+//! attempt of a call passes the `throttle`, and `handler` applies the time limit and the retries.
+//! What still fails goes the way of `dead_letter`. Commits follow from the consumer's acks.
+//! [`ExactlyOnce`] is one loop without tasks.
 
-mod backlog;
+mod dead_letter;
 mod exactly_once;
+mod handle;
 mod handler;
 mod health;
+mod input;
+mod policy;
 mod pool;
 mod run;
+mod start;
+mod throttle;
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 pub use self::{
-    exactly_once::{ExactlyOnce, Output},
+    dead_letter::{Provenance, Redrive, RedriveOutcome, RedriveReport},
+    exactly_once::{ExactlyOnce, Output, Transform},
+    handle::ProcessorHandle,
     health::{Health, HealthProbe, StalledRecord},
+    policy::{Drain, OnFailure, Order, Verdict},
 };
-use self::{handler::FailurePolicy, pool::WorkerPoolOptions};
+use self::{
+    handler::{Classified, FailurePolicy},
+    health::HealthState,
+    input::Input,
+    pool::WorkerPoolOptions,
+};
 use crate::{
     config::{Config, keys},
-    consumer::{ConsumerEvent, OwnedRecord},
+    consumer::{AnyListener, ConsumerEvent, OwnedRecord, RebalanceListener},
     error::{BoxError, Result},
     types::Backoff,
 };
+
+type EventCallback = Box<dyn FnMut(ConsumerEvent) + Send>;
 
 /// Runs an async handler on every record of some topics, many at a time, at least once each.
 ///
@@ -52,37 +67,17 @@ use crate::{
 pub struct Processor {
     config: Config,
     group: String,
-    topics: Vec<String>,
+    input: Input,
     options: WorkerPoolOptions,
     policy: FailurePolicy,
+    /// In the order in which a record goes through them, each with its delay.
+    retry_topics: Vec<(String, Duration)>,
+    rate_limit: Option<(u32, Duration)>,
+    waits_for_kafka: bool,
     stall_after: Duration,
-    on_event: Box<dyn FnMut(ConsumerEvent) + Send>,
-    probe: HealthProbe,
-}
-
-/// Which records must not overtake each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Order {
-    /// Those of one partition.
-    Partition,
-    /// Those with the same key in one partition. Records without a key keep no order.
-    Key,
-    /// None.
-    Unordered,
-}
-
-/// What becomes of a record whose retries are used up.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnFailure {
-    /// The processor drains, commits up to that record, and returns the error.
-    Stop,
-    /// The error is logged, and the record counts as done.
-    Skip,
-    /// It is written to this topic, with its origin and the error in headers, and only then counts
-    /// as done. If it cannot be written, the processor stops.
-    DeadLetter(String),
+    on_event: EventCallback,
+    listener: Option<Box<dyn AnyListener>>,
+    health_state: Arc<HealthState>,
 }
 
 impl Processor {
@@ -92,13 +87,25 @@ impl Processor {
         group: impl Into<String>,
         topics: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
+        Self::of(config, group.into(), Input::topics(topics))
+    }
+
+    /// A member of `group` that reads every topic whose whole name matches `pattern`, as
+    /// [`subscribe_pattern`](crate::Consumer::subscribe_pattern) does. It must not match the
+    /// dead-letter topic.
+    pub fn matching(config: &Config, group: impl Into<String>, pattern: impl Into<String>) -> Self {
+        Self::of(config, group.into(), Input::Pattern(pattern.into()))
+    }
+
+    fn of(config: &Config, group: String, input: Input) -> Self {
         Self {
             config: config.clone(),
-            group: group.into(),
-            topics: topics.into_iter().map(Into::into).collect(),
+            group,
+            input,
             options: WorkerPoolOptions {
-                concurrency: 64,
                 order: Order::Partition,
+                drain: Drain::UpToNewestStarted,
+                delays: Default::default(),
                 batch_records: 1,
                 batch_wait: Duration::ZERO,
             },
@@ -112,15 +119,26 @@ impl Processor {
                 time_limit: None,
                 on_failure: OnFailure::Stop,
             },
-            stall_after: Duration::from_secs(60),
+            retry_topics: Vec::new(),
+            rate_limit: None,
+            waits_for_kafka: false,
+            stall_after: health::DEFAULT_STALL_AFTER,
             on_event: Box::new(drop),
-            probe: HealthProbe(Default::default()),
+            listener: None,
+            health_state: Arc::new(HealthState::new(64)),
         }
     }
 
     /// The most calls of the handler that run at once. The default is 64.
-    pub fn concurrency(mut self, calls: usize) -> Self {
-        self.options.concurrency = calls;
+    pub fn concurrency(self, calls: usize) -> Self {
+        self.health_state.throttle.set_concurrency(calls);
+        self
+    }
+
+    /// Starts at most `records` records in each `period`, evenly spread, retries included. The
+    /// limit is this instance's own. By default there is none.
+    pub fn rate_limit(mut self, records: u32, period: Duration) -> Self {
+        self.rate_limit = Some((records, period));
         self
     }
 
@@ -138,6 +156,9 @@ impl Processor {
 
     /// Retries only the handler's errors for which `worth_it` holds. Panics and timeouts are always
     /// retried.
+    ///
+    /// A `BoxError` hides what an `anyhow::Error` holds, so for those use
+    /// [`run_classified`](Self::run_classified).
     pub fn retry_if(
         mut self,
         worth_it: impl Fn(&BoxError) -> bool + Send + Sync + 'static,
@@ -160,15 +181,44 @@ impl Processor {
         self
     }
 
+    /// Takes it for an [outage](Verdict::Outage) when this many different records fail in a row,
+    /// with no success between. It is for handlers that do not say what their errors mean. By
+    /// default there is no breaker.
+    ///
+    /// It cannot tell so many bad records in a row from an outage: they wait, and
+    /// [`Health::outage`] says so, until another record succeeds or you call
+    /// [`resume`](ProcessorHandle::resume).
+    pub fn circuit_breaker(self, failed_records: u32) -> Self {
+        self.health_state.throttle.set_breaker(failed_records);
+        self
+    }
+
+    /// Where a record goes after its last retry, in place of holding up those behind it: to the
+    /// first of these topics, from which it is handled again once that topic's delay is over, then
+    /// to the second, and so on. [`on_failure`](Self::on_failure) follows the last.
+    ///
+    /// Later records of its key overtake it. The topics must exist, and the processor reads them
+    /// itself.
+    pub fn retry_topics(
+        mut self,
+        topics: impl IntoIterator<Item = (impl Into<String>, Duration)>,
+    ) -> Self {
+        let topics = topics.into_iter();
+        self.retry_topics = topics.map(|(name, delay)| (name.into(), delay)).collect();
+        self
+    }
+
     /// What follows the last retry. The default is [`OnFailure::Stop`].
     pub fn on_failure(mut self, action: OnFailure) -> Self {
         self.policy.on_failure = action;
         self
     }
 
-    /// `ack.max.unfinished.records`: the most records in hand, counted in each partition from the
-    /// first unfinished one. It bounds what repeats after a crash. The default is 10,000, or more
-    /// if that would not keep every call busy.
+    /// `ack.max.unfinished.records`: the most records in hand, which the partitions share. The
+    /// default is 10,000, or more if that would not keep every call busy.
+    ///
+    /// Once it is set, finished records behind an unfinished one count too, so it also bounds how
+    /// far work runs ahead of the committed offset.
     pub fn max_unfinished_records(mut self, records: usize) -> Self {
         self.config = self
             .config
@@ -193,6 +243,28 @@ impl Processor {
         self
     }
 
+    /// What a handover or a shutdown waits for. The default is [`Drain::UpToNewestStarted`].
+    pub fn drain(mut self, drain: Drain) -> Self {
+        self.options.drain = drain;
+        self
+    }
+
+    /// Makes the start wait for a Kafka that cannot be reached, for as long as it takes, where it
+    /// would fail after `default.api.timeout.ms`. Bad settings and refused credentials still fail.
+    pub fn wait_for_kafka(mut self) -> Self {
+        self.waits_for_kafka = true;
+        self
+    }
+
+    /// Calls `listener` when partitions come and go, those of retry topics too.
+    ///
+    /// It hears of a partition before the first call for its records. It hears of its end after
+    /// the last call has ended or been cancelled, and before the last commit.
+    pub fn listener(mut self, listener: impl RebalanceListener) -> Self {
+        self.listener = Some(Box::new(listener));
+        self
+    }
+
     /// The running time, retries included, from which [`Health`] shows a call as stalled. The
     /// default is 60 s.
     pub fn stall_after(mut self, time: Duration) -> Self {
@@ -211,7 +283,12 @@ impl Processor {
 
     /// A handle through which any task can see how the processor is doing.
     pub fn health_probe(&self) -> HealthProbe {
-        self.probe.clone()
+        HealthProbe(self.health_state.clone())
+    }
+
+    /// A handle through which any task can pause the processor or change its limits.
+    pub fn handle(&self) -> ProcessorHandle {
+        ProcessorHandle(self.health_state.clone())
     }
 
     /// Calls `handler` for each record until `shutdown` ends, then drains, commits and leaves the
@@ -231,11 +308,43 @@ impl Processor {
         H: Fn(OwnedRecord) -> F + Send + Sync + 'static,
         F: Future<Output = Result<(), BoxError>> + Send,
     {
-        self.run_with(
-            move |records: &[OwnedRecord]| handler(records[0].clone()),
-            shutdown,
-        )
-        .await
+        self.run_classified(handler, |_| Verdict::Retry, shutdown)
+            .await
+    }
+
+    /// Like [`run`](Self::run), for a handler with an error type of its own. `classify` says what
+    /// each error means.
+    ///
+    /// ```no_run
+    /// use std::io::ErrorKind;
+    /// use ottla::{OnFailure, OwnedRecord, Processor, Verdict};
+    /// # async fn save(_: OwnedRecord) -> std::io::Result<()> { Ok(()) }
+    /// # async fn example(config: ottla::Config, shutdown: impl Future) -> ottla::Result<()> {
+    ///
+    /// let classify = |error: &std::io::Error| match error.kind() {
+    ///     ErrorKind::InvalidData => Verdict::BadRecord,
+    ///     ErrorKind::ConnectionRefused => Verdict::Outage,
+    ///     _ => Verdict::Retry,
+    /// };
+    /// Processor::new(&config, "billing", ["orders"])
+    ///     .on_failure(OnFailure::DeadLetter("orders-dead".into()))
+    ///     .run_classified(save, classify, shutdown)
+    ///     .await
+    /// # }
+    /// ```
+    pub async fn run_classified<H, F, E>(
+        self,
+        handler: H,
+        classify: impl Fn(&E) -> Verdict + Send + Sync + 'static,
+        shutdown: impl Future,
+    ) -> Result<()>
+    where
+        H: Fn(OwnedRecord) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<(), E>> + Send,
+        E: Into<BoxError>,
+    {
+        let handler = move |records: &[OwnedRecord]| handler(records[0].clone());
+        self.run_with(Classified(handler, classify), shutdown).await
     }
 
     /// Like [`run`](Self::run), for bulk writes: `handler` gets up to `max_records` records of one
@@ -244,7 +353,7 @@ impl Processor {
     /// A batch is retried as a whole. Before any of it is skipped or becomes a dead letter, each
     /// record is tried alone.
     pub async fn run_batches<H, F>(
-        mut self,
+        self,
         max_records: usize,
         max_wait: Duration,
         handler: H,
@@ -254,13 +363,30 @@ impl Processor {
         H: Fn(Vec<OwnedRecord>) -> F + Send + Sync + 'static,
         F: Future<Output = Result<(), BoxError>> + Send,
     {
+        self.run_batches_classified(max_records, max_wait, handler, |_| Verdict::Retry, shutdown)
+            .await
+    }
+
+    /// [`run_batches`](Self::run_batches) with the errors of
+    /// [`run_classified`](Self::run_classified). After [`Verdict::BadRecord`], each record of the
+    /// batch is tried alone at once, unless the failure stops the processor.
+    pub async fn run_batches_classified<H, F, E>(
+        mut self,
+        max_records: usize,
+        max_wait: Duration,
+        handler: H,
+        classify: impl Fn(&E) -> Verdict + Send + Sync + 'static,
+        shutdown: impl Future,
+    ) -> Result<()>
+    where
+        H: Fn(Vec<OwnedRecord>) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<(), E>> + Send,
+        E: Into<BoxError>,
+    {
         self.options.batch_records = max_records;
         self.options.batch_wait = max_wait;
-        self.run_with(
-            move |records: &[OwnedRecord]| handler(records.to_vec()),
-            shutdown,
-        )
-        .await
+        let handler = move |records: &[OwnedRecord]| handler(records.to_vec());
+        self.run_with(Classified(handler, classify), shutdown).await
     }
 }
 
@@ -268,7 +394,7 @@ impl fmt::Debug for Processor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Processor")
             .field("group", &self.group)
-            .field("topics", &self.topics)
+            .field("input", &self.input)
             .finish_non_exhaustive()
     }
 }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     config::Config,
     error::Result,
-    metrics::Metrics,
+    metrics::{Meter, Metrics},
     runtime,
     typed::{Encode, encode_part},
     types::PartitionInfo,
@@ -258,7 +258,11 @@ impl Producer {
 
     /// The producer's figures at this moment.
     pub fn metrics(&self) -> Metrics {
-        self.shared().network.meter().snapshot()
+        self.meter().snapshot()
+    }
+
+    pub(crate) fn meter(&self) -> &Meter {
+        self.shared().network.meter()
     }
 
     /// The value of `transactional.id`.

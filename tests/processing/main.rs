@@ -1,13 +1,18 @@
 //! The processor and the exactly-once loop in separate processes on Apache's brokers, through
 //! stalls and kills.
 
+mod failures;
+mod instance;
+mod load;
 mod member;
+mod postgres;
 mod starts;
+mod state;
 
 use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::future::try_join_all;
-use member::{CAP, CONCURRENCY, HANDLER_TIME, Member};
+use member::{CAP, CONCURRENCY, Member};
 use ottla::{Producer, Record};
 use support::{Bed, Kafka, Process, Result, Signal, example, full, kafka_at_least, wait_until};
 use tokio::{sync::oneshot, task::JoinHandle};
@@ -93,6 +98,8 @@ async fn the_incident_causes_no_eviction_and_no_duplicate() -> Result {
 async fn past_the_drain_deadline_only_the_reported_records_repeat() -> Result {
     under_protocols(Protocol::Consumer, async |bed, protocol| {
         let mut run = Run::start(bed, protocol, 2, Duration::from_secs(5)).await?;
+        // With the note, nothing that overtook would repeat at all.
+        run.settings = "ack.commit.finished.offsets=false";
         run.add_members(1).await;
         run.members[0].hold_up("stick-two").await;
         wait_until("both partitions to stick", async || {
@@ -142,22 +149,22 @@ async fn past_the_drain_deadline_only_the_reported_records_repeat() -> Result {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Apache Kafka: cargo xtask test"]
-async fn after_a_kill_repeats_stay_within_the_cap_and_one_commit_interval() -> Result {
-    let bound = CAP + CONCURRENCY * COMMIT_INTERVAL.div_duration_f64(HANDLER_TIME) as usize;
+async fn after_a_kill_nothing_repeats_that_overtook_a_stuck_record_long_before() -> Result {
     under_protocols(Protocol::Eager, async |bed, protocol| {
         let mut run = Run::start(bed, protocol, 2, Duration::from_secs(60)).await?;
         run.add_members(2).await;
-        run.members[0].works(bound).await;
-        // The stuck record pins the commit while the other member gets well past the bound. So
-        // would this one, but for the cap.
         run.members[0].hold_up("stick").await;
-        run.members[1].works(bound * 3 / 2).await;
+        let stuck = run.members[0].said("held")[0][1];
+        // That is many commit intervals after this member has reached the cap.
+        run.members[1].works(CAP * 4).await;
         run.members[0].kill().await;
-        let repeats = run.finish().await?.repeats.len();
+        let done = run.members[0].said("done");
+        let overtook = done.iter().filter(|line| line[1] > stuck).count();
         assert!(
-            (1..=bound).contains(&repeats),
-            "{protocol:?}: {repeats} repeats"
+            (CAP / 2..CAP).contains(&overtook),
+            "{protocol:?}: {overtook}"
         );
+        assert_eq!(run.finish().await?.repeats, [], "{protocol:?}");
         Ok(())
     })
     .await
@@ -169,6 +176,8 @@ async fn exactly_once_holds_through_kills_and_a_broker_restart() -> Result {
     let bed = Bed::start(Kafka::builder().brokers(1)).await;
     for protocol in Protocol::to_test(Protocol::Cooperative) {
         let (input, output) = (bed.topic("input", 4).await, bed.topic("output", 2).await);
+        let counts = format!("{output}-counts");
+        bed.create_topic(&counts, 1, &[]).await;
         let load = Load::start(&bed, &input).await?;
         let spawn = |slot: usize| {
             let properties = format!(
@@ -198,7 +207,8 @@ async fn exactly_once_holds_through_kills_and_a_broker_restart() -> Result {
             members[slot].kill().await;
             members[slot] = spawn(slot);
         }
-        let inputs = load.stop().await?.len();
+        let written = load.stop().await?;
+        let inputs = written.len();
         wait_until("all input to be committed", async || {
             bed.committed(&input).await == inputs as i64
         })
@@ -211,6 +221,10 @@ async fn exactly_once_holds_through_kills_and_a_broker_restart() -> Result {
             Vec::from_iter(0..inputs as i64),
             "{protocol:?}"
         );
+        // A count in each partition's state gives each record's offset plus one.
+        let mut expected = Vec::from_iter(written.iter().map(|(_, offset)| offset + 1));
+        expected.sort_unstable();
+        assert_eq!(values(&bed, &counts, "read_committed").await?, expected);
         assert!(
             values(&bed, &output, "read_uncommitted").await?.len() > inputs,
             "{protocol:?}: nothing was aborted"
@@ -287,6 +301,7 @@ struct Run {
     topic: String,
     role: String,
     protocol: Protocol,
+    settings: &'static str,
     load: Option<Load>,
     members: Vec<Member>,
 }
@@ -316,16 +331,15 @@ impl Run {
             topic,
             role,
             protocol,
+            settings: "",
             load: Some(load),
             members: Vec::new(),
         })
     }
 
     fn spawn(&mut self) {
-        self.members.push(Member::spawn(
-            &self.role,
-            &self.protocol.properties(&self.bed),
-        ));
+        let properties = format!("{}\n{}", self.protocol.properties(&self.bed), self.settings);
+        self.members.push(Member::spawn(&self.role, &properties));
     }
 
     async fn add_members(&mut self, count: usize) {

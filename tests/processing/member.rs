@@ -9,9 +9,13 @@
 //! | `free` | Those calls return after all. |
 
 use std::{
+    alloc::System,
     collections::BTreeSet,
     env,
-    sync::{LazyLock, Mutex},
+    sync::{
+        LazyLock, Mutex,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -19,6 +23,7 @@ use ottla::{
     Config, ConsumerEvent, ExactlyOnce, Metric, Order, Output, OwnedRecord, Processor, Record,
     Records,
 };
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use support::{Process, Result, Signal, this_test};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -26,9 +31,12 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
+#[global_allocator]
+static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
 pub const CAP: usize = 200;
 pub const CONCURRENCY: usize = 8;
-pub const HANDLER_TIME: Duration = Duration::from_millis(10);
+const HANDLER_TIME: Duration = Duration::from_millis(10);
 
 const ROLE: &str = "OTTLA_TEST_MEMBER";
 
@@ -38,8 +46,8 @@ const HOST: &str = "the_incident_causes_no_eviction_and_no_duplicate";
 pub struct Member(pub Process);
 
 impl Member {
-    /// `role` is `processor TOPIC DRAIN_MS` or `exactly-once TOPIC OUTPUT`. The topic also names
-    /// the group.
+    /// `role` is `processor TOPIC DRAIN_MS`, `exactly-once TOPIC OUTPUT` or `heap TOPIC RECORDS`.
+    /// The topic also names the group.
     pub fn spawn(role: &str, properties: &str) -> Self {
         Self(Process::spawn(
             this_test(HOST).env(ROLE, format!("{role}\n{properties}")),
@@ -125,6 +133,7 @@ pub async fn run_if_asked() -> Result {
             process(&config, topic, drain_ms.parse()?, terminate.recv()).await
         }
         ["exactly-once", topic, output] => copy(&config, topic, output, terminate.recv()).await,
+        ["heap", topic, count] => hoard(&config, topic, count.parse()?, terminate.recv()).await,
         _ => panic!("no such role: {role}"),
     };
     // The runtime would wait for the read of standard input.
@@ -233,13 +242,32 @@ async fn process(config: &Config, topic: &str, drain_ms: u64, shutdown: impl Fut
     Ok(())
 }
 
+/// Never finishes the key `stuck`. Says what its heap holds after `count` other records.
+async fn hoard(config: &Config, topic: &str, count: usize, shutdown: impl Future) -> Result {
+    static DONE: AtomicUsize = AtomicUsize::new(0);
+    let handler = move |record: OwnedRecord| async move {
+        if record.key() == Some(b"stuck") {
+            std::future::pending::<()>().await;
+        }
+        if DONE.fetch_add(1, SeqCst) + 1 == count {
+            let heap = HEAP.stats();
+            println!("heap {}", heap.bytes_allocated - heap.bytes_deallocated);
+        }
+        Ok(())
+    };
+    let processor = Processor::new(config, topic, [topic]).order(Order::Key);
+    Ok(processor.run(handler, shutdown).await?)
+}
+
 async fn copy(config: &Config, topic: &str, to: &str, shutdown: impl Future) -> Result {
+    let counts = format!("{to}-counts");
     let handler = async |records: &Records, output: &Output| {
         for record in records {
             output
                 .send(to, Record::from_parts(record.key(), record.value()))
                 .await?;
         }
+        crate::state::count(records, output, &counts).await?;
         // Long enough for the output to reach the log, so that a kill leaves some to abort.
         sleep(HANDLER_TIME * 5).await;
         for record in records {

@@ -8,7 +8,9 @@ mod lag;
 mod output;
 mod produce;
 mod records;
+mod redrive;
 mod reset;
+mod time;
 mod topics;
 
 use std::{iter, path::PathBuf, process};
@@ -45,6 +47,8 @@ enum Command {
     Produce(produce::ProduceArgs),
     /// Print a topic's records, one on each line
     Consume(consume::ConsumeArgs),
+    /// Send dead letters back to where they came from
+    Redrive(redrive::RedriveArgs),
     /// List, describe, reset and delete consumer groups
     #[command(subcommand)]
     Groups(groups::GroupsCommand),
@@ -92,6 +96,7 @@ async fn run() -> Result {
     match cli.command {
         Command::Produce(produce) => produce.run(&config, out, interrupt).await,
         Command::Consume(consume) => consume.run(&config, out, interrupt).await,
+        Command::Redrive(redrive) => redrive.run(&config, out, interrupt).await,
         Command::Groups(groups) if groups.runs_until_interrupted() => interrupt
             .cancels(groups.run(&config, out))
             .await

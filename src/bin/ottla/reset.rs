@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use clap::{ArgGroup, Args, value_parser};
-use jiff::{Span, SpanRelativeTo, Timestamp, civil::DateTime, tz::Offset};
+use jiff::Timestamp;
 use ottla::{
     TopicPartition,
     admin::{Admin, ResetTo},
@@ -14,6 +14,7 @@ use crate::{
     Result,
     groups::GroupArg,
     output::{Printer, complain},
+    time::{date_time, time_ago},
 };
 
 #[derive(Args)]
@@ -37,7 +38,7 @@ pub struct ResetArgs {
     #[arg(long, group = "target", value_name = "OFFSET", value_parser = value_parser!(i64).range(0..))]
     to_offset: Option<i64>,
     /// To the first record from this time on: 2026-03-01T12:00:00, in UTC unless it has an offset
-    #[arg(long, group = "target", value_name = "TIME", value_parser = time)]
+    #[arg(long, group = "target", value_name = "TIME", value_parser = date_time)]
     to_datetime: Option<Timestamp>,
     /// To the first record of this last stretch of time: PT1H30M or 90m
     #[arg(long, group = "target", value_name = "DURATION", value_parser = time_ago)]
@@ -158,17 +159,4 @@ fn selection(text: &str) -> Result<(String, Vec<i32>)> {
         .map(|number| number.trim().parse())
         .collect::<std::result::Result<_, _>>()?;
     Ok((topic.to_owned(), numbers))
-}
-
-fn time(text: &str) -> Result<Timestamp> {
-    Ok(text
-        .parse()
-        .or_else(|_| Offset::UTC.to_timestamp(text.parse::<DateTime>()?))?)
-}
-
-fn time_ago(text: &str) -> Result<Timestamp> {
-    let duration = text
-        .parse::<Span>()?
-        .to_duration(SpanRelativeTo::days_are_24_hours())?;
-    Ok(Timestamp::now().checked_sub(duration.abs())?)
 }

@@ -51,9 +51,11 @@ keys! {
     MAX_DECOMPRESSED_BATCH_BYTES: usize = "max.decompressed.batch.bytes", Number(1..=INT_MAX), "134217728",
         "A batch that decompresses to more than this is an error. A batch's buffer may take twice its size, and three times while it grows.";
     ACK_MAX_UNFINISHED_RECORDS: usize = "ack.max.unfinished.records", Number(1..=INT_MAX), "10000",
-        "With acks on: the most records handed out from each partition's first unfinished one on, summed.";
+        "With acks on: the most unfinished records, which the partitions share. If you set it, finished records behind an unfinished one count too.";
     ACK_MAX_UNFINISHED_BYTES: usize = "ack.max.unfinished.bytes", Number(1..=usize::MAX), "67108864",
-        "The same cap in bytes. The record that passes it is still handed out.";
+        "With acks on: the memory for unfinished records and those that are ready to be handed out. The record that passes it is still handed out.";
+    ACK_COMMIT_FINISHED_OFFSETS: bool = "ack.commit.finished.offsets", Flag, "true",
+        "With acks on: whether a commit's metadata notes the finished records past its offset, and those are skipped at the start.";
     ACK_DRAIN_TIMEOUT_MS: Duration = "ack.drain.timeout.ms", TIME, "30000",
         "With acks on: how long a revoke or `close` waits for the open ones.";
     CHECK_CRCS: bool = "check.crcs", Flag, "true", "Whether each batch's checksum is verified. In message formats 0 and 1 it is each record's.";

@@ -1,23 +1,30 @@
-//! Acks: which records of each partition are unfinished, and the cap on them over all partitions.
+//! Acks: which records of each partition are unfinished, how partitions share the caps on them, and
+//! how a commit notes those that are finished out of order.
 
+mod finished;
 mod ledger;
+mod shares;
 mod window;
 
 use std::fmt;
 
 use self::ledger::AckStatus;
 pub(super) use self::{
-    ledger::{AckClaim, AckLedger},
+    finished::{FinishedOffsets, NoteOwner},
+    ledger::{AckClaim, AckLedger, RunLabel},
+    shares::SharedCap,
     window::AckWindow,
 };
 
 /// Stands for unfinished work on a record, or on a batch of them. Any task may complete it, in any
 /// order.
 ///
-/// A partition is committed up to its first record that is not [`done`](Self::done). Dropping an
-/// ack is not success: the next `poll` fails with the offset to go back to, and its partition
-/// pauses until you seek. A seek passes only the drops that `poll` has reported. An ack from an
-/// earlier assignment of the partition changes no offset.
+/// A partition is committed up to its first record that is not [`done`](Self::done), with a note of
+/// the later ones that are, which its next owner skips.
+///
+/// Dropping an ack is not success: the next `poll` fails with the offset to go back to, and its
+/// partition pauses until you seek. A seek passes only the drops that `poll` has reported. An ack
+/// from an earlier assignment of the partition changes no offset.
 ///
 /// ```
 /// use std::time::Duration;
@@ -79,11 +86,6 @@ impl Ack {
 
     pub(crate) fn is_draining(&self) -> bool {
         self.first.as_ref().is_some_and(AckClaim::is_draining)
-    }
-
-    /// The offset of its first record.
-    pub(crate) fn offset(&self) -> Option<i64> {
-        self.first.as_ref()?.first_offset()
     }
 
     pub(super) fn of(claims: impl IntoIterator<Item = AckClaim>) -> Self {

@@ -1,58 +1,80 @@
-//! `ack.max.unfinished.records` and `ack.max.unfinished.bytes`: one cap over all partitions.
+//! How the tasks that finish acks tell the consumer, without taking its lock.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+use std::{
+    mem,
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
-use crate::{consumer::signals::ConsumerSignals, fetch::Room};
+use crate::{
+    consumer::signals::ConsumerSignals, fetch::Room, runtime::lock, types::TopicPartition,
+};
 
-/// Counts what a crash would repeat: in each partition, everything from the first unfinished record
-/// on.
 pub(crate) struct AckWindow {
-    cap: Room,
-    records: AtomicUsize,
-    bytes: AtomicUsize,
+    changes: Mutex<AckChanges>,
     /// A ledger may have a dropped ack that `poll` has not reported.
     may_have_drops: AtomicBool,
     signals: Arc<ConsumerSignals>,
 }
 
+#[derive(Default)]
+struct AckChanges {
+    /// The partitions whose ledgers have changed since the last poll.
+    partitions: Vec<TopicPartition>,
+    /// What the live acks of former assignments hold.
+    retired: Room,
+    has_changed: bool,
+    /// A poll waits for room.
+    is_awaited: bool,
+}
+
 impl AckWindow {
-    pub(crate) fn new(cap: Room, signals: Arc<ConsumerSignals>) -> Self {
+    pub(crate) fn new(signals: Arc<ConsumerSignals>) -> Self {
         Self {
-            cap,
-            records: 0.into(),
-            bytes: 0.into(),
+            changes: Mutex::default(),
             may_have_drops: false.into(),
             signals,
         }
     }
 
-    /// What the cap leaves of `room`.
-    pub(crate) fn narrow(&self, room: Room) -> Room {
-        let records = self.cap.records.saturating_sub(self.records.load(SeqCst));
-        let bytes = self.cap.bytes.saturating_sub(self.bytes.load(SeqCst));
-        Room {
-            records: room.records.min(records),
-            bytes: room.bytes.min(bytes),
-        }
+    pub(super) fn list_as_changed(&self, name: &TopicPartition) {
+        let mut changes = lock(&self.changes);
+        changes.partitions.push(name.clone());
+        self.announce(changes);
     }
 
-    pub(super) fn occupy(&self, taken: Room) {
-        self.records.fetch_add(taken.records, SeqCst);
-        self.bytes.fetch_add(taken.bytes, SeqCst);
+    pub(super) fn change_retired(&self, before: Room, after: Room) {
+        let mut changes = lock(&self.changes);
+        changes.retired.records = changes.retired.records + after.records - before.records;
+        changes.retired.bytes = changes.retired.bytes + after.bytes - before.bytes;
+        self.announce(changes);
     }
 
-    /// Wakes a poll that may be waiting at the cap.
-    pub(super) fn free(&self, freed: Room) {
-        if freed.records == 0 {
-            return;
-        }
-        let records = self.records.fetch_sub(freed.records, SeqCst);
-        let bytes = self.bytes.fetch_sub(freed.bytes, SeqCst);
-        if records >= self.cap.records || bytes >= self.cap.bytes {
+    fn announce(&self, mut changes: MutexGuard<'_, AckChanges>) {
+        changes.has_changed = true;
+        let is_awaited = mem::take(&mut changes.is_awaited);
+        drop(changes);
+        if is_awaited {
             self.signals.poll_loop.wake();
+        }
+    }
+
+    /// Swaps the changed partitions into the empty `names`. Returns what former assignments hold.
+    pub(crate) fn take_changes(&self, names: &mut Vec<TopicPartition>) -> Room {
+        let mut changes = lock(&self.changes);
+        mem::swap(&mut changes.partitions, names);
+        changes.has_changed = false;
+        changes.retired
+    }
+
+    /// Has the next change wake the poll, or one that came since `take_changes`.
+    pub(crate) fn wake_on_change(&self) {
+        let mut changes = lock(&self.changes);
+        changes.is_awaited = true;
+        if changes.has_changed {
+            self.announce(changes);
         }
     }
 

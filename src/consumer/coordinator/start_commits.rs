@@ -59,7 +59,7 @@ impl StartCommits {
             // After OFFSET_OUT_OF_RANGE, records from before the gap may be unfinished.
             if !partition.has_unfinished_records()
                 && !commits.includes(name)
-                && let Some(offset) = partition.offset_to_commit(&cx.clock)
+                && let Some(offset) = partition.offset_to_commit(cx, name)
             {
                 offsets.insert(name.clone(), offset);
             }

@@ -39,12 +39,17 @@ const CLOSE_SESSIONS_WITHIN: Duration = Duration::from_secs(1);
 /// leaders.
 const FAILURES_OF_A_STALL: u32 = 3;
 
+/// The shortest that a broker is asked to wait for records while a partition is held back.
+const SHORTEST_WAIT: Duration = Duration::from_millis(1);
+
 pub(crate) struct Fetcher {
     nodes: BTreeMap<i32, FetchNode>,
     budget: FetchBudget,
     /// When the budget is short, the broker after this one goes first.
     asked_last: i32,
     repeat_until: Option<Instant>,
+    /// The largest batch that a partition had in a recent reply: a guess for those that gave none.
+    recent_batch_bytes: usize,
     close_sessions_by: Option<Instant>,
     has_closed_sessions: bool,
 }
@@ -56,6 +61,8 @@ struct FetchNode {
     retry: RetryState,
     /// When the first fetch since the last good reply was sent.
     unanswered_since: Option<Instant>,
+    /// When a partition that is left out because it has enough last got records.
+    held_back_since: Option<Instant>,
     session_close: SessionClose,
 }
 
@@ -89,6 +96,7 @@ struct FetchCandidates {
     /// How many partitions are rightly in a request already.
     in_flight: usize,
     fetchable: SessionPartitions,
+    held_back_since: Option<Instant>,
 }
 
 impl Fetcher {
@@ -102,6 +110,7 @@ impl Fetcher {
             ),
             asked_last: 0,
             repeat_until: None,
+            recent_batch_bytes: 0,
             close_sessions_by: None,
             has_closed_sessions: false,
         }
@@ -122,7 +131,7 @@ impl Fetcher {
             if !is_waiting || !self.has_room(cx, id) {
                 continue;
             }
-            let request = self.empty_request(&cx.options);
+            let request = self.empty_request(cx, id);
             let node = self.nodes.entry(id).or_default();
             let FetchPhase::Answered { served } = mem::take(&mut node.phase) else {
                 partitions.mark_dirty();
@@ -130,12 +139,7 @@ impl Fetcher {
             };
             let offset_of =
                 |name: &TopicPartition| Some(partitions.get(name)?.buffer.fetch_offset());
-            let request = node.session.repeat(
-                served,
-                offset_of,
-                cx.options.max_partition_fetch_bytes,
-                request,
-            );
+            let request = node.session.repeat(served, offset_of, request);
             self.send(cx, id, request);
         }
     }
@@ -162,7 +166,10 @@ impl Fetcher {
         cx: &mut ConsumerContext,
         partitions: &mut AssignedPartitions,
     ) {
-        let (mut candidates, mut has_idle_data) = find_candidates(cx, partitions);
+        let first_bytes = partitions
+            .first_fetch_bytes()
+            .max(self.recent_batch_bytes.next_power_of_two());
+        let (mut candidates, mut has_idle_data) = find_candidates(cx, partitions, first_bytes);
         self.budget.share_between(candidates.len());
         // Only a full scan can drop idle data, so no fetch is repeated while there is any.
         self.repeat_until = (!has_idle_data).then(|| cx.now() + FULL_SCAN_EVERY);
@@ -174,8 +181,10 @@ impl Fetcher {
             let FetchCandidates {
                 in_flight,
                 fetchable,
+                held_back_since,
             } = candidates.remove(&id).unwrap_or_default();
             let node = self.nodes.entry(id).or_default();
+            node.held_back_since = held_back_since;
             if let FetchPhase::InFlight { can_repeat } = &mut node.phase {
                 if !fetchable.is_empty() || in_flight != node.session.partitions().len() {
                     *can_repeat = false;
@@ -198,12 +207,20 @@ impl Fetcher {
                 partitions.edit_each(&fetchable, |partition, _| {
                     partition.start_request();
                 });
-                let request = self.empty_request(&cx.options);
+                let request = self.empty_request(cx, id);
                 let session = &mut self.nodes.entry(id).or_default().session;
-                let request =
-                    session.request(fetchable, cx.options.max_partition_fetch_bytes, request);
+                let request = session.request(fetchable, request);
                 self.send(cx, id, request);
             }
+        }
+    }
+
+    /// A partition of this broker's that was held back wants a fetch.
+    pub(super) fn note_fetchable(&mut self, partitions: &mut AssignedPartitions, id: i32) {
+        match &mut self.nodes.entry(id).or_default().phase {
+            FetchPhase::InFlight { can_repeat } => *can_repeat = false,
+            FetchPhase::WaitingForBudget => {}
+            FetchPhase::Idle | FetchPhase::Answered { .. } => partitions.mark_dirty(),
         }
     }
 
@@ -223,9 +240,16 @@ impl Fetcher {
         self.budget.has_room(id, is_silent)
     }
 
-    fn empty_request(&self, options: &ConsumerOptions) -> FetchRequest {
+    fn empty_request(&self, cx: &ConsumerContext, id: i32) -> FetchRequest {
+        let options = &cx.options;
+        // A partition that runs low must wait for the fetch of its idle neighbours to end. So that
+        // is short beside the time for which its records have lasted.
+        let held_back_since = self.nodes.get(&id).and_then(|node| node.held_back_since);
+        let max_wait = held_back_since.map_or(Duration::MAX, |since| {
+            ((cx.now() - since) / 4).max(SHORTEST_WAIT)
+        });
         FetchRequest {
-            max_wait_ms: options.fetch_max_wait.as_millis() as i32,
+            max_wait_ms: max_wait.min(options.fetch_max_wait).as_millis() as i32,
             min_bytes: options.fetch_min_bytes as i32,
             max_bytes: self.budget.request_bytes() as i32,
             isolation_level: options.isolation as i8,
@@ -275,6 +299,11 @@ impl Fetcher {
         });
         match served {
             Ok(served) => {
+                if let Some(&first) = served.first()
+                    && let Some(partition) = partitions.get(&node.session.partitions()[first].0)
+                {
+                    self.recent_batch_bytes = partition.buffer.largest_batch().unwrap_or(0);
+                }
                 node.phase = FetchPhase::Answered { served };
                 node.retry = RetryState::default();
                 node.unanswered_since = None;
@@ -364,10 +393,12 @@ impl FetchNode {
     }
 }
 
-/// The candidates by broker, and whether any partition has idle data.
+/// The candidates by broker, and whether any partition has idle data. With acks on, `first_bytes`
+/// is asked of a partition that has given no data yet.
 fn find_candidates(
     cx: &mut ConsumerContext,
     partitions: &mut AssignedPartitions,
+    first_bytes: usize,
 ) -> (BTreeMap<i32, FetchCandidates>, bool) {
     let mut by_node = BTreeMap::<i32, FetchCandidates>::new();
     let mut any_has_idle_data = false;
@@ -385,14 +416,23 @@ fn find_candidates(
         if !is_fetchable(partition) {
             continue;
         }
-        if partition.is_busy() {
+        if let Some(read_ahead) = &mut partition.read_ahead
+            && !read_ahead.wants_fetch(&partition.buffer)
+        {
+            candidates.held_back_since = candidates.held_back_since.max(read_ahead.hold_back());
+        } else if partition.is_busy() {
             candidates.in_flight += 1;
         } else if cx.clock.poll_retry(&partition.retry) {
+            let mut max_bytes = cx.options.max_partition_fetch_bytes;
+            if let Some(read_ahead) = &mut partition.read_ahead {
+                max_bytes = read_ahead.ask(first_bytes, max_bytes);
+            }
             let asked = SessionPartition {
                 tag: partition.tag(),
                 topic_id: partition.source.topic_id(),
                 offset: partition.buffer.fetch_offset(),
                 leader_epoch: partition.source.leader_epoch().unwrap_or(-1),
+                max_bytes,
             };
             candidates.fetchable.push((name.clone(), asked));
         }
@@ -413,7 +453,7 @@ fn has_idle_data(partition: &PartitionState) -> bool {
 fn discard_idle_data(partitions: &mut AssignedPartitions) {
     for (_, partition) in partitions.edit_all() {
         if has_idle_data(partition) {
-            partition.discard_fetched();
+            partition.discard_unread();
         }
     }
 }

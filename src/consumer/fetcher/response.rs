@@ -35,6 +35,7 @@ pub(super) fn handle_reply(
     let mut reply_bytes = 0;
     let mut is_answered = vec![false; asked.len()];
     let mut served = Vec::new();
+    let mut passed_over = None;
     let mut hints = Vec::new();
     for topic in reply.responses {
         let topic_name: Arc<str> = match session.topic_name(topic.topic_id) {
@@ -62,9 +63,16 @@ pub(super) fn handle_reply(
             let stays_on_node =
                 data.error_code == ErrorCode::NONE && data.preferred_read_replica < 0;
             handle_partition(cx, &name, partition, node, data, &lease);
-            if !(stays_on_node && is_fetchable(partition) && cx.clock.poll_retry(&partition.retry))
-            {
+            let is_passed_over = stays_on_node && bytes == 0 && partition.has_more_in_log();
+            let stays_in_fetch = stays_on_node
+                && is_fetchable(partition)
+                && partition.wants_fetch()
+                && cx.clock.poll_retry(&partition.retry);
+            if !stays_in_fetch {
                 partitions.mark_dirty();
+            }
+            if is_passed_over {
+                passed_over.get_or_insert(index);
             }
             if bytes > 0 {
                 served.push(index);
@@ -79,7 +87,9 @@ pub(super) fn handle_reply(
             hints,
         });
     }
-    if let Some(&index) = served.last() {
+    if let Some(index) = passed_over {
+        session.note_passed_over(index);
+    } else if let Some(&index) = served.last() {
         session.note_served_last(index);
     }
 
@@ -122,7 +132,7 @@ fn handle_partition(
         ErrorCode::NONE => handle_records(cx, partition, node, data, lease),
         // Only the leader's word counts, and only once the records before the fault are handed out.
         ErrorCode::OFFSET_OUT_OF_RANGE | ErrorCode::CORRUPT_MESSAGE
-            if is_from_follower || !partition.buffer.is_empty() =>
+            if is_from_follower || partition.has_unread_data() =>
         {
             partition.source.return_to_leader();
             cx.clock.back_off(&mut partition.retry);

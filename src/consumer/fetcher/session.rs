@@ -25,6 +25,7 @@ pub(super) struct SessionPartition {
     pub(super) topic_id: Uuid,
     pub(super) offset: i64,
     pub(super) leader_epoch: i32,
+    pub(super) max_bytes: usize,
 }
 
 pub(super) type SessionPartitions = Vec<(TopicPartition, SessionPartition)>;
@@ -46,7 +47,6 @@ impl FetchSession {
     pub(super) fn request(
         &mut self,
         partitions: SessionPartitions,
-        partition_max_bytes: usize,
         request: FetchRequest,
     ) -> FetchRequest {
         let used_topic_ids = self.uses_topic_ids();
@@ -73,7 +73,7 @@ impl FetchSession {
             .filter(|(name, present)| former_of(name) != Some(present));
         FetchRequest {
             forgotten_topics_data: self.forgotten_since(&former),
-            ..self.fill(changed.collect(), partition_max_bytes, request)
+            ..self.fill(changed.collect(), request)
         }
     }
 
@@ -82,7 +82,6 @@ impl FetchSession {
         &mut self,
         mut served: Vec<usize>,
         offset_of: impl Fn(&TopicPartition) -> Option<i64>,
-        partition_max_bytes: usize,
         request: FetchRequest,
     ) -> FetchRequest {
         served.sort_unstable();
@@ -91,7 +90,7 @@ impl FetchSession {
             partition.offset = offset_of(name).unwrap_or(partition.offset);
         }
         let changed = served.into_iter().map(|index| &self.partitions[index]);
-        self.fill(changed.collect(), partition_max_bytes, request)
+        self.fill(changed.collect(), request)
     }
 
     fn has_new_assignment_since(&self, former: &SessionPartitions) -> bool {
@@ -121,7 +120,6 @@ impl FetchSession {
     fn fill(
         &self,
         mut changed: Vec<&(TopicPartition, SessionPartition)>,
-        partition_max_bytes: usize,
         request: FetchRequest,
     ) -> FetchRequest {
         let served = changed.partition_point(|(name, _)| Some(name) <= self.served_last.as_ref());
@@ -132,7 +130,7 @@ impl FetchSession {
                 partition: name.partition,
                 current_leader_epoch: partition.leader_epoch,
                 fetch_offset: partition.offset,
-                partition_max_bytes: partition_max_bytes as i32,
+                partition_max_bytes: partition.max_bytes as i32,
                 ..Default::default()
             });
             let (name, first) = run[0];
@@ -169,6 +167,13 @@ impl FetchSession {
 
     pub(super) fn note_served_last(&mut self, index: usize) {
         self.served_last = Some(self.partitions[index].0.clone());
+    }
+
+    /// Only the first partition with data may pass its limit (KIP-74), so one whose next batch is
+    /// larger must get to go first.
+    pub(super) fn note_passed_over(&mut self, index: usize) {
+        let before = index.checked_sub(1);
+        self.served_last = before.map(|before| self.partitions[before].0.clone());
     }
 
     /// A broker whose cache is full grants no session, and every request is then a full one.

@@ -27,7 +27,7 @@ pub(crate) struct FetchBuffer {
 pub(crate) struct BufferLoan {
     pub(crate) name: TopicPartition,
     pub(crate) tag: PartitionTag,
-    /// The partition's position when the loan was made.
+    /// Where reading stood when the loan was made.
     pub(crate) start: FetchPosition,
     pub(crate) position: FetchPosition,
     /// Reading has freed a reply's place in the budget, so the next fetch may go out.
@@ -60,6 +60,16 @@ impl FetchBuffer {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.fetches.is_empty() && !self.is_lent
+    }
+
+    /// `None` while it is lent.
+    pub(super) fn unread_bytes(&self) -> Option<usize> {
+        (!self.is_lent).then(|| self.fetches.iter().map(CompletedFetch::unread_bytes).sum())
+    }
+
+    /// Of the newest fetch.
+    pub(crate) fn largest_batch(&self) -> Option<usize> {
+        self.fetches.back().map(CompletedFetch::largest_batch)
     }
 
     pub(crate) fn fetch_offset(&self) -> i64 {
@@ -144,6 +154,15 @@ impl BufferLoan {
 
     pub(crate) fn is_drained(&self) -> bool {
         self.fetches.is_empty()
+    }
+
+    pub(super) fn unread_bytes(&self) -> usize {
+        self.fetches.iter().map(CompletedFetch::unread_bytes).sum()
+    }
+
+    pub(super) fn largest_batch(&self) -> usize {
+        let sizes = self.fetches.iter().map(CompletedFetch::largest_batch);
+        sizes.max().unwrap_or(0)
     }
 
     pub(super) fn has_open_batch(&self) -> bool {

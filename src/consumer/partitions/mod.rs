@@ -5,6 +5,7 @@
 //! through `edit` or `edit_all`, which mark the set dirty, and the next step is then a full scan.
 
 mod buffer;
+mod intake;
 mod position;
 mod progress;
 mod source;
@@ -18,13 +19,13 @@ use std::{
 
 pub(super) use self::{
     buffer::BufferLoan,
+    intake::{AckIntake, AckLimits, CopiedTurn, CopyOrder},
     position::{StartPoint, TimeLookupCause},
     state::{PartitionStage, PartitionState, PartitionTag},
 };
-use super::{ConsumerEvent, acks::AckWindow, context::ConsumerContext, signals::PollLoop};
+use super::{ConsumerEvent, context::ConsumerContext, signals::PollLoop};
 use crate::{
     error::{Error, ErrorKind, Result},
-    fetch::{FetchPosition, Room},
     group::OwnedPartitions,
     network::Metadata,
     protocol::Uuid,
@@ -46,12 +47,12 @@ pub(crate) struct AssignedPartitions {
     /// The loop that reads a newly assigned partition.
     poll_loop: Arc<PollLoop>,
     /// Present with acks on.
-    ack_window: Option<Arc<AckWindow>>,
+    intake: Option<AckIntake>,
     may_have_unreported_drops: bool,
 }
 
 impl AssignedPartitions {
-    pub(crate) fn new(poll_loop: Arc<PollLoop>, ack_window: Option<Arc<AckWindow>>) -> Self {
+    pub(crate) fn new(poll_loop: Arc<PollLoop>, intake: Option<AckIntake>) -> Self {
         Self {
             held: BTreeMap::new(),
             ready: VecDeque::new(),
@@ -59,7 +60,7 @@ impl AssignedPartitions {
             is_dirty: true,
             moved: None,
             poll_loop,
-            ack_window,
+            intake,
             may_have_unreported_drops: false,
         }
     }
@@ -79,20 +80,27 @@ impl AssignedPartitions {
             stage,
             metadata,
             self.poll_loop.clone(),
-            self.ack_window.as_ref(),
+            self.intake.as_ref().map(AckIntake::window),
         );
         self.held.entry(name).or_insert(partition)
     }
 
     pub(crate) fn remove(&mut self, name: &TopicPartition) {
-        self.mark_dirty();
+        self.note_new_assignment();
         self.held.remove(name);
     }
 
     pub(crate) fn clear(&mut self) {
-        self.mark_dirty();
+        self.note_new_assignment();
         self.held.clear();
         self.ready.clear();
+    }
+
+    fn note_new_assignment(&mut self) {
+        self.mark_dirty();
+        if let Some(intake) = &mut self.intake {
+            intake.note_new_assignment();
+        }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -201,14 +209,6 @@ impl AssignedPartitions {
         }
     }
 
-    /// How much one poll may hand out. With acks on, unfinished records narrow it.
-    pub(crate) fn narrow(&self, room: Room) -> Room {
-        match &self.ack_window {
-            Some(window) => window.narrow(room),
-            None => room,
-        }
-    }
-
     /// Takes the fetched data out of the partition whose turn it is, to be read without the lock.
     pub(crate) fn lend_next(&mut self) -> Option<BufferLoan> {
         loop {
@@ -245,16 +245,11 @@ impl AssignedPartitions {
     /// Ends a loan that is still current at a batch that cannot be read. Returns the error for
     /// `poll`.
     pub(crate) fn halt_lender(&mut self, loan: BufferLoan, fault: Error) -> Error {
-        let offset = loan.position.offset;
-        let error = fault
-            .context(format_args!("cannot read offset {offset} of {}", loan.name))
-            .with_offset(offset)
-            .advice("The partition is paused until you seek or resume");
         let Some(partition) = self.edit(&loan.name) else {
-            return error;
+            return fault;
         };
         let name = partition.take_back(loan);
-        partition.halt(&name, error)
+        partition.halt_at_fault(&name, fault)
     }
 
     /// The records of the consumer's last poll are finished.
@@ -268,17 +263,17 @@ impl AssignedPartitions {
             .is_some_and(|partition| partition.is_origin_of(offset))
     }
 
-    /// The group has stored `position`.
+    /// The group has stored `offset`.
     pub(crate) fn note_stored(
         &mut self,
         name: &TopicPartition,
-        position: FetchPosition,
+        offset: &OffsetAndMetadata,
         now: Instant,
     ) {
         let Some(partition) = self.get_mut(name) else {
             return;
         };
-        partition.commits.note_stored(position, now);
+        partition.commits.note_stored(offset, now);
         if partition.position.has_uncommitted_start() {
             self.mark_dirty();
         }
@@ -317,9 +312,9 @@ impl AssignedPartitions {
     /// Tells of newly dropped acks at once, even while the application is away from `poll`.
     pub(crate) fn notice_dropped_acks(&mut self, cx: &mut ConsumerContext) {
         if !self
-            .ack_window
+            .intake
             .as_ref()
-            .is_some_and(|window| window.take_drop_signal())
+            .is_some_and(|intake| intake.window().take_drop_signal())
         {
             return;
         }

@@ -7,10 +7,11 @@ use std::{
 
 use crate::{
     consumer::{
-        acks::{AckLedger, AckWindow},
+        acks::{AckLedger, FinishedOffsets},
         signals::PollLoop,
     },
     fetch::FetchPosition,
+    types::OffsetAndMetadata,
 };
 
 /// An unchanged offset is committed again this often, because a broker expires the offsets of a
@@ -33,14 +34,16 @@ pub(crate) struct CommitState {
     /// What the broker is known to hold, and since when. After a truncation the same offset comes
     /// with another leader epoch.
     stored: Option<(FetchPosition, Instant)>,
+    /// The metadata that was last known to be stored.
+    stored_metadata: String,
 }
 
 impl ReadProgress {
-    pub(super) fn new(poll_loop: Arc<PollLoop>, ack_window: Option<&Arc<AckWindow>>) -> Self {
+    pub(super) fn new(poll_loop: Arc<PollLoop>, ledger: Option<Arc<AckLedger>>) -> Self {
         Self {
             poll_loop,
             last_delivery: None,
-            ledger: ack_window.map(AckLedger::new),
+            ledger,
         }
     }
 
@@ -87,10 +90,17 @@ impl Drop for ReadProgress {
 
 impl CommitState {
     /// A commit of positions never goes back behind an offset that the application has chosen.
-    pub(super) fn needs_commit(&self, finished: FetchPosition, now: Instant) -> bool {
+    /// `note` is `None` for a consumer that writes no notes.
+    pub(super) fn needs_commit(
+        &self,
+        finished: FetchPosition,
+        note: Option<&str>,
+        now: Instant,
+    ) -> bool {
         let is_stored = self
             .stored
-            .is_some_and(|(stored, since)| stored == finished && now < since + RENEW_COMMIT_AFTER);
+            .is_some_and(|(stored, since)| stored == finished && now < since + RENEW_COMMIT_AFTER)
+            && note.is_none_or(|note| note == self.stored_note());
         !is_stored && self.requested <= Some(finished.offset)
     }
 
@@ -112,8 +122,22 @@ impl CommitState {
         self.stored.map(|(stored, _)| stored.offset)
     }
 
-    pub(crate) fn note_stored(&mut self, position: FetchPosition, now: Instant) {
-        self.stored = Some((position, now));
+    pub(crate) fn note_stored(&mut self, offset: &OffsetAndMetadata, now: Instant) {
+        self.stored = Some((offset.into(), now));
+        self.stored_metadata.clone_from(&offset.metadata);
+    }
+
+    pub(crate) fn stored_metadata(&self) -> &str {
+        &self.stored_metadata
+    }
+
+    /// Empty if the metadata is somebody else's.
+    fn stored_note(&self) -> &str {
+        if FinishedOffsets::is_note(&self.stored_metadata) {
+            &self.stored_metadata
+        } else {
+            ""
+        }
     }
 
     pub(crate) fn forget_stored(&mut self) {

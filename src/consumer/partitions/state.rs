@@ -5,16 +5,21 @@ use std::sync::Arc;
 
 use super::{
     buffer::{BufferLoan, FetchBuffer},
+    intake::ReadAhead,
     position::{PositionState, StartPoint},
     progress::{CommitState, ReadProgress},
     source::FetchSource,
 };
 use crate::{
-    consumer::{acks::AckWindow, context::ConsumerContext, signals::PollLoop},
+    consumer::{
+        Records,
+        acks::{AckLedger, AckWindow, FinishedOffsets, NoteOwner},
+        context::ConsumerContext,
+        signals::PollLoop,
+    },
     error::Error,
-    fetch::FetchPosition,
+    fetch::{FetchPosition, Room},
     network::{Metadata, RetryState},
-    step_clock::StepClock,
     types::{OffsetAndMetadata, TopicPartition},
 };
 
@@ -31,6 +36,8 @@ pub(crate) struct PartitionState {
     pub(crate) position: PositionState,
     pub(crate) source: FetchSource,
     pub(crate) buffer: FetchBuffer,
+    /// Present with acks on. Its records come before those of `buffer`.
+    pub(crate) read_ahead: Option<Box<ReadAhead>>,
     pub(crate) progress: ReadProgress,
     pub(crate) commits: CommitState,
 }
@@ -63,6 +70,7 @@ impl PartitionState {
         poll_loop: Arc<PollLoop>,
         ack_window: Option<&Arc<AckWindow>>,
     ) -> Self {
+        let ledger = ack_window.map(|window| AckLedger::new(name, window));
         Self {
             tag: PartitionTag {
                 assignment,
@@ -76,7 +84,8 @@ impl PartitionState {
             position: PositionState::default(),
             source: FetchSource::new(name, metadata),
             buffer: FetchBuffer::default(),
-            progress: ReadProgress::new(poll_loop, ack_window),
+            read_ahead: ack_window.map(|_| Box::default()),
+            progress: ReadProgress::new(poll_loop, ledger),
             commits: CommitState::default(),
         }
     }
@@ -151,7 +160,33 @@ impl PartitionState {
         self.is_paused = is_paused;
         if !is_paused {
             self.halted_at = None;
+            self.note_change_to_intake();
         }
+    }
+
+    fn note_change_to_intake(&self) {
+        if let Some(ledger) = self.progress.ledger() {
+            ledger.note_change();
+        }
+    }
+
+    pub(super) fn read_ahead(&self) -> Option<&ReadAhead> {
+        self.read_ahead.as_deref()
+    }
+
+    /// Whether anything is fetched and not handed out.
+    pub(crate) fn has_unread_data(&self) -> bool {
+        !self.buffer.is_empty() || self.read_ahead().is_some_and(|ahead| !ahead.is_empty())
+    }
+
+    pub(crate) fn has_more_in_log(&self) -> bool {
+        self.source.end_offset() > Some(self.buffer.fetch_offset())
+    }
+
+    /// With acks on, a partition is fetched only when it runs low.
+    pub(crate) fn wants_fetch(&self) -> bool {
+        self.read_ahead()
+            .is_none_or(|ahead| ahead.wants_fetch(&self.buffer))
     }
 
     pub(crate) fn halted_at(&self) -> Option<&Error> {
@@ -162,6 +197,16 @@ impl PartitionState {
     pub(crate) fn halt(&mut self, name: &TopicPartition, error: Error) -> Error {
         self.discard_fetched();
         self.halted_at.insert(error.with_partition(name)).clone()
+    }
+
+    /// Halts at a batch that cannot be read, which starts at the position.
+    pub(super) fn halt_at_fault(&mut self, name: &TopicPartition, fault: Error) -> Error {
+        let offset = self.position.get().map_or(0, |position| position.offset);
+        let error = fault
+            .context(format_args!("cannot read offset {offset} of {name}"))
+            .with_offset(offset)
+            .advice("The partition is paused until you seek or resume");
+        self.halt(name, error)
     }
 
     /// Whether `poll` may hand out the partition's records.
@@ -206,14 +251,50 @@ impl PartitionState {
         self.commits.allow_lower();
         self.retry = RetryState::default();
         self.discard_fetched();
+        if let Some(read_ahead) = &mut self.read_ahead {
+            read_ahead.inherit(None);
+        }
     }
 
-    /// Drops what is buffered, and makes every reply on its way and every loan stale.
+    /// Starts at the group's offset. With acks on, it will skip what the offset notes as finished.
+    pub(crate) fn start_at_committed(
+        &mut self,
+        cx: &ConsumerContext,
+        name: &TopicPartition,
+        committed: &OffsetAndMetadata,
+    ) {
+        self.jump(StartPoint::At(committed.into()));
+        self.commits.note_stored(committed, cx.now());
+        if let Some(read_ahead) = &mut self.read_ahead
+            && cx.options.notes_finished
+        {
+            let owner = note_owner(cx, name, committed.offset);
+            read_ahead.inherit(FinishedOffsets::from_note(&committed.metadata, owner));
+        }
+    }
+
+    /// Drops all that is not handed out, and makes every reply on its way and every loan stale.
     pub(crate) fn discard_fetched(&mut self) {
+        if let Some(read_ahead) = &mut self.read_ahead {
+            read_ahead.clear();
+            self.note_change_to_intake();
+        }
+        self.discard_unread();
+    }
+
+    /// The same, but the read-ahead stays.
+    pub(crate) fn discard_unread(&mut self) {
         self.tag.version += 1;
         self.is_busy = false;
         self.buffer
-            .restart_at(self.position.get().map_or(0, |position| position.offset));
+            .restart_at(self.read_position().map_or(0, |position| position.offset));
+    }
+
+    /// Where the buffer is read on from.
+    fn read_position(&self) -> Option<FetchPosition> {
+        self.read_ahead()
+            .and_then(ReadAhead::end)
+            .or(self.position.get())
     }
 
     pub(super) fn lend(&mut self, name: TopicPartition) -> Option<BufferLoan> {
@@ -224,13 +305,27 @@ impl PartitionState {
             self.buffer.close_batch();
             return None;
         }
-        self.buffer.lend(name, self.tag, self.position.get()?)
+        self.buffer.lend(name, self.tag, self.read_position()?)
     }
 
-    /// This is the only place where a position moves forward.
+    /// A position moves forward only here, and past a read-ahead's records in `hand_out`.
     pub(super) fn take_back(&mut self, loan: BufferLoan) -> TopicPartition {
-        self.position.advance(loan.position);
+        if self.read_ahead().and_then(ReadAhead::end).is_none() {
+            self.position.advance(loan.position);
+        }
         self.buffer.take_back(loan)
+    }
+
+    /// Adds up to `most` records of the read-ahead to `records`.
+    pub(super) fn hand_out(&mut self, most: usize, room: &mut Room, records: &mut Records) {
+        if let Some(start) = self.position.get()
+            && let Some(read_ahead) = &mut self.read_ahead
+            && let Some(ledger) = self.progress.ledger()
+            && let Some(next) = read_ahead.hand_out(ledger, most, room, records)
+        {
+            self.progress.note_delivery(start);
+            self.position.advance(next);
+        }
     }
 
     /// Whether the position comes from a newer leader than the metadata knows of (KIP-320).
@@ -244,12 +339,20 @@ impl PartitionState {
     }
 
     pub(crate) fn lag(&self) -> Option<i64> {
+        self.lag_from(self.position.get()?)
+    }
+
+    /// With acks on, records that are handed out and unfinished count too.
+    pub(crate) fn lag_of_work(&self) -> Option<i64> {
+        match self.progress.ledger() {
+            Some(_) => self.lag_from(self.finished()?),
+            None => self.lag(),
+        }
+    }
+
+    fn lag_from(&self, position: FetchPosition) -> Option<i64> {
         let end_offset = self.source.end_offset()?;
-        Some(
-            end_offset
-                .saturating_sub(self.position.get()?.offset)
-                .max(0),
-        )
+        Some(end_offset.saturating_sub(position.offset).max(0))
     }
 
     /// How far the application has finished.
@@ -266,17 +369,53 @@ impl PartitionState {
     }
 
     /// What a commit of positions takes from this partition, if anything.
-    pub(crate) fn offset_to_commit(&self, clock: &StepClock) -> Option<OffsetAndMetadata> {
+    pub(crate) fn offset_to_commit(
+        &self,
+        cx: &ConsumerContext,
+        name: &TopicPartition,
+    ) -> Option<OffsetAndMetadata> {
         let finished = self.finished()?;
-        if self.stage == PartitionStage::Released
-            || !self.commits.needs_commit(finished, clock.now())
+        if self.stage == PartitionStage::Released {
+            return None;
+        }
+        let note = self.note_of_finished(cx, name, finished.offset);
+        if !self
+            .commits
+            .needs_commit(finished, note.as_deref(), cx.now())
         {
             return None;
         }
         let offset = OffsetAndMetadata {
             assignment: Some(self.tag.assignment),
+            metadata: note.unwrap_or_default(),
             ..finished.offset.into()
         };
         Some(offset.with_leader_epoch(finished.epoch))
+    }
+
+    /// What is finished past `offset`, as a commit's metadata. `None` if the consumer writes none.
+    fn note_of_finished(
+        &self,
+        cx: &ConsumerContext,
+        name: &TopicPartition,
+        offset: i64,
+    ) -> Option<String> {
+        if !cx.writes_notes {
+            return None;
+        }
+        let finished = self.read_ahead()?.finished_offsets(
+            offset..self.position.get()?.offset,
+            &self.progress.ledger()?.unfinished(),
+            self.source.topic_id(),
+        );
+        Some(finished.to_note(note_owner(cx, name, offset)))
+    }
+}
+
+fn note_owner<'a>(cx: &'a ConsumerContext, name: &'a TopicPartition, offset: i64) -> NoteOwner<'a> {
+    NoteOwner {
+        group: &cx.options.group.group_id,
+        partition: name,
+        offset,
     }
 }

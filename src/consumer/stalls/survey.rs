@@ -46,7 +46,7 @@ pub(super) fn find_obstacles<'a>(
     for (name, partition) in partitions.iter() {
         let waits_for_records = partition.stage() == PartitionStage::Active
             && !partition.is_paused()
-            && partition.buffer.is_empty();
+            && !partition.has_unread_data();
         if waits_for_records
             && let Some(obstacle) = partition_obstacle(cx, coordinator, fetcher, name, partition)
             && topic_obstacle(cx, name.topic()).is_none()

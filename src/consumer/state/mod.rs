@@ -279,7 +279,7 @@ impl ConsumerState {
         let lags = self
             .partitions
             .iter()
-            .filter_map(|(_, partition)| partition.lag());
+            .filter_map(|(_, partition)| partition.lag_of_work());
         let meter = &self.cx.meter;
         meter.set(Metric::Lag, lags.fold(0, i64::saturating_add) as u64);
         meter.set(Metric::AssignedPartitions, self.partitions.len() as u64);

@@ -1,9 +1,14 @@
 //! What `poll` does under the lock: before it reads, and between the partitions' turns.
 
+use std::time::Instant;
+
 use super::ConsumerState;
 use crate::{
     consumer::{
-        Records, collector::FinishedTurn, coordinator::ListenerCall, partitions::BufferLoan,
+        Records,
+        collector::FinishedTurn,
+        coordinator::ListenerCall,
+        partitions::{BufferLoan, CopiedTurn, CopyOrder},
     },
     error::{Error, ErrorKind, Result},
     fetch::Room,
@@ -16,10 +21,13 @@ pub(crate) enum PollWork {
         loan: BufferLoan,
         room: Room,
     },
+    /// With acks on: move fetched data into its partition's read-ahead.
+    Copy(CopyOrder),
     CallListener(ListenerCall),
-    /// Return no records, so that the caller can commit a start in a transaction.
-    ReturnEmpty,
-    Wait,
+    /// There are no records if the caller must commit a start in a transaction.
+    Return(Records),
+    /// For a wake-up, or until this time.
+    Wait(Option<Instant>),
 }
 
 impl ConsumerState {
@@ -44,7 +52,7 @@ impl ConsumerState {
             return Ok(PollWork::CallListener(call));
         }
         if self.coordinator.is_listener_behind() && !self.has_stopped {
-            return Ok(PollWork::Wait);
+            return Ok(PollWork::Wait(None));
         }
         self.cx.errors.check_not_fatal()?;
         if matches!(
@@ -58,20 +66,44 @@ impl ConsumerState {
         }
         self.partitions.check_dropped_acks(&mut self.cx)?;
 
-        let room = self.partitions.narrow(Room {
+        let room = Room {
             records: max_records,
             bytes: self.cx.options.max_poll_bytes,
-        });
-        if room.is_left()
-            && !self.coordinator.waits_for_start_commits(&self.cx)
-            && let Some(loan) = self.partitions.lend_next()
-        {
-            return Ok(PollWork::Read { loan, room });
+        };
+        if !self.coordinator.waits_for_start_commits(&self.cx) {
+            if self.cx.options.acks {
+                return self.poll_with_acks(room);
+            }
+            if let Some(loan) = self.partitions.lend_next() {
+                return Ok(PollWork::Read { loan, room });
+            }
         }
         if self.coordinator.take_start_to_commit() {
-            return Ok(PollWork::ReturnEmpty);
+            return Ok(PollWork::Return(Records::default()));
         }
-        Ok(PollWork::Wait)
+        Ok(PollWork::Wait(None))
+    }
+
+    fn poll_with_acks(&mut self, room: Room) -> Result<PollWork> {
+        let work = match self.partitions.lend_to_copy() {
+            Some(order) => PollWork::Copy(order),
+            None => match self.partitions.hand_out(room)? {
+                records if records.is_empty() => {
+                    PollWork::Wait(self.partitions.watch_standstill(self.cx.now()))
+                }
+                records => PollWork::Return(records),
+            },
+        };
+        for node in self.partitions.take_nodes_to_fetch() {
+            self.fetcher.note_fetchable(&mut self.partitions, node);
+        }
+        Ok(work)
+    }
+
+    pub(crate) fn finish_copy(&mut self, turn: CopiedTurn) {
+        if self.partitions.finish_copy(turn, self.cx.now()) {
+            self.has_freed_reply = true;
+        }
     }
 
     /// Adds the turn's records to `records`, unless the partition has changed since the loan.
@@ -104,8 +136,7 @@ impl ConsumerState {
             self.coordinator.take_start_to_commit();
         }
         for run in runs.drain(..) {
-            let claim = partition.progress.ledger().map(|ledger| ledger.enter(&run));
-            records.push(run, claim);
+            records.push(run, None);
         }
         records.pass_over(&loan.name, loan.position);
         *room = room_left;

@@ -17,7 +17,7 @@ impl ConsumerState {
         let mut offsets = Offsets::new();
         for (name, partition) in self.partitions.iter() {
             if partition.stage() == PartitionStage::Active
-                && let Some(offset) = partition.offset_to_commit(&self.cx.clock)
+                && let Some(offset) = partition.offset_to_commit(&self.cx, name)
                 && partition.commits.stored_offset() != Some(offset.offset)
                 && !self.cx.missing_topics.is_missing(name.topic())
             {
@@ -30,10 +30,14 @@ impl ConsumerState {
     pub(crate) fn note_committed(&mut self, offsets: &Offsets) {
         for (name, offset) in offsets {
             if self.partitions.still_holds(name, offset) {
-                self.partitions
-                    .note_stored(name, offset.into(), self.cx.now());
+                self.partitions.note_stored(name, offset, self.cx.now());
             }
         }
+    }
+
+    pub(crate) fn stored_metadata(&self, name: &TopicPartition) -> String {
+        let partition = self.partitions.get(name);
+        partition.map_or_else(String::new, |it| it.commits.stored_metadata().to_owned())
     }
 
     pub(crate) fn check_committable(&self, offsets: &Offsets) -> Result<()> {

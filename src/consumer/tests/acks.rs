@@ -144,3 +144,53 @@ async fn a_seek_by_time_settles_only_the_drops_that_it_brings_again() {
     consumer.seek_to_end([&partition(0)]).unwrap();
     assert_eq!(consumer.poll(MINUTE).await.unwrap_err().offset(), Some(0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_program_may_collect_its_whole_cap_from_one_partition_among_idle_ones() {
+    let cluster = cluster(1, 12, 0);
+    cluster.append(&partition(0), ["v"; 5000]);
+    let builder = member(&cluster, Kind::Eager).manual_acks();
+    let mut consumer = subscribed(builder.max_unfinished_records(1000));
+    let mut times = Vec::new();
+    for _ in 0..5 {
+        let mut held = Vec::new();
+        while held.len() < 1000 {
+            let more = acks(&mut consumer).await;
+            assert!(!more.is_empty(), "it stops at {}", held.len());
+            held.extend(more);
+        }
+        held.into_iter().for_each(Ack::done);
+        times.push(runtime::now());
+    }
+    assert!(times[4] - times[0] < SECOND);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_seek_past_the_end_of_the_log_notes_nothing_there_as_finished() {
+    let cluster = cluster(1, 1, 2);
+    let mut first = subscribed(member(&cluster, Kind::Eager).manual_acks());
+    let mut held = acks(&mut first).await;
+    held.pop().unwrap().done();
+    first.pause([&partition(0)]).unwrap();
+    first.seek(&partition(0), 1000).unwrap();
+    first.close().await.unwrap();
+
+    cluster.append(&partition(0), ["new"]);
+    let mut second = subscribed(member(&cluster, Kind::Eager).manual_acks());
+    let records = second.poll(MINUTE).await.unwrap();
+    assert_eq!(Vec::from_iter(records.iter().map(|it| it.offset())), [0, 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_a_paused_partition_has_read_ahead_makes_room_for_the_others() {
+    let cluster = cluster(1, 2, 0);
+    cluster.append(&partition(0), [vec![0; 10], vec![0; 20_000]]);
+    let builder = member(&cluster, Kind::Eager).manual_acks();
+    let mut consumer = subscribed(builder.max_unfinished_bytes(10_000).max_poll_records(1));
+    acks(&mut consumer).await.into_iter().for_each(Ack::done);
+    consumer.pause([&partition(0)]).unwrap();
+    cluster.append(&partition(1), ["v"]);
+    acks(&mut consumer).await.pop().unwrap().done();
+    consumer.resume([&partition(0)]).unwrap();
+    assert_eq!(acks(&mut consumer).await.len(), 1);
+}

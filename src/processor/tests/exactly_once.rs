@@ -255,3 +255,113 @@ async fn transactions_of_offsets_alone_neither_use_up_nor_renew_the_handlers_ret
         (ErrorKind::Application, 3)
     );
 }
+
+/// Fails on `x` as `verdict` says, and copies the rest.
+struct Picky(Verdict);
+
+impl Transform for Picky {
+    type Error = BoxError;
+
+    async fn transform(&mut self, records: &Records, output: &Output) -> Result<(), BoxError> {
+        for record in records {
+            if record.value() == Some(b"x") {
+                return Err("not x".into());
+            }
+            let copy = Record::from_parts(None, record.value());
+            output.send(COPIES, copy).await?;
+        }
+        Ok(())
+    }
+
+    fn classify(&self, _: &BoxError) -> Verdict {
+        self.0
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_search_for_failing_records_may_outlast_the_poll_interval() {
+    let cluster = cluster(2);
+    write(&cluster, 0, "axbxc").await;
+    write(&cluster, 1, "xdex").await;
+    let config = config(&cluster).set("max.poll.interval.ms", 5000);
+    let copier = copier(&cluster, &config, "one").on_failure(OnFailure::Skip);
+    let probe = copier.health_probe();
+    let _instance = Instance::start(|stop| copier.run_transform(Picky(Verdict::Retry), stop));
+    until(|| (committed(&cluster, 0), committed(&cluster, 1)) == (5, 4)).await;
+    let health = probe.health();
+    assert_eq!((copies(&cluster).as_str(), health.skipped()), ("abcde", 4));
+    assert_eq!(health.metrics().unwrap().get(Metric::PartitionsLost), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bad_record_stops_the_loop_at_its_offset() {
+    let cluster = cluster(1);
+    write(&cluster, 0, "abcxd").await;
+    let copier = copier(&cluster, &config(&cluster), "one");
+    let run = copier.run_transform(Picky(Verdict::BadRecord), sleep(600 * SECOND));
+    assert_eq!(run.await.unwrap_err().offset(), Some(3));
+    assert_eq!(
+        (copies(&cluster).as_str(), committed(&cluster, 0)),
+        ("abc", 3)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn neither_an_outage_nor_a_failure_of_kafka_gives_a_record_up() {
+    let cluster = cluster(1);
+    write(&cluster, 0, "ax").await;
+    let skipper = || copier(&cluster, &config(&cluster), "one").on_failure(OnFailure::Skip);
+    let waiting = skipper();
+    let probe = waiting.health_probe();
+    let instance = Instance::start(|stop| waiting.run_transform(Picky(Verdict::Outage), stop));
+    sleep(1000 * SECOND).await;
+    assert!(probe.health().outage().is_some() && !probe.health().is_ready());
+    instance.stop().await.unwrap();
+
+    let refusal = ErrorCode::TOPIC_AUTHORIZATION_FAILED;
+    cluster.intercept::<ProduceRequest>(move |_| Action::Fail(refusal));
+    let run = skipper().run_transform(Picky(Verdict::BadRecord), sleep(600 * SECOND));
+    assert_eq!(run.await.unwrap_err().code(), Some(refusal));
+    assert_eq!(committed(&cluster, 0), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_state_of_a_newer_version_stops_the_loop() {
+    let cluster = cluster(1);
+    write(&cluster, 0, "a").await;
+    let next = crate::OffsetAndMetadata::new(0).with_metadata("ottla-state:2:AA");
+    commit(&cluster, 0, next).await;
+    let copier = copier(&cluster, &config(&cluster), "one").on_failure(OnFailure::Skip);
+    let run = copier.run_transform(Picky(Verdict::Retry), sleep(600 * SECOND));
+    assert_eq!(run.await.unwrap_err().kind(), ErrorKind::Corrupt);
+}
+
+/// Our own limit refuses the first letter, and the topic's the second.
+#[tokio::test(start_paused = true)]
+async fn a_record_too_large_for_a_dead_letter_leaves_a_pointer() {
+    let cluster = cluster(1);
+    let values = [5000, 2000, 10].map(|size| vec![b'v'; size]);
+    cluster.append(&TopicPartition::new(TOPIC, 0), values);
+    let config = config(&cluster).set("max.request.size", 4000);
+    let copier = copier(&cluster, &config, "one").retries(0);
+    cluster.set_topic_config(COPIES, "max.message.bytes", 1000);
+    let copier = copier.on_failure(OnFailure::DeadLetter(COPIES.into()));
+    let fail = async |_: &Records, _: &Output| Err("bad".into());
+    let _instance = Instance::start(|stop| copier.run(fail, stop));
+    until(|| committed(&cluster, 0) == 3).await;
+    assert_eq!(copies(&cluster), "v".repeat(10));
+    let letters = cluster.committed_records(&TopicPartition::new(COPIES, 0));
+    assert_eq!(letters.len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_letter_that_cannot_be_written_ends_the_loop() {
+    let cluster = cluster(1);
+    write(&cluster, 0, "x").await;
+    let refusal = ErrorCode::TOPIC_AUTHORIZATION_FAILED;
+    cluster.intercept::<ProduceRequest>(move |_| Action::Fail(refusal));
+    let copier = copier(&cluster, &config(&cluster), "one");
+    let copier = copier.on_failure(OnFailure::DeadLetter(COPIES.into()));
+    let run = copier.run_transform(Picky(Verdict::Retry), sleep(6000 * SECOND));
+    assert_eq!(run.await.unwrap_err().code(), Some(refusal));
+}

@@ -108,7 +108,7 @@ async fn partitions_that_stay_keep_working_during_a_drain_and_past_its_deadline_
                 .iter()
                 .filter(|&&record| record == (going, 2))
                 .count(),
-            2,
+            1,
             "{protocol:?}"
         );
         let health = probe.health();

@@ -1,8 +1,10 @@
 //! The processor and the exactly-once loop against the embedded cluster, on a paused clock.
 
+mod bad_days;
 mod exactly_once;
 mod failures;
 mod handovers;
+mod load;
 mod workers;
 
 use std::sync::{Arc, Mutex};
@@ -71,7 +73,7 @@ fn committed(cluster: &Cluster, partition: i32) -> i64 {
         .map_or(0, |next| next.offset())
 }
 
-async fn commit(cluster: &Cluster, partition: i32, offset: i64) {
+async fn commit(cluster: &Cluster, partition: i32, offset: impl Into<crate::OffsetAndMetadata>) {
     let consumer = Consumer::builder(&cluster.config())
         .group(GROUP)
         .build()

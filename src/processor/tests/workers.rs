@@ -46,7 +46,8 @@ async fn a_call_that_blocks_its_thread_holds_up_no_other() {
         .unwrap();
 
     let options = pool::WorkerPoolOptions {
-        concurrency: 2,
+        drain: Drain::UpToNewestStarted,
+        delays: Default::default(),
         order: Order::Key,
         batch_records: 1,
         batch_wait: SECOND,
@@ -54,6 +55,7 @@ async fn a_call_that_blocks_its_thread_holds_up_no_other() {
     let met = Log::new();
     let pool = pool::WorkerPool::new(
         options,
+        Arc::new(throttle::Throttle::new(2)),
         Runtime::system().unwrap(),
         Meeting(Barrier::new(2), met.clone()),
     );
@@ -65,7 +67,11 @@ async fn a_call_that_blocks_its_thread_holds_up_no_other() {
 struct Meeting(Barrier, Log<()>);
 
 impl pool::RecordHandler for Meeting {
-    async fn run(&self, _: &[OwnedRecord]) -> Result<()> {
+    async fn run(
+        &self,
+        _: &[OwnedRecord],
+        _: &mut pool::WorkerSeat<'_>,
+    ) -> Result<(), pool::Interruption> {
         tokio::task::block_in_place(|| self.0.wait());
         self.1.add(());
         Ok(())

@@ -314,7 +314,7 @@ impl<'a> PendingSend<'a> {
         true
     }
 
-    fn check_record(&self) -> Result<()> {
+    pub(super) fn check_record(&self) -> Result<()> {
         if let Some(PartitionTarget::Partition(partition)) = self.target
             && partition < 0
         {

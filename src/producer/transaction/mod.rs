@@ -148,6 +148,12 @@ impl Transaction {
         }
     }
 
+    /// Whether the producer's own limits allow the record. A refused send fails the transaction.
+    pub(crate) fn would_take(&self, topic: &str, record: &Record<'_>) -> bool {
+        let send = PendingSend::new(self.producer.shared(), self.destination(topic), record);
+        send.check_record().is_ok()
+    }
+
     /// Encodes and queues a record within the transaction. See [`Producer::send_as`] and
     /// [`send`](Self::send).
     pub async fn send_as<K: Encode + ?Sized, V: Encode + ?Sized>(

@@ -1,23 +1,21 @@
-//! The members of the group: what they are, their settings, and the processor and the exactly-once
-//! loop.
+//! The members of the group: what they are, and their settings.
 
 use std::time::Duration;
 
 use support::history::Event;
 
 use super::{
-    GROUP, OUTPUT,
     dice::Dice,
     faults::Fault,
     hindrances::{ClientId, Reach},
     plan::Start,
     poll_loops,
     process::{Process, supervise},
+    processors::{copy_records, process_records},
     world::{RunStage, SESSION_TIMEOUT, World, plain},
 };
 use crate::{
-    Config, ConsumerEvent, ExactlyOnce, Order, Output, OwnedRecord, Processor, Record, Records,
-    Result,
+    Config, ConsumerEvent,
     runtime::{self, lock},
     testing::Release,
 };
@@ -173,81 +171,4 @@ pub(super) fn note_event(world: &World, consumer: u64, event: ConsumerEvent) {
             partition: plain(&partition),
         });
     }
-}
-
-async fn process_records(world: &World, process: &Process, config: &Config) -> Result<()> {
-    let (dice, id, listener) = (&world.dice, process.id, world.clone());
-    let processor = Processor::new(config, GROUP, world.plan.inputs().iter().copied())
-        .concurrency(dice.pick(&[1, 4, 50]))
-        .order(dice.pick(&[Order::Partition, Order::Key, Order::Unordered]))
-        .max_unfinished_records(dice.pick(&[2, 20, 1000]))
-        .drain_timeout(MAX_POLL_INTERVAL)
-        .retries(u32::MAX)
-        .retry_backoff(Duration::from_millis(1), Duration::from_millis(20))
-        .on_event(move |event| note_event(&listener, id, event));
-    let (shared, client) = (world.clone(), process.client.clone());
-    let handle = move |records: Vec<OwnedRecord>| {
-        let (world, client) = (shared.clone(), client.clone());
-        async move {
-            for record in &records {
-                world.note_started(id, record.topic_partition(), record.offset());
-            }
-            work(&world, &client).await;
-            if world.strikes(Fault::FailingHandlers, 6) {
-                return Err("the database is down".into());
-            }
-            for record in &records {
-                world.note_finished(record.topic_partition(), record.offset(), record.value());
-            }
-            Ok(())
-        }
-    };
-    match dice.one_in(3) {
-        true => {
-            processor
-                .run_batches(
-                    dice.pick(&[2, 10]),
-                    dice.millis(0..200),
-                    handle,
-                    process.stop_signal(),
-                )
-                .await
-        }
-        false => {
-            processor
-                .run(move |record| handle(vec![record]), process.stop_signal())
-                .await
-        }
-    }
-}
-
-async fn copy_records(world: &World, process: &Process, config: &Config) -> Result<()> {
-    let copy = async |records: &Records, output: &Output| {
-        process.note_transaction();
-        for record in records {
-            world.note_started(process.id, record.topic_partition(), record.offset());
-        }
-        for record in records {
-            output
-                .send(OUTPUT, Record::from_parts(record.key(), record.value()))
-                .await?;
-        }
-        work(world, &process.client).await;
-        if world.strikes(Fault::FailingHandlers, 4) {
-            Err("the lookup failed".into())
-        } else {
-            Ok(())
-        }
-    };
-    let config = (config.clone().set(
-        "transaction.timeout.ms",
-        world.transaction_timeout().as_millis(),
-    ))
-    .set("delivery.timeout.ms", 5000)
-    .set("max.block.ms", 3000);
-    ExactlyOnce::new(&config, GROUP, world.plan.inputs().iter().copied())
-        .transactional_id(&process.client.name)
-        .retries(1000)
-        .run(copy, process.stop_signal())
-        .await
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    GROUP, INPUT, OUTPUT,
+    GROUP, INPUT,
     consumers::Readers,
     dice::Dice,
     hindrances::{ClientId, Reach},
@@ -44,6 +44,7 @@ pub(super) enum Fault {
     DroppedFutures,
     Pauses,
     FailingHandlers,
+    DependencyOutages,
     /// Clients close and start again.
     Restarts,
     /// A transactional producer that was replaced wakes up.
@@ -84,6 +85,7 @@ impl Fault {
             DroppedFutures,
         ]);
         possible.extend([Pauses, FailingHandlers, Restarts, Zombies]);
+        possible.extend(plan.has_handlers().then_some(DependencyOutages));
         if !plan.mild {
             possible.extend([
                 LostMessages,
@@ -383,7 +385,7 @@ pub(super) async fn rage(world: &World, time: Duration) {
     }
     world.cluster.throttle(Duration::ZERO);
     (1..=world.plan.nodes).for_each(|node| world.cluster.start_broker(node as i32).unwrap());
-    for partition in [world.input_partitions(), world.partitions(OUTPUT)].concat() {
+    for partition in [world.input_partitions(), world.output_partitions()].concat() {
         if world.cluster.leader(&partition).is_none() {
             world.cluster.set_leader(&partition, Some(1));
         }
@@ -417,7 +419,7 @@ fn strike(world: &World, fault: Fault) {
         Fault::LeaderMoves if dice.one_in(6) => cluster.set_leader(&partition, None),
         Fault::LeaderMoves => {
             _ = cluster.move_leader(
-                &dice.pick(&[inputs, world.partitions(OUTPUT)].concat()),
+                &dice.pick(&[inputs, world.output_partitions()].concat()),
                 node,
             )
         }

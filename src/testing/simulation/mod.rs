@@ -20,6 +20,7 @@ mod ordeals;
 mod plan;
 mod poll_loops;
 mod process;
+mod processors;
 mod producers;
 mod stages;
 mod story;
@@ -49,6 +50,8 @@ const INPUT: &str = "in";
 /// A second input, in the runs where an ordeal strikes one topic.
 const SICK: &str = "infirm";
 const OUTPUT: &str = "out";
+const RETRIES: &str = "retries";
+const DEAD_LETTERS: &str = "dead";
 
 /// With `OTTLA_TEST_UNTIL` it stops at the first seed that has a violation with that text, and
 /// ignores others.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    GROUP, INPUT, OUTPUT, SICK,
+    GROUP, INPUT, SICK,
     consumers::{self, Protocol, Readers},
     dice::Dice,
     hindrances::Reach,
@@ -164,10 +164,7 @@ impl Ordeal {
 /// Moves the healthy topics' leaders and every coordinator from one broker to another.
 fn evacuate(world: &World, from: i32, to: i32) {
     let cluster = &world.cluster;
-    for partition in [INPUT, OUTPUT]
-        .into_iter()
-        .flat_map(|topic| world.partitions(topic))
-    {
+    for partition in [world.partitions(INPUT), world.output_partitions()].concat() {
         cluster.prefer_replica(&partition, None);
         if cluster.leader(&partition) == Some(from) {
             cluster.set_leader(&partition, Some(to));
@@ -347,10 +344,7 @@ async fn keep_quiet(world: &World) {
             .transactions
             .retain(|_, transaction| transaction.deadline().is_some())
     });
-    for partition in [INPUT, OUTPUT]
-        .into_iter()
-        .flat_map(|topic| world.partitions(topic))
-    {
+    for partition in [world.partitions(INPUT), world.output_partitions()].concat() {
         world.cluster.forget_producers(&partition);
     }
     runtime::sleep(length / 2).await;

@@ -20,6 +20,8 @@ pub(super) struct Plan {
     pub static_members: bool,
     /// Members may subscribe by pattern.
     pub patterns: bool,
+    /// Some records always fail, and become dead letters.
+    pub gives_up: bool,
     pub start: Start,
     /// The topic refuses all but small batches.
     pub splits: bool,
@@ -56,6 +58,7 @@ impl Plan {
             protocol: Protocol::choose(dice, release),
             static_members: release > V2_1 && dice.one_in(4),
             patterns: dice.one_in(3),
+            gives_up: false,
             start: if dice.one_in(4) {
                 dice.pick(&[Start::Latest, Start::LatestInQuiet])
             } else {
@@ -71,7 +74,12 @@ impl Plan {
             plan.members = 3;
         }
         plan.faults = Fault::choose(dice, &plan);
+        plan.gives_up = plan.has_handlers() && dice.one_in(2);
         plan
+    }
+
+    pub fn has_handlers(&self) -> bool {
+        matches!(self.readers, Readers::Processor | Readers::ExactlyOnce)
     }
 
     pub fn has_transactions(&self) -> bool {

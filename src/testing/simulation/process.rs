@@ -1,8 +1,7 @@
 //! The life of a client process, and the errors that it may end with.
 
 use std::{
-    cell::Cell,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -33,7 +32,7 @@ pub(super) struct Process {
     restarts_at: Instant,
     /// When its last two transactions began, or else it started. Only a transaction shows it that
     /// it is fenced.
-    transactions_began: Cell<[Duration; 2]>,
+    transactions_began: Mutex<[Duration; 2]>,
 }
 
 /// Runs one process after another under the same name, until one ends at or after `last_stage`.
@@ -119,7 +118,7 @@ impl Process {
             config,
             world: world.clone(),
             restarts_at: runtime::deadline_after(lifetime),
-            transactions_began: Cell::new([world.age(); 2]),
+            transactions_began: Mutex::new([world.age(); 2]),
         }
     }
 
@@ -146,8 +145,8 @@ impl Process {
     }
 
     pub fn note_transaction(&self) {
-        self.transactions_began
-            .set([self.transactions_began.get()[1], self.world.age()]);
+        let began = &mut *lock(&self.transactions_began);
+        *began = [began[1], self.world.age()];
         self.world
             .client(&self.client.name, |notes| notes.transaction_owner = self.id);
     }
@@ -155,7 +154,7 @@ impl Process {
     /// Whether it may have been fenced: its transaction timed out, or a request of an earlier life
     /// arrived late.
     pub fn may_be_fenced(&self) -> bool {
-        let span = self.transactions_began.get()[0]..self.world.age();
+        let span = lock(&self.transactions_began)[0]..self.world.age();
         lock(&self.world.hindrances).any(span, |hindered| hindered.name == self.client.name)
     }
 

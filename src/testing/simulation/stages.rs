@@ -11,7 +11,7 @@ use super::{
     consumers::{self, Readers},
     faults,
     plan::Start,
-    producers,
+    processors, producers,
     world::{RunStage, World, plain},
 };
 use crate::{
@@ -52,6 +52,7 @@ pub(super) async fn run(world: &World) -> History {
         .within(RECOVERY, "the last writes", join_all(producers))
         .await;
     catch_up(world).await;
+    processors::check_given_up(world).await;
     world.enter(RunStage::Over);
     let closed = world
         .within(RECOVERY, "closing the consumers", join_all(consumers))
@@ -131,6 +132,7 @@ fn history(world: &World, first_partitions: &[TopicPartition]) -> History {
     let mut history = History {
         starts: starts(world, &events, first_partitions),
         events,
+        skips_finished: world.plan.readers == Readers::Acks,
         hindrances: lock(&world.hindrances).of_groups(),
         logs: partitions
             .iter()
@@ -161,10 +163,7 @@ fn starts(
     if world.plan.start == Start::Earliest {
         return starts;
     }
-    let commits_its_start = matches!(
-        world.plan.readers,
-        Readers::Processor | Readers::ExactlyOnce
-    );
+    let commits_its_start = world.plan.has_handlers();
     for partition in first_partitions.iter().chain(&world.input_partitions()) {
         let is_settled =
             world.plan.start == Start::LatestInQuiet && first_partitions.contains(partition);

@@ -14,7 +14,7 @@ use std::{
 use support::history::{Event, Log, Partition};
 
 use super::{
-    GROUP, INPUT, OUTPUT, SICK,
+    DEAD_LETTERS, GROUP, INPUT, OUTPUT, RETRIES, SICK,
     commits::Commits,
     consumers::Readers,
     dice::Dice,
@@ -22,6 +22,7 @@ use super::{
     hindrances::{ClientId, Hindrances, Reach},
     ordeals::Ordeal,
     plan::Plan,
+    processors::HandlerNotes,
     story::Warnings,
 };
 use crate::{
@@ -60,6 +61,7 @@ pub(super) struct Shared {
     pub warnings: Warnings,
     pub hindrances: Mutex<Hindrances>,
     pub commits: Mutex<Commits>,
+    pub handlers: Mutex<HandlerNotes>,
     /// By the name of the client.
     pub clients: Mutex<BTreeMap<String, ClientNotes>>,
     start: Instant,
@@ -114,6 +116,10 @@ impl World {
                 .unwrap();
         }
         cluster.create_topic(OUTPUT, 2).unwrap();
+        if plan.gives_up {
+            cluster.create_topic(RETRIES, 2).unwrap();
+            cluster.create_topic(DEAD_LETTERS, 1).unwrap();
+        }
         cluster.set_topic_config(
             INPUT,
             "max.message.bytes",
@@ -127,6 +133,7 @@ impl World {
             warnings,
             hindrances: Mutex::default(),
             commits: Mutex::default(),
+            handlers: Mutex::default(),
             clients: Mutex::default(),
             start: runtime::now(),
             notes: Mutex::default(),
@@ -298,6 +305,12 @@ impl World {
             .iter()
             .flat_map(|topic| self.partitions(topic))
             .collect()
+    }
+
+    /// Those that members write to.
+    pub fn output_partitions(&self) -> Vec<TopicPartition> {
+        let topics = [OUTPUT, RETRIES, DEAD_LETTERS];
+        topics.map(|topic| self.partitions(topic)).concat()
     }
 
     /// A deleted topic's are empty.

@@ -1,6 +1,6 @@
 use std::{net::TcpListener, process::Command};
 
-use ottla::{Compression, admin::OFFSETS_TOPIC};
+use ottla::{Compression, Producer, Record, admin::OFFSETS_TOPIC};
 use serde_json::{Value, json};
 use support::{Bed, Process, Result, Signal, output};
 
@@ -12,6 +12,7 @@ support::behaviour!(
     a_reset_is_a_dry_run_until_executed,
     watching_shows_the_trend_until_interrupted,
     the_doctor_tries_every_address,
+    a_redrive_is_a_dry_run_until_executed_and_goes_on_where_it_ended,
 );
 
 async fn topics_are_created_listed_described_and_deleted(bed: Bed) -> Result {
@@ -322,5 +323,43 @@ async fn a_malformed_record_of_the_offsets_topic_is_shown_and_passed() -> Result
     );
     let first: Value = json(&bed, &format!("{consume} --max-messages 1")).await;
     assert_eq!(first["decoded"]["type"], "malformed");
+    Ok(())
+}
+
+async fn a_redrive_is_a_dry_run_until_executed_and_goes_on_where_it_ended(bed: Bed) -> Result {
+    let (topic, dead) = (bed.topic("orders", 1).await, bed.topic("dead", 1).await);
+    let producer = Producer::builder(&bed.config()).connect().await?;
+    for error in ["\x1b[2Jtimeout", "bad", "timeout"] {
+        let letter = Record::new(error)
+            .header("ottla.dead-letter.version", "1")
+            .header("ottla.dead-letter.topic", &topic)
+            .header("ottla.dead-letter.partition", "0")
+            .header("ottla.dead-letter.offset", "7")
+            .header("ottla.dead-letter.error", error);
+        producer.send(&dead, letter).await?.await?;
+    }
+    let redrive = format!("redrive --topic {dead} --error-containing timeout");
+    let table = text(&bed, &redrive).await;
+    assert_eq!(
+        words(table.lines().nth(1).unwrap()),
+        ["to-send", &topic, "-", "2", "\\u{1b}[2Jtimeout"]
+    );
+    for (flags, outcomes, sent) in [
+        ("--dry-run", json!(["to-send", "filtered-out"]), 0),
+        (
+            "--execute --max-messages 1",
+            json!(["sent", "filtered-out"]),
+            1,
+        ),
+        ("--execute", json!(["sent"]), 2),
+        ("--execute", json!([]), 2),
+    ] {
+        let rows = json(&bed, &format!("{redrive} {flags}")).await;
+        assert_eq!(column(&rows, "outcome"), outcomes, "{flags}");
+        assert_eq!(bed.read_all(&topic, "read_committed").await.len(), sent);
+    }
+    let missing = format!("redrive --topic {dead}-x -X default.api.timeout.ms=5000");
+    let refusal = complaint(&mut ottla(&bed, &missing)).await;
+    assert!(refusal.contains("UNKNOWN_TOPIC"), "{refusal}");
     Ok(())
 }

@@ -113,7 +113,7 @@ impl CommitQueue {
         }
         let mut offsets = Offsets::new();
         partitions.take_moved(|name, partition| {
-            if let Some(offset) = partition.offset_to_commit(&cx.clock) {
+            if let Some(offset) = partition.offset_to_commit(cx, name) {
                 offsets.insert(name.clone(), offset);
             }
         });
@@ -166,7 +166,7 @@ impl CommitQueue {
             let Some(partition) = partitions.get(name) else {
                 continue;
             };
-            if let Some(offset) = partition.offset_to_commit(&cx.clock) {
+            if let Some(offset) = partition.offset_to_commit(cx, name) {
                 offsets.insert(name.clone(), offset);
             }
             let position = partition.position.get().map(|position| position.offset);

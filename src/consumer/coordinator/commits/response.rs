@@ -1,15 +1,17 @@
 //! What the reply to an OffsetCommit means for each commit in the queue.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{mem, time::Duration};
 
 use super::{
     CommitQueue,
     pending::{CommitSource, PendingCommit},
 };
 use crate::{
-    consumer::{ConsumerEvent, context::ConsumerContext, partitions::AssignedPartitions},
+    consumer::{
+        ConsumerEvent, acks::FinishedOffsets, action::Offsets, context::ConsumerContext,
+        events::LogLine, partitions::AssignedPartitions,
+    },
     error::{Error, ErrorCode, ErrorKind, Result},
-    fetch::FetchPosition,
     group::is_eviction,
     network::{PerPartition, RetryState},
     types::{GroupMetadata, TopicPartition},
@@ -23,8 +25,10 @@ const UNKNOWN_TOPIC_PATIENCE: Duration = Duration::from_secs(10);
 struct CommitReply<'a> {
     rows: &'a Result<PerPartition<()>>,
     sender: &'a GroupMetadata,
-    stored: BTreeMap<TopicPartition, FetchPosition>,
+    stored: Offsets,
     unanswered: Vec<TopicPartition>,
+    /// Whether the request noted finished offsets. One note can make all of it too large.
+    has_notes: bool,
     /// The failure that says most about the coordinator and the membership.
     failure: Option<Error>,
     needs_retry: bool,
@@ -42,10 +46,18 @@ impl CommitQueue {
         rows: Result<PerPartition<()>>,
     ) -> Option<Error> {
         let sent_up_to = self.sent_up_to.take()?;
+        let sent = self
+            .queue
+            .iter()
+            .filter(|commit| commit.number <= sent_up_to);
+        let has_notes = sent
+            .flat_map(|commit| commit.offsets.values())
+            .any(|offset| FinishedOffsets::is_note(&offset.metadata));
         let mut reply = CommitReply {
+            has_notes,
             rows: &rows,
             sender,
-            stored: BTreeMap::new(),
+            stored: Offsets::new(),
             unanswered: Vec::new(),
             failure: None,
             needs_retry: false,
@@ -63,8 +75,8 @@ impl CommitQueue {
             self.unanswered
                 .insert(name, cx.now() + cx.options.api_timeout);
         }
-        for (name, position) in reply.stored {
-            partitions.note_stored(&name, position, cx.now());
+        for (name, offset) in reply.stored {
+            partitions.note_stored(&name, &offset, cx.now());
         }
         match &reply.failure {
             Some(error) if reply.needs_retry => {
@@ -94,18 +106,28 @@ impl CommitReply<'_> {
         partitions: &mut AssignedPartitions,
         commit: &mut PendingCommit,
     ) {
-        let mut offsets = std::mem::take(&mut commit.offsets);
+        let mut offsets = mem::take(&mut commit.offsets);
         offsets.retain(|name, offset| {
             let error = match self.rows.as_ref().map(|rows| rows.get(name)) {
                 Ok(None) => return true,
                 Ok(Some(Ok(()))) => {
-                    self.stored
-                        .insert(name.clone(), FetchPosition::from(&*offset));
+                    self.stored.insert(name.clone(), offset.clone());
                     commit.attempts.may_be_stored = true;
                     return false;
                 }
                 Ok(Some(Err(error))) | Err(error) => error,
             };
+            if is_too_large(error) && FinishedOffsets::is_note(&offset.metadata) {
+                offset.metadata.clear();
+                if mem::take(&mut cx.writes_notes) {
+                    partitions.stop_noting_finished();
+                    cx.log(LogLine::NotesRefused(error.clone()));
+                }
+                return true;
+            }
+            if is_too_large(error) && self.has_notes {
+                return true;
+            }
             self.apply_failure(cx, partitions, commit, name, error)
         });
         commit.offsets = offsets;
@@ -163,7 +185,7 @@ impl CommitReply<'_> {
     fn apply_to_later(&mut self, commit: &mut PendingCommit) {
         commit.offsets.retain(|name, offset| {
             let is_stored = commit.source == CommitSource::AllPositions
-                && self.stored.get(name) == Some(&FetchPosition::from(&*offset));
+                && self.stored.get(name) == Some(offset);
             if is_stored {
                 commit.attempts.may_be_stored = true;
             } else {
@@ -185,6 +207,14 @@ fn may_pass(error: &Error, sender: &GroupMetadata) -> bool {
             )
     };
     error.is_retriable() || (sender.generation >= 0 && error.code().is_some_and(is_about_member))
+}
+
+/// Past the broker's `offset.metadata.max.bytes`, or the largest batch of `__consumer_offsets`.
+fn is_too_large(error: &Error) -> bool {
+    matches!(
+        error.code(),
+        Some(ErrorCode::OFFSET_METADATA_TOO_LARGE | ErrorCode::INVALID_COMMIT_OFFSET_SIZE)
+    )
 }
 
 fn is_unknown_topic(error: &Error) -> bool {

@@ -54,6 +54,8 @@ pub struct History {
     pub logs: Logs,
     /// The offset from which groups owe a partition's records, where that is not its first.
     pub starts: BTreeMap<Partition, i64>,
+    /// The consumers have acks, and so until a seek, `poll` may pass records that are finished.
+    pub skips_finished: bool,
     /// Each group and topic that was read to its end after the faults stopped.
     pub drained: Vec<(String, String)>,
     /// The input topics and the output topic of each exactly-once copy.

@@ -1,6 +1,9 @@
 //! What consumers gave, held against the logs.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    iter::successors,
+};
 
 use super::{Event, History, LogVersions, logs::Version};
 
@@ -10,13 +13,21 @@ struct Cursor {
     position: Option<i64>,
     last_record: Option<(i64, u64)>,
     is_released: bool,
+    has_sought: bool,
 }
 
 pub(super) fn check(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
     let mut violations = Vec::new();
     let mut cursors = BTreeMap::<_, Cursor>::new();
+    let mut finished = BTreeSet::new();
     for event in history.events() {
         match event {
+            Event::Finished {
+                partition,
+                offset,
+                value,
+                ..
+            } if history.skips_finished => _ = finished.insert((partition, (*offset, *value))),
             Event::Assigned {
                 consumer,
                 partition,
@@ -37,7 +48,9 @@ pub(super) fn check(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
                 partition,
                 to,
             } => {
-                cursors.entry((consumer, partition)).or_default().position = Some(*to);
+                let cursor = cursors.entry((consumer, partition)).or_default();
+                cursor.position = Some(*to);
+                cursor.has_sought = true;
             }
             &Event::Polled {
                 ref consumer,
@@ -57,7 +70,9 @@ pub(super) fn check(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
                     read()
                 );
                 if versions.iter().any(|version| version.has((offset, value))) {
-                    let follows = cursor.leads_to((offset, value), versions);
+                    let may_skip =
+                        |record| !cursor.has_sought && finished.contains(&(partition, record));
+                    let follows = cursor.leads_to((offset, value), versions, may_skip);
                     demand!(
                         violations,
                         follows,
@@ -83,7 +98,12 @@ pub(super) fn check(history: &History, logs: &LogVersions<'_>) -> Vec<String> {
 impl Cursor {
     /// Whether `record` is the next one. If the log has lost the last one, it is next to where the
     /// logs part.
-    fn leads_to(&self, record: (i64, u64), versions: &[Version]) -> bool {
+    fn leads_to(
+        &self,
+        record: (i64, u64),
+        versions: &[Version],
+        may_skip: impl Fn((i64, u64)) -> bool,
+    ) -> bool {
         let Some(position) = self.position else {
             return true;
         };
@@ -94,7 +114,11 @@ impl Cursor {
             if self.last_record.is_none_or(|last| version.has(last)) {
                 due.push(position);
             }
-            if due.iter().any(|&from| version.next(from) == Some(record)) {
+            let reaches = |&from: &i64| {
+                let mut records = successors(version.next(from), |last| version.next(last.0 + 1));
+                records.find(|&next| next == record || !may_skip(next)) == Some(record)
+            };
+            if due.iter().any(reaches) {
                 return true;
             }
             for from in &mut due {

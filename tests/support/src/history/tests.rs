@@ -330,6 +330,25 @@ fn a_truncation_excuses_only_the_records_that_it_took() {
 }
 
 #[test]
+fn a_consumer_with_acks_may_pass_only_finished_records_and_not_after_a_seek() {
+    let after = |earlier: &[Event]| {
+        let events = [earlier, &[polled(7, 0), polled(9, 2)]].concat();
+        broken(&History {
+            skips_finished: true,
+            ..history(&[7, 8, 9], events)
+        })
+    };
+    let sought = Sought {
+        consumer: 1,
+        partition: p(),
+        to: 0,
+    };
+    assert_eq!(after(&[finished(8, 1)]), NONE);
+    assert_eq!(after(&[]), ["poll order"]);
+    assert_eq!(after(&[finished(8, 1), sought]), ["poll order"]);
+}
+
+#[test]
 fn a_group_owes_every_record_from_its_start() {
     let from = |start| History {
         starts: [(p(), start)].into(),

@@ -177,8 +177,7 @@ impl<T: 'static, P: ExactSizeIterator<Item = T>> Backlog<P> {
         }
     }
 
-    /// Where a drain closes the backlog. Older records must still run, or the commit would stop
-    /// short of work that is done.
+    /// Where a drain closes the backlog so that the committed offset passes all work that is done.
     pub(super) fn started_end(&self) -> u64 {
         self.started
     }
