@@ -14,21 +14,40 @@ use crate::{java, process::run, release};
 
 pub(crate) const SLF4J_VERSION: &str = "1.7.36";
 
+/// A POM may name repositories of its own. The user's settings still come before these.
+const ONLY_CENTRAL: &str = "<settings><mirrors><mirror><id>none</id><mirrorOf>*,!central</mirrorOf>\
+                            <url>file:none</url></mirror></mirrors></settings>\n";
+
+/// A group, an artifact and a version.
+pub type Artifact<'a> = (&'a str, &'a str, &'a str);
+
 /// The directory with the jars of Kafka `version` and of all that they need. The first call fetches
 /// them.
 pub fn directory(version: &str) -> Result<PathBuf> {
     let home = home(version)?;
-    once(&home, || fetch(version, &home))?;
+    once(&home, || {
+        let what = format!("Apache Kafka {version}");
+        fetch(&what, &kafka_artifacts(version)?, &home)
+    })?;
+    Ok(home.join("libs"))
+}
+
+/// Like [`directory`], for any artifacts. Another list needs another `name`.
+pub fn directory_of(name: &str, artifacts: &[Artifact<'_>]) -> Result<PathBuf> {
+    let home = cache()?.join(name);
+    once(&home, || fetch(name, artifacts, &home))?;
     Ok(home.join("libs"))
 }
 
 /// Where everything that is cached for `version` lives.
 pub(crate) fn home(version: &str) -> Result<PathBuf> {
     release(version)?;
-    Ok(env::home_dir()
-        .context("there is no home directory")?
-        .join(".cache/kafka-jars")
-        .join(version))
+    Ok(cache()?.join(version))
+}
+
+fn cache() -> Result<PathBuf> {
+    let home = env::home_dir().context("there is no home directory")?;
+    Ok(home.join(".cache/kafka-jars"))
 }
 
 /// Fills `directory` unless that was done before. Of several processes one fills it and the others
@@ -46,13 +65,15 @@ pub(crate) fn once(directory: &Path, fill: impl FnOnce() -> Result<()>) -> Resul
     Ok(())
 }
 
-fn fetch(version: &str, home: &Path) -> Result<()> {
+fn fetch(what: &str, artifacts: &[Artifact<'_>], home: &Path) -> Result<()> {
     java::install(java::Need::JdkAndMaven)?;
-    eprintln!("Fetching Apache Kafka {version} into {}", home.display());
-    fs::write(home.join("pom.xml"), pom(version)?)?;
+    eprintln!("Fetching {what} into {}", home.display());
+    fs::write(home.join("pom.xml"), pom(artifacts))?;
+    fs::write(home.join("settings.xml"), ONLY_CENTRAL)?;
     let arguments = [
         "--quiet",
         "--batch-mode",
+        "--global-settings=settings.xml",
         "dependency:copy-dependencies",
         "-DoutputDirectory=libs",
     ];
@@ -66,10 +87,10 @@ fn fetch(version: &str, home: &Path) -> Result<()> {
         ),
     );
     run(maven.args(arguments).current_dir(home).stdout(io::stderr()))
-        .with_context(|| format!("cannot fetch Kafka {version}"))
+        .with_context(|| format!("cannot fetch {what}"))
 }
 
-fn pom(version: &str) -> Result<String> {
+fn kafka_artifacts(version: &str) -> Result<Vec<Artifact<'_>>> {
     let release = release(version)?;
     let broker = if release >= (2, 4) {
         "kafka_2.13"
@@ -88,17 +109,21 @@ fn pom(version: &str) -> Result<String> {
         // The ZooKeeper 3.4 that these releases name cannot connect on Java 17.
         artifacts.push(("org.apache.zookeeper", "zookeeper", "3.5.8"));
     }
+    Ok(artifacts)
+}
+
+fn pom(artifacts: &[Artifact<'_>]) -> String {
     let coordinates = |(group, artifact, version)| {
         format!(
             "<groupId>{group}</groupId><artifactId>{artifact}</artifactId><version>{version}</version>"
         )
     };
     let dependencies: String = artifacts
-        .into_iter()
-        .map(|artifact| format!("<dependency>{}</dependency>\n", coordinates(artifact)))
+        .iter()
+        .map(|&artifact| format!("<dependency>{}</dependency>\n", coordinates(artifact)))
         .collect();
     let project = coordinates(("ottla", "kafka-jars", "0"));
-    Ok(format!(
+    format!(
         "<project><modelVersion>4.0.0</modelVersion>{project}<dependencies>\n{dependencies}</dependencies></project>\n"
-    ))
+    )
 }
