@@ -112,8 +112,8 @@ impl Producer {
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
         let mut send = PendingSend::new(self.shared(), self.destination(topic), &record);
         match send.start() {
-            Ok(delivery) => Ok(delivery),
-            Err(obstacle) => send.finish(obstacle).await,
+            Some(delivery) => Ok(delivery),
+            None => send.finish().await,
         }
     }
 

@@ -1,9 +1,19 @@
 //! The zigzag varints that records are made of.
 
 /// The bytes that [`put`] writes.
-#[inline]
+#[inline(always)]
 pub(super) fn len(value: i64) -> usize {
-    (zigzag(value) | 1).ilog2() as usize / 7 + 1
+    match zigzag(value) {
+        ..0x80 => 1,
+        0x80..0x4000 => 2,
+        long => long_len(long),
+    }
+}
+
+/// Out of line, or the compiler computes it for every field to save a branch.
+#[inline(never)]
+fn long_len(zigzag: u64) -> usize {
+    zigzag.ilog2() as usize / 7 + 1
 }
 
 /// The bytes that [`put_field`] writes.

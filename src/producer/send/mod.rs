@@ -1,7 +1,8 @@
 //! The way of a record into the accumulator.
 //!
 //! `send`, `try_send` and `send_all`, in a transaction or not, each make a [`PendingSend`], and
-//! [`PendingSend::append`] is the one place where it enters the accumulator. They differ only in
+//! [`PendingSend::append`] is its one way into the accumulator. Most records need only that way's
+//! first step, [`PendingSend::append_to_open`], so it is tried alone first. The calls differ only in
 //! what they do about an [`Obstacle`]: `send` and `send_all` wait (see [`blocked`]), and `try_send`
 //! reports it.
 //!
@@ -79,6 +80,13 @@ pub(super) struct YieldPace {
     records_since: usize,
 }
 
+impl YieldPace {
+    #[inline]
+    fn count_record(&mut self) {
+        self.records_since = self.records_since.saturating_add(1);
+    }
+}
+
 impl ProducerShared {
     pub(super) async fn send_all(
         &self,
@@ -90,8 +98,8 @@ impl ProducerShared {
         while let Some(first) = rest.split_off_first() {
             let mut send = PendingSend::new(self, to, first);
             let delivery = match send.start() {
-                Ok(delivery) => delivery,
-                Err(obstacle) => send.finish(obstacle).await?,
+                Some(delivery) => delivery,
+                None => send.finish().await?,
             };
             deliveries.push(delivery);
             let appended = self.append_run(to, rest, deliveries);
@@ -100,9 +108,8 @@ impl ProducerShared {
         Ok(())
     }
 
-    /// Appends records under one hold of the lock, and returns how many. The run ends when the
-    /// sender has a batch to take, and before a record that needs the partitioner or meets an
-    /// obstacle.
+    /// Appends records under one hold of the lock, and returns how many. The run ends before a
+    /// record that needs more than an open batch.
     fn append_run(
         &self,
         to: Destination<'_>,
@@ -114,18 +121,11 @@ impl ProducerShared {
         let mut state = self.state();
         for record in records.iter().take(MAX_RECORDS_PER_LOCK) {
             let send = PendingSend::at(self, to, record, wall_clock_ms);
-            if send.target.is_none() {
-                break;
-            }
-            let Ok(delivery) = send.append(&mut state, AppendTry::Immediate) else {
+            let Some(delivery) = send.append_to_open(&mut state) else {
                 break;
             };
             deliveries.push(delivery);
-            if state.accumulator.is_sender_needed() {
-                break;
-            }
         }
-        self.unlock_after_append(state);
         deliveries.len() - before
     }
 }
@@ -162,14 +162,23 @@ impl<'a> PendingSend<'a> {
     }
 
     /// The part of `send` that nearly every record ends in. It is not async, so that it inlines.
+    /// It has no error to return, so that the delivery stays in registers.
     #[inline(always)]
-    pub(super) fn start(&mut self) -> Result<Delivery, Obstacle> {
-        self.lock_and_append(AppendTry::MayYield)
+    pub(super) fn start(&self) -> Option<Delivery> {
+        let mut state = self.shared.state();
+        if self.must_yield(&state) {
+            return None;
+        }
+        self.append_to_open(&mut state)
     }
 
     /// The rest of `send`. Nothing is awaited once the record is appended, which makes it
     /// cancel-safe.
-    pub(super) async fn finish(&mut self, mut obstacle: Obstacle) -> Result<Delivery> {
+    pub(super) async fn finish(&mut self) -> Result<Delivery> {
+        let mut obstacle = match self.try_again(AppendTry::MayYield) {
+            Ok(delivery) => return Ok(delivery),
+            Err(obstacle) => obstacle,
+        };
         let result = loop {
             match obstacle {
                 Obstacle::MustYield => tokio::task::yield_now().await,
@@ -217,7 +226,7 @@ impl<'a> PendingSend<'a> {
         }
     }
 
-    /// Only a record's first try is worth inlining into its caller.
+    /// It runs about once for a batch, so it is not worth inlining.
     #[inline(never)]
     fn try_again(&mut self, attempt: AppendTry<'_>) -> Result<Delivery, Obstacle> {
         self.lock_and_append(attempt)
@@ -256,25 +265,32 @@ impl<'a> PendingSend<'a> {
         state: &mut ProducerState,
         attempt: AppendTry<'_>,
     ) -> Result<Delivery, Obstacle> {
-        if matches!(attempt, AppendTry::MayYield) && self.take_turn_to_yield(state) {
+        if matches!(attempt, AppendTry::MayYield) && self.must_yield(state) {
+            state.pace.yielded_at_ms = self.wall_clock_ms;
+            state.pace.records_since = 0;
+            state.accumulator.newly_sealed_bytes = 0;
             return Err(Obstacle::MustYield);
         }
-        state.pace.records_since = state.pace.records_since.saturating_add(1);
         if let AppendTry::AfterWait(context) = attempt {
             return self.check_and_append(state, Some(context));
         }
-        // A record that fits into an open batch is within every limit of size.
-        if state.accepts_work(self.to.transaction)
-            && self.parts.timestamp >= 0
-            && let Some(target) = self.target
-            && let Some(delivery) =
-                state
-                    .accumulator
-                    .append_to_open(self.to.topic, target, &self.parts)
-        {
-            return Ok(delivery);
+        match self.append_to_open(state) {
+            Some(delivery) => Ok(delivery),
+            None => self.check_and_append(state, None),
         }
-        self.check_and_append(state, None)
+    }
+
+    /// A record that fits into an open batch is within every limit of size, and makes no work for
+    /// the sender task.
+    #[inline(always)]
+    fn append_to_open(&self, state: &mut ProducerState) -> Option<Delivery> {
+        if !state.accepts_work(self.to.transaction) || self.parts.timestamp < 0 {
+            return None;
+        }
+        let accumulator = &mut state.accumulator;
+        let delivery = accumulator.append_to_open(self.to.topic, self.target?, &self.parts)?;
+        state.pace.count_record();
+        Some(delivery)
     }
 
     /// The part of [`append`](Self::append) that runs once for a batch, not once for a record.
@@ -284,6 +300,7 @@ impl<'a> PendingSend<'a> {
         state: &mut ProducerState,
         after_wait: Option<&AppendContext>,
     ) -> Result<Delivery, Obstacle> {
+        state.pace.count_record();
         state
             .check_accepts_work(self.to.transaction)
             .map_err(Obstacle::Refused)?;
@@ -302,16 +319,10 @@ impl<'a> PendingSend<'a> {
     }
 
     #[inline]
-    fn take_turn_to_yield(&self, state: &mut ProducerState) -> bool {
+    fn must_yield(&self, state: &ProducerState) -> bool {
         let has_run_long = state.pace.records_since >= MIN_RECORDS_PER_YIELD
             && state.pace.yielded_at_ms != self.wall_clock_ms;
-        if !has_run_long && state.accumulator.newly_sealed_bytes < MAX_SEALED_BYTES_PER_YIELD {
-            return false;
-        }
-        state.pace.yielded_at_ms = self.wall_clock_ms;
-        state.pace.records_since = 0;
-        state.accumulator.newly_sealed_bytes = 0;
-        true
+        has_run_long || state.accumulator.newly_sealed_bytes >= MAX_SEALED_BYTES_PER_YIELD
     }
 
     pub(super) fn check_record(&self) -> Result<()> {

@@ -140,11 +140,8 @@ impl Transaction {
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
         let mut send = PendingSend::new(self.producer.shared(), self.destination(topic), &record);
         match send.start() {
-            Ok(delivery) => Ok(delivery),
-            Err(obstacle) => send
-                .finish(obstacle)
-                .await
-                .map_err(|error| self.root_cause(error)),
+            Some(delivery) => Ok(delivery),
+            None => send.finish().await.map_err(|error| self.root_cause(error)),
         }
     }
 
