@@ -8,7 +8,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// Pauses a [`Processor`](super::Processor) or changes its limits, from any task.
 ///
 /// ```
-/// # let config = ottla::Config::new();
+/// # let config = ottla::Config::new("localhost:9092");
 /// let processor = ottla::Processor::new(&config, "billing", ["orders"]);
 /// let handle = processor.handle();
 /// handle.pause();

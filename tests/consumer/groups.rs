@@ -1,7 +1,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use ottla::{
-    BoxError, Consumer, ConsumerBuilder, ErrorKind, GroupProtocol, Metric, Rebalance,
+    BoxError, Consumer, ConsumerBuilder, ErrorCode, ErrorKind, GroupProtocol, Metric, Rebalance,
     RebalanceListener,
 };
 use support::{Bed, PATIENCE, Result, wait_until};
@@ -118,13 +118,11 @@ async fn a_member_that_stays_away_loses_its_partitions_and_comes_back(bed: Bed) 
         assert_eq!(next_offset(&mut member).await?, 0);
         let admin = bed.admin().await;
         wait_until("it to leave", async || {
-            admin
-                .describe_groups([&group])
-                .await
-                .only()
-                .unwrap()
-                .members()
-                .is_empty()
+            match admin.describe_groups([&group]).await.only() {
+                // An old broker drops every empty group without offsets when any topic is deleted.
+                Err(error) if error.code() == Some(ErrorCode::GROUP_ID_NOT_FOUND) => true,
+                described => described.unwrap().members().is_empty(),
+            }
         })
         .await;
         let refusal = member.commit_sync().await.unwrap_err().to_string();

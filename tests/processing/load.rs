@@ -72,17 +72,40 @@ async fn what_was_finished_behind_a_stuck_record_does_not_repeat(bed: Bed) -> Re
     let (topic, done) = (bed.topic("finished", 1).await, Done::default());
     write(&bed, &topic, backlog(1, 25_000)).await?;
     let by_key = || processor(&bed, &topic).order(Order::Key);
-    let first = Instance::working(by_key(), &done, async |record| {
+    let first = by_key();
+    let probe = first.health_probe();
+    let first = Instance::working(first, &done, async |record| {
         if record.offset() == 7 {
             pending().await
         }
     });
     done.reaches(24_999).await;
+    // A call is in `done` a moment before it returns.
+    wait_until("the calls to end", async || probe.health().running() == 1).await;
     first.cancel().await;
 
     let second = Instance::working(by_key(), &done, async |_| {});
     wait_for_commits(&bed, &topic, 25_000).await;
     assert_eq!(done.all()[24_999..], [(0, 7)]);
+    second.stop().await
+}
+
+/// On one thread the cancel comes while every worker is giving way to other tasks.
+#[tokio::test]
+async fn a_call_that_has_returned_is_finished_before_its_worker_yields() -> Result {
+    let bed = Bed::start_embedded().await;
+    let (topic, done) = (bed.topic("yielding", 1).await, Done::default());
+    write(&bed, &topic, backlog(1, 5000)).await?;
+    let first = Instance::working(processor(&bed, &topic), &done, async |_| {});
+    while done.count() == 0 {
+        tokio::task::yield_now().await;
+    }
+    first.cancel().await;
+    assert!(done.count() < 5000);
+
+    let second = Instance::working(processor(&bed, &topic), &done, async |_| {});
+    wait_for_commits(&bed, &topic, 5000).await;
+    assert_eq!((done.count(), done.repeats()), (5000, 0));
     second.stop().await
 }
 

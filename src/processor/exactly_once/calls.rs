@@ -31,16 +31,16 @@ pub(super) struct CallFailure {
 type CallReply = oneshot::Sender<Result<(), CallFailure>>;
 
 #[derive(Clone)]
-pub(super) struct Application(mpsc::Sender<(ApplicationCall, CallReply)>);
+pub(super) struct ApplicationHandle(mpsc::Sender<(ApplicationCall, CallReply)>);
 
 pub(super) struct ApplicationCalls(mpsc::Receiver<(ApplicationCall, CallReply)>);
 
-pub(super) fn channel() -> (Application, ApplicationCalls) {
+pub(super) fn channel() -> (ApplicationHandle, ApplicationCalls) {
     let (sender, receiver) = mpsc::channel(1);
-    (Application(sender), ApplicationCalls(receiver))
+    (ApplicationHandle(sender), ApplicationCalls(receiver))
 }
 
-impl Application {
+impl ApplicationHandle {
     /// A hook that the application does not have succeeds.
     pub(super) async fn call(&self, call: ApplicationCall) -> Result<(), CallFailure> {
         let (reply, answer) = oneshot::channel();

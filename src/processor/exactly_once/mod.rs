@@ -19,7 +19,7 @@ use std::{
 };
 
 use self::{
-    calls::Application,
+    calls::ApplicationHandle,
     run::{ExactlyOnceLoop, LoopListener},
     transaction::Transactor,
 };
@@ -239,7 +239,7 @@ impl ExactlyOnce {
 
     async fn run_with(
         self,
-        application: Application,
+        application: ApplicationHandle,
         serving: impl Future<Output = Infallible>,
         shutdown: impl Future,
     ) -> Result<()> {
@@ -257,7 +257,7 @@ impl ExactlyOnce {
         }
     }
 
-    async fn start(self, application: Application) -> Result<ExactlyOnceLoop> {
+    async fn start(self, application: ApplicationHandle) -> Result<ExactlyOnceLoop> {
         self.input.check(&self.on_failure)?;
         let producer = Producer::builder(&self.config).build()?;
         let listener = LoopListener {

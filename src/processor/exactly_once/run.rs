@@ -15,7 +15,7 @@ use futures_util::{
 
 use super::{
     DEFAULT_RETRIES,
-    calls::{Application, ApplicationCall},
+    calls::{ApplicationCall, ApplicationHandle},
     transaction::{Abort, InputOffsets, Transactor, Treatment},
 };
 use crate::{
@@ -49,7 +49,7 @@ struct AbortCounts {
 
 /// A consumer with a listener gives partitions up only inside `poll`, where no transaction is open.
 pub(super) struct LoopListener {
-    pub(super) application: Application,
+    pub(super) application: ApplicationHandle,
     /// Weak, because it holds the consumer's handle, which holds the listener.
     pub(super) health_state: Weak<HealthState>,
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     Output,
-    calls::{Application, ApplicationCall},
+    calls::{ApplicationCall, ApplicationHandle},
     output::PartitionStates,
 };
 use crate::{
@@ -29,7 +29,7 @@ pub(super) type InputOffsets = BTreeMap<TopicPartition, OffsetAndMetadata>;
 
 pub(super) struct Transactor {
     pub(super) producer: Producer,
-    pub(super) application: Application,
+    pub(super) application: ApplicationHandle,
     pub(super) route: Arc<FailureRoute>,
     pub(super) retries: u32,
     pub(super) on_failure: OnFailure,

@@ -256,6 +256,9 @@ impl WorkerPool {
         let mut records = Vec::new();
         let mut done = 0;
         while self.settle_and_take(id, done, &mut records) {
+            // A handler that never waits must not keep heartbeats off this thread. Between a call
+            // and its ack, this would let a cancel repeat work that was done.
+            tokio::task::coop::consume_budget().await;
             let mut seat = WorkerSeat {
                 pool: &self,
                 id,
@@ -269,8 +272,6 @@ impl WorkerPool {
                 }
             };
             records.clear();
-            // A handler that never waits must not keep heartbeats off this thread.
-            tokio::task::coop::consume_budget().await;
         }
     }
 
