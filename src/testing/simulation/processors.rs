@@ -78,7 +78,9 @@ pub(super) async fn process_records(
 fn processor(world: &World, process: &Process, config: &Config) -> Processor {
     let (dice, id, listener) = (&world.dice, process.id, world.clone());
     // A producer that is dropped in a crash goes on for this long.
-    let config = &config.clone().set("delivery.timeout.ms", 5000);
+    let config = config.clone().set("delivery.timeout.ms", 5000);
+    // With the longer wait, a crash can come between a commit and a record's way to its retry topic.
+    let config = &config.set("linger.ms", dice.pick(&[5, 300]));
     let mut processor = if world.plan.patterns && dice.one_in(2) {
         Processor::matching(config, GROUP, INPUT_PATTERN)
     } else {
