@@ -261,6 +261,7 @@ pub fn offsets_topic(input: &[u8]) {
 pub fn settings(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     black_box(jaas::options(&text).is_ok());
+    black_box(Config::from_librdkafka_properties(&text).is_ok());
     black_box(format!("{:?}", Config::new(&text).set(&text, "")));
     black_box(
         Config::from_properties(&text)
@@ -269,16 +270,19 @@ pub fn settings(input: &[u8]) {
     );
 }
 
-/// JKS and PEM. There is no store password, since JKS would refuse everything by its checksum.
+/// JKS, PEM, and the files and messages of Kerberos. There is no store password, since JKS would refuse everything by its checksum.
 pub fn key_stores(input: &[u8]) {
     for purpose in [
         Purpose::Trust,
         Purpose::Identity {
             key_password: Some("x"),
+            key_password_setting: "",
         },
     ] {
         black_box(Store::open(input, purpose, None).is_ok());
     }
+    #[cfg(feature = "kerberos")]
+    black_box(crate::security::sasl::kerberos::read_as_anything(input));
 }
 
 #[cfg(test)]

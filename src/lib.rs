@@ -41,7 +41,12 @@
 //! | `tls` | yes | TLS on rustls, with PEM and JKS stores. |
 //! | `scram` | yes | SASL SCRAM. PLAIN and OAUTHBEARER need no feature. |
 //! | `pkcs12` | | PKCS#12 stores and encrypted PEM keys. |
-//! | `oidc` | | OAUTHBEARER tokens from an OIDC endpoint. |
+//! | `oidc` | | OAUTHBEARER tokens from an OAuth server, for a secret or an assertion. |
+//! | `msk-iam` | | Logins to Amazon MSK with IAM. |
+//! | `kerberos` | | SASL GSSAPI, with a keytab or a ticket cache. |
+//! | `aws-lc-rs` | | More algorithms for TLS: P-521, and post-quantum key exchange. |
+//! | `rustls-0-23` | | `Config::rustls_0_23`, which takes your own configuration of rustls. |
+//! | `connector` | | `Connector`, your own way to open a stream to a broker. |
 //! | `serde` | | `Json` keys and values. |
 //! | `metrics` | | Export through the `metrics` crate. |
 //! | `testing` | | `testing::Cluster`, a cluster inside the process. |
@@ -67,6 +72,7 @@ mod processor;
 mod producer;
 mod protocol;
 mod record;
+mod route;
 mod runtime;
 mod security;
 mod step_clock;
@@ -92,6 +98,8 @@ pub mod diagnosis {
     };
 }
 
+#[cfg(feature = "connector")]
+pub use crate::route::Connector;
 // Each module's root lists what it makes public.
 pub use crate::{
     config::*,
@@ -101,7 +109,7 @@ pub use crate::{
     processor::*,
     producer::*,
     record::*,
-    security::{Token, TokenProvider},
+    security::{SaslError, SaslLogin, SaslMechanism, Token, TokenProvider},
     typed::*,
     types::*,
 };

@@ -150,6 +150,17 @@ impl Runtime {
         self.transport.resolve(host, port).await
     }
 
+    /// The name that an IP address resolves to.
+    #[cfg(feature = "kerberos")]
+    pub(crate) async fn name_of(&self, ip: std::net::IpAddr) -> io::Result<String> {
+        if self.replay_start.is_some() {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Ok(self
+            .spawn_blocking(move || dns_lookup::lookup_addr(&ip))
+            .await??)
+    }
+
     pub(crate) async fn connect(
         &self,
         address: SocketAddr,

@@ -1,6 +1,9 @@
 //! Keys that other clients know and this one does not read.
 
-use super::{keys, redact::redacted_name};
+use super::{
+    format::{Choice, ValueFormat, items},
+    keys,
+};
 
 /// Keys that change nothing here. A name that ends in a dot stands for every key that starts with
 /// it.
@@ -15,16 +18,17 @@ pub(super) const IGNORED: &[(&str, &str)] = &[
         value.deserializer. value.serializer value.serializer. deserializer.encoding serializer.encoding
         ssl.keymanager.algorithm ssl.secure.random.implementation sasl.kerberos. sasl.login.connect.timeout.ms
         sasl.login.read.timeout.ms sasl.login.refresh. sasl.login.retry. sasl.oauthbearer.allow.
-        sasl.oauthbearer.assertion.algorithm sasl.oauthbearer.assertion.claim. sasl.oauthbearer.clock.skew.seconds
+        config.providers config.providers. sasl.oauthbearer.assertion.claim. sasl.oauthbearer.clock.skew.seconds
         sasl.oauthbearer.expected. sasl.oauthbearer.jwks. sasl.oauthbearer.jwt.validator.class
         sasl.oauthbearer.scope.claim.name sasl.oauthbearer.sub.claim.name",
     ),
     (
         "librdkafka",
-        "api.version. batch.num.messages broker.address. broker.version.fallback builtin.features compression.level
+        "api.version. batch.num.messages broker.address. broker.version.fallback builtin.features
+        client.software. enable.sparse.connections enable_sasl_queue metadata.request.timeout.ms compression.level
         consume.callback.max.messages coordinator.query.interval.ms debug delivery.report.only.error
         enable.auto.offset.store enable.gapless.guarantee enable.partition.eof enable.random.seed enabled_events
-        fetch.error.backoff.ms fetch.queue.backoff.ms go. group.protocol.type log.connection.close log.queue
+        fetch.error.backoff.ms fetch.queue.backoff.ms go. group.protocol.type kafkacat. kcat. log.connection.close log.queue
         log.thread.name log_level message.copy.max.bytes offset.store. plugin.library.paths produce.offset.report
         queue.buffering.backpressure.threshold queue.buffering.max.kbytes queue.buffering.max.messages
         queued.max.messages.kbytes queued.min.messages queuing.strategy reconnect.backoff.jitter.ms
@@ -49,11 +53,17 @@ pub(super) struct UnsupportedKey {
     pub instead: &'static str,
 }
 
+/// Whether `text` holds only values of `harmless`, which are separated by spaces.
+pub(super) fn is_harmless(harmless: &'static &'static str, text: &str) -> bool {
+    let choice = Choice(std::slice::from_ref(harmless));
+    items(text).all(|item| choice.parse(item).is_some())
+}
+
 const USE_STORES: &str =
     "TLS is always rustls, with the keys and certificates that the other ssl settings name";
 const USE_PROVIDER: &str =
     "remove it, and pass your own source of tokens to `Config::token_provider`";
-const USE_CREDENTIALS: &str = "remove it, and give the credentials as settings, or a source of tokens to `Config::token_provider`";
+const USE_CREDENTIALS: &str = "remove it, and give the credentials as settings, or your own code to `Config::token_provider` or `Config::sasl_mechanism`";
 
 macro_rules! unsupported {
     ($($name:literal, $harmless:literal, $instead:expr;)*) => {
@@ -63,9 +73,8 @@ macro_rules! unsupported {
 }
 
 unsupported! {
-    "config.providers", "", "nothing is expanded, so remove it and give the values themselves";
     "security.providers", "", USE_STORES;
-    "enable.ssl.certificate.verification", "true",
+    "enable.ssl.certificate.verification", "true t 1",
         "certificates are always verified, so name the brokers' authority in ssl.truststore.location";
     "ssl.ca.certificate.stores", "Root", USE_STORES;
     "ssl.crl.location", "", "revocation lists are not checked";
@@ -77,19 +86,14 @@ unsupported! {
     "ssl.providers", "default legacy default,legacy", USE_STORES;
     "ssl.sigalgs.list", "", USE_STORES;
     "ssl.trustmanager.algorithm", "PKIX SunX509", USE_STORES;
-    "sasl.client.callback.handler.class", "", USE_CREDENTIALS;
-    "sasl.login.callback.handler.class", "OAuthBearerLoginCallbackHandler", USE_CREDENTIALS;
+    "sasl.client.callback.handler.class",
+        "software.amazon.msk.auth.iam.IAMClientCallbackHandler software.amazon.msk.auth.iam.IAMOAuthBearerLoginCallbackHandler",
+        USE_CREDENTIALS;
+    "sasl.login.callback.handler.class",
+        "OAuthBearerLoginCallbackHandler software.amazon.msk.auth.iam.IAMOAuthBearerLoginCallbackHandler", USE_CREDENTIALS;
     "sasl.login.class", "", USE_CREDENTIALS;
-    "enable.sasl.oauthbearer.unsecure.jwt", "false", USE_PROVIDER;
-    "sasl.oauthbearer.assertion.file", "", USE_PROVIDER;
-    "sasl.oauthbearer.assertion.jwt.template.file", "", USE_PROVIDER;
-    "sasl.oauthbearer.assertion.private.key.file", "", USE_PROVIDER;
-    "sasl.oauthbearer.assertion.private.key.passphrase", "", USE_PROVIDER;
-    "sasl.oauthbearer.assertion.private.key.pem", "", USE_PROVIDER;
-    "sasl.oauthbearer.assertion.template.file", "", USE_PROVIDER;
+    "enable.sasl.oauthbearer.unsecure.jwt", "false f 0", USE_PROVIDER;
     "sasl.oauthbearer.config", "", USE_PROVIDER;
-    "sasl.oauthbearer.grant.type", "client_credentials", USE_PROVIDER;
-    "sasl.oauthbearer.jwt.retriever.class", "DefaultJwtRetriever ClientCredentialsJwtRetriever FileJwtRetriever", USE_PROVIDER;
     "sasl.oauthbearer.metadata.authentication.type", "none", USE_PROVIDER;
 }
 
@@ -109,49 +113,10 @@ pub(super) fn is_known(name: &str) -> bool {
     keys::find(name).is_some() || unsupported(name).is_some() || ignored_names().any(ignored)
 }
 
-/// The known key that `name` is most like, if the likeness is at least `floor`, on a scale from 0
-/// to 1.
-pub(super) fn nearest(name: &str, floor: f64) -> Option<&'static str> {
-    const LONGEST_KEY: usize = 100;
-    if name.len() > LONGEST_KEY {
-        return None;
-    }
-    let name = name.replace(['_', '-'], ".");
-    let ours = keys::all().flat_map(|key| {
-        key.definition()
-            .aliases
-            .iter()
-            .copied()
-            .chain([key.definition().name])
-    });
-    let theirs = ignored_names()
-        .filter(|known| !known.ends_with('.'))
-        .chain(UNSUPPORTED.iter().map(|key| key.name));
-    let scored = theirs
-        .chain(ours)
-        .map(|known| (strsim::normalized_damerau_levenshtein(&name, known), known));
-    scored
-        .filter(|(likeness, _)| *likeness >= floor)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, known)| known)
-}
-
-/// Why `name` is refused. A stray line of a password or a key also arrives here, so only what looks
-/// like a key is quoted.
-pub(super) fn describe_unknown(name: &str) -> String {
-    let plain = name.len() < 100
-        && name
-            .chars()
-            .all(|c| c.is_ascii_alphabetic() || "._-".contains(c));
-    let continues_jaas = name.ends_with("loginmodule")
-        || ["username", "password", "clientid", "clientsecret"].contains(&name);
-    match nearest(name, 0.6) {
-        _ if continues_jaas => {
-            "this looks like a part of sasl.jaas.config. Keep that on one line, or end the line before with a backslash"
-                .into()
-        }
-        Some(known) => format!("there is no setting {:?}. Did you mean {known}?", redacted_name(name)),
-        None if plain && name.contains('.') => format!("there is no setting {name:?}"),
-        None => "this is no known setting. A value goes on to the next line only after a backslash".into(),
-    }
+/// Whether the key passes only as one of a family that is ignored, such as `sasl.kerberos.`.
+pub(super) fn is_known_only_by_prefix(name: &str) -> bool {
+    let is_named = keys::find(name).is_some()
+        || unsupported(name).is_some()
+        || ignored_names().any(|known| known == name);
+    !is_named && is_known(name)
 }

@@ -1,6 +1,6 @@
 //! How each type of setting is written as text.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{borrow::Cow, collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use crate::types::{FOR_EVER, OffsetReset};
 
@@ -45,7 +45,7 @@ pub(super) const POSITIVE_WIRE_TIME: Millis = Millis {
 
 impl ValueFormat<Duration> for Millis {
     fn parse(&self, text: &str) -> Option<Duration> {
-        let millis: f64 = text.trim().parse().ok()?;
+        let millis: f64 = decimal(text).parse().ok()?;
         let valid = millis.is_finite() && millis >= self.least.into();
         valid.then(|| Duration::from_micros((millis * 1000.0) as u64).min(self.longest))
     }
@@ -71,11 +71,21 @@ impl ValueFormat<Duration> for MillisOrNever {
     }
 }
 
+/// librdkafka reads numbers in hexadecimal too.
+fn decimal(text: &str) -> Cow<'_, str> {
+    let text = text.trim();
+    let digits = text.strip_prefix("0x").or_else(|| text.strip_prefix("0X"));
+    match digits.and_then(|digits| u64::from_str_radix(digits, 16).ok()) {
+        Some(number) => number.to_string().into(),
+        None => text.into(),
+    }
+}
+
 pub(super) struct Number<T>(pub RangeInclusive<T>);
 
 impl<T: std::str::FromStr + PartialOrd + std::fmt::Display + Sync> ValueFormat<T> for Number<T> {
     fn parse(&self, text: &str) -> Option<T> {
-        text.trim()
+        decimal(text)
             .parse()
             .ok()
             .filter(|number| self.0.contains(number))
@@ -105,7 +115,8 @@ pub(super) struct Flag;
 
 impl ValueFormat<bool> for Flag {
     fn parse(&self, text: &str) -> Option<bool> {
-        text.trim().to_ascii_lowercase().parse().ok()
+        // The short forms are librdkafka's.
+        Some(Choice(&["true t 1", "false f 0"]).parse(text)? == "true")
     }
 
     fn allowed(&self) -> String {
@@ -229,6 +240,109 @@ impl ValueFormat<Vec<(String, u16)>> for Addresses {
     fn allowed(&self) -> String {
         "a list of host:port, separated by commas".into()
     }
+}
+
+pub(crate) type HostAndPort = (String, u16);
+
+/// Pairs of `ADVERTISED=ACTUAL`. No address may be mapped twice.
+pub(super) struct AddressPairs;
+
+impl ValueFormat<Vec<(HostAndPort, HostAndPort)>> for AddressPairs {
+    fn parse(&self, text: &str) -> Option<Vec<(HostAndPort, HostAndPort)>> {
+        let mut pairs = BTreeMap::new();
+        for pair in text.split(',').filter(|pair| !pair.trim().is_empty()) {
+            let (advertised, actual) = pair.split_once('=')?;
+            let advertised = address_with_port(&advertised.to_ascii_lowercase())?;
+            let actual = address_with_port(actual)?;
+            if *pairs.entry(advertised).or_insert_with(|| actual.clone()) != actual {
+                return None;
+            }
+        }
+        Some(pairs.into_iter().collect())
+    }
+
+    fn allowed(&self) -> String {
+        "a list of ADVERTISED=ACTUAL, each as host:port, separated by commas, with no address mapped twice".into()
+    }
+}
+
+fn address_with_port(text: &str) -> Option<HostAndPort> {
+    let text = text.trim();
+    let (host, port) = text.rsplit_once(':')?;
+    port.parse::<u16>().ok()?;
+    if host.contains(':') && !host.ends_with(']') {
+        return None;
+    }
+    address(text)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ProxyProtocol {
+    Socks5,
+    Http,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct ProxyUrl {
+    pub(crate) protocol: ProxyProtocol,
+    pub(crate) address: HostAndPort,
+    /// The user and the password.
+    pub(crate) credentials: Option<(String, String)>,
+}
+
+/// Empty means none.
+pub(super) struct ProxyUrlFormat;
+
+impl ValueFormat<Option<ProxyUrl>> for ProxyUrlFormat {
+    fn parse(&self, text: &str) -> Option<Option<ProxyUrl>> {
+        if text.trim().is_empty() {
+            return Some(None);
+        }
+        let (scheme, rest) = text.trim().split_once("://")?;
+        let (protocol, usual_port) = match Choice(&["socks5 socks5h", "http"]).parse(scheme)? {
+            "http" => (ProxyProtocol::Http, 80),
+            _ => (ProxyProtocol::Socks5, 1080),
+        };
+        let (credentials, place) = match rest.rsplit_once('@') {
+            Some((credentials, place)) => {
+                let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+                (
+                    Some((percent_decoded(user)?, percent_decoded(password)?)),
+                    place,
+                )
+            }
+            None => (None, rest),
+        };
+        let place = place.trim_end_matches('/');
+        let address = if place.ends_with(']') || !place.contains(':') {
+            (address(place)?.0, usual_port)
+        } else {
+            address_with_port(place)?
+        };
+        Some(Some(ProxyUrl {
+            protocol,
+            address,
+            credentials,
+        }))
+    }
+
+    fn allowed(&self) -> String {
+        "a URL such as socks5://host:port or http://user:password@host:port, with %25 for a percent sign, and up to 255 bytes for each of the user and the password".into()
+    }
+}
+
+fn percent_decoded(text: &str) -> Option<String> {
+    let mut parts = text.split('%');
+    let mut bytes = parts.next()?.as_bytes().to_vec();
+    for part in parts {
+        let (digits, rest) = part.split_at_checked(2)?;
+        bytes.push(u8::from_str_radix(digits, 16).ok()?);
+        bytes.extend(rest.bytes());
+    }
+    // SOCKS5 gives a user and a password one byte for their length.
+    String::from_utf8(bytes)
+        .ok()
+        .filter(|text| text.len() <= u8::MAX.into())
 }
 
 /// A listener's prefix such as `SASL_SSL://` says nothing to Java's client either. librdkafka lets

@@ -1,6 +1,7 @@
 //! Kafka properties: what the user gave ([`Config`]), and what one client makes of it
 //! ([`Settings`]).
 
+mod defaults;
 mod foreign;
 mod format;
 pub(crate) mod jaas;
@@ -12,13 +13,25 @@ mod settings;
 mod sources;
 #[cfg(test)]
 mod tests;
+mod unknown;
+mod usage;
+mod warnings;
 
-use std::{any::Any, collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    any::Any,
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
+#[cfg(feature = "rustls-0-23")]
+pub(crate) use self::usage::TlsInCode;
 pub(crate) use self::{
+    format::{HostAndPort, ProxyProtocol, ProxyUrl},
     redact::redacted,
     settings::{Settings, unsupported},
     sources::read_file,
+    usage::SaslInCode,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -44,6 +57,12 @@ use crate::{
 ))]
 pub struct Config {
     values: BTreeMap<String, String>,
+    /// For each key that was given by an alias, that alias. Errors name it.
+    spellings: BTreeMap<String, String>,
+    /// The keys among `values` that no client knows, and that a file or the environment held.
+    of_other_programs: BTreeSet<String>,
+    /// What was doubtful in the reading of a file or the environment.
+    reader_warnings: Vec<String>,
     attachments: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -57,9 +76,23 @@ impl Config {
     /// Sets one property, in place of any earlier value. It is checked when a client is built.
     #[must_use]
     pub fn set(mut self, key: impl AsRef<str>, value: impl ToString) -> Self {
-        self.values
-            .insert(keys::canonical(key.as_ref()), value.to_string());
+        self.insert(key.as_ref(), value.to_string());
         self
+    }
+
+    fn insert(&mut self, key: &str, value: String) {
+        let (name, spelling) = (keys::canonical(key), key.trim().to_ascii_lowercase());
+        if spelling == name {
+            self.spellings.remove(&name);
+        } else {
+            self.spellings.insert(name.clone(), spelling);
+        }
+        self.values.insert(name, value);
+    }
+
+    /// A key's name as the user wrote it.
+    fn spelling<'a>(&'a self, name: &'a str) -> &'a str {
+        self.spellings.get(name).map_or(name, String::as_str)
     }
 
     /// The value that was given for `key` or for another spelling of it. Defaults are not shown.

@@ -1,6 +1,6 @@
 //! Keeps the tables of docs/configuration.md equal to the table of settings.
 
-use super::{foreign, keys, keys::AnyConfigKey};
+use super::{foreign, keys, keys::AnyConfigKey, warnings};
 
 const MARK: &str =
     "<!-- The rest is generated: UPDATE_DOCS=1 cargo test --lib configuration_page -->\n";
@@ -25,6 +25,7 @@ fn tables() -> Vec<String> {
         ("Producer", keys::producer::ALL),
         ("Consumer", keys::consumer::ALL),
         ("Security", keys::security::ALL),
+        ("OAuth", keys::oauth::ALL),
     ] {
         lines.push(format!(
             "\n## {title}\n\n| Key | Default | Meaning | Allowed |\n|---|---|---|---|"
@@ -50,6 +51,18 @@ fn tables() -> Vec<String> {
             .into(),
     );
     lines.extend(foreign::UNSUPPORTED.iter().map(|key| {
+        format!(
+            "| `{}` | {} | {} |",
+            key.name,
+            list(key.harmless),
+            key.instead
+        )
+    }));
+    lines.push(
+        "\n## Keys that get a warning of their own\n\n| Key | Values that pass | What happens instead |\n|---|---|---|"
+            .into(),
+    );
+    lines.extend(warnings::NOT_HONOURED.iter().map(|key| {
         format!(
             "| `{}` | {} | {} |",
             key.name,

@@ -1,13 +1,20 @@
 //! The checked properties of one client.
 
-use std::{any::Any, sync::Arc};
+use std::{
+    any::Any,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::{
-    Config, foreign,
-    format::{Choice, ValueFormat, items},
+    Config, defaults, foreign,
+    format::items,
     invalid,
     keys::{self, AnyConfigKey, ConfigKey},
-    redact::{HIDDEN, redacted_name},
+    redact::HIDDEN,
+    unknown,
+    usage::Usage,
+    warnings,
 };
 use crate::{
     error::{Error, ErrorKind, Recovery, Result},
@@ -17,69 +24,71 @@ use crate::{
 /// Properties that are known to be valid. Cheap to clone. `get` parses, so keep its result off the
 /// hot path.
 #[derive(Clone, Debug)]
-pub(crate) struct Settings(Arc<Config>);
+pub(crate) struct Settings {
+    /// What the user gave, less what this client does not use.
+    given: Arc<Config>,
+    /// The defaults that have made way for a given value.
+    moved_defaults: Arc<BTreeMap<&'static str, String>>,
+    usage: Usage,
+}
 
 impl Settings {
     pub(crate) fn check(config: &Config, role: Role) -> Result<Self> {
-        if let Some(name) = config.values.keys().find(|name| !foreign::is_known(name)) {
-            return Err(invalid(foreign::describe_unknown(name)));
-        }
-        let mut settings = Self(Arc::new(Config {
+        unknown::check_keys(config)?;
+        let usage = Usage::of(config);
+        let mut given = Config {
             attachments: config.attachments.clone(),
+            spellings: config.spellings.clone(),
             ..Config::default()
-        }));
-        // The table lists the protocol and the mechanism ahead of the keys whose use they decide.
+        };
         for key in keys_of(role) {
             let name = key.definition().name;
             if let Some(text) = config.values.get(name)
-                && settings.uses(name)
+                && usage.includes(name)
             {
-                check_value(key, text)?;
-                Arc::make_mut(&mut settings.0)
-                    .values
-                    .insert(name.to_owned(), text.clone());
+                check_value(config, key, text)?;
+                given.values.insert(name.to_owned(), text.clone());
             } else if !key.accepts(key.definition().default) {
                 return Err(invalid(format_args!("{name} is not set")));
             }
         }
-        settings.check_mechanism()?;
+        // Only librdkafka's producer has this key, so a file for Java's may hold anything there.
+        let auto_create = keys::ALLOW_AUTO_CREATE_TOPICS;
+        if let Some(text) = config.get(auto_create.name())
+            && auto_create.accepts(text)
+        {
+            given.insert(auto_create.name(), text.to_owned());
+        }
+        usage.check_nothing_asks_for_more(config)?;
         for (name, text) in &config.values {
-            if settings.uses(name) {
-                check_supported(name, text)?;
+            if let Some(key) = foreign::unsupported(name)
+                && usage.includes(name)
+            {
+                if !foreign::is_harmless(&key.harmless, text) {
+                    return Err(unsupported(format_args!(
+                        "the setting {name} is not supported: {}",
+                        key.instead
+                    )));
+                }
+                given.values.insert(name.clone(), text.clone());
             }
         }
+        let mut settings = Self {
+            given: Arc::new(given),
+            moved_defaults: Arc::default(),
+            usage,
+        };
+        settings.moved_defaults = Arc::new(defaults::moved(&settings, role));
         Ok(settings)
     }
 
-    fn check_mechanism(&self) -> Result<()> {
-        let mechanism = self.get(keys::SASL_MECHANISM);
-        if !self.uses_sasl() || !matches!(mechanism, "gssapi" | "aws_msk_iam") {
-            return Ok(());
-        }
-        let default = if mechanism == "gssapi" {
-            " (Kerberos, and the default of sasl.mechanism)"
-        } else {
-            ""
-        };
-        let message = format!(
-            "the SASL mechanism {}{default} is not supported yet",
-            mechanism.to_ascii_uppercase()
-        );
-        Err(unsupported(message)
-            .advice("Set sasl.mechanism to PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER"))
-    }
-
-    /// Logs the settings in effect, and those of `config` that have none.
+    /// Logs the settings in effect, and the warnings about `config`.
     pub(super) fn log(&self, config: &Config, role: Role) {
         let effective = keys_of(role)
             .map(AnyConfigKey::definition)
-            .filter(|key| self.uses(key.name))
+            .filter(|key| self.usage.includes(key.name))
             .filter_map(|key| {
-                let text = self
-                    .0
-                    .values
-                    .get(key.name)
-                    .map_or(key.default, String::as_str);
+                let text = self.text(key);
                 (!text.is_empty()).then(|| {
                     format!(
                         "{}={}",
@@ -89,56 +98,59 @@ impl Settings {
                 })
             });
         tracing::info!(?role, settings = %effective.collect::<Vec<_>>().join(" "), "starting a Kafka client");
-        let ignored = config
-            .values
-            .keys()
-            .filter(|name| keys::find(name).is_none() || !self.uses(name));
-        let ignored: Vec<_> = ignored.map(|name| redacted_name(name)).collect();
-        if !ignored.is_empty() {
-            tracing::warn!(?role, keys = ?ignored, "ignoring settings that have no effect here");
+        for warning in warnings::particular(config, Some(role)) {
+            tracing::warn!(?role, "{warning}");
         }
-    }
-
-    /// Whether a key belongs to the chosen protocol and mechanism.
-    fn uses(&self, name: &str) -> bool {
-        match name.trim_start_matches("enable.") {
-            name if name.starts_with("sasl.oauthbearer.") || name.starts_with("https.") => {
-                self.uses_sasl() && self.get(keys::SASL_MECHANISM) == "oauthbearer"
-            }
-            name if name.starts_with("sasl.") => self.uses_sasl(),
-            name if name.starts_with("ssl.") => self.uses_tls(),
-            "security.providers" => self.uses_sasl() || self.uses_tls(),
-            _ => true,
+        let ignored = warnings::ignored_keys(config);
+        if !ignored.is_empty() {
+            tracing::warn!(?role, keys = ?ignored, "{}", warnings::IGNORING);
         }
     }
 
     pub(crate) fn uses_tls(&self) -> bool {
-        self.get(keys::SECURITY_PROTOCOL).ends_with("ssl")
+        self.usage.tls
     }
 
     pub(crate) fn uses_sasl(&self) -> bool {
-        self.get(keys::SECURITY_PROTOCOL).starts_with("sasl")
+        self.usage.sasl
     }
 
     /// The user's value, or the default. Keys of another role always have their default.
     pub(crate) fn get<T>(&self, key: ConfigKey<T>) -> T {
-        let text = self
-            .0
-            .values
-            .get(key.name())
-            .map_or(key.definition.default, String::as_str);
         key.format
-            .parse(text)
+            .parse(self.text(&key.definition))
             .expect("values and defaults are checked when resolved")
+    }
+
+    fn text(&self, key: &keys::KeyDefinition) -> &str {
+        let given = self.given.values.get(key.name);
+        given
+            .or_else(|| self.moved_defaults.get(key.name))
+            .map_or(key.default, String::as_str)
     }
 
     /// Whether the user gave a value.
     pub(crate) fn is_set<T>(&self, key: ConfigKey<T>) -> bool {
-        self.0.values.contains_key(key.name())
+        self.given.values.contains_key(key.name())
+    }
+
+    /// The key's name as the user wrote it.
+    pub(crate) fn spelling<T>(&self, key: ConfigKey<T>) -> &str {
+        self.given.spelling(key.name())
+    }
+
+    /// Whether one of Java's callback handlers is set to a class of this name, in any package.
+    pub(crate) fn names_handler(&self, class: &str) -> bool {
+        ["login", "client"].into_iter().any(|kind| {
+            let handler = self
+                .given
+                .get(&format!("sasl.{kind}.callback.handler.class"));
+            handler.is_some_and(|handler| handler.trim().ends_with(class))
+        })
     }
 
     pub(crate) fn attached<T: Any>(&self) -> Option<&T> {
-        self.0.attached()
+        self.given.attached()
     }
 }
 
@@ -148,17 +160,27 @@ fn keys_of(role: Role) -> impl Iterator<Item = &'static dyn AnyConfigKey> {
         Role::Consumer => keys::consumer::ALL,
         Role::Admin => &[],
     };
-    [keys::common::ALL, keys::security::ALL, own]
-        .into_iter()
-        .flatten()
-        .copied()
+    [
+        keys::common::ALL,
+        keys::security::ALL,
+        keys::oauth::ALL,
+        own,
+    ]
+    .into_iter()
+    .flatten()
+    .copied()
 }
 
-fn check_value(key: &dyn AnyConfigKey, text: &str) -> Result<()> {
-    let name = key.definition().name;
+fn check_value(config: &Config, key: &dyn AnyConfigKey, text: &str) -> Result<()> {
+    let name = config.spelling(key.definition().name);
     if text.trim() == HIDDEN {
         return Err(invalid(format_args!(
             "{name} is {HIDDEN}, as Java's log shows it. Put the real value in its place"
+        )));
+    }
+    if refers_to_provider(config, text) {
+        return Err(unsupported(format_args!(
+            "{name} refers to one of config.providers, and nothing is expanded. Give the value itself"
         )));
     }
     if key.accepts(text) {
@@ -166,26 +188,20 @@ fn check_value(key: &dyn AnyConfigKey, text: &str) -> Result<()> {
     }
     Err(invalid(format_args!(
         "{name} cannot be \"{:.200}\": it must be {}",
-        keys::shown(name, text),
+        keys::shown(key.definition().name, text),
         key.allowed()
     )))
 }
 
-fn check_supported(name: &str, text: &str) -> Result<()> {
-    let Some(key) = foreign::unsupported(name) else {
-        return Ok(());
-    };
-    if items(text).all(|item| {
-        Choice(std::slice::from_ref(&key.harmless))
-            .parse(item)
-            .is_some()
-    }) {
-        return Ok(());
-    }
-    Err(unsupported(format_args!(
-        "the setting {name} is not supported: {}",
-        key.instead
-    )))
+/// As in `${file:/etc/secrets.properties:password}` (KIP-421).
+fn refers_to_provider(config: &Config, text: &str) -> bool {
+    let providers = config.get("config.providers").unwrap_or_default();
+    let providers = BTreeSet::from_iter(items(providers));
+    let mut references = text
+        .split("${")
+        .skip(1)
+        .filter_map(|rest| rest.split_once(':'));
+    references.any(|(provider, _)| providers.contains(provider))
 }
 
 /// Settings that make sense, but that this build cannot honour.

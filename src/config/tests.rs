@@ -273,13 +273,8 @@ fn a_security_setting_that_cannot_be_honoured_is_refused_only_when_in_use() {
         ("SSL", "ssl.keystore.type=PKCS11", "ssl.keystore.type"),
         (
             "SASL_SSL",
-            "",
-            "GSSAPI (Kerberos, and the default of sasl.mechanism) is not supported yet",
-        ),
-        (
-            "SASL_SSL",
             "sasl.mechanism=AWS_MSK_IAM\nsasl.client.callback.handler.class=x",
-            "AWS_MSK_IAM is not supported yet",
+            "callback.handler.class",
         ),
         (
             "SASL_SSL",

@@ -152,7 +152,7 @@ fn check_protocol(settings: &Settings, is_classic: bool) -> Result<()> {
         )
     } else if is_classic && settings.get(keys::GROUP_REMOTE_ASSIGNOR).is_some() {
         "group.remote.assignor needs group.protocol=consumer".into()
-    } else if heartbeat >= session {
+    } else if heartbeat >= session && settings.is_set(keys::HEARTBEAT_INTERVAL_MS) {
         let (heartbeat, session) = (heartbeat.as_millis(), session.as_millis());
         format!(
             "heartbeat.interval.ms ({heartbeat}) must be lower than session.timeout.ms ({session})"

@@ -108,6 +108,7 @@ impl ConnectionTask {
         let handshake = Handshake::new(&shared.context, &shared.peer, retry.failures());
         let ReadySocket {
             mut socket,
+            hop,
             versions,
             renew_at,
         } = handshake.open().await?;
@@ -121,7 +122,7 @@ impl ConnectionTask {
                 ServeEnd::ReauthenticationDue => {
                     // A rejection here is retriable: the next connection's login decides whether
                     // the credentials are wrong.
-                    self.renew_at = login::log_in(&handshake, &mut socket, &versions)
+                    self.renew_at = login::log_in(&handshake, hop, &mut socket, &versions)
                         .await
                         .map_err(|failure| {
                             let error = shared

@@ -301,13 +301,20 @@ impl NetworkContext {
             .get(&address)
             .cloned()
             .unwrap_or_default();
-        let failure = failure.map(|failure| match failure.problem {
-            Problem::UnresolvedName | Problem::Refused | Problem::NoAnswer
-                if peer.node >= 0 && !known.reached =>
-            {
-                symptoms::badly_advertised(failure)
+        let Address { host, port } = &peer.address;
+        let failure = failure.map(|mut failure| {
+            if let Some(detour) = self.route.detour(host, *port) {
+                failure = failure.by_way_of(&detour);
             }
-            _ => failure,
+            match failure.problem {
+                Problem::UnresolvedName | Problem::Refused | Problem::NoAnswer
+                    if peer.node >= 0 && !known.reached =>
+                {
+                    let is_mapped = self.route.mapped(host, *port).is_some();
+                    symptoms::badly_advertised(failure, &address, is_mapped)
+                }
+                _ => failure,
+            }
         });
         let origin = match peer.node {
             broker @ 0.. => Origin::Advertised {

@@ -3,7 +3,6 @@
 
 use std::{
     io,
-    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -11,7 +10,7 @@ use bytes::{Buf, Bytes};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
-    NetworkContext, connection::BrokerEndpoint, login, symptoms, versions::NodeApiVersions,
+    Address, NetworkContext, connection::BrokerEndpoint, login, symptoms, versions::NodeApiVersions,
 };
 use crate::{
     error::{ErrorCode, Result},
@@ -19,6 +18,7 @@ use crate::{
         Message, Request, frame,
         messages::{ApiVersionsRequest, MetadataRequest},
     },
+    route::FirstHop,
     runtime::{self, Socket},
     security::{Failure, Problem, Stage},
 };
@@ -35,6 +35,7 @@ const CORRELATION_ID: i32 = -1;
 
 pub(super) struct ReadySocket {
     pub(super) socket: Socket,
+    pub(super) hop: FirstHop,
     pub(super) versions: NodeApiVersions,
     /// When the SASL session must be renewed.
     pub(super) renew_at: Option<Instant>,
@@ -69,7 +70,7 @@ impl<'a> Handshake<'a> {
 
     /// Resolves the name afresh, and tries each of its addresses.
     pub(super) async fn open(&self) -> Result<ReadySocket> {
-        self.on_each_address(|address| self.dial(address))
+        self.on_each_address(|hop| self.dial(hop))
             .await
             .map_err(|failure| self.context.report(self.peer, failure))
     }
@@ -78,22 +79,23 @@ impl<'a> Handshake<'a> {
     /// failure at the latest stage is returned, since it says the most.
     pub(super) async fn on_each_address<T, F: Future<Output = Result<T, Failure>>>(
         &self,
-        attempt: impl Fn(SocketAddr) -> F,
+        attempt: impl Fn(FirstHop) -> F,
     ) -> Result<T, Failure> {
+        let Address { host, port } = &self.peer.address;
         let lookup = self
             .context
-            .runtime
-            .resolve(&self.peer.address.host, self.peer.address.port);
-        let mut addresses = self
+            .route
+            .first_hops(&self.context.runtime, host, *port);
+        let mut hops = self
             .step(Stage::Dns, lookup)
             .await?
-            .map_err(symptoms::unresolved)?;
-        let first = self.failures as usize % addresses.len().max(1);
-        addresses.rotate_left(first);
+            .map_err(symptoms::no_route)?;
+        let first = self.failures as usize % hops.len().max(1);
+        hops.rotate_left(first);
 
         let mut furthest = symptoms::unresolved("it has no address");
-        for address in addresses {
-            match attempt(address).await {
+        for hop in hops {
+            match attempt(hop).await {
                 Err(failure) if failure.is_final() => return Err(failure),
                 Err(failure) if failure.stage >= furthest.stage => furthest = failure,
                 Err(_) => {}
@@ -103,14 +105,15 @@ impl<'a> Handshake<'a> {
         Err(furthest)
     }
 
-    async fn dial(&self, address: SocketAddr) -> Result<ReadySocket, Failure> {
-        let (mut socket, versions) = self.connect_and_negotiate(address).await?;
+    async fn dial(&self, hop: FirstHop) -> Result<ReadySocket, Failure> {
+        let (mut socket, versions) = self.connect_and_negotiate(hop).await?;
         if !versions.offers::<MetadataRequest>() {
             return Err(symptoms::controller());
         }
-        let renew_at = login::log_in(self, &mut socket, &versions).await?;
+        let renew_at = login::log_in(self, hop, &mut socket, &versions).await?;
         Ok(ReadySocket {
             socket,
+            hop,
             versions,
             renew_at,
         })
@@ -118,25 +121,25 @@ impl<'a> Handshake<'a> {
 
     async fn connect_and_negotiate(
         &self,
-        address: SocketAddr,
+        hop: FirstHop,
     ) -> Result<(Socket, NodeApiVersions), Failure> {
         let [newer @ .., oldest] = API_VERSIONS_FALLBACKS;
         for version in newer {
-            let mut socket = self.connect(address).await?;
+            let mut socket = self.connect(hop).await?;
             match self.negotiate(&mut socket, version).await {
                 Ok(versions) => return Ok((socket, versions)),
                 Err(failure) if failure.problem == Problem::Disconnected => {}
                 Err(failure) => return Err(failure),
             }
         }
-        let mut socket = self.connect(address).await?;
+        let mut socket = self.connect(hop).await?;
         let versions = self.negotiate(&mut socket, oldest).await?;
         Ok((socket, versions))
     }
 
     /// TCP, and TLS if it is on.
-    pub(super) async fn connect(&self, address: SocketAddr) -> Result<Socket, Failure> {
-        let socket = self.connect_plain(address).await?;
+    pub(super) async fn connect(&self, hop: FirstHop) -> Result<Socket, Failure> {
+        let socket = self.connect_plain(hop).await?;
         let Some(tls) = &self.context.tls else {
             return Ok(socket);
         };
@@ -145,29 +148,30 @@ impl<'a> Handshake<'a> {
             Ok(socket) => Ok(socket),
             Err(cause) => Err(match tls.explain(&cause) {
                 Some(failure) => failure,
-                None => self.why_no_tls(address, &cause).await,
+                None => self.why_no_tls(hop, &cause).await,
             }),
         }
     }
 
-    async fn connect_plain(&self, address: SocketAddr) -> Result<Socket, Failure> {
+    async fn connect_plain(&self, hop: FirstHop) -> Result<Socket, Failure> {
+        let Address { host, port } = &self.peer.address;
         let dial = self
             .context
-            .runtime
-            .connect(address, self.context.socket_buffers);
+            .route
+            .open(&self.context.runtime, hop, host, *port);
         let socket = self
             .step(Stage::Tcp, dial)
             .await?
-            .map_err(|cause| symptoms::not_connected(&cause))?;
+            .map_err(symptoms::no_route)?;
         self.context.addresses.note_reached(&self.peer.address);
         Ok(socket)
     }
 
     /// A plaintext listener just hangs up on TLS. A plaintext ApiVersions request, which holds no
     /// secret, shows whether this is one.
-    async fn why_no_tls(&self, address: SocketAddr, cause: &io::Error) -> Failure {
+    async fn why_no_tls(&self, hop: FirstHop, cause: &io::Error) -> Failure {
         let probe = async {
-            let mut socket = self.connect_plain(address).await?;
+            let mut socket = self.connect_plain(hop).await?;
             self.exchange(Stage::Tls, &mut socket, &ApiVersionsRequest::default(), 0)
                 .await
         };

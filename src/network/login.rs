@@ -3,16 +3,18 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 
-use super::{NodeApiVersions, handshake::Handshake, symptoms};
+use super::{Address, NodeApiVersions, handshake::Handshake, symptoms};
 use crate::{
     error::ErrorCode,
     protocol::{
         Request, frame,
         messages::{SaslAuthenticateRequest, SaslHandshakeRequest, SaslHandshakeResponse},
     },
+    route::FirstHop,
     runtime::{self, Socket},
-    security::{Failure, Problem, SaslChannel, Stage},
+    security::{Failure, Problem, SaslBroker, SaslChannel, Stage},
 };
 
 /// Brokers refuse a re-authentication that comes sooner than this after the last.
@@ -22,7 +24,7 @@ struct Login<'a> {
     handshake: &'a Handshake<'a>,
     socket: &'a mut Socket,
     versions: &'a NodeApiVersions,
-    remedy: &'static str,
+    remedy: &'a str,
     /// When the last message was sent. The session's lifetime counts from then.
     session_start: Instant,
     /// From the last reply. 0 means that the session does not expire.
@@ -32,6 +34,7 @@ struct Login<'a> {
 /// Logs in if SASL is on, and returns when to do so again.
 pub(super) async fn log_in(
     handshake: &Handshake<'_>,
+    hop: FirstHop,
     socket: &mut Socket,
     versions: &NodeApiVersions,
 ) -> Result<Option<Instant>, Failure> {
@@ -42,14 +45,11 @@ pub(super) async fn log_in(
     if !versions.offers::<SaslHandshakeRequest>() {
         return Err(symptoms::sasl_not_offered(context));
     }
-    let reply = propose(handshake, socket, &sasl.mechanism).await?;
+    let reply = propose(handshake, socket, sasl.name()).await?;
     match reply.error_code {
         ErrorCode::NONE => {}
         ErrorCode::UNSUPPORTED_SASL_MECHANISM => {
-            return Err(symptoms::wrong_mechanism(
-                &sasl.mechanism,
-                &reply.mechanisms,
-            ));
+            return Err(symptoms::wrong_mechanism(sasl.name(), &reply.mechanisms));
         }
         ErrorCode::ILLEGAL_SASL_STATE => return Err(symptoms::sasl_not_offered(context)),
         code => return Err(symptoms::refusal(Stage::Sasl, code)),
@@ -62,7 +62,16 @@ pub(super) async fn log_in(
         session_start: runtime::now(),
         session_lifetime_ms: 0,
     };
-    sasl.log_in(&mut login, &context.runtime, handshake.limit)
+    let Address { host, port } = &handshake.peer.address;
+    let is_bootstrap = handshake.peer.node < 0;
+    let broker = SaslBroker {
+        host,
+        port: *port,
+        bootstrap_ip: is_bootstrap
+            .then(|| context.route.own_ip(hop, host, *port))
+            .flatten(),
+    };
+    sasl.log_in(broker, &mut login, &context.runtime, handshake.limit)
         .await?;
 
     // The jitter keeps connections that were opened together from pausing together.
@@ -78,9 +87,8 @@ pub(super) async fn log_in(
 /// The mechanisms of a listener that demands SASL, or `None` for any other. A SaslHandshake with an
 /// empty mechanism, on a new connection, is refused with that list.
 pub(super) async fn demanded_mechanisms(handshake: &Handshake<'_>) -> Option<Vec<String>> {
-    let probe = |address| async move {
-        propose(handshake, &mut handshake.connect(address).await?, "").await
-    };
+    let probe =
+        |hop| async move { propose(handshake, &mut handshake.connect(hop).await?, "").await };
     let reply = handshake.on_each_address(probe).await.ok()?;
     if reply.error_code != ErrorCode::UNSUPPORTED_SASL_MECHANISM || reply.mechanisms.is_empty() {
         return None;
@@ -114,22 +122,30 @@ async fn call<R: Request>(
 }
 
 impl SaslChannel for Login<'_> {
-    async fn exchange(&mut self, message: Vec<u8>) -> Result<Bytes, Failure> {
+    fn exchange(&mut self, message: Bytes) -> BoxFuture<'_, Result<Bytes, Failure>> {
+        Box::pin(self.authenticate(message))
+    }
+}
+
+impl Login<'_> {
+    async fn authenticate(&mut self, message: Bytes) -> Result<Bytes, Failure> {
         let version = self.versions.best::<SaslAuthenticateRequest>().unwrap_or(0);
         let sent_at = runtime::now();
         let request = SaslAuthenticateRequest {
-            auth_bytes: message.into(),
+            auth_bytes: message,
         };
         let reply = call(self.handshake, self.socket, &request, version).await?;
         self.session_start = sent_at;
         self.session_lifetime_ms = reply.session_lifetime_ms;
+        let message = reply.error_message.unwrap_or_default();
         match reply.error_code {
             ErrorCode::NONE => Ok(reply.auth_bytes),
+            // Amazon MSK limits the rate of logins in this way.
+            ErrorCode::SASL_AUTHENTICATION_FAILED if message.contains("Too many connects") => {
+                Err(symptoms::other(Stage::Sasl, message))
+            }
             code @ ErrorCode::SASL_AUTHENTICATION_FAILED => {
-                let cause = format!(
-                    "the broker rejected the credentials: {}",
-                    reply.error_message.unwrap_or_default()
-                );
+                let cause = format!("the broker rejected the credentials: {message}");
                 Err(
                     Failure::new(Stage::Sasl, Problem::WrongCredentials, cause, self.remedy)
                         .with_code(code),

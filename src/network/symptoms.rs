@@ -6,12 +6,33 @@ use std::{fmt::Display, io, time::Duration};
 use super::NetworkContext;
 use crate::{
     error::ErrorCode,
+    route::{ProxyError, RouteError},
     security::{Failure, Problem, Stage},
 };
 
 const CHECK_PORT: &str = "Check that the port is that of a broker's listener for clients";
 const ROUTES: &str = "advertised.listeners, and that any proxy or port forwarding leads each address to its own broker";
 const SEE_LOG: &str = "The broker's log may say more";
+
+pub(super) fn no_route(error: RouteError) -> Failure {
+    let (problem, remedy) = match &error {
+        RouteError::Unresolved(cause) => return unresolved(cause),
+        RouteError::NotConnected(cause) => return not_connected(cause),
+        RouteError::Proxy(ProxyError::Beyond(_)) => (
+            Problem::NoAnswer,
+            "Check that the broker is running, and that the proxy can resolve and reach its address",
+        ),
+        RouteError::Proxy(ProxyError::Forbidden) => (
+            Problem::Proxy,
+            "Have the proxy allow every broker's host and port",
+        ),
+        RouteError::Proxy(_) => (
+            Problem::Proxy,
+            "Check proxy.url, and that the proxy is running",
+        ),
+    };
+    Failure::new(Stage::Tcp, problem, error, remedy)
+}
 
 pub(super) fn unresolved(cause: impl Display) -> Failure {
     let remedy = "Check the host's name in bootstrap.servers, and this machine's DNS";
@@ -23,7 +44,7 @@ pub(super) fn unresolved(cause: impl Display) -> Failure {
     )
 }
 
-pub(super) fn not_connected(cause: &io::Error) -> Failure {
+fn not_connected(cause: &io::Error) -> Failure {
     let (problem, remedy) = match cause.kind() {
         io::ErrorKind::ConnectionRefused => (
             Problem::Refused,
@@ -213,10 +234,17 @@ pub(super) fn other(stage: Stage, cause: impl Display) -> Failure {
 }
 
 /// For a failure of DNS or TCP on an advertised address that has never been reached.
-pub(super) fn badly_advertised(mut failure: Failure) -> Failure {
+pub(super) fn badly_advertised(mut failure: Failure, address: &str, is_mapped: bool) -> Failure {
     failure.problem = Problem::AdvertisedUnreachable;
-    failure.remedy = "The client has never reached this address. If the broker is running, \
-        set its advertised.listeners to one that clients can reach"
-        .into();
+    failure.remedy = if is_mapped {
+        "The client has never reached this address. Check its entry in broker.address.map, and that the tunnel is up"
+            .into()
+    } else {
+        format!(
+            "The client has never reached this address. If the broker is running, set its advertised.listeners \
+             to one that clients can reach, or say where it is from here: broker.address.map={}=HOST:PORT",
+            address.escape_debug()
+        )
+    };
     failure
 }

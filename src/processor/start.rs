@@ -166,9 +166,14 @@ impl Processor {
     }
 }
 
+/// The settings are a consumer's too, and there `allow.auto.create.topics` is about its input.
+pub(super) fn output_producer(config: &Config) -> ProducerBuilder {
+    Producer::builder(config).set(keys::ALLOW_AUTO_CREATE_TOPICS.name(), true)
+}
+
 /// For records that must be safe before their offset is committed.
 pub(super) fn plain_producer(config: &Config) -> ProducerBuilder {
-    Producer::builder(config)
+    output_producer(config)
         .set(keys::TRANSACTIONAL_ID.name(), "")
         .set(keys::ACKS.name(), "all")
 }

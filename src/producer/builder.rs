@@ -144,6 +144,10 @@ impl ProducerBuilder {
             Partitioning::Crc32 => "crc32",
             Partitioning::RoundRobin => "round_robin",
             Partitioning::Sticky => "uniform_sticky",
+            Partitioning::Crc32Consistent => "consistent",
+            Partitioning::Murmur2Consistent => "murmur2",
+            Partitioning::Fnv1a => "fnv1a_random",
+            Partitioning::Fnv1aConsistent => "fnv1a",
         };
         self.set(keys::PARTITIONER_CLASS.name(), class)
             .set(keys::PARTITIONER_IGNORE_KEYS.name(), false)

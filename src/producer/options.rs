@@ -66,6 +66,10 @@ impl ProducerOptions {
                 "uniform_sticky" => Partitioning::Sticky,
                 _ if settings.get(keys::PARTITIONER_IGNORE_KEYS) => Partitioning::Sticky,
                 "crc32" => Partitioning::Crc32,
+                "consistent" => Partitioning::Crc32Consistent,
+                "murmur2" => Partitioning::Murmur2Consistent,
+                "fnv1a_random" => Partitioning::Fnv1a,
+                "fnv1a" => Partitioning::Fnv1aConsistent,
                 _ => Partitioning::Murmur2,
             },
             adaptive_partitioning: settings.get(keys::PARTITIONER_ADAPTIVE_PARTITIONING_ENABLE),
@@ -124,15 +128,21 @@ fn delivery_timeout(settings: &Settings) -> Result<Duration> {
         return Ok(given);
     }
     let [given_ms, linger_ms, request_ms] = [given, linger, request].map(|time| time.as_millis());
-    let problem = format!(
-        "delivery.timeout.ms ({given_ms}) is less than linger.ms ({linger_ms}) + \
-         request.timeout.ms ({request_ms})"
-    );
-    if settings.is_set(keys::DELIVERY_TIMEOUT_MS) {
-        return Err(
-            Error::new(ErrorKind::Config, problem).advice("Raise it, or lower request.timeout.ms.")
+    let name = settings.spelling(keys::DELIVERY_TIMEOUT_MS);
+    let linger_name = settings.spelling(keys::LINGER_MS);
+    if !settings.is_set(keys::DELIVERY_TIMEOUT_MS) {
+        tracing::warn!(
+            "{name} ({given_ms}) is less than {linger_name} ({linger_ms}) + \
+             request.timeout.ms ({request_ms}), so it is raised to their sum"
         );
+        return Ok(linger + request);
     }
-    tracing::warn!("{problem}, so it is raised to their sum");
-    Ok(linger + request)
+    if given <= linger {
+        return Err(Error::new(
+            ErrorKind::Config,
+            format_args!("{name} ({given_ms}) must be more than {linger_name} ({linger_ms})"),
+        ));
+    }
+    // Unlike Java, librdkafka lets a request outlast its records, and its files rely on that.
+    Ok(given)
 }

@@ -27,6 +27,16 @@ pub enum Partitioning {
     /// A batch's worth of records goes to one partition, whatever their keys. Then another is
     /// drawn, and those with fewer batches waiting are likelier (KIP-794).
     Sticky,
+    /// librdkafka's `consistent`: the CRC32 of the key. A null key counts as an empty one, so all
+    /// records without a key go to one partition.
+    Crc32Consistent,
+    /// librdkafka's `murmur2`: Java's hash of the key. A null key counts as an empty one.
+    Murmur2Consistent,
+    /// librdkafka's `fnv1a_random`, and Sarama's default: the FNV-1a hash of the key. Records with
+    /// a null key are spread as by `Sticky`.
+    Fnv1a,
+    /// librdkafka's `fnv1a`: the FNV-1a hash of the key. A null key counts as an empty one.
+    Fnv1aConsistent,
 }
 
 /// The application's own choice of partition. It is not asked about a record that names its
@@ -76,6 +86,13 @@ impl Partitioning {
         match (self, key) {
             (Self::Murmur2, Some(key)) => PartitionTarget::Hash(murmur2(key) & 0x7fff_ffff),
             (Self::Crc32, Some(key @ [_, ..])) => PartitionTarget::Hash(crc32(key)),
+            (Self::Crc32Consistent, key) => PartitionTarget::Hash(crc32(key.unwrap_or_default())),
+            (Self::Murmur2Consistent, key) => {
+                PartitionTarget::Hash(murmur2(key.unwrap_or_default()) & 0x7fff_ffff)
+            }
+            (Self::Fnv1a, Some(_)) | (Self::Fnv1aConsistent, _) => {
+                PartitionTarget::Hash(fnv1a(key.unwrap_or_default()))
+            }
             (Self::RoundRobin, _) => PartitionTarget::RoundRobin,
             _ => PartitionTarget::Sticky,
         }
@@ -101,6 +118,15 @@ fn murmur2(key: &[u8]) -> u32 {
     }
     hash = (hash ^ hash >> 13).wrapping_mul(M);
     hash ^ hash >> 15
+}
+
+/// Sarama reads the hash as a signed number, and drops the sign.
+fn fnv1a(key: &[u8]) -> u32 {
+    let mut hash = 0x811c_9dc5_u32;
+    for &byte in key {
+        hash = (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+    }
+    hash.cast_signed().unsigned_abs()
 }
 
 /// The CRC of zlib, not the Castagnoli one that batches use.

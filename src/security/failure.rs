@@ -75,6 +75,18 @@ pub enum Problem {
     Disconnected,
     /// None of the others.
     Other,
+    /// The proxy of `proxy.url` cannot be reached, or refuses the client.
+    Proxy,
+    /// A certificate uses an algorithm that this build lacks.
+    UnsupportedAlgorithm,
+    /// The SASL mechanism has no credentials to log in with, such as AWS's keys or a ticket.
+    NoCredentials,
+    /// No KDC of the realm answers.
+    KdcUnreachable,
+    /// The KDC does not know the broker's principal.
+    UnknownService,
+    /// This machine's clock is too far from the KDC's.
+    ClockSkew,
 }
 
 /// Where the set-up of a connection stopped, why, and what to do about it.
@@ -120,6 +132,14 @@ impl Failure {
     pub(crate) fn with_code(self, code: ErrorCode) -> Self {
         Self {
             code: Some(code),
+            ..self
+        }
+    }
+
+    /// Adds the way that the connection took to the cause.
+    pub(crate) fn by_way_of(self, detour: &str) -> Self {
+        Self {
+            cause: format!("{} ({detour})", self.cause),
             ..self
         }
     }

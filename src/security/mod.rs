@@ -1,25 +1,25 @@
 //! TLS and SASL, and the words for why a connection could not be set up.
 
+#[cfg(any(feature = "tls", feature = "kerberos"))]
+mod der;
 mod failure;
-mod sasl;
+#[cfg(any(feature = "oidc", feature = "msk-iam"))]
+pub(crate) mod http;
+pub(crate) mod sasl;
 #[cfg(feature = "tls")]
 pub(crate) mod tls;
 
 pub use self::{
     failure::{Failure, Problem, Stage},
-    sasl::{Token, TokenProvider},
+    sasl::{SaslError, SaslLogin, SaslMechanism, Token, TokenProvider},
 };
 pub(crate) use self::{
-    sasl::{Sasl, SaslChannel},
+    sasl::{Sasl, SaslBroker, SaslChannel},
     tls::Tls,
 };
 use crate::{config::unsupported, error::Error};
 
 /// `what` was asked for, and this build was made without it.
-#[cfg_attr(
-    all(feature = "oidc", feature = "pkcs12", feature = "scram"),
-    expect(dead_code)
-)]
 fn missing_feature(what: &str, feature: &str) -> Error {
     unsupported(format_args!(
         "{what} needs the feature `{feature}` of the crate ottla, which this build lacks"

@@ -20,14 +20,26 @@ impl Certificates {
         let _ = fs::remove_dir_all(&all.0);
         fs::create_dir_all(&all.0).unwrap();
 
-        all.self_sign("root", "keyUsage=keyCertSign");
-        all.self_sign("selfsigned", LOOPBACK);
+        all.self_sign("root", EC, "keyUsage=keyCertSign");
+        all.self_sign("selfsigned", EC, LOOPBACK);
+        all.self_sign(
+            "p521",
+            "ec -pkeyopt ec_paramgen_curve:P-521",
+            "keyUsage=keyCertSign",
+        );
+        all.issue("wide", "p521", EC, 2, LOOPBACK);
         // Everything else is signed by an intermediate, so each side must send its whole chain.
         all.issue("middle", "root", EC, 2, "basicConstraints=CA:TRUE");
         for (name, key, days, extension) in [
             ("broker", EC, 2, LOOPBACK),
             ("expired", EC, 0, LOOPBACK),
             ("misnamed", EC, 2, "subjectAltName=DNS:kafka.example"),
+            (
+                "hidden",
+                EC,
+                2,
+                "subjectAltName=DNS:*.kafka.invalid,DNS:*.shop.kafka.us-east-1.invalid",
+            ),
             ("nameless", EC, 2, "basicConstraints=CA:FALSE"),
             ("versionone", EC, 2, ""),
             ("client", "rsa:2048", 2, "extendedKeyUsage=clientAuth"),
@@ -74,9 +86,25 @@ impl Certificates {
         }
     }
 
-    fn self_sign(&self, name: &str, extension: &str) {
+    /// `two.jks` and `two.p12`. In each, the key that no broker trusts comes first.
+    pub fn make_stores_of_two_keys(&self) {
+        let store = STORE_PASSWORD;
         self.run(&format!(
-            "openssl req -x509 -newkey {EC} -nodes -subj /CN={name} -addext {extension} -keyout {name}.key -out {name}.crt"
+            "openssl pkcs12 -export -name a-stranger -in selfsigned.pem -passout pass:{store} -out stranger.p12"
+        ));
+        for (kind, file) in [("JKS", "two.jks"), ("PKCS12", "two.p12")] {
+            for source in ["stranger.p12", "client.p12"] {
+                self.run(&format!(
+                    "keytool -importkeystore -srckeystore {source} -srcstorepass {store} \
+                     -deststorepass {store} -deststoretype {kind} -destkeystore {file}"
+                ));
+            }
+        }
+    }
+
+    fn self_sign(&self, name: &str, key: &str, extension: &str) {
+        self.run(&format!(
+            "openssl req -x509 -newkey {key} -nodes -subj /CN={name} -addext {extension} -keyout {name}.key -out {name}.crt"
         ));
         self.join(
             &format!("{name}.pem"),

@@ -30,7 +30,7 @@ crate::on_secured_kafka!(
 );
 
 /// An unsigned token, which is what a broker checks by default.
-fn token_for_alice(lifetime: Duration) -> String {
+pub fn token_for_alice(lifetime: Duration) -> String {
     let expiry = (SystemTime::now() + lifetime)
         .duration_since(SystemTime::UNIX_EPOCH)
         .unwrap()
@@ -53,11 +53,11 @@ impl<F: Fn() -> Token + Send + Sync + 'static> TokenProvider for Provider<F> {
     }
 }
 
-fn bearer(kafka: &Secured, listener: &str) -> Config {
+pub fn bearer(kafka: &Secured, listener: &str) -> Config {
     kafka.config(listener).set("sasl.mechanism", "OAUTHBEARER")
 }
 
-const HOUR: Duration = Duration::from_secs(3600);
+pub const HOUR: Duration = Duration::from_secs(3600);
 
 async fn a_token_can_come_from_the_application_or_a_file(kafka: &Secured) -> Result {
     let provider =
@@ -78,7 +78,11 @@ async fn a_session_is_renewed_with_a_fresh_token_before_the_old_one_expires(
     kafka: &Secured,
 ) -> Result {
     let provider = Provider(|| Token::new(token_for_alice(SESSION)).expires_in(SESSION));
-    outlast_two_sessions(kafka, &bearer(kafka, "RENEWING").token_provider(provider)).await
+    outlast_two_sessions(
+        &kafka.bed,
+        &bearer(kafka, "RENEWING").token_provider(provider),
+    )
+    .await
 }
 
 async fn a_failed_renewal_is_healed_by_a_new_connection(kafka: &Secured) -> Result {
@@ -122,7 +126,7 @@ async fn an_expired_token_is_rejected_at_once(kafka: &Secured) -> Result {
 
 #[cfg(feature = "oidc")]
 async fn client_credentials_get_a_token_from_the_endpoint(kafka: &Secured) -> Result {
-    let (url, issued) = token_server::start(kafka).await?;
+    let (url, issued) = start_token_server(kafka).await?;
     let root = kafka.files.path("root.crt");
     let endpoint = bearer(kafka, "SASLTLS").set("sasl.oauthbearer.token.endpoint.url", &url);
 
@@ -183,85 +187,32 @@ async fn client_credentials_get_a_token_from_the_endpoint(kafka: &Secured) -> Re
     Ok(())
 }
 
+/// Gives its URL and the count of tokens issued.
 #[cfg(feature = "oidc")]
-mod token_server {
-    use tokio::{
-        io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
-        net::TcpListener,
-    };
-    use tokio_rustls::{
-        TlsAcceptor,
-        rustls::{
-            ServerConfig,
-            pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-        },
-    };
-
-    use super::*;
-
-    /// Serves HTTPS until the test ends. Gives its URL and the count of tokens issued.
-    #[allow(deprecated, reason = "ring is the provider that the client has")]
-    pub async fn start(kafka: &Secured) -> Result<(String, Arc<AtomicU32>)> {
-        let pem = kafka.files.path("broker.pem");
-        let chain = CertificateDer::pem_file_iter(&pem)?
-            .map(|it| it.unwrap())
-            .collect();
-        let tls = ServerConfig::builder_with_provider(Arc::new(
-            tokio_rustls::rustls::crypto::ring::default_provider(),
-        ))
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(chain, PrivateKeyDer::from_pem_file(&pem)?)?;
-        let (tls, listener) = (
-            TlsAcceptor::from(Arc::new(tls)),
-            TcpListener::bind("127.0.0.1:0").await?,
-        );
-        let (url, issued) = (
-            format!("https://{}/token", listener.local_addr()?),
-            Arc::new(AtomicU32::new(0)),
-        );
-        let count = issued.clone();
-        tokio::spawn(async move {
-            while let Ok((socket, _)) = listener.accept().await {
-                if let Ok(socket) = tls.accept(socket).await {
-                    let _ = answer(socket, &count).await;
-                }
-            }
-        });
-        Ok((url, issued))
-    }
-
-    async fn answer(socket: impl AsyncRead + AsyncWrite + Unpin, issued: &AtomicU32) -> Result {
-        let (mut socket, mut head) = (BufReader::new(socket), String::new());
-        while socket.read_line(&mut head).await? > "\r\n".len() {}
-        let length = head
-            .lines()
-            .find_map(|line| line.strip_prefix("content-length: "))
-            .ok_or("no length")?;
-        let mut form = vec![0; length.parse()?];
-        socket.read_exact(&mut form).await?;
-
-        let (status, body) = if !head.starts_with("POST /token ") {
+async fn start_token_server(kafka: &Secured) -> Result<(String, Arc<AtomicU32>)> {
+    let issued = Arc::new(AtomicU32::new(0));
+    let count = issued.clone();
+    let answer = move |call: crate::web::Call| {
+        let expected =
+            serde_json::json!({"grant_type": "client_credentials", "scope": "kafka write"});
+        if !call.head.starts_with("POST /token ") {
             (404, "<h1>hunter2</h1>".to_owned())
-        } else if !head.contains("authorization: Basic c2hvcDpodW50ZXIy\r\n") {
+        } else if !call
+            .head
+            .contains("authorization: Basic c2hvcDpodW50ZXIy\r\n")
+        {
             (401, r#"{"error":"invalid_client"}"#.to_owned())
-        } else if form != b"grant_type=client_credentials&scope=kafka+write" {
+        } else if serde_json::json!(call.form) != expected {
             (400, r#"{"error":"invalid_request"}"#.to_owned())
         } else {
-            issued.fetch_add(1, Ordering::Relaxed);
+            count.fetch_add(1, Ordering::Relaxed);
+            let token = token_for_alice(HOUR);
             (
                 200,
-                format!(
-                    r#"{{"access_token":"{}","token_type":"Bearer","expires_in":3600}}"#,
-                    token_for_alice(HOUR)
-                ),
+                format!(r#"{{"access_token":"{token}","token_type":"Bearer","expires_in":3600}}"#),
             )
-        };
-        let reply = format!(
-            "HTTP/1.1 {status} \r\ncontent-length: {}\r\n\r\n{body}",
-            body.len()
-        );
-        socket.write_all(reply.as_bytes()).await?;
-        Ok(socket.shutdown().await?)
-    }
+        }
+    };
+    let url = crate::web::serve(Some(&kafka.files.path("broker.pem")), answer).await?;
+    Ok((url + "/token", issued))
 }

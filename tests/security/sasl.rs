@@ -2,16 +2,21 @@
 
 use std::time::Instant;
 
-use ottla::{Config, Metric, Producer, Record};
+use ottla::{
+    Config, Metric, Producer, Record, SaslLogin, SaslMechanism,
+    diagnosis::{Problem, Stage},
+};
 use support::{Bed, Kafka, Result};
 
-use crate::secured::{SESSION, Secured, consume, round_trip, with_logins};
+use crate::secured::{SESSION, Secured, assert_fails, consume, round_trip, with_logins};
 
 crate::on_secured_kafka!(
     each_mechanism_works_with_and_without_tls,
     a_scram_name_may_hold_separators_and_a_password_any_script,
     renewing_sessions_under_load_fails_no_request,
     every_setting_that_java_logs_is_understood,
+    a_login_can_come_from_a_jaas_file,
+    an_applications_mechanism_is_given_the_broker_and_renews_sessions,
 );
 
 async fn each_mechanism_works_with_and_without_tls(kafka: &Secured) -> Result {
@@ -40,17 +45,66 @@ async fn a_scram_name_may_hold_separators_and_a_password_any_script(kafka: &Secu
         .await
 }
 
+async fn a_login_can_come_from_a_jaas_file(kafka: &Secured) -> Result {
+    let file = tempfile::NamedTempFile::new()?;
+    let module = "org.apache.kafka.common.security.scram.ScramLoginModule required";
+    std::fs::write(
+        &file,
+        format!(
+            "KafkaClient {{\n {module}\n username=\"alice\"\n password=\"alice-hunter2\";\n}};\n"
+        ),
+    )?;
+    let config = kafka
+        .config("SASLTLS")
+        .set("sasl.mechanism", "SCRAM-SHA-512");
+    kafka
+        .round_trip(&config.set("java.security.auth.login.config", file.path().display()))
+        .await
+}
+
+async fn an_applications_mechanism_is_given_the_broker_and_renews_sessions(
+    kafka: &Secured,
+) -> Result {
+    struct Own(&'static str);
+
+    impl SaslMechanism for Own {
+        fn name(&self) -> &str {
+            "PLAIN"
+        }
+
+        async fn log_in(&self, login: &mut SaslLogin<'_>) -> Result {
+            assert_eq!(login.host(), "127.0.0.1");
+            login.exchange(format!("\0alice\0{}", self.0)).await?;
+            Ok(())
+        }
+
+        fn remedy(&self) -> &str {
+            "Ask the vault"
+        }
+    }
+
+    let own = |password| kafka.config("RENEWING").sasl_mechanism(Own(password));
+    assert_fails(
+        &own("hunter2"),
+        Stage::Sasl,
+        Problem::WrongCredentials,
+        &["Ask the vault"],
+    )
+    .await;
+    outlast_two_sessions(&kafka.bed, &own("alice-hunter2")).await
+}
+
 async fn renewing_sessions_under_load_fails_no_request(kafka: &Secured) -> Result {
     outlast_two_sessions(
-        kafka,
+        &kafka.bed,
         &kafka.login("RENEWING", "SCRAM-SHA-256", "alice", "alice-hunter2"),
     )
     .await
 }
 
 /// The broker hangs up on a request after a session's end, and the producer may not retry.
-pub async fn outlast_two_sessions(kafka: &Secured, config: &Config) -> Result {
-    let topic = kafka.bed.topic("renewing", 1).await;
+pub async fn outlast_two_sessions(bed: &Bed, config: &Config) -> Result {
+    let topic = bed.topic("renewing", 1).await;
     let strict = config
         .clone()
         .set("retries", 0)

@@ -17,6 +17,14 @@ use crate::certificates::Certificates;
 
 pub static SECURED: LazyLock<Secured> = LazyLock::new(|| support::run(Secured::start()));
 
+/// Held by a test that starts servers of its own. Side by side, they would starve each other.
+pub static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
+#[cfg(feature = "cli")]
+pub fn ottla() -> std::process::Command {
+    std::process::Command::new(env!("CARGO_BIN_EXE_ottla"))
+}
+
 /// How long a session lasts on the listener `RENEWING`.
 pub const SESSION: Duration = Duration::from_secs(8);
 
@@ -52,6 +60,7 @@ const LISTENERS: &[(&str, &str)] = &[
     ("NAMELESS", "SSL"),
     ("VERSIONONE", "SSL"),
     ("SELFSIGNED", "SSL"),
+    ("WIDE", "SSL"),
     ("SASL", "SASL_PLAINTEXT"),
     ("SASLTLS", "SASL_SSL"),
     ("RENEWING", "SASL_SSL"),

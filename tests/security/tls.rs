@@ -23,6 +23,9 @@ crate::on_secured_kafka!(
     the_name_check_can_be_turned_off_and_the_others_stay,
     a_store_that_cannot_be_used_is_refused_at_once_with_the_cause,
     changed_files_apply_to_new_connections,
+    of_two_keys_the_one_that_the_broker_asks_for_is_sent,
+    #[cfg(all(feature = "aws-lc-rs", feature = "rustls-0-23", feature = "oidc"))]
+    an_authority_with_p521_works_or_is_named_with_the_feature,
 );
 
 /// `config` with each setting of `pairs`. A setting that is a location names one of the test's
@@ -309,5 +312,52 @@ async fn changed_files_apply_to_new_connections(kafka: &Secured) -> Result {
     let before = opened();
     producer.send(&topic, Record::new("rotated")).await?.await?;
     assert!(opened() > before);
+    Ok(())
+}
+
+async fn of_two_keys_the_one_that_the_broker_asks_for_is_sent(kafka: &Secured) -> Result {
+    kafka.files.make_stores_of_two_keys();
+    for file in ["two.jks", "two.p12"] {
+        let store = [
+            ("ssl.keystore.location", file),
+            ("ssl.keystore.password", STORE_PASSWORD),
+        ];
+        kafka
+            .round_trip(&with(kafka, kafka.config("MUTUAL"), &store))
+            .await?;
+    }
+    Ok(())
+}
+
+/// The application's own configuration has *ring*, like a build without the feature.
+#[cfg(all(feature = "aws-lc-rs", feature = "rustls-0-23", feature = "oidc"))]
+async fn an_authority_with_p521_works_or_is_named_with_the_feature(kafka: &Secured) -> Result {
+    use tokio_rustls::rustls::{
+        ClientConfig, RootCertStore,
+        pki_types::{CertificateDer, pem::PemObject},
+    };
+
+    let trust = [("ssl.truststore.location", "p521.crt")];
+    kafka
+        .round_trip(&with(kafka, kafka.config("WIDE"), &trust))
+        .await?;
+
+    let mut roots = RootCertStore::empty();
+    for file in ["root.crt", "p521.crt"] {
+        roots.add(CertificateDer::from_pem_file(kafka.files.path(file))?)?;
+    }
+    let own = ClientConfig::builder_with_provider(crate::web::ring())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    let unused = [("ssl.truststore.location", "missing.crt")];
+    kafka
+        .round_trip(&with(kafka, kafka.config("TLS"), &unused).rustls_0_23(own.clone()))
+        .await?;
+    let (narrow, words) = (
+        kafka.config("WIDE").rustls_0_23(own),
+        ["P-521", "the feature `aws-lc-rs`"],
+    );
+    assert_fails(&narrow, Stage::Tls, Problem::UnsupportedAlgorithm, &words).await;
     Ok(())
 }

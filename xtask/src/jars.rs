@@ -27,7 +27,7 @@ pub fn directory(version: &str) -> Result<PathBuf> {
     let home = home(version)?;
     once(&home, || {
         let what = format!("Apache Kafka {version}");
-        fetch(&what, &kafka_artifacts(version)?, &home)
+        fetch(&what, &kafka_artifacts(version)?, "jar", &home)
     })?;
     Ok(home.join("libs"))
 }
@@ -35,8 +35,22 @@ pub fn directory(version: &str) -> Result<PathBuf> {
 /// Like [`directory`], for any artifacts. Another list needs another `name`.
 pub fn directory_of(name: &str, artifacts: &[Artifact<'_>]) -> Result<PathBuf> {
     let home = cache()?.join(name);
-    once(&home, || fetch(name, artifacts, &home))?;
+    once(&home, || fetch(name, artifacts, "jar", &home))?;
     Ok(home.join("libs"))
+}
+
+/// The top directory of a program that is published as a `tar.gz`.
+pub fn unpacked(artifact: Artifact<'_>) -> Result<PathBuf> {
+    let name = format!("{}-{}", artifact.1, artifact.2);
+    let home = cache()?.join(&name);
+    once(&home, || {
+        fetch(&name, &[artifact], "tar.gz", &home)?;
+        let archive = format!("libs/{name}.tar.gz");
+        run(Command::new("tar")
+            .args(["-xzf", &archive, "--strip-components=1"])
+            .current_dir(&home))
+    })?;
+    Ok(home)
 }
 
 /// Where everything that is cached for `version` lives.
@@ -65,10 +79,10 @@ pub(crate) fn once(directory: &Path, fill: impl FnOnce() -> Result<()>) -> Resul
     Ok(())
 }
 
-fn fetch(what: &str, artifacts: &[Artifact<'_>], home: &Path) -> Result<()> {
+fn fetch(what: &str, artifacts: &[Artifact<'_>], kind: &str, home: &Path) -> Result<()> {
     java::install(java::Need::JdkAndMaven)?;
     eprintln!("Fetching {what} into {}", home.display());
-    fs::write(home.join("pom.xml"), pom(artifacts))?;
+    fs::write(home.join("pom.xml"), pom(artifacts, kind))?;
     fs::write(home.join("settings.xml"), ONLY_CENTRAL)?;
     let arguments = [
         "--quiet",
@@ -112,15 +126,22 @@ fn kafka_artifacts(version: &str) -> Result<Vec<Artifact<'_>>> {
     Ok(artifacts)
 }
 
-fn pom(artifacts: &[Artifact<'_>]) -> String {
+/// An archive other than a jar is whole, so what it was built from is left out.
+fn pom(artifacts: &[Artifact<'_>], kind: &str) -> String {
     let coordinates = |(group, artifact, version)| {
         format!(
             "<groupId>{group}</groupId><artifactId>{artifact}</artifactId><version>{version}</version>"
         )
     };
+    let rest = match kind {
+        "jar" => String::new(),
+        _ => format!(
+            "<type>{kind}</type><exclusions><exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion></exclusions>"
+        ),
+    };
     let dependencies: String = artifacts
         .iter()
-        .map(|&artifact| format!("<dependency>{}</dependency>\n", coordinates(artifact)))
+        .map(|&artifact| format!("<dependency>{}{rest}</dependency>\n", coordinates(artifact)))
         .collect();
     let project = coordinates(("ottla", "kafka-jars", "0"));
     format!(

@@ -3,15 +3,14 @@
 use std::{
     env, fs,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
-    io,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
     sync::Once,
 };
 
 use anyhow::{Context, Result, bail};
 
-use crate::{KAFKA_VERSION, jars, process::run, root};
+use crate::{KAFKA_VERSION, jars, packages, process::run, root};
 
 /// Kafka 4 needs it.
 const OLDEST_JAVA: u32 = 17;
@@ -35,7 +34,7 @@ const FLAGS: [&str; 10] = [
 /// `kafka.admin.ConfigCommand`.
 pub fn tool(class: &str) -> Result<Command> {
     let qualified = class.starts_with("kafka.") || class.starts_with("org.");
-    let mut command = jvm(KAFKA_VERSION, None)?;
+    let mut command = jvm(KAFKA_VERSION, &[])?;
     command.arg(if qualified {
         class.to_owned()
     } else {
@@ -44,16 +43,25 @@ pub fn tool(class: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// The class in a Java source file, with Apache's client on its class path. Each text is compiled
-/// once.
+/// The class in a Java source file, with Apache's client on its class path.
 pub fn program(source: &Path) -> Result<Command> {
+    let mut command = jvm(KAFKA_VERSION, &[classes(source, None)?])?;
+    command.arg(source.file_stem().context("the source has no file name")?);
+    Ok(command)
+}
+
+/// The directory with the classes of a Java source file, which may use Apache's jars and
+/// `more_jars`. Each text is compiled once.
+pub fn classes(source: &Path, more_jars: Option<&Path>) -> Result<PathBuf> {
     let source = root().join(source);
     let text = fs::read(&source).with_context(|| format!("cannot read {}", source.display()))?;
     let classes = root()
         .join("target/java")
         .join(fingerprint((KAFKA_VERSION, text)));
-    let mut command = jvm(KAFKA_VERSION, Some(&classes))?;
     jars::once(&classes, || {
+        install(Need::Jdk)?;
+        let class_path =
+            env::join_paths([&*all_jars(KAFKA_VERSION)?].into_iter().chain(more_jars))?;
         let mut javac = Command::new("javac");
         javac.args([
             "-J-XX:TieredStopAtLevel=1",
@@ -62,18 +70,13 @@ pub fn program(source: &Path) -> Result<Command> {
             "UTF-8",
             "-cp",
         ]);
-        run(javac
-            .arg(all_jars(KAFKA_VERSION)?)
-            .arg("-d")
-            .arg(&classes)
-            .arg(&source))
+        run(javac.arg(class_path).arg("-d").arg(&classes).arg(&source))
     })?;
-    command.arg(source.file_stem().context("the source has no file name")?);
-    Ok(command)
+    Ok(classes)
 }
 
 /// A `java` command that lacks only further flags and the main class.
-pub(crate) fn jvm(version: &str, classes: Option<&Path>) -> Result<Command> {
+pub(crate) fn jvm(version: &str, class_path: &[PathBuf]) -> Result<Command> {
     static CHECKED: Once = Once::new();
     let mut installed = Ok(());
     CHECKED.call_once(|| installed = install(Need::Jdk));
@@ -82,11 +85,7 @@ pub(crate) fn jvm(version: &str, classes: Option<&Path>) -> Result<Command> {
     // path wins.
     let logger =
         jars::directory(version)?.join(format!("slf4j-simple-{}.jar", jars::SLF4J_VERSION));
-    let class_path = env::join_paths(
-        [logger.as_path(), &all_jars(version)?]
-            .into_iter()
-            .chain(classes),
-    )?;
+    let class_path = env::join_paths([logger, all_jars(version)?].iter().chain(class_path))?;
     let mut command = Command::new("java");
     command.args(FLAGS).arg("-cp").arg(class_path);
     Ok(command)
@@ -148,27 +147,7 @@ pub fn install(need: Need) -> Result<()> {
     else {
         bail!("{wanted}. Install them and try again");
     };
-    let is_root = Command::new("id")
-        .arg("-u")
-        .output()
-        .is_ok_and(|id| id.stdout == b"0\n");
-    let sudo = needs_root && !is_root;
-    let mut shell = Command::new(if sudo { "sudo" } else { "sh" });
-    if sudo {
-        shell.args(["--non-interactive", "sh"]);
-    }
-    eprintln!("Installing a JDK and Maven: {script}");
-    if run(shell
-        .args(["-c", script])
-        .stdin(Stdio::null())
-        .stdout(io::stderr()))
-    .is_err()
-    {
-        bail!(
-            "{wanted}. Run this and try again:\n  {}sh -c '{script}'",
-            if sudo { "sudo " } else { "" }
-        );
-    }
+    packages::run_installer(script, needs_root, &wanted)?;
     anyhow::ensure!(
         present(),
         "{wanted}, and the JDK that comes first there is older"
@@ -191,6 +170,5 @@ fn java_version() -> Option<u32> {
 }
 
 fn on_path(program: &str) -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default())
-        .any(|directory| directory.join(program).is_file())
+    packages::find(program).is_some()
 }

@@ -5,6 +5,7 @@ pub mod codegen;
 pub mod jars;
 pub mod java;
 pub mod kafka;
+pub mod packages;
 pub mod process;
 
 use std::path::Path;

@@ -2,6 +2,7 @@
 
 mod api;
 mod background;
+mod cross;
 mod git;
 mod planted;
 mod suite;
@@ -63,6 +64,8 @@ enum Command {
         #[arg(long)]
         check: bool,
     },
+    /// Type-check for Windows and macOS; this adds their standard libraries with rustup
+    Cross,
     /// Before a release: compare with the last one by cargo-semver-checks, which is installed if it
     /// is missing
     Semver,
@@ -125,6 +128,7 @@ fn main() -> Result<()> {
                 .envs(memory))
         }
         Command::Api { check } => api::run(check),
+        Command::Cross => cross::run(),
         Command::Semver => api::check_semver(),
         Command::RecordRelease { version, commit } => api::record_release(&version, &commit),
         Command::Kafka(KafkaCommand::Up { owner: false, .. }) => background::up(),

@@ -3,7 +3,6 @@
 use std::{
     env,
     ffi::OsStr,
-    os::unix::process::CommandExt,
     path::Path,
     process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, ExitStatus, Stdio},
 };
@@ -158,8 +157,9 @@ impl Watchdog {
             .arg(format!("read -r line; {script}"))
             .arg(argument);
         // In a group of its own it survives the Ctrl-C that ends us.
+        #[cfg(unix)]
+        std::os::unix::process::CommandExt::process_group(&mut shell, 0);
         shell
-            .process_group(0)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null());

@@ -65,9 +65,12 @@ struct ConnectionArgs {
     /// Brokers to start from
     #[arg(short, long, value_name = "HOST:PORT,...")]
     bootstrap_server: Option<String>,
-    /// A properties file, as for Java's client or librdkafka
+    /// A properties file, as for Java's client
     #[arg(long, value_name = "FILE")]
     command_config: Option<PathBuf>,
+    /// A file of librdkafka's settings, as for kcat
+    #[arg(short = 'F', value_name = "FILE", conflicts_with = "command_config")]
+    librdkafka_config: Option<PathBuf>,
     /// A client setting, which overrides the file
     #[arg(short = 'X', value_name = "KEY=VALUE")]
     settings: Vec<String>,
@@ -92,6 +95,9 @@ async fn run() -> Result {
     let matches = with_connection_flags(Cli::command()).get_matches();
     let cli = Cli::from_arg_matches(&matches)?;
     let config = config(&matches)?;
+    for warning in config.warnings() {
+        output::complain(&format_args!("warning: {warning}"));
+    }
     let (out, interrupt) = (&mut Printer::new(cli.json), &Interrupt::listen()?);
     match cli.command {
         Command::Produce(produce) => produce.run(&config, out, interrupt).await,
@@ -117,11 +123,16 @@ fn config(matches: &ArgMatches) -> Result<Config> {
     let flags = levels
         .map(ConnectionArgs::from_arg_matches)
         .collect::<std::result::Result<Vec<_>, _>>()?;
-    let file = flags
-        .iter()
-        .filter_map(|level| level.command_config.as_ref())
-        .next_back();
-    let mut config = file.map(Config::from_file).transpose()?.unwrap_or_default();
+    let file = flags.iter().rev().find_map(|level| {
+        let java = level.command_config.as_ref().map(Config::from_file);
+        java.or_else(|| {
+            level
+                .librdkafka_config
+                .as_ref()
+                .map(Config::from_librdkafka_file)
+        })
+    });
+    let mut config = file.transpose()?.unwrap_or_default();
     for ConnectionArgs {
         bootstrap_server,
         settings,

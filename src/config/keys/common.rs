@@ -14,7 +14,11 @@ keys! {
         "Where the client runs. A consumer may then fetch from a replica in the same rack.";
     CLIENT_DNS_LOOKUP: &'static str = "client.dns.lookup",
         Choice(&["use_all_dns_ips default", "resolve_canonical_bootstrap_servers_only"]), "use_all_dns_ips",
-        "Every address of a name is tried under either value. Canonical names matter only to Kerberos.";
+        "Every address of a name is tried under either value. Under the second, Kerberos knows a bootstrap broker by the name that its IP address resolves to.";
+    BROKER_ADDRESS_MAP: Vec<(HostAndPort, HostAndPort)> = "broker.address.map", AddressPairs, "",
+        "Where to connect in place of an advertised address, a bootstrap address, a token endpoint or a KDC.";
+    PROXY_URL: Option<ProxyUrl> = "proxy.url", ProxyUrlFormat, "",
+        "A proxy for the connections to brokers, token endpoints and KDCs. It resolves their names.";
     REQUEST_TIMEOUT_MS: Duration = "request.timeout.ms", POSITIVE_WIRE_TIME, "30000",
         "How long to wait for one reply before closing the connection.";
     DEFAULT_API_TIMEOUT_MS: Duration = "default.api.timeout.ms", TIME, "60000",

@@ -24,12 +24,13 @@ macro_rules! keys {
 
 pub(super) mod common;
 pub(super) mod consumer;
+pub(super) mod oauth;
 pub(super) mod producer;
 pub(super) mod security;
 
 use std::borrow::Cow;
 
-pub(crate) use self::{common::*, consumer::*, producer::*, security::*};
+pub(crate) use self::{common::*, consumer::*, oauth::*, producer::*, security::*};
 use super::{
     format::ValueFormat,
     redact::{HIDDEN, redacted},
@@ -96,10 +97,16 @@ impl<T: PartialEq> AnyConfigKey for ConfigKey<T> {
 }
 
 pub(super) fn all() -> impl Iterator<Item = &'static dyn AnyConfigKey> {
-    [common::ALL, security::ALL, producer::ALL, consumer::ALL]
-        .into_iter()
-        .flatten()
-        .copied()
+    [
+        common::ALL,
+        security::ALL,
+        oauth::ALL,
+        producer::ALL,
+        consumer::ALL,
+    ]
+    .into_iter()
+    .flatten()
+    .copied()
 }
 
 pub(super) fn find(name: &str) -> Option<&'static dyn AnyConfigKey> {
@@ -114,7 +121,9 @@ pub(super) fn canonical(name: &str) -> String {
 
 /// The value as a log may show it. A key that we do not know may hold anything.
 pub(super) fn shown<'a>(name: &str, value: &'a str) -> Cow<'a, str> {
-    if find(name).is_none_or(|key| key.is_secret()) {
+    // In a proxy's URL of the wrong form, the password could be anywhere.
+    let is_odd_proxy = name == PROXY_URL.name() && !PROXY_URL.accepts(value);
+    if is_odd_proxy || find(name).is_none_or(|key| key.is_secret()) {
         HIDDEN.into()
     } else {
         redacted(value)

@@ -5,10 +5,14 @@ use std::time::Duration;
 use crate::config::format::*;
 
 const PARTITIONERS: &[&str] = &[
-    "default DefaultPartitioner murmur2_random murmur2",
+    "default DefaultPartitioner murmur2_random",
     "round_robin RoundRobinPartitioner",
     "uniform_sticky UniformStickyPartitioner random",
-    "crc32 consistent_random consistent",
+    "crc32 consistent_random",
+    "consistent",
+    "murmur2",
+    "fnv1a_random",
+    "fnv1a",
 ];
 
 keys! {
@@ -33,7 +37,7 @@ keys! {
     MAX_IN_FLIGHT_REQUESTS_PER_CONNECTION: usize = "max.in.flight.requests.per.connection" | "max.in.flight",
         Number(1..=INT_MAX), "5", "How many requests may await one broker's answer.";
     COMPRESSION_TYPE: &'static str = "compression.type" | "compression.codec",
-        Choice(&["none", "gzip", "snappy", "lz4", "zstd"]), "none", "How batches are compressed.";
+        Choice(&["none inherit", "gzip", "snappy", "lz4", "zstd"]), "none", "How batches are compressed.";
     COMPRESSION_GZIP_LEVEL: i32 = "compression.gzip.level", Number(-1..=9), "-1",
         "The level for gzip. -1 is the codec's default.";
     COMPRESSION_LZ4_LEVEL: i32 = "compression.lz4.level", Number(1..=17), "9", "The level for lz4.";

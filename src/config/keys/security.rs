@@ -10,6 +10,8 @@ const MECHANISMS: &[&str] = &[
     "gssapi",
     "aws_msk_iam",
 ];
+/// To Kafka's Java client these only name a context, whose versions `ssl.enabled.protocols` sets.
+const NEWEST_TLS: &str = "tlsv1.3 tls ssl default sslv2 sslv3 tlsv1 tlsv1.1";
 const STORE_TYPES: &[&str] = &["jks", "pkcs12 p12", "pem"];
 
 keys! {
@@ -42,32 +44,30 @@ keys! {
         "Whether a broker's certificate must name its host. An empty value means `none`.";
     SSL_ENABLED_PROTOCOLS: Vec<String> = "ssl.enabled.protocols", List, "TLSv1.2,TLSv1.3",
         "The versions of TLS to offer. Those before 1.2 are passed over.";
-    SSL_PROTOCOL: &'static str = "ssl.protocol", Choice(&["tlsv1.3 tls", "tlsv1.2"]), "tlsv1.3",
-        "The newest version of TLS to offer.";
+    SSL_PROTOCOL: &'static str = "ssl.protocol", Choice(&[NEWEST_TLS, "tlsv1.2"]), "tlsv1.3",
+        "The newest version of TLS to offer. Java's other names, such as `TLS` and `SSL`, set no limit.";
     SSL_CIPHER_SUITES: Vec<String> = "ssl.cipher.suites", List, "",
-        "The cipher suites to offer, by their IANA names. By default, all that rustls has.";
+        "The cipher suites to offer, by their IANA names or as OpenSSL's list. By default, all that rustls has.";
 
     SASL_MECHANISM: &'static str = "sasl.mechanism" | "sasl.mechanisms", Choice(MECHANISMS), "gssapi",
-        "How the client proves who it is. `gssapi` and `aws_msk_iam` are not supported yet.";
+        "How the client proves who it is. `gssapi` is Kerberos.";
     SASL_JAAS_CONFIG: Option<String> = "sasl.jaas.config", Secret, "",
         "The credentials, as Java's client takes them: a login module and its options.";
     SASL_USERNAME: Option<String> = "sasl.username", Text, "",
         "The user for PLAIN and SCRAM. It overrides the one in `sasl.jaas.config`.";
     SASL_PASSWORD: Option<String> = "sasl.password", Secret, "", "That user's password.";
-    SASL_OAUTHBEARER_TOKEN_ENDPOINT_URL: Option<String> = "sasl.oauthbearer.token.endpoint.url", Text, "",
-        "Where to get a token with OIDC client credentials, or a `file:` URL of a file that holds one.";
-    SASL_OAUTHBEARER_CLIENT_ID: Option<String> =
-        "sasl.oauthbearer.client.credentials.client.id" | "sasl.oauthbearer.client.id", Text, "",
-        "The client's id at the token endpoint. It overrides `clientId` in `sasl.jaas.config`.";
-    SASL_OAUTHBEARER_CLIENT_SECRET: Option<String> =
-        "sasl.oauthbearer.client.credentials.client.secret" | "sasl.oauthbearer.client.secret", Secret, "",
-        "The client's secret at the token endpoint. It overrides `clientSecret` in `sasl.jaas.config`.";
-    SASL_OAUTHBEARER_SCOPE: Option<String> = "sasl.oauthbearer.scope", Text, "", "The scope to ask the token endpoint for.";
-    SASL_OAUTHBEARER_HEADER_URLENCODE: bool = "sasl.oauthbearer.header.urlencode", Flag, "false",
-        "Whether the id and the secret are URL-encoded for the token endpoint, as RFC 6749 asks.";
-    SASL_OAUTHBEARER_EXTENSIONS: Vec<String> = "sasl.oauthbearer.extensions", SecretList, "",
-        "Pairs of `name=value` to send with each token, besides the `extension_` options in `sasl.jaas.config`.";
-    HTTPS_CA_LOCATION: Option<String> = "https.ca.location", Text, "",
-        "The certificate authorities to trust for the token endpoint, in place of the system's.";
-    HTTPS_CA_PEM: Option<String> = "https.ca.pem", Secret, "", "The same, as PEM text.";
+    JAAS_FILE: Option<String> = "java.security.auth.login.config", Text, "",
+        "A JAAS file, whose section `KafkaClient` serves where neither `sasl.jaas.config` nor `sasl.username` is set.";
+
+    SASL_AWS_REGION: Option<String> = "sasl.aws.region", Text, "",
+        "The region of an MSK cluster. Without it, the one in the brokers' names, or else `AWS_REGION` or the profile's.";
+
+    SASL_KERBEROS_SERVICE_NAME: Option<String> = "sasl.kerberos.service.name", Text, "",
+        "The first part of the brokers' principals. Without it, `serviceName` in the JAAS options, or else `kafka`.";
+    SASL_KERBEROS_PRINCIPAL: Option<String> = "sasl.kerberos.principal", Text, "",
+        "The client's principal in the keytab. It overrides `principal` in the JAAS options.";
+    SASL_KERBEROS_KEYTAB: Option<String> = "sasl.kerberos.keytab", Text, "",
+        "A file with the client's keys. It overrides `keyTab` in the JAAS options. Without one, the ticket cache is used.";
+    KRB5_CONF: Option<String> = "java.security.krb5.conf", Text, "",
+        "The file that names the realms and their KDCs, in place of `KRB5_CONFIG` or `/etc/krb5.conf`.";
 }

@@ -36,7 +36,6 @@ use crate::{
     config::{Config, keys},
     consumer::{Consumer, ConsumerEvent, Records},
     error::{BoxError, Result},
-    producer::Producer,
     runtime::Runtime,
 };
 
@@ -259,7 +258,7 @@ impl ExactlyOnce {
 
     async fn start(self, application: ApplicationHandle) -> Result<ExactlyOnceLoop> {
         self.input.check(&self.on_failure)?;
-        let producer = Producer::builder(&self.config).build()?;
+        let producer = super::start::output_producer(&self.config).build()?;
         let listener = LoopListener {
             application: application.clone(),
             health_state: Arc::downgrade(&self.health_state),

@@ -319,8 +319,8 @@ async fn settings_that_conflict_are_refused_and_defaults_give_way() {
     let builder = || Producer::builder(&cluster.config());
     let conflicts = [
         (
-            builder().delivery_timeout(30 * SECOND),
-            "linger.ms (5) + request.timeout.ms (30000)",
+            builder().delivery_timeout(SECOND).linger(SECOND),
+            "must be more than linger.ms (1000)",
         ),
         (
             builder().acks(Acks::Leader).set("enable.idempotence", true),
@@ -344,6 +344,8 @@ async fn settings_that_conflict_are_refused_and_defaults_give_way() {
             "{error}"
         );
     }
+    let hasty = builder().delivery_timeout(5 * SECOND).build().unwrap();
+    assert_eq!(hasty.shared().options.delivery_timeout, 5 * SECOND);
     let patient = builder()
         .request_timeout(200 * SECOND)
         .acks(Acks::Leader)

@@ -1,122 +1,109 @@
-//! Logging in with SASL. The mechanisms make the messages, and a [`SaslChannel`] carries them.
+//! Logging in with SASL. A [`SaslMechanism`] makes the messages, and a [`SaslChannel`] carries them.
 
-mod bearer;
-#[cfg(feature = "oidc")]
-mod oidc;
+#[cfg(feature = "msk-iam")]
+mod aws;
+mod cache;
+#[cfg(feature = "kerberos")]
+pub(crate) mod kerberos;
+mod mechanism;
+mod oauth;
+mod password;
 #[cfg(feature = "scram")]
 mod scram;
+#[cfg(test)]
+mod tests;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
-
-use self::bearer::Bearer;
-pub use self::bearer::{Token, TokenProvider};
-use super::Failure;
+pub(crate) use self::mechanism::{SaslBroker, SaslChannel};
+use self::{mechanism::AnyMechanism, oauth::Bearer, password::Plain};
+pub use self::{
+    mechanism::{SaslError, SaslLogin, SaslMechanism},
+    oauth::{Token, TokenProvider},
+};
+use super::{Failure, missing_feature};
 use crate::{
     config::{Settings, invalid, jaas, keys},
     error::Result,
-    runtime::Runtime,
+    runtime::{self, Runtime},
 };
 
-/// The options of `sasl.jaas.config` (KIP-85).
-type JaasOptions = BTreeMap<String, String>;
+/// Getting the credentials, and Kerberos's three exchanges.
+const STEPS_IN_A_LOGIN: u32 = 4;
 
-/// A broker that is ready for SASL messages.
-pub(crate) trait SaslChannel: Send {
-    fn exchange(&mut self, message: Vec<u8>)
-    -> impl Future<Output = Result<Bytes, Failure>> + Send;
-}
-
-/// A client's mechanism and credentials.
-pub(crate) struct Sasl {
-    /// As brokers spell it.
-    pub(crate) mechanism: String,
-    implementation: Mechanism,
-}
-
-enum Mechanism {
-    Plain {
-        message: Vec<u8>,
-    },
-    #[cfg(feature = "scram")]
-    Scram(scram::Scram),
-    Bearer(Bearer),
-}
+/// A client's mechanism, with its credentials.
+pub(crate) struct Sasl(Arc<dyn AnyMechanism>);
 
 impl Sasl {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
-        let options = match settings.get(keys::SASL_JAAS_CONFIG) {
-            Some(text) => jaas::options(&text)?,
-            None => JaasOptions::new(),
-        };
-        let mechanism = settings.get(keys::SASL_MECHANISM).to_ascii_uppercase();
-        let implementation = match mechanism.as_str() {
-            "OAUTHBEARER" => Mechanism::Bearer(Bearer::new(settings, &options)?),
-            "PLAIN" => {
-                let (user, password) = user_and_password(settings, &options)?;
-                Mechanism::Plain {
-                    message: format!("\0{user}\0{password}").into(),
-                }
-            }
+        if let Some(own) = settings.attached::<Arc<dyn AnyMechanism>>() {
+            return Ok(Self(own.clone()));
+        }
+        let options = &jaas::client_options(settings)?;
+        let has_user =
+            settings.get(keys::SASL_USERNAME).is_some() || options.contains_key("username");
+        if has_user && !settings.is_set(keys::SASL_MECHANISM) {
+            return Err(invalid("a user name is given, but sasl.mechanism is not set, and its default is GSSAPI (Kerberos)")
+                .advice("Set it to PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512"));
+        }
+        Ok(Self(match settings.get(keys::SASL_MECHANISM) {
+            "plain" => Arc::new(Plain::new(settings, options)?),
+            "oauthbearer" => Arc::new(Bearer::new(settings, options)?),
             #[cfg(feature = "scram")]
-            _ => Mechanism::Scram(scram::Scram::new(
-                &mechanism,
-                user_and_password(settings, &options)?,
-                &options,
-            )),
-            #[cfg(not(feature = "scram"))]
-            _ => return Err(super::missing_feature(&mechanism, "scram")),
-        };
-        Ok(Self {
-            mechanism,
-            implementation,
-        })
+            name @ ("scram-sha-256" | "scram-sha-512") => {
+                let credentials = password::user_and_password(settings, options)?;
+                Arc::new(scram::Scram::new(name, credentials, options))
+            }
+            #[cfg(feature = "kerberos")]
+            "gssapi" => Arc::new(kerberos::Gssapi::new(settings, options)?),
+            #[cfg(feature = "msk-iam")]
+            "aws_msk_iam" => Arc::new(aws::MskIam::new(settings, options)?),
+            other => {
+                let (name, feature) = match other {
+                    "gssapi" => (
+                        "GSSAPI (Kerberos, and the default of sasl.mechanism)",
+                        "kerberos",
+                    ),
+                    "aws_msk_iam" => ("AWS_MSK_IAM", "msk-iam"),
+                    _ => (&*other.to_ascii_uppercase(), "scram"),
+                };
+                return Err(missing_feature(name, feature));
+            }
+        }))
     }
 
-    /// `token_timeout` bounds the wait for a token. The channel bounds its own waits.
-    pub(crate) async fn log_in(
-        &self,
-        channel: &mut impl SaslChannel,
-        runtime: &Runtime,
-        token_timeout: Duration,
-    ) -> Result<(), Failure> {
-        match &self.implementation {
-            Mechanism::Plain { message } => channel.exchange(message.clone()).await.map(drop),
-            #[cfg(feature = "scram")]
-            Mechanism::Scram(scram) => scram.log_in(channel, runtime).await,
-            Mechanism::Bearer(bearer) => bearer.log_in(channel, runtime, token_timeout).await,
-        }
+    /// The mechanism, as brokers spell it.
+    pub(crate) fn name(&self) -> &str {
+        self.0.wire_name()
     }
 
     /// What to do when the broker rejects the credentials.
-    pub(crate) fn remedy(&self) -> &'static str {
-        match self.implementation {
-            Mechanism::Bearer(_) => {
-                "Check the token's issuer, audience, scope and expiry against what the broker expects"
-            }
-            _ => {
-                "Check the user name and password in sasl.jaas.config, or in sasl.username and sasl.password"
+    pub(crate) fn remedy(&self) -> &str {
+        self.0.rejection_remedy()
+    }
+
+    /// `step_limit` bounds the wait for credentials. The channel bounds its own waits.
+    pub(crate) async fn log_in(
+        &self,
+        broker: SaslBroker<'_>,
+        channel: &mut dyn SaslChannel,
+        runtime: &Runtime,
+        step_limit: Duration,
+    ) -> Result<(), Failure> {
+        let mut login = SaslLogin {
+            broker,
+            runtime,
+            credentials_deadline: runtime::deadline_after(step_limit),
+            channel,
+            broken: None,
+        };
+        let limit = step_limit * STEPS_IN_A_LOGIN;
+        match runtime::timeout_at(runtime::deadline_after(limit), self.0.run(&mut login)).await {
+            Some(outcome) => outcome,
+            None => {
+                let cause = format!("the mechanism did not finish in {} ms", limit.as_millis());
+                Err(SaslError::unavailable(cause).0)
             }
         }
     }
-}
-
-fn user_and_password(settings: &Settings, options: &JaasOptions) -> Result<(String, String)> {
-    let part = |key: keys::ConfigKey<Option<String>>, name: &str| match settings
-        .get(key)
-        .or_else(|| options.get(name).cloned())
-    {
-        Some(text) if text.contains('\0') => Err(invalid(format_args!(
-            "the SASL {name} holds a NUL character"
-        ))),
-        Some(text) if !text.is_empty() => Ok(text),
-        _ => Err(invalid(format_args!(
-            "SASL needs a {name}: set sasl.{name}, or give it in sasl.jaas.config"
-        ))),
-    };
-    Ok((
-        part(keys::SASL_USERNAME, "username")?,
-        part(keys::SASL_PASSWORD, "password")?,
-    ))
 }

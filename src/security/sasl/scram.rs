@@ -5,11 +5,8 @@ use std::{num::NonZeroU32, ops::RangeInclusive};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use ring::{digest, hmac, pbkdf2};
 
-use super::{JaasOptions, SaslChannel};
-use crate::{
-    runtime::Runtime,
-    security::{Failure, Problem, Stage},
-};
+use super::{SaslError, SaslLogin, SaslMechanism, password::CHECK_PASSWORD};
+use crate::{config::jaas::JaasOptions, error::BoxError, security::Problem};
 
 /// Fewer would let an impostor guess the password cheaply, and more would let it burn the client's
 /// processor.
@@ -17,6 +14,7 @@ const ITERATIONS: RangeInclusive<u32> = 4096..=1_000_000;
 
 #[derive(Clone)]
 pub(super) struct Scram {
+    name: &'static str,
     hash: hmac::Algorithm,
     stretch: pbkdf2::Algorithm,
     user: String,
@@ -32,64 +30,74 @@ struct ScramProof {
     transcript: String,
 }
 
+impl SaslMechanism for Scram {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    async fn log_in(&self, login: &mut SaslLogin<'_>) -> Result<(), BoxError> {
+        let runtime = login.runtime;
+        let nonce = format!("{:016x}{:016x}", runtime.random(), runtime.random());
+        let challenge = login
+            .exchange(format!("n,,{}", self.greeting(&nonce)))
+            .await?;
+        let scram = self.clone();
+        let proof = runtime
+            .spawn_blocking(move || scram.prove(&nonce, &String::from_utf8_lossy(&challenge)))
+            .await?
+            .map_err(|why| {
+                SaslError::new(
+                    Problem::Other,
+                    format_args!("the broker's SCRAM challenge {why}"),
+                    "Check that the address is the broker's, and its SCRAM credentials",
+                )
+            })?;
+        let verdict = login.exchange(proof.message.clone()).await?;
+        if proof.is_confirmed_by(&String::from_utf8_lossy(&verdict)) {
+            return Ok(());
+        }
+        Err(SaslError::new(
+            Problem::WrongCredentials,
+            "the broker could not prove that it knows the password",
+            "Check the password, and that the address is the broker's",
+        )
+        .into())
+    }
+
+    fn remedy(&self) -> &str {
+        CHECK_PASSWORD
+    }
+}
+
 impl Scram {
     pub(super) fn new(
         mechanism: &str,
         (user, password): (String, String),
         options: &JaasOptions,
     ) -> Self {
-        let (hash, stretch) = match mechanism {
-            "SCRAM-SHA-256" => (hmac::HMAC_SHA256, pbkdf2::PBKDF2_HMAC_SHA256),
-            _ => (hmac::HMAC_SHA512, pbkdf2::PBKDF2_HMAC_SHA512),
+        let (name, hash, stretch) = match mechanism {
+            "scram-sha-256" => (
+                "SCRAM-SHA-256",
+                hmac::HMAC_SHA256,
+                pbkdf2::PBKDF2_HMAC_SHA256,
+            ),
+            _ => (
+                "SCRAM-SHA-512",
+                hmac::HMAC_SHA512,
+                pbkdf2::PBKDF2_HMAC_SHA512,
+            ),
         };
         let delegated = options
             .get("tokenauth")
             .is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
         Self {
+            name,
             hash,
             stretch,
             user,
             password,
             delegated,
         }
-    }
-
-    pub(super) async fn log_in(
-        &self,
-        channel: &mut impl SaslChannel,
-        runtime: &Runtime,
-    ) -> Result<(), Failure> {
-        let nonce = format!("{:016x}{:016x}", runtime.random(), runtime.random());
-        let challenge = channel
-            .exchange(format!("n,,{}", self.greeting(&nonce)).into())
-            .await?;
-        let scram = self.clone();
-        let proof = runtime
-            .spawn_blocking(move || scram.prove(&nonce, &String::from_utf8_lossy(&challenge)))
-            .await;
-        let proof = proof
-            .unwrap_or(Err(
-                "could not be answered, as the runtime is shutting down",
-            ))
-            .map_err(|why| {
-                let cause = format_args!("the broker's SCRAM challenge {why}");
-                Failure::new(
-                    Stage::Sasl,
-                    Problem::Other,
-                    cause,
-                    "Check that the address is the broker's, and its SCRAM credentials",
-                )
-            })?;
-        let verdict = channel.exchange(proof.message.clone().into()).await?;
-        if proof.is_confirmed_by(&String::from_utf8_lossy(&verdict)) {
-            return Ok(());
-        }
-        Err(Failure::new(
-            Stage::Sasl,
-            Problem::WrongCredentials,
-            "the broker could not prove that it knows the password",
-            "Check the password, and that the address is the broker's",
-        ))
     }
 
     fn greeting(&self, nonce: &str) -> String {
@@ -173,7 +181,7 @@ mod tests {
 
     fn scram(user: &str) -> Scram {
         Scram::new(
-            "SCRAM-SHA-256",
+            "scram-sha-256",
             (user.into(), "pencil".into()),
             &JaasOptions::new(),
         )

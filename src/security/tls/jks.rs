@@ -4,8 +4,8 @@ use bytes::Buf;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA1_OUTPUT_LEN, digest};
 use tokio_rustls::rustls::pki_types::CertificateDer;
 
-use super::store::{Purpose, Store, private_key, split_der};
-use crate::{config::invalid, error::Result};
+use super::store::{KeyEntry, Purpose, Store, private_key};
+use crate::{config::invalid, error::Result, security::der};
 
 const KEY_ENTRY: u32 = 1;
 const CERTIFICATE_ENTRY: u32 = 2;
@@ -33,28 +33,39 @@ pub(super) fn open(bytes: &[u8], purpose: Purpose<'_>, password: Option<&str>) -
             purpose.password_setting()
         )));
     }
-    let Purpose::Identity { key_password } = purpose else {
+    let Purpose::Identity {
+        key_password,
+        key_password_setting,
+    } = purpose
+    else {
         let certificates = entries
             .into_iter()
             .filter_map(|entry| entry.chain.into_iter().next())
             .collect();
         return Ok(Store {
-            key: None,
+            keys: Vec::new(),
             certificates,
         });
     };
-    let Some((locked, certificates)) = entries
-        .into_iter()
-        .find_map(|entry| Some((entry.locked_key?, entry.chain)))
-    else {
-        return Ok(Store::default());
-    };
-    let key = unlock(locked, key_password.unwrap_or_default());
-    let key = key.ok_or_else(|| invalid("ssl.key.password does not unlock the private key"))?;
-    Ok(Store {
-        key: Some(private_key(key)?),
-        certificates,
-    })
+    // Each key has a password of its own, and those for other uses stay locked.
+    let mut store = Store::default();
+    let mut fault = None;
+    for JksEntry { locked_key, chain } in entries {
+        let Some(locked) = locked_key else { continue };
+        let key = unlock(locked, key_password.unwrap_or_default()).ok_or_else(|| {
+            invalid(format_args!(
+                "{key_password_setting} does not unlock the private key"
+            ))
+        });
+        match key.and_then(private_key) {
+            Ok(key) => store.keys.push(KeyEntry { key, chain }),
+            Err(error) => fault = Some(error),
+        }
+    }
+    match fault {
+        Some(fault) if store.keys.is_empty() => Err(fault),
+        _ => Ok(store),
+    }
 }
 
 fn entries(mut input: &[u8]) -> Option<Vec<JksEntry<'_>>> {
@@ -91,8 +102,8 @@ fn sized<'a>(input: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
 /// The key is XORed with a chain of hashes that starts from a salt, and is followed by a hash of
 /// itself.
 fn unlock(locked: &[u8], password: &str) -> Option<Vec<u8>> {
-    let (_algorithm, rest) = split_der(split_der(locked)?.0)?;
-    let (salt, rest) = split_der(rest)?.0.split_at_checked(SHA1_OUTPUT_LEN)?;
+    let after_algorithm = der::elements(der::read(locked)?.content).nth(1)?;
+    let (salt, rest) = after_algorithm.content.split_at_checked(SHA1_OUTPUT_LEN)?;
     let (hidden, checksum) = rest.split_last_chunk::<SHA1_OUTPUT_LEN>()?;
     let hashes = std::iter::successors(Some(salt.to_vec()), |previous| {
         Some(keyed_hash(password, previous))

@@ -3,11 +3,12 @@
 
 use std::{io, path::Path};
 
-use tokio_rustls::rustls::{
-    self, InconsistentKeys, crypto::CryptoProvider, pki_types::CertificateDer, sign::CertifiedKey,
-};
+use tokio_rustls::rustls::{crypto::CryptoProvider, pki_types::CertificateDer};
 
-use super::store::{Purpose, Store};
+use super::{
+    identity::ClientIdentities,
+    store::{Purpose, Store},
+};
 use crate::{
     config::{
         Settings, invalid,
@@ -82,7 +83,7 @@ impl TlsMaterial {
         &self,
         settings: &Settings,
         provider: &CryptoProvider,
-    ) -> Result<Option<CertifiedKey>> {
+    ) -> Result<Option<ClientIdentities>> {
         if self.identity.is_empty() {
             return Ok(None);
         }
@@ -92,40 +93,27 @@ impl TlsMaterial {
         );
         let purpose = Purpose::Identity {
             key_password: key_password.as_deref().or(password.as_deref()),
+            key_password_setting: keys::SSL_KEY_PASSWORD.name(),
         };
-        let (mut key, mut chain) = (None, Vec::new());
+        let (mut entries, mut loose_chain) = (Vec::new(), Vec::new());
         for piece in &self.identity {
             let store = piece.open(purpose, password.as_deref())?;
-            key = key.or(store.key);
-            if chain.is_empty() {
-                chain = store.certificates;
+            if entries.is_empty() {
+                entries = store.keys;
+            }
+            if loose_chain.is_empty() {
+                loose_chain = store.certificates;
             }
         }
-        let origins = self
-            .identity
-            .iter()
-            .map(|piece| &*piece.origin)
-            .collect::<Vec<_>>()
-            .join(" and ");
-        let fault = |what: &str| invalid(format_args!("{origins}: {what}"));
-        let key = provider
-            .key_provider
-            .load_private_key(key.ok_or_else(|| fault("there is no private key"))?);
-        let key = key.map_err(|_| {
-            fault("the private key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519")
-        })?;
-        let identity = CertifiedKey::new(chain, key);
-        // A certificate that rustls cannot parse, such as one of version 1, is for the broker to
-        // judge.
-        match identity.keys_match() {
-            Err(rustls::Error::NoCertificatesPresented) => {
-                Err(fault("there is no certificate for the private key"))
-            }
-            Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => Err(fault(
-                "the private key does not belong to the first certificate",
-            )),
-            _ => Ok(Some(identity)),
+        if let Some(entry) = entries.first_mut()
+            && entry.chain.is_empty()
+        {
+            entry.chain = loose_chain;
         }
+        let origins = Vec::from_iter(self.identity.iter().map(|piece| &*piece.origin));
+        ClientIdentities::new(entries, provider)
+            .map(Some)
+            .map_err(|error| error.context(origins.join(" and ")))
     }
 }
 

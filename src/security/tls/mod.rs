@@ -1,7 +1,12 @@
 //! TLS on rustls, with keys and certificates that are read again for each new connection.
 
+pub(crate) mod algorithms;
+mod cipher_suites;
+mod identity;
 mod jks;
 mod material;
+#[cfg(feature = "rustls-0-23")]
+mod own;
 #[cfg(feature = "pkcs12")]
 mod pkcs12;
 pub(crate) mod store;
@@ -16,11 +21,8 @@ use tokio::io::BufReader;
 use tokio_rustls::{
     TlsConnector,
     rustls::{
-        self, ClientConfig, SupportedProtocolVersion,
-        client::Resumption,
-        crypto::{CryptoProvider, ring},
+        self, ClientConfig, SupportedProtocolVersion, client::Resumption, crypto::CryptoProvider,
         pki_types::ServerName,
-        sign::SingleCertAndKey,
     },
 };
 
@@ -38,7 +40,13 @@ const READ_BUFFER_BYTES: usize = 64 << 10;
 #[derive(Clone)]
 pub(crate) struct Tls {
     settings: Settings,
-    current: Arc<Mutex<LoadedTlsConfig>>,
+    source: TlsSource,
+}
+
+#[derive(Clone)]
+enum TlsSource {
+    Files(Arc<Mutex<LoadedTlsConfig>>),
+    Application(Arc<ClientConfig>),
 }
 
 struct LoadedTlsConfig {
@@ -50,15 +58,19 @@ struct LoadedTlsConfig {
 
 impl Tls {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
-        let material = TlsMaterial::read(settings)?;
-        let loaded = LoadedTlsConfig {
-            config: client_config(settings, &material)?,
-            material,
-            outdated: false,
+        let source = if let Some(own) = settings.attached::<Arc<ClientConfig>>() {
+            TlsSource::Application(own.clone())
+        } else {
+            let material = TlsMaterial::read(settings)?;
+            TlsSource::Files(Arc::new(Mutex::new(LoadedTlsConfig {
+                config: client_config(settings, &material)?,
+                material,
+                outdated: false,
+            })))
         };
         Ok(Self {
             settings: settings.clone(),
-            current: Arc::new(Mutex::new(loaded)),
+            source,
         })
     }
 
@@ -69,40 +81,49 @@ impl Tls {
         socket: Socket,
     ) -> io::Result<Socket> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        let tls = self.clone();
-        let config = runtime.spawn_blocking(move || tls.reload()).await?;
+        let config = match self.source.clone() {
+            TlsSource::Application(config) => config,
+            TlsSource::Files(loaded) => {
+                let settings = self.settings.clone();
+                runtime
+                    .spawn_blocking(move || lock(&loaded).reload(&settings))
+                    .await?
+            }
+        };
         let socket = BufReader::with_capacity(READ_BUFFER_BYTES, socket);
         Ok(Box::new(
             TlsConnector::from(config).connect(name, socket).await?,
         ))
     }
 
+    /// What a socket's error means, if it is one of TLS. Under TLS 1.3 a broker's verdict comes
+    /// with the first read.
+    pub(crate) fn explain(&self, error: &io::Error) -> Option<Failure> {
+        let has_identity = match &self.source {
+            TlsSource::Files(_) => TlsMaterial::names_identity(&self.settings),
+            TlsSource::Application(config) => config.client_auth_cert_resolver.has_certs(),
+        };
+        verify::explain(error.get_ref()?.downcast_ref()?, has_identity)
+    }
+}
+
+impl LoadedTlsConfig {
     /// Files are replaced one by one, so while they do not make sense together the last good ones
     /// serve.
-    fn reload(&self) -> Arc<ClientConfig> {
-        let mut current = lock(&self.current);
-        let reloaded = TlsMaterial::read(&self.settings).and_then(|material| {
-            if material != current.material {
-                current.config = client_config(&self.settings, &material)?;
-                current.material = material;
+    fn reload(&mut self, settings: &Settings) -> Arc<ClientConfig> {
+        let reloaded = TlsMaterial::read(settings).and_then(|material| {
+            if material != self.material {
+                self.config = client_config(settings, &material)?;
+                self.material = material;
                 tracing::info!("TLS files have changed, and apply to new connections");
             }
             Ok(())
         });
-        if let (Err(cause), false) = (&reloaded, current.outdated) {
+        if let (Err(cause), false) = (&reloaded, self.outdated) {
             tracing::warn!(%cause, "keeping the TLS keys and certificates that were read before");
         }
-        current.outdated = reloaded.is_err();
-        current.config.clone()
-    }
-
-    /// What a socket's error means, if it is one of TLS. Under TLS 1.3 a broker's verdict comes
-    /// with the first read.
-    pub(crate) fn explain(&self, error: &io::Error) -> Option<Failure> {
-        verify::explain(
-            error.get_ref()?.downcast_ref()?,
-            TlsMaterial::names_identity(&self.settings),
-        )
+        self.outdated = reloaded.is_err();
+        self.config.clone()
     }
 }
 
@@ -121,9 +142,7 @@ fn client_config(settings: &Settings, material: &TlsMaterial) -> Result<Arc<Clie
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier));
     let mut config = match material.identity(settings, &provider)? {
-        Some(identity) => {
-            builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity)))
-        }
+        Some(identities) => builder.with_client_cert_resolver(Arc::new(identities)),
         None => builder.with_no_client_auth(),
     };
     // Connections are few and long, and brokers that share a host name cannot resume each other's
@@ -132,25 +151,10 @@ fn client_config(settings: &Settings, material: &TlsMaterial) -> Result<Arc<Clie
     Ok(Arc::new(config))
 }
 
-/// Named, since rustls cannot choose a default when a program enables two providers.
-#[allow(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but it builds with a C compiler alone"
-)]
 fn provider(settings: &Settings) -> CryptoProvider {
-    let mut provider = ring::default_provider();
+    let mut provider = algorithms::provider();
     let wanted = settings.get(keys::SSL_CIPHER_SUITES);
-    provider.cipher_suites.retain(|suite| {
-        let name = suite
-            .suite()
-            .as_str()
-            .unwrap_or_default()
-            .replace("TLS13_", "TLS_");
-        wanted.is_empty()
-            || wanted
-                .iter()
-                .any(|wanted| wanted.eq_ignore_ascii_case(&name))
-    });
+    cipher_suites::retain(&mut provider.cipher_suites, &wanted.join(":"));
     provider
 }
 

@@ -1,14 +1,15 @@
 //! PKCS#12 stores and encrypted PEM keys.
 
 use p12_keystore::{
-    Certificate, KeyStore, Pkcs12Archive, Pkcs12ImportPolicy, error::Error as StoreError,
+    Certificate, KeyStore, KeyStoreEntry, Pkcs12Archive, Pkcs12ImportPolicy,
+    error::Error as StoreError,
 };
 use pkcs8::{
     ObjectIdentifier,
     der::{self, Any, Encode, Tag, TagNumber},
 };
 
-use super::store::{Purpose, Store, private_key};
+use super::store::{KeyEntry, Purpose, Store, private_key};
 use crate::{config::invalid, error::Result};
 
 const DATA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.7.1");
@@ -24,7 +25,7 @@ pub(super) fn open(bytes: &[u8], purpose: Purpose<'_>, password: Option<&str>) -
     }
     };
     let der = |certificate: &Certificate| certificate.as_der().to_vec().into();
-    let Purpose::Identity { key_password } = purpose else {
+    let Purpose::Identity { key_password, .. } = purpose else {
         let archive =
             Pkcs12Archive::from_pkcs12(bytes, password.unwrap_or_default()).map_err(refusal)?;
         // Java marks the certificates to trust, and OpenSSL does not.
@@ -34,29 +35,41 @@ pub(super) fn open(bytes: &[u8], purpose: Purpose<'_>, password: Option<&str>) -
             .iter()
             .filter(|bag| unmarked || bag.trusted || bag.local_key_id.is_some());
         return Ok(Store {
-            key: None,
+            keys: Vec::new(),
             certificates: trusted.map(|bag| der(&bag.cert)).collect(),
         });
     };
     let password = password.or(key_password).unwrap_or_default();
     let store =
         KeyStore::from_pkcs12(bytes, password, Pkcs12ImportPolicy::Strict).map_err(refusal)?;
-    let Some((_, chain)) = store.private_key_chain() else {
-        return Ok(Store::default());
-    };
-    let key = private_key(chain.key().as_der().to_vec())?;
+    let mut keys = Vec::new();
+    for (_, entry) in store.entries() {
+        if let KeyStoreEntry::PrivateKeyChain(entry) = entry {
+            keys.push(KeyEntry {
+                key: private_key(entry.key().as_der().to_vec())?,
+                chain: entry.certs().iter().map(der).collect(),
+            });
+        }
+    }
     Ok(Store {
-        key: Some(key),
-        certificates: chain.certs().iter().map(der).collect(),
+        keys,
+        certificates: Vec::new(),
     })
 }
 
 /// Older Java reads only keys encrypted with PKCS#12's own ciphers, so Kafka's users have such
 /// keys. The `pkcs8` crate lacks those ciphers, but the store reader has them and the modern ones
 /// too, so the key is handed to it as a store.
-pub(super) fn decrypt_key(encrypted: &[u8], password: Option<&str>) -> Result<Vec<u8>> {
-    let password = password
-        .ok_or_else(|| invalid("the private key is encrypted, and ssl.key.password is not set"))?;
+pub(super) fn decrypt_key(
+    encrypted: &[u8],
+    password: Option<&str>,
+    setting: &str,
+) -> Result<Vec<u8>> {
+    let password = password.ok_or_else(|| {
+        invalid(format_args!(
+            "the private key is encrypted, and {setting} is not set"
+        ))
+    })?;
     let archive = as_store(encrypted)
         .map_err(StoreError::from)
         .and_then(|it| Pkcs12Archive::from_pkcs12(&it, password));
@@ -66,7 +79,9 @@ pub(super) fn decrypt_key(encrypted: &[u8], password: Option<&str>) -> Result<Ve
             Err(invalid("the private key's cipher is not supported")
                 .advice("Convert it: openssl pkcs8 -topk8 -in old.pem -out new.pem"))
         }
-        _ => Err(invalid("ssl.key.password does not unlock the private key")),
+        _ => Err(invalid(format_args!(
+            "{setting} does not unlock the private key"
+        ))),
     }
 }
 

@@ -7,37 +7,43 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use super::jks;
 #[cfg(feature = "pkcs12")]
 use super::pkcs12;
-use crate::{config::invalid, error::Result};
-
-const DER_INTEGER: u8 = 0x02;
-const DER_SEQUENCE: u8 = 0x30;
+use crate::{config::invalid, error::Result, security::der};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose<'a> {
     /// The certificates to trust. Keys stay locked.
     Trust,
-    /// The first private key, and its chain.
-    Identity { key_password: Option<&'a str> },
+    /// The private keys, and their chains.
+    Identity {
+        key_password: Option<&'a str>,
+        key_password_setting: &'static str,
+    },
 }
 
 #[derive(Default)]
 pub(crate) struct Store {
-    pub(super) key: Option<PrivateKeyDer<'static>>,
+    pub(crate) keys: Vec<KeyEntry>,
+    /// Those that are no key's chain. In PEM that is all of them.
     pub(super) certificates: Vec<CertificateDer<'static>>,
+}
+
+pub(crate) struct KeyEntry {
+    pub(crate) key: PrivateKeyDer<'static>,
+    pub(super) chain: Vec<CertificateDer<'static>>,
 }
 
 impl Store {
     pub(crate) fn open(bytes: &[u8], purpose: Purpose<'_>, password: Option<&str>) -> Result<Self> {
-        let first_field = split_der(bytes)
-            .filter(|_| bytes[0] == DER_SEQUENCE)
-            .map(|(fields, _)| fields);
+        let first_field = der::read(bytes)
+            .filter(|whole| whole.tag == der::SEQUENCE)
+            .map(|whole| whole.content);
         match (bytes, first_field) {
             ([0xfe, 0xed, 0xfe, 0xed, ..], _) => jks::open(bytes, purpose, password),
-            (_, Some([DER_INTEGER, 1, 3, ..])) | ([DER_SEQUENCE, 0x80, ..], _) => {
+            (_, Some([der::INTEGER, 1, 3, ..])) | ([der::SEQUENCE, 0x80, ..], _) => {
                 pkcs12::open(bytes, purpose, password)
             }
-            (_, Some([DER_SEQUENCE, ..])) => Ok(Self {
-                key: None,
+            (_, Some([der::SEQUENCE, ..])) => Ok(Self {
+                keys: Vec::new(),
                 certificates: vec![bytes.to_vec().into()],
             }),
             _ => from_pem(&encoding_rs::UTF_8.decode(bytes).0, purpose),
@@ -51,22 +57,6 @@ impl Purpose<'_> {
             Self::Trust => "ssl.truststore.password",
             Self::Identity { .. } => "ssl.keystore.password",
         }
-    }
-}
-
-/// The content of the first DER element, and what follows it.
-pub(super) fn split_der(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-    match *bytes {
-        [_, length @ ..=0x7f, ref rest @ ..] => rest.split_at_checked(length.into()),
-        [_, width @ 0x81..=0x84, ref rest @ ..] => {
-            let (length, rest) = rest.split_at_checked(usize::from(width - 0x80))?;
-            rest.split_at_checked(
-                length
-                    .iter()
-                    .fold(0, |length, &byte| length << 8 | usize::from(byte)),
-            )
-        }
-        _ => None,
     }
 }
 
@@ -89,9 +79,13 @@ fn from_pem(text: &str, purpose: Purpose<'_>) -> Result<Store> {
         };
         match (label, purpose) {
             ("CERTIFICATE", _) => store.certificates.push(der()?.into()),
-            (_, Purpose::Identity { key_password })
-                if label.ends_with("PRIVATE KEY") && store.key.is_none() =>
-            {
+            (
+                _,
+                Purpose::Identity {
+                    key_password,
+                    key_password_setting,
+                },
+            ) if label.ends_with("PRIVATE KEY") && store.keys.is_empty() => {
                 if body.contains("ENCRYPTED") {
                     let advice = "Convert it: openssl pkcs8 -topk8 -in old.pem -out new.pem";
                     return Err(
@@ -99,11 +93,14 @@ fn from_pem(text: &str, purpose: Purpose<'_>) -> Result<Store> {
                     );
                 }
                 let der = if label.starts_with("ENCRYPTED") {
-                    pkcs12::decrypt_key(&der()?, key_password)?
+                    pkcs12::decrypt_key(&der()?, key_password, key_password_setting)?
                 } else {
                     der()?
                 };
-                store.key = Some(private_key(der)?);
+                store.keys.push(KeyEntry {
+                    key: private_key(der)?,
+                    chain: Vec::new(),
+                });
             }
             _ => {}
         }
@@ -125,7 +122,7 @@ mod pkcs12 {
         Err(missing_feature("a PKCS#12 store", "pkcs12"))
     }
 
-    pub(super) fn decrypt_key(_: &[u8], _: Option<&str>) -> Result<Vec<u8>> {
+    pub(super) fn decrypt_key(_: &[u8], _: Option<&str>, _: &str) -> Result<Vec<u8>> {
         Err(missing_feature("an encrypted PEM key", "pkcs12"))
     }
 }
@@ -161,8 +158,8 @@ mod tests {
             start in prop::sample::select(vec![&b"\xfe\xed\xfe\xed\0\0\0\x02"[..], b"\x30\x20\x02\x01\x03", b"\x30\x84", b"-----BEGIN "]),
             rest in prop::collection::vec(prop::sample::select(vec![0, 0, 0, 1, 2, b'-', 0x30, 0xff]), 0..80),
         ) {
-            let store = Store::open(&[start, &rest].concat(), Purpose::Identity { key_password: Some("x") }, None);
-            prop_assert!(store.ok().and_then(|store| store.key).is_none());
+            let store = Store::open(&[start, &rest].concat(), Purpose::Identity { key_password: Some("x"), key_password_setting: "" }, None);
+            prop_assert!(!store.is_ok_and(|store| !store.keys.is_empty()));
         }
     }
 }

@@ -14,6 +14,7 @@ use tokio_rustls::rustls::{
     server::ParsedCertificate,
 };
 
+use super::algorithms;
 use crate::{
     config::invalid,
     error::Result,
@@ -145,7 +146,7 @@ pub(super) fn explain(error: &Error, has_identity: bool) -> Option<Failure> {
         | Error::AlertReceived(Alert::HandshakeFailure | Alert::ProtocolVersion) => (
             Problem::TlsMismatch,
             format!("the two sides could not agree ({error})"),
-            "Compare ssl.enabled.protocols and ssl.cipher.suites with the broker's. If it demands a client certificate, set ssl.keystore.location",
+            "Compare ssl.enabled.protocols and ssl.cipher.suites with the broker's. If it demands a client certificate, set ssl.keystore.location. A broker whose key is P-521 needs the feature `aws-lc-rs`",
         ),
         _ => (
             Problem::Other,
@@ -202,6 +203,14 @@ fn explain_certificate(fault: &CertificateError) -> (Problem, String, &'static s
             )),
             "Use one of its names, or set ssl.endpoint.identification.algorithm to nothing to trust any name",
         ),
+        UnsupportedSignatureAlgorithmContext {
+            signature_algorithm_id,
+            ..
+        } => lacks_algorithm(signature_algorithm_id),
+        UnsupportedSignatureAlgorithmForPublicKeyContext {
+            signature_algorithm_id,
+            public_key_algorithm_id,
+        } => lacks_algorithm(&[&signature_algorithm_id[..], public_key_algorithm_id].concat()),
         _ if is_other(fault, "UnsupportedCertVersion") => (
             Problem::UnusableCertificate,
             about("is of X.509 version 1"),
@@ -213,4 +222,12 @@ fn explain_certificate(fault: &CertificateError) -> (Problem, String, &'static s
             "Issue it again for serverAuth, signed with SHA-256 or better, with a key of RSA-2048 or better, P-256 or P-384",
         ),
     }
+}
+
+fn lacks_algorithm(der: &[u8]) -> (Problem, String, &'static str) {
+    let (name, remedy) =
+        algorithms::name_lacking(der).unwrap_or(("an unusual algorithm", algorithms::ISSUE_AGAIN));
+    let cause =
+        format!("the broker's certificate or its issuer's uses {name}, which this build lacks");
+    (Problem::UnsupportedAlgorithm, cause, remedy)
 }

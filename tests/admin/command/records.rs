@@ -1,10 +1,14 @@
-use std::process::Command;
-
 use ottla::{Compression, Producer, Record};
 use serde_json::{Value, json};
-use support::{Bed, Process, Result, output, wait_until};
+use support::{Bed, Result, output};
+#[cfg(target_os = "linux")]
+use {
+    super::OTTLA,
+    std::process::Command,
+    support::{Process, wait_until},
+};
 
-use super::{OTTLA, column, complaint, ended, ottla, shell, text};
+use super::{column, complaint, ended, ottla, shell, text};
 use crate::fill;
 
 support::behaviour!(

@@ -1,6 +1,11 @@
 //! What a cluster is to be like, and the properties files that follow from it.
 
-use std::{collections::BTreeMap, fmt::Display, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Result, ensure};
 
@@ -53,6 +58,7 @@ pub struct Builder {
     pub(super) version: String,
     pub(super) brokers: i32,
     pub(super) jvm_flags: Vec<String>,
+    pub(super) class_path: Vec<PathBuf>,
     pub(super) format_args: Vec<String>,
     pub(super) before_start: Option<Hook>,
     listeners: Vec<(String, String)>,
@@ -66,6 +72,7 @@ impl Builder {
             version: kafka_version(),
             brokers: 1,
             jvm_flags: Vec::new(),
+            class_path: Vec::new(),
             format_args: Vec::new(),
             before_start: None,
             listeners: vec![(PLAINTEXT.to_owned(), PLAINTEXT.to_owned())],
@@ -126,6 +133,12 @@ impl Builder {
     /// Passes a flag to each broker's JVM.
     pub fn jvm_flag(mut self, flag: impl Into<String>) -> Self {
         self.jvm_flags.push(flag.into());
+        self
+    }
+
+    /// Adds plug-ins to each broker's class path.
+    pub fn class_path(mut self, entries: impl IntoIterator<Item = PathBuf>) -> Self {
+        self.class_path.extend(entries);
         self
     }
 

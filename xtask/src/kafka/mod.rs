@@ -195,7 +195,7 @@ impl Kafka {
     fn spawn(&self, id: i32) -> Result<()> {
         self.running().remove(&id);
         let log = File::create(self.path(id, "log"))?;
-        let mut command = java::jvm(&self.builder.version, None)?;
+        let mut command = java::jvm(&self.builder.version, &self.builder.class_path)?;
         command
             .arg("-Dzookeeper.jmx.log4j.disable=true")
             .args(&self.builder.jvm_flags);

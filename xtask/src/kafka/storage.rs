@@ -26,7 +26,7 @@ pub(super) fn format(builder: &Builder, cluster_id: &str, node: i32, data: &Path
     jars::once(&template, || {
         let _ = fs::remove_dir_all(template.join("data"));
         fs::write(template.join("node.properties"), TEMPLATE_NODE)?;
-        let mut formatter = java::jvm(&builder.version, None)?;
+        let mut formatter = java::jvm(&builder.version, &[])?;
         formatter.args([
             "kafka.tools.StorageTool",
             "format",

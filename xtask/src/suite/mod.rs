@@ -25,8 +25,8 @@ const FOR_OLD_BROKERS: [&str; 3] = ["producer", "consumer", "admin"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Add the tests named `full_`, the long matrices, more seeds, every old broker, and a check of
-    /// each feature alone
+    /// Add the tests named `full_`, the long matrices, more seeds, every old broker, and checks of
+    /// each feature alone and of other systems
     #[arg(long)]
     full: bool,
     /// The release that brokers run: 4.4.0, 3.9.1, 2.6.0 or 2.1.1
@@ -76,6 +76,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if options.full && options.is_whole_suite() {
         check_each_feature_alone()?;
+        crate::cross::run()?;
     }
     job::clear_logs()?;
     match options.repeat {
