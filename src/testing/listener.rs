@@ -129,6 +129,8 @@ impl Server {
         node_listener.connections.clear();
         if let Port::Open { listener, .. } = &node_listener.port {
             let address = listener.local_addr();
+            // A process that another thread is starting holds a copy of the socket for a moment.
+            _ = socket2::SockRef::from(listener).shutdown(std::net::Shutdown::Both);
             // The listener must be gone before its port can be bound again.
             node_listener.port = Port::Closed(None);
             node_listener.port = Port::Closed(address.and_then(bind).ok());
@@ -213,5 +215,26 @@ impl Transport for Pipes {
             Some(Box::new(near) as Socket)
         });
         ready(socket.ok_or(io::ErrorKind::ConnectionRefused.into())).boxed()
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_stopped_broker_refuses_connections_though_its_socket_has_a_copy() {
+        let (server, config) = on_loopback(1).unwrap();
+        let _copy = match &lock(&server.listeners)[&1].port {
+            Port::Open { listener, .. } => socket2::SockRef::from(listener).try_clone().unwrap(),
+            _ => panic!("the broker does not listen"),
+        };
+        server.stop_listening(1);
+        let address = config.get("bootstrap.servers").unwrap();
+        let refusal = std::net::TcpStream::connect(address).unwrap_err();
+        assert_eq!(refusal.kind(), io::ErrorKind::ConnectionRefused);
+        server.start_listening(1).unwrap();
+        std::net::TcpStream::connect(address).unwrap();
+        server.shut_down();
     }
 }
