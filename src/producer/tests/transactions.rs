@@ -148,6 +148,31 @@ async fn a_coordinator_that_has_forgotten_an_unanswered_commit_does_not_prove_an
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_token_whose_commit_a_late_request_has_wiped_is_not_called_aborted() {
+    let [cluster, _] = clusters();
+    let producer = transactional(&cluster);
+    let first = holding(&producer, "a").await;
+    // An unanswered EndTxn calls for a new epoch, and the first request for that is held up.
+    let gate = Gate::new();
+    cluster.on_next::<EndTxnRequest>(Action::DropRequest);
+    cluster.on_next::<InitProducerIdRequest>(Action::Hold(gate.clone()));
+    first.commit().await.unwrap();
+    let token = holding(&producer, "b").await.prepare().await.unwrap();
+    let outcome = producer.commit_prepared(&token).await.unwrap();
+    assert_eq!(outcome, TransactionOutcome::Committed);
+    runtime::sleep(SECOND).await;
+
+    gate.release();
+    runtime::sleep(SECOND).await;
+    let outcomes = [
+        producer.commit_prepared(&token).await.unwrap(),
+        producer.abort_prepared(&token).await.unwrap(),
+    ];
+    assert_eq!(outcomes, [TransactionOutcome::Unknown; 2]);
+    assert_eq!(log(&cluster), ["a", "b"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn closing_during_a_commit_says_that_it_may_have_happened() {
     for cluster in clusters() {
         let producer = transactional(&cluster);

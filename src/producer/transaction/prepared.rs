@@ -7,6 +7,7 @@ use super::request::{TransactionSession, TransactionVersion};
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
     producer::{Producer, identity::ProducerIdAndEpoch},
+    protocol::messages::describe_transactions_response::TransactionState,
     runtime,
 };
 
@@ -142,8 +143,14 @@ impl Producer {
         let (outcome, next) = match shared.network.retry(deadline, CANNOT_END, end_txn).await {
             Ok(next) => (as_asked, Ok(next)),
             Err(error) => match error.code() {
-                // The epoch is right, so this is the token's transaction, and it has ended already.
-                Some(ErrorCode::INVALID_TXN_STATE) => (the_other_way, Ok(None)),
+                // The epoch is right, so the token's transaction has ended already.
+                Some(ErrorCode::INVALID_TXN_STATE) => {
+                    if self.has_forgotten(token, commit, deadline).await? {
+                        (TransactionOutcome::Unknown, Err(error))
+                    } else {
+                        (the_other_way, Ok(None))
+                    }
+                }
                 Some(ErrorCode::INVALID_PRODUCER_ID_MAPPING) => {
                     (TransactionOutcome::Unknown, Err(error))
                 }
@@ -163,6 +170,23 @@ impl Producer {
         Ok(outcome)
     }
 
+    /// Whether the coordinator that refused to end the transaction shows no opposite end. A late
+    /// copy of an InitProducerId wipes the outcome and keeps the epoch.
+    async fn has_forgotten(
+        &self,
+        token: &PreparedTransaction,
+        commit: bool,
+        deadline: Instant,
+    ) -> Result<bool> {
+        let opposite = if commit {
+            ["PrepareAbort", "CompleteAbort"]
+        } else {
+            ["PrepareCommit", "CompleteCommit"]
+        };
+        let state = self.describe_prepared(token, deadline).await?;
+        Ok(state.is_some_and(|state| !opposite.contains(&&*state.transaction_state)))
+    }
+
     /// The coordinator aborts a transaction in the epoch after its own. A later epoch hides the
     /// outcome.
     async fn outcome_after_fencing(
@@ -170,18 +194,29 @@ impl Producer {
         token: &PreparedTransaction,
         deadline: Instant,
     ) -> Result<TransactionOutcome> {
-        let shared = self.shared();
-        let describe = || shared.coordinators.describe(&token.id);
-        let state = match shared.network.retry(deadline, CANNOT_END, describe).await {
-            Ok(Some(state)) => state,
-            Err(error) if error.is_retriable() => return Err(error.maybe_written(true)),
-            Ok(None) | Err(_) => return Ok(TransactionOutcome::Unknown),
+        let Some(state) = self.describe_prepared(token, deadline).await? else {
+            return Ok(TransactionOutcome::Unknown);
         };
         let is_next_epoch = state.producer_id == token.producer.id
             && state.producer_epoch.checked_sub(1) == Some(token.producer.epoch);
         match &*state.transaction_state {
             "PrepareAbort" | "CompleteAbort" if is_next_epoch => Ok(TransactionOutcome::Aborted),
             _ => Ok(TransactionOutcome::Unknown),
+        }
+    }
+
+    /// `None` if the coordinator will not tell, as before Kafka 3.0.
+    async fn describe_prepared(
+        &self,
+        token: &PreparedTransaction,
+        deadline: Instant,
+    ) -> Result<Option<TransactionState>> {
+        let shared = self.shared();
+        let describe = || shared.coordinators.describe(&token.id);
+        match shared.network.retry(deadline, CANNOT_END, describe).await {
+            Ok(state) => Ok(state),
+            Err(error) if error.is_retriable() => Err(error.maybe_written(true)),
+            Err(_) => Ok(None),
         }
     }
 }
