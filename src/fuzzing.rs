@@ -285,6 +285,45 @@ pub fn key_stores(input: &[u8]) {
     black_box(crate::security::sasl::kerberos::read_as_anything(input));
 }
 
+/// The input as a key or a value from a schema registry, in each format.
+#[cfg(feature = "registry")]
+pub fn framing(input: &[u8]) {
+    use std::sync::LazyLock;
+
+    use crate::registry::{
+        SchemaFormat,
+        formats::{ParsedSchema, SchemaSources},
+        framing::read_id,
+    };
+
+    static SCHEMAS: LazyLock<[ParsedSchema; 3]> = LazyLock::new(|| {
+        let avro = r#"{"type": "record", "name": "A", "fields": [{"name": "a", "type": ["null", "A", "string", "double",
+            {"type": "array", "items": "A"}, {"type": "map", "values": "null"}, {"type": "enum", "name": "E", "symbols": ["X"]},
+            {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}, {"type": "fixed", "name": "F", "size": 3}]}]}"#;
+        let protobuf = "syntax = 'proto3'; import 'google/protobuf/timestamp.proto';
+            message A { repeated A a = 1; map<string, int32> m = 2; google.protobuf.Timestamp t = 3; message B { bytes b = 1; } }";
+        [
+            (SchemaFormat::Avro, avro),
+            (SchemaFormat::Protobuf, protobuf),
+            (SchemaFormat::JsonSchema, "{}"),
+        ]
+        .map(|(format, text)| {
+            let sources = SchemaSources {
+                text: text.into(),
+                references: Vec::new(),
+            };
+            ParsedSchema::new(format, sources).expect("the schema is valid")
+        })
+    });
+    for schema in &*SCHEMAS {
+        if let Some((written_as, payload)) =
+            read_id(input).and_then(|(_, rest)| schema.type_at(rest))
+        {
+            black_box(written_as.to_json(payload).is_ok());
+        }
+    }
+}
+
 #[cfg(test)]
 proptest::proptest! {
     #![proptest_config(proptest::test_runner::Config {
@@ -295,6 +334,12 @@ proptest::proptest! {
     #[test]
     fn no_target_panics(input in proptest::collection::vec(proptest::prop_oneof![0u8..3, 0u8..=255], 0..200)) {
         [replies, batches, old_formats, groups, offsets_topic, settings, key_stores].iter().for_each(|target| target(&input));
+    }
+
+    #[test]
+    #[cfg(feature = "registry")]
+    fn no_framing_panics(input in proptest::collection::vec(proptest::prop_oneof![0u8..18, 0u8..=255], 0..60)) {
+        framing(&[&[0; 5][..], &input].concat());
     }
 
     /// Random bytes seldom make a message, so these are well formed but for one byte.

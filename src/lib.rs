@@ -48,6 +48,7 @@
 //! | `rustls-0-23` | | `Config::rustls_0_23`, which takes your own configuration of rustls. |
 //! | `connector` | | `Connector`, your own way to open a stream to a broker. |
 //! | `serde` | | `Json` keys and values. |
+//! | `avro`, `protobuf`, `json-schema` | | The module `registry`: a schema registry, with that format. `registry` turns on all three. |
 //! | `metrics` | | Export through the `metrics` crate. |
 //! | `testing` | | `testing::Cluster`, a cluster inside the process. |
 //! | `cli` | | The `ottla` command. |
@@ -72,6 +73,8 @@ mod processor;
 mod producer;
 mod protocol;
 mod record;
+#[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
+pub mod registry;
 mod route;
 mod runtime;
 mod security;
@@ -131,6 +134,9 @@ mod manual {
     mod processing {}
     #[doc = include_str!("../docs/producer.md")]
     mod producer {}
+    #[cfg(feature = "avro")]
+    #[doc = include_str!("../docs/registry.md")]
+    mod registry {}
     #[doc = include_str!("../docs/testing.md")]
     mod testing {}
 }

@@ -1,6 +1,6 @@
 //! Keys and values as the application's own types.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, fmt};
 
 use bytes::Bytes;
 
@@ -35,6 +35,32 @@ pub trait Encode {
 pub trait Decode<'a>: Sized {
     /// Reads `bytes`, which is `None` for null.
     fn decode(bytes: Option<&'a [u8]>) -> Result<Self, BoxError>;
+}
+
+/// One of the two parts of a record that have a type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RecordPart {
+    Key,
+    Value,
+}
+
+impl RecordPart {
+    /// The header in which Confluent's serializers may name the part's schema.
+    pub(crate) fn schema_id_header(self) -> &'static str {
+        match self {
+            Self::Key => "__key_schema_id",
+            Self::Value => "__value_schema_id",
+        }
+    }
+}
+
+impl fmt::Display for RecordPart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Key => "key",
+            Self::Value => "value",
+        })
+    }
 }
 
 /// `part` is "key" or "value".

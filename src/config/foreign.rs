@@ -44,6 +44,27 @@ pub(super) const IGNORED: &[(&str, &str)] = &[
     ),
 ];
 
+/// The keys that the client of the schema registry reads, in the form of [`IGNORED`]. To Kafka's
+/// clients they mean nothing.
+const REGISTRY_KEYS: &str = "schema.registry. basic.auth. bearer.auth. auto.register.schemas use.latest.version use.schema.id
+    key.subject.name.strategy value.subject.name.strategy latest.cache.ttl.sec normalize.schemas json.fail.invalid.schema
+    max.schemas.per.subject";
+
+/// `false` in a build without the registry.
+pub(crate) fn is_registry_key(name: &str) -> bool {
+    cfg!(any(
+        feature = "avro",
+        feature = "protobuf",
+        feature = "json-schema"
+    )) && REGISTRY_KEYS
+        .split_whitespace()
+        .any(|known| stands_for(known, name))
+}
+
+fn stands_for(known: &str, name: &str) -> bool {
+    known == name || (known.ends_with('.') && name.starts_with(known))
+}
+
 /// A setting that would change who is trusted or how the client logs in, and that cannot be
 /// honoured.
 pub(super) struct UnsupportedKey {
@@ -109,7 +130,7 @@ fn ignored_names() -> impl Iterator<Item = &'static str> {
 
 /// Whether any client knows the key, this one included.
 pub(super) fn is_known(name: &str) -> bool {
-    let ignored = |known: &str| known == name || (known.ends_with('.') && name.starts_with(known));
+    let ignored = |known| stands_for(known, name);
     keys::find(name).is_some() || unsupported(name).is_some() || ignored_names().any(ignored)
 }
 

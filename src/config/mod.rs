@@ -24,6 +24,8 @@ use std::{
     sync::Arc,
 };
 
+#[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
+pub(crate) use self::foreign::is_registry_key;
 #[cfg(feature = "rustls-0-23")]
 pub(crate) use self::usage::TlsInCode;
 pub(crate) use self::{
@@ -98,6 +100,17 @@ impl Config {
     /// The value that was given for `key` or for another spelling of it. Defaults are not shown.
     pub fn get(&self, key: &str) -> Option<&str> {
         self.values.get(&keys::canonical(key)).map(String::as_str)
+    }
+
+    /// The keys that start with `prefix`, without it, and their values.
+    #[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
+    pub(crate) fn with_prefix<'a>(
+        &'a self,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.values
+            .iter()
+            .filter_map(move |(name, value)| Some((name.strip_prefix(prefix)?, &**value)))
     }
 
     /// Carries a value that no text can describe, such as a runtime. The last one of a type wins.

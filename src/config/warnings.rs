@@ -122,6 +122,7 @@ pub(super) fn ignored_keys(config: &Config) -> Vec<Cow<'_, str>> {
     let is_accounted_for = |name: &str| {
         keys::find(name).is_some()
             || foreign::unsupported(name).is_some()
+            || foreign::is_registry_key(name)
             || NOT_HONOURED.iter().any(|key| key.name == name)
     };
     let ignored = config

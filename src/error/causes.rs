@@ -5,12 +5,28 @@ use std::{error::Error, iter};
 /// A chain may be a cycle.
 const LONGEST_CHAIN: usize = 32;
 
+/// The last link in the chain of an outage's error. A flag would not do, since `anyhow` hides the
+/// type of the error that it wraps, and shows only those of its sources.
+#[derive(Debug, thiserror::Error)]
+#[error("a service that every record needs is unavailable")]
+pub(super) struct ServiceOutage;
+
+pub(crate) fn is_caused_by_outage(error: &(dyn Error + 'static)) -> bool {
+    let chain = iter::successors(Some(error), |cause| (*cause).source());
+    chain
+        .take(LONGEST_CHAIN)
+        .any(|cause| cause.is::<ServiceOutage>())
+}
+
 /// What the sources of `error` add to its own text, each after a colon. Many errors already quote
 /// their source.
 pub(crate) fn deeper_causes(error: &dyn Error) -> String {
     let mut deeper = String::new();
     let mut above = error.to_string();
     for cause in iter::successors(error.source(), |cause| (*cause).source()).take(LONGEST_CHAIN) {
+        if cause.is::<ServiceOutage>() {
+            break;
+        }
         let text = cause.to_string();
         let addition = format!(": {text}");
         if !above.ends_with(&text) && !above.contains(&addition) {

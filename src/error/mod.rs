@@ -5,7 +5,7 @@ mod code;
 
 use std::{any::Any, fmt, sync::Arc};
 
-pub(crate) use self::causes::deeper_causes;
+pub(crate) use self::causes::{deeper_causes, is_caused_by_outage};
 pub use self::code::ErrorCode;
 use crate::types::TopicPartition;
 
@@ -132,6 +132,15 @@ impl Error {
         self.0.may_have_been_written
     }
 
+    /// Whether a service that every record needs, such as a schema registry, is down, cannot be
+    /// reached, or turns this client away. The record is not at fault, so wait and try it again.
+    pub fn is_outage(&self) -> bool {
+        self.0
+            .source
+            .as_deref()
+            .is_some_and(|source| is_caused_by_outage(source))
+    }
+
     /// The id of the broker involved.
     pub fn broker(&self) -> Option<i32> {
         self.0.broker
@@ -251,6 +260,14 @@ impl Error {
     /// being sent.
     pub(crate) fn never_sent(self) -> Self {
         self.edit(|inner| inner.may_have_been_written = false)
+    }
+
+    #[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
+    pub(crate) fn into_outage(self) -> Self {
+        self.edit(|inner| {
+            inner.recovery = Recovery::Retry;
+            inner.source = Some(Arc::new(causes::ServiceOutage));
+        })
     }
 
     pub(crate) fn with_broker(self, broker: i32) -> Self {

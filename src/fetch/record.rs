@@ -104,6 +104,20 @@ impl<'a> ConsumerRecord<'a> {
     }
 }
 
+impl<'a> From<&'a OwnedRecord> for ConsumerRecord<'a> {
+    #[inline]
+    fn from(record: &'a OwnedRecord) -> Self {
+        record.as_record()
+    }
+}
+
+impl<'a> From<&ConsumerRecord<'a>> for ConsumerRecord<'a> {
+    #[inline]
+    fn from(record: &ConsumerRecord<'a>) -> Self {
+        record.clone()
+    }
+}
+
 impl OwnedRecord {
     /// The same record as a view, for code that takes those.
     #[inline]

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     consumer::OwnedRecord,
-    error::{BoxError, Error, ErrorKind, Recovery, Result},
+    error::{BoxError, Error, ErrorKind, Recovery, Result, is_caused_by_outage},
     producer::Producer,
     runtime::{self, Runtime, lock},
     types::Backoff,
@@ -206,6 +206,7 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
         let outages_before = throttle.outages();
         let call = AssertUnwindSafe(async {
             match self.handler.call(records).await {
+                Err((_, cause)) if is_caused_by_outage(&*cause) => Err((Verdict::Outage, cause)),
                 Err((Verdict::Retry, cause)) if !(self.policy.retry_if)(&cause) => {
                     Err((Verdict::BadRecord, cause))
                 }

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
-    Delivery, ProducerBuilder, Record,
+    Delivery, ProducerBuilder, ProducerRecord, Record,
     batch::SendOrigin,
     flush::{FirstSend, PendingFlush},
     send::{Destination, PendingSend},
@@ -132,6 +132,18 @@ impl Producer {
         let value = encode_part("value", value)?;
         self.send(topic, Record::from_parts(key.as_deref(), value.as_deref()))
             .await
+    }
+
+    /// Encodes a record that owns its parts, and [`send`](Self::send)s it.
+    ///
+    /// # Errors
+    /// `Serialization`, or those of `send`.
+    pub async fn send_record<K: Encode, V: Encode>(
+        &self,
+        topic: &str,
+        record: &ProducerRecord<K, V>,
+    ) -> Result<Delivery> {
+        self.send(topic, record.encode()?.as_record()).await
     }
 
     /// Queues a record without waiting. It can be called from any thread, async or not.

@@ -42,6 +42,7 @@ mod delivery;
 mod flush;
 mod identity;
 mod options;
+mod owned;
 mod partitioner;
 mod record;
 mod send;
@@ -57,6 +58,7 @@ pub use self::{
     builder::{Acks, ProducerBuilder},
     client::Producer,
     delivery::{Delivery, RecordMetadata},
+    owned::{EncodedRecord, ProducerRecord},
     partitioner::{Partitioner, Partitioning},
     record::Record,
     timeout::{TimeoutCause, TimeoutReport, Wait},

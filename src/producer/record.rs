@@ -2,7 +2,10 @@
 
 use std::borrow::Cow;
 
-use crate::record::{Header, RecordParts};
+use crate::{
+    fetch::{ConsumerRecord, OwnedRecord},
+    record::{Header, RecordParts},
+};
 
 /// A record to send. It borrows its bytes, which a send copies once, straight into a batch.
 ///
@@ -13,9 +16,12 @@ use crate::record::{Header, RecordParts};
 /// let paid = Record::new(b"paid").key("order-7").headers(&headers);
 /// let forgotten = Record::tombstone("order-6");
 /// ```
+///
+/// `Record::from(&consumed)` forwards a record that was read. For one that owns its parts, see
+/// [`ProducerRecord`](crate::ProducerRecord).
 #[derive(Clone, Debug)]
 #[must_use]
-#[doc(alias("ProducerRecord", "FutureRecord", "BaseRecord"))]
+#[doc(alias("FutureRecord", "BaseRecord"))]
 pub struct Record<'a> {
     pub(super) key: Option<&'a [u8]>,
     pub(super) value: Option<&'a [u8]>,
@@ -64,7 +70,8 @@ impl<'a> Record<'a> {
         self
     }
 
-    /// Replaces the headers with a borrowed slice or array, or with a `Vec`.
+    /// Replaces the headers with a borrowed slice or array, a `Vec`, or those of a record that was
+    /// read.
     #[inline]
     pub fn headers(mut self, headers: impl Into<Cow<'a, [Header<'a>]>>) -> Self {
         self.headers = headers.into();
@@ -94,5 +101,25 @@ impl<'a> Record<'a> {
             value: self.value,
             headers: &self.headers,
         }
+    }
+}
+
+/// The key, the value, the headers and the timestamp. The partition is left to the partitioner.
+impl<'a> From<&ConsumerRecord<'a>> for Record<'a> {
+    fn from(consumed: &ConsumerRecord<'a>) -> Self {
+        let mut record =
+            Self::from_parts(consumed.key(), consumed.value()).headers(consumed.headers());
+        // A record without a time reads as -1, which a send would refuse.
+        if consumed.timestamp() >= 0 {
+            record.timestamp = Some(consumed.timestamp());
+        }
+        record
+    }
+}
+
+/// The key, the value, the headers and the timestamp. The partition is left to the partitioner.
+impl<'a> From<&'a OwnedRecord> for Record<'a> {
+    fn from(consumed: &'a OwnedRecord) -> Self {
+        Self::from(&consumed.as_record())
     }
 }

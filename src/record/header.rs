@@ -29,6 +29,10 @@ impl<'a> Header<'a> {
         }
     }
 
+    pub(crate) fn from_parts(key: &'a [u8], value: Option<&'a [u8]>) -> Self {
+        Self { key, value }
+    }
+
     /// The key as text. Bytes that are not UTF-8 become U+FFFD, as they do in Java.
     pub fn key(&self) -> Cow<'a, str> {
         String::from_utf8_lossy(self.key)
@@ -109,6 +113,13 @@ impl<'a> Iterator for Headers<'a> {
 }
 
 impl ExactSizeIterator for Headers<'_> {}
+
+/// Lets [`Record::headers`](crate::Record::headers) take the headers of a record that was read.
+impl<'a> From<Headers<'a>> for Cow<'a, [Header<'a>]> {
+    fn from(headers: Headers<'a>) -> Self {
+        Cow::Owned(headers.collect())
+    }
+}
 
 impl fmt::Debug for Headers<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

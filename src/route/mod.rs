@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// A `Connector`, with its types erased.
-trait StreamSource: Send + Sync {
+pub(crate) trait StreamSource: Send + Sync {
     fn stream<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Socket>>;
 }
 
@@ -65,7 +65,18 @@ impl Route {
         }
     }
 
-    /// For token endpoints and KDCs.
+    #[cfg(all(
+        feature = "testing",
+        any(feature = "avro", feature = "protobuf", feature = "json-schema")
+    ))]
+    pub(crate) fn through(source: Arc<dyn StreamSource>) -> Self {
+        Self {
+            connector: Some(source),
+            ..Self::default()
+        }
+    }
+
+    /// For token endpoints, KDCs and schema registries.
     #[cfg(any(feature = "oidc", feature = "msk-iam", feature = "kerberos"))]
     pub(crate) fn to_services(settings: &Settings) -> Self {
         Self {
@@ -163,7 +174,7 @@ impl Route {
             ));
         }
         if self.connector.is_some() {
-            parts.push("through the application's connector".into());
+            parts.push("through a connector".into());
         }
         (!parts.is_empty()).then(|| parts.join(", "))
     }

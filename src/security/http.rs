@@ -75,6 +75,8 @@ pub(crate) struct HttpClient {
     host_header: HeaderValue,
     route: Route,
     tls: Option<Tls>,
+    /// The key that takes the server's certificate authority, for the error of a handshake.
+    authority_key: &'static str,
 }
 
 /// The settings of TLS for a login's server. It has its own trust: Java takes `ssl.*` options from
@@ -109,9 +111,18 @@ impl HttpClient {
         Ok(Self {
             host_header: HeaderValue::from_str(authority).map_err(invalid)?,
             tls: url.uses_tls.then(load_tls).transpose()?,
+            authority_key: keys::HTTPS_CA_LOCATION.name(),
             route,
             url,
         })
+    }
+
+    #[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
+    pub(crate) fn with_authority_key(self, authority_key: &'static str) -> Self {
+        Self {
+            authority_key,
+            ..self
+        }
     }
 
     #[cfg(feature = "oidc")]
@@ -170,7 +181,7 @@ impl HttpClient {
             return Ok(socket);
         };
         tls.connect(runtime, host, socket).await.map_err(|cause| {
-            let key = keys::HTTPS_CA_LOCATION.name();
+            let key = self.authority_key;
             format!("{cause} (its certificate authority goes in {key})").into()
         })
     }

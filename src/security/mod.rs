@@ -20,7 +20,7 @@ pub(crate) use self::{
 use crate::{config::unsupported, error::Error};
 
 /// `what` was asked for, and this build was made without it.
-fn missing_feature(what: &str, feature: &str) -> Error {
+pub(crate) fn missing_feature(what: &str, feature: &str) -> Error {
     unsupported(format_args!(
         "{what} needs the feature `{feature}` of the crate ottla, which this build lacks"
     ))

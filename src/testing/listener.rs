@@ -158,14 +158,14 @@ impl Server {
     }
 }
 
-fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
+pub(super) fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
     let socket = TcpSocket::new_v4()?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     Ok(socket)
 }
 
-fn no_port(cause: io::Error) -> Error {
+pub(super) fn no_port(cause: io::Error) -> Error {
     Error::new(
         ErrorKind::Network,
         format_args!("cannot listen on a loopback port: {cause}"),

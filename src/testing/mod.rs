@@ -29,6 +29,8 @@ mod faults;
 #[cfg(test)]
 mod intercept;
 mod listener;
+#[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
+mod registry;
 mod server;
 #[cfg(test)]
 mod simulation;
@@ -38,6 +40,8 @@ mod tests;
 use std::{fmt, sync::Arc};
 
 pub use self::faults::RequestKind;
+#[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
+pub use self::registry::EmbeddedRegistry;
 use self::{
     broker::{Checked, ClusterState},
     server::Server,

@@ -6,7 +6,8 @@ mod full_with_a_strict_broker;
 use std::time::Duration;
 
 use ottla::{
-    Acks, ErrorKind, Metric, Partitioning, Producer, Record, TransactionOutcome, admin::NewTopic,
+    Acks, ErrorKind, Metric, Partitioning, Producer, ProducerRecord, Record, TransactionOutcome,
+    admin::NewTopic,
 };
 use support::{Bed, Kafka, Process, Result, Signal, example, kafka_at_least, output, wait_until};
 
@@ -18,6 +19,7 @@ support::behaviour!(
     each_of_two_flushes_reports_the_refusal,
     first_sends_to_more_topics_cost_no_more_metadata_each,
     a_send_that_may_not_wait_does_not_blame_the_broker,
+    an_owned_record_goes_through_every_way_of_sending,
     the_examples_run,
 );
 support::apache!(transactions_under_the_clusters_protocol);
@@ -28,6 +30,55 @@ async fn values(bed: &Bed, topic: &str) -> Vec<String> {
         .iter()
         .map(|record| record.value_as().unwrap())
         .collect()
+}
+
+async fn an_owned_record_goes_through_every_way_of_sending(bed: Bed) -> Result {
+    let (first, copies) = (bed.topic("owned", 2).await, bed.topic("copies", 1).await);
+    let time = std::time::SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as i64 - 5000;
+    let build = move || {
+        ProducerRecord::new("paid".to_owned())
+            .with_key(7_i64)
+            .with_header("trace", 7.to_string())
+            .with_headers([ottla::Header::null("empty")])
+            .with_timestamp(time)
+            .with_partition(1)
+    };
+    let record = tokio::spawn(async move { build() }).await?;
+    assert_eq!(
+        (record.key(), record.header("trace"), record.partition()),
+        (&7, Some(&b"7"[..]), Some(1))
+    );
+    let producer = Producer::builder(&bed.config()).connect().await?;
+    producer.send_record(&first, &record).await?.await?;
+    let read = bed.read_all(&first, "read_committed").await.remove(0);
+    assert_eq!(read.partition(), 1);
+
+    let copy = ProducerRecord::from(&read);
+    producer.send(&copies, Record::from(&read)).await?.await?;
+    producer
+        .try_send(&copies, copy.encode()?.as_record())?
+        .await?;
+    let transactional = Producer::builder(&bed.config())
+        .transactional_id(&copies)
+        .connect()
+        .await?;
+    let transaction = transactional.begin_transaction().await?;
+    transaction.send_record(&copies, &copy).await?;
+    transaction.commit().await?;
+
+    let all = bed.read_all(&copies, "read_uncommitted").await;
+    assert_eq!(all.len(), 3);
+    for record in &all {
+        assert_eq!(
+            (record.key_as()?, record.value_as()?, record.timestamp()),
+            (7_i64, "paid", time)
+        );
+        assert_eq!(
+            Vec::from_iter(record.headers()),
+            Vec::from_iter(build().headers())
+        );
+    }
+    Ok(())
 }
 
 async fn every_acks_setting_writes_in_order(bed: Bed) -> Result {

@@ -35,12 +35,12 @@ async fn the_settings_are_logged_without_secrets_and_the_ignored_ones_are_listed
             "M required username='a' password='hunter2';",
         )
         .set("ssl.key.password", "hunter2")
-        .set("basic.auth.user.info", "a:hunter2");
+        .set("confluent.license", "a:hunter2");
     let log = logged(async { fail_to_connect(config).map(drop) }).await?;
     for words in [
         "request.timeout.ms=30000",
         "sasl.jaas.config=[hidden]",
-        r#"["basic.auth.user.info", "ssl.key.password"]"#,
+        r#"["confluent.license", "ssl.key.password"]"#,
     ] {
         assert_eq!(log.matches(words).count(), 1, "{log}");
     }

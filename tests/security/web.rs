@@ -1,4 +1,4 @@
-//! A web server on loopback, in the place of a token endpoint or of AWS's STS.
+//! A web server on loopback, in the place of a token endpoint, AWS's STS or a schema registry.
 
 use std::{collections::BTreeMap, sync::Arc};
 

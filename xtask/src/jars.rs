@@ -53,13 +53,32 @@ pub fn unpacked(artifact: Artifact<'_>) -> Result<PathBuf> {
     Ok(home)
 }
 
+/// The `target` directory of the Maven project in `project`, a path from the repository's root. It is
+/// built once for each text of its POM, in the cache.
+pub fn built(project: &Path) -> Result<PathBuf> {
+    let project = crate::root().join(project);
+    let home = cache()?.join(format!(
+        "built-{}",
+        java::fingerprint(fs::read(project.join("pom.xml"))?)
+    ));
+    once(&home, || {
+        eprintln!("Building {} in {}", project.display(), home.display());
+        run(Command::new("cp")
+            .arg("-R")
+            .arg(project.join("."))
+            .arg(&home))?;
+        maven(&["package"], &home)
+    })?;
+    Ok(home.join("target"))
+}
+
 /// Where everything that is cached for `version` lives.
 pub(crate) fn home(version: &str) -> Result<PathBuf> {
     release(version)?;
     Ok(cache()?.join(version))
 }
 
-fn cache() -> Result<PathBuf> {
+pub(crate) fn cache() -> Result<PathBuf> {
     let home = env::home_dir().context("there is no home directory")?;
     Ok(home.join(".cache/kafka-jars"))
 }
@@ -80,17 +99,19 @@ pub(crate) fn once(directory: &Path, fill: impl FnOnce() -> Result<()>) -> Resul
 }
 
 fn fetch(what: &str, artifacts: &[Artifact<'_>], kind: &str, home: &Path) -> Result<()> {
-    java::install(java::Need::JdkAndMaven)?;
     eprintln!("Fetching {what} into {}", home.display());
     fs::write(home.join("pom.xml"), pom(artifacts, kind))?;
+    maven(
+        &["dependency:copy-dependencies", "-DoutputDirectory=libs"],
+        home,
+    )
+    .with_context(|| format!("cannot fetch {what}"))
+}
+
+fn maven(goals: &[&str], home: &Path) -> Result<()> {
+    java::install(java::Need::JdkAndMaven)?;
     fs::write(home.join("settings.xml"), ONLY_CENTRAL)?;
-    let arguments = [
-        "--quiet",
-        "--batch-mode",
-        "--global-settings=settings.xml",
-        "dependency:copy-dependencies",
-        "-DoutputDirectory=libs",
-    ];
+    let arguments = ["--quiet", "--batch-mode", "--global-settings=settings.xml"];
     let mut maven = Command::new("mvn");
     // It runs beside a build, and for too short a time to gain from the optimising compiler.
     maven.env(
@@ -100,8 +121,11 @@ fn fetch(what: &str, artifacts: &[Artifact<'_>], kind: &str, home: &Path) -> Res
             env::var("MAVEN_OPTS").unwrap_or_default()
         ),
     );
-    run(maven.args(arguments).current_dir(home).stdout(io::stderr()))
-        .with_context(|| format!("cannot fetch {what}"))
+    run(maven
+        .args(arguments)
+        .args(goals)
+        .current_dir(home)
+        .stdout(io::stderr()))
 }
 
 fn kafka_artifacts(version: &str) -> Result<Vec<Artifact<'_>>> {

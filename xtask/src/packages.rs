@@ -1,4 +1,4 @@
-//! Programs from Debian's packages that tests run, such as a KDC or a proxy.
+//! Programs from the packages of Debian and PyPI that tests run, such as a KDC or a proxy.
 
 use std::{
     env, io,
@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, bail};
 
-use crate::process::run;
+use crate::{jars, java, process::run};
 
 /// Installs the package of each program or path that is missing, if that needs no password.
 /// Otherwise it names the command to run.
@@ -25,6 +25,21 @@ pub fn install(wanted: &[(&str, &str)]) -> Result<()> {
         "apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends {packages}"
     );
     run_installer(&script, true, &format!("These tests need {packages}"))
+}
+
+/// The interpreter of a virtual environment that has these packages from PyPI.
+pub fn python_with(packages: &[&str]) -> Result<PathBuf> {
+    let home = jars::cache()?.join(format!("python-{}", java::fingerprint(packages)));
+    let python = home.join("bin/python");
+    jars::once(&home, || {
+        install(&[("python3", "python3-venv")])?;
+        run(Command::new("python3").args(["-m", "venv"]).arg(&home))?;
+        run(Command::new(&python)
+            .args(["-m", "pip", "install", "--quiet"])
+            .args(packages)
+            .stdout(io::stderr()))
+    })?;
+    Ok(python)
 }
 
 /// On the `PATH`, or where servers are kept.

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use clap::Args;
 use ottla::{
-    Commit, Config, Consumer, ConsumerEvent, ConsumerRecord, Events, MemberState, OffsetReset,
-    Records, TopicPartition,
+    BoxError, Commit, Config, Consumer, ConsumerEvent, ConsumerRecord, Events, MemberState,
+    OffsetReset, Records, TopicPartition,
 };
 use serde_json::json;
 
@@ -14,6 +14,7 @@ use crate::{
     interrupt::{self, Interrupt},
     output::{self, Printer},
     records::{self, OffsetsRecordFields},
+    schemas::{DecodeArgs, DecodedParts, RecordDecoder},
     with_default,
 };
 
@@ -39,10 +40,13 @@ pub struct ConsumeArgs {
     /// Stop where the partitions end now
     #[arg(long)]
     exit_at_end: bool,
+    #[command(flatten)]
+    decoding: DecodeArgs,
 }
 
 struct ConsumeLoop {
     consumer: Consumer,
+    decoder: RecordDecoder,
     in_group: bool,
     records_left: u64,
     ends: Option<BTreeMap<TopicPartition, i64>>,
@@ -66,6 +70,7 @@ impl ConsumeArgs {
     }
 
     async fn start(self, config: &Config) -> Result<ConsumeLoop> {
+        let decoder = self.decoding.decoder(config)?;
         let config = with_default(config.clone(), "max.poll.records", 10_000);
         let mut builder = Consumer::builder(&config)
             .group(self.group.as_deref().unwrap_or_default())
@@ -94,6 +99,7 @@ impl ConsumeArgs {
         let records_left = self.max_messages.unwrap_or(u64::MAX);
         Ok(ConsumeLoop {
             consumer,
+            decoder,
             in_group: self.group.is_some(),
             records_left,
             ends,
@@ -112,12 +118,18 @@ impl ConsumeLoop {
         };
         while self.records_left > 0 && !interrupt.cancels(self.is_at_end()).await?? {
             let records = interrupt.cancels(self.consumer.poll(wait)).await??;
-            progress.inc(self.print(&records, out)?);
+            let before = self.records_left;
+            let stopped_by = self.print(&records, out, interrupt).await?;
+            progress.inc(before - self.records_left);
             // Cut short, this would leave half a record, or records that are printed and not
             // committed.
             interrupt.spares(out.flush()).await??;
             if self.in_group {
                 self.last_commit = Some(self.consumer.commit_async());
+            }
+            if let Some(error) = stopped_by {
+                progress.finish_and_clear();
+                return Err(error);
             }
         }
         progress.finish_and_clear();
@@ -125,12 +137,26 @@ impl ConsumeLoop {
     }
 
     /// Goes back to the first record of each partition that is not printed, so that no commit
-    /// covers it.
-    fn print(&mut self, records: &Records, out: &mut Printer) -> Result<u64> {
-        let (before, mut unprinted) = (self.records_left, BTreeMap::new());
+    /// covers it. Gives the error that stopped the decoding, if one did.
+    async fn print(
+        &mut self,
+        records: &Records,
+        out: &mut Printer,
+        interrupt: &Interrupt,
+    ) -> Result<Option<BoxError>> {
+        let (mut stopped_by, mut unprinted) = (None, BTreeMap::new());
         for record in records {
-            if self.records_left > 0 && record.offset() < self.end_of(record.topic_partition()) {
-                show(&record, out);
+            let is_wanted =
+                self.records_left > 0 && record.offset() < self.end_of(record.topic_partition());
+            let mut parts = None;
+            if is_wanted && stopped_by.is_none() {
+                match self.decode(&record, interrupt).await {
+                    Ok(decoded) => parts = Some(decoded),
+                    Err(error) => stopped_by = Some(error),
+                }
+            }
+            if let Some(parts) = parts {
+                show(&record, parts, out);
                 self.records_left -= 1;
             } else {
                 unprinted
@@ -142,7 +168,20 @@ impl ConsumeLoop {
             self.consumer.seek(partition, offset)?;
             self.consumer.pause([partition])?;
         }
-        Ok(before - self.records_left)
+        Ok(stopped_by)
+    }
+
+    /// A signal ends only a wait for the registry.
+    async fn decode(
+        &self,
+        record: &ConsumerRecord<'_>,
+        interrupt: &Interrupt,
+    ) -> Result<DecodedParts> {
+        tokio::select! {
+            biased;
+            parts = self.decoder.decode(record) => parts,
+            signalled = interrupt.cancels(std::future::pending()) => signalled?,
+        }
     }
 
     /// A partition that was added after the start was empty then.
@@ -185,13 +224,14 @@ async fn print_stalls(mut events: Events) {
     }
 }
 
-fn show(record: &ConsumerRecord<'_>, out: &mut Printer) {
+fn show(record: &ConsumerRecord<'_>, parts: DecodedParts, out: &mut Printer) {
     let decoded = (record.topic() == OFFSETS_TOPIC)
         .then(|| OffsetsRecordFields::new(record.key(), record.value()));
     if !out.json {
-        return match decoded {
-            Some(decoded) => out.line(decoded.into_line()),
-            None => out.value(record.value().unwrap_or_default()),
+        return match (parts.value, decoded) {
+            (Some(value), _) => out.json_line(&value),
+            (None, Some(decoded)) => out.line(decoded.into_line()),
+            (None, None) => out.value(record.value().unwrap_or_default()),
         };
     }
     let headers = record
@@ -202,8 +242,8 @@ fn show(record: &ConsumerRecord<'_>, out: &mut Printer) {
         "partition": record.partition(),
         "offset": record.offset(),
         "timestamp": record.timestamp(),
-        "key": records::bytes(record.key()),
-        "value": records::bytes(record.value()),
+        "key": parts.key.unwrap_or_else(|| records::bytes(record.key())),
+        "value": parts.value.unwrap_or_else(|| records::bytes(record.value())),
         "headers": Vec::from_iter(headers),
     });
     if let Some(decoded) = decoded {

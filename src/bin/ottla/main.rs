@@ -10,6 +10,7 @@ mod produce;
 mod records;
 mod redrive;
 mod reset;
+mod schemas;
 mod time;
 mod topics;
 

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 use clap::{Args, builder::NonEmptyStringValueParser};
 use indicatif::ProgressBar;
-use ottla::{Config, Metric, Producer, Record};
+use ottla::{Config, Metric, Producer, Record, registry::Encoder};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
@@ -12,6 +12,7 @@ use crate::{
     Result,
     interrupt::{Interrupt, Interrupted},
     output::{self, Printer},
+    schemas::{self, EncodeArgs},
 };
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -28,10 +29,13 @@ pub struct ProduceArgs {
     /// Keep a carriage return at the end of a line, and a byte order mark at the start of the input
     #[arg(long)]
     raw: bool,
+    #[command(flatten)]
+    encoding: EncodeArgs,
 }
 
 impl ProduceArgs {
     pub async fn run(self, config: &Config, out: &mut Printer, interrupt: &Interrupt) -> Result {
+        let encoder = self.encoding.encoder(config)?;
         let producer = interrupt
             .cancels(Producer::builder(config).connect())
             .await??;
@@ -42,6 +46,7 @@ impl ProduceArgs {
         let sent = self
             .send_lines(
                 &producer,
+                encoder.as_ref(),
                 limit.unwrap_or(DEFAULT_MAX_REQUEST_SIZE),
                 &progress,
                 interrupt,
@@ -74,6 +79,7 @@ impl ProduceArgs {
     async fn send_lines(
         &self,
         producer: &Producer,
+        encoder: Option<&Encoder>,
         limit: u64,
         progress: &ProgressBar,
         interrupt: &Interrupt,
@@ -114,9 +120,21 @@ impl ProduceArgs {
             if line.is_empty() {
                 break;
             }
-            let record = self
-                .record(&line)
+            if encoder.is_some() && line.trim_ascii().is_empty() {
+                continue;
+            }
+            let (key, value) = self
+                .split(&line)
                 .ok_or_else(|| format!("line {number} has no key separator"))?;
+            let encoded;
+            let record = match encoder {
+                Some(encoder) => {
+                    let outcome = schemas::encode(encoder, &self.topic, value).await;
+                    encoded = outcome.map_err(|error| format!("line {number}: {error:#}"))?;
+                    Record::from_parts(key, encoded.as_deref())
+                }
+                None => Record::from_parts(key, Some(value)),
+            };
             drop(
                 producer
                     .send(&self.topic, record)
@@ -127,17 +145,18 @@ impl ProduceArgs {
         Ok(())
     }
 
-    fn record<'a>(&self, line: &'a [u8]) -> Option<Record<'a>> {
+    /// The key and the value.
+    fn split<'a>(&self, line: &'a [u8]) -> Option<(Option<&'a [u8]>, &'a [u8])> {
         let mut line = line.strip_suffix(b"\n").unwrap_or(line);
         if !self.raw {
             line = line.strip_suffix(b"\r").unwrap_or(line);
         }
         let Some(separator) = &self.key_separator else {
-            return Some(Record::new(line));
+            return Some((None, line));
         };
         let at = line
             .windows(separator.len())
             .position(|window| window == separator.as_bytes())?;
-        Some(Record::new(&line[at + separator.len()..]).key(&line[..at]))
+        Some((Some(&line[..at]), &line[at + separator.len()..]))
     }
 }

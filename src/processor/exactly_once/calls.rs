@@ -139,7 +139,15 @@ async fn caught(
     let (verdict, cause) = match AssertUnwindSafe(call).catch_unwind().await {
         Ok(Ok(())) => return Ok(()),
         Ok(Err(ApplicationError(verdict, cause))) => {
-            (verdict, Error::from_application(name, cause))
+            let error = Error::from_application(name, cause);
+            (
+                if error.is_outage() {
+                    Verdict::Outage
+                } else {
+                    verdict
+                },
+                error,
+            )
         }
         Err(panic) => (Verdict::Retry, Error::from_panic(name, &*panic)),
     };

@@ -14,8 +14,9 @@ use crate::{
     consumer::{Consumer, ConsumerRecord},
     error::{BoxError, Error, ErrorKind, Result},
     processor::dead_letter::{FailureRoute, LetterForm},
-    producer::{Record, Transaction},
+    producer::{ProducerRecord, Record, Transaction},
     runtime::lock,
+    typed::Encode,
     types::TopicPartition,
 };
 
@@ -50,6 +51,15 @@ impl Output {
         let sent = self.transaction.send(topic, record).await;
         sent.map(drop)
             .inspect_err(|error| lock(&self.written).send_failure = Some(error.clone()))
+    }
+
+    /// Encodes a record that owns its parts, and [`send`](Self::send)s it.
+    pub async fn send_record<K: Encode, V: Encode>(
+        &self,
+        topic: &str,
+        record: &ProducerRecord<K, V>,
+    ) -> Result<()> {
+        self.send(topic, record.encode()?.as_record()).await
     }
 
     /// Adds a dead letter for `record` to the transaction, as

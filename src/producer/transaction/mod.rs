@@ -31,7 +31,7 @@ use self::{
     request::PendingTxnOffsets,
 };
 use super::{
-    Delivery, Producer, Record,
+    Delivery, Producer, ProducerRecord, Record,
     send::{Destination, PendingSend},
     shared::{ProducerShared, ProducerState},
 };
@@ -168,6 +168,21 @@ impl Transaction {
         let value = encode_part("value", value).map_err(abort)?;
         self.send(topic, Record::from_parts(key.as_deref(), value.as_deref()))
             .await
+    }
+
+    /// Encodes and queues a record that owns its parts, within the transaction. See
+    /// [`Producer::send_record`] and [`send`](Self::send).
+    pub async fn send_record<K: Encode, V: Encode>(
+        &self,
+        topic: &str,
+        record: &ProducerRecord<K, V>,
+    ) -> Result<Delivery> {
+        let encoded = record.encode().map_err(|error| {
+            self.producer
+                .shared()
+                .fail_transaction(Some(self.serial), error)
+        })?;
+        self.send(topic, encoded.as_record()).await
     }
 
     /// Queues many records within the transaction. See [`Producer::send_all`] and

@@ -21,6 +21,8 @@ pub use self::{
     mechanism::{SaslError, SaslLogin, SaslMechanism},
     oauth::{Token, TokenProvider},
 };
+#[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
+pub(crate) use self::{oauth::AccessTokens, password::user_and_password};
 use super::{Failure, missing_feature};
 use crate::{
     config::{Settings, invalid, jaas, keys},

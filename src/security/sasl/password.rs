@@ -39,7 +39,7 @@ impl SaslMechanism for Plain {
     }
 }
 
-pub(super) fn user_and_password(
+pub(crate) fn user_and_password(
     settings: &Settings,
     options: &JaasOptions,
 ) -> Result<(String, String)> {

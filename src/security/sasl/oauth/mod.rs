@@ -1,5 +1,7 @@
 //! OAUTHBEARER (RFC 7628, KIP-255): which source gives the tokens, and how they are sent.
 
+#[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
+mod access_tokens;
 #[cfg(feature = "oidc")]
 mod assertion;
 #[cfg(feature = "oidc")]
@@ -10,6 +12,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+#[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
+pub(crate) use self::access_tokens::AccessTokens;
 pub(super) use self::token::TokenSource;
 pub use self::token::{Token, TokenProvider};
 use self::token::{TokenFile, no_token};
