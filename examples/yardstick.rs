@@ -24,7 +24,7 @@ struct Job {
     keys: Vec<String>,
 }
 
-fn main() -> Result<(), BoxError> {
+pub fn main() -> Result<(), BoxError> {
     let words = Vec::from_iter(std::env::args());
     let args: HashMap<&str, &str> = words
         .iter()

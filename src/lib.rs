@@ -50,6 +50,8 @@
 //! | `serde` | | `Json` keys and values. |
 //! | `avro`, `protobuf`, `json-schema` | | The module `registry`: a schema registry, with that format. `registry` turns on all three. |
 //! | `metrics` | | Export through the `metrics` crate. |
+//! | `telemetry` | | Metrics pushed to brokers that ask for them (KIP-714). |
+//! | `traces` | | `TracePropagator`, which carries a trace in records' headers, and `Consumer::process_span`. |
 //! | `testing` | | `testing::Cluster`, a cluster inside the process. |
 //! | `cli` | | The `ottla` command. |
 #![warn(
@@ -67,6 +69,9 @@ mod fetch;
 #[cfg(any(fuzzing, all(test, feature = "tls")))]
 pub mod fuzzing;
 mod group;
+mod health;
+mod interceptor;
+mod log;
 mod metrics;
 mod network;
 mod processor;
@@ -81,6 +86,7 @@ mod security;
 mod step_clock;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod trace;
 mod typed;
 mod types;
 
@@ -103,11 +109,14 @@ pub mod diagnosis {
 
 #[cfg(feature = "connector")]
 pub use crate::route::Connector;
+#[cfg(feature = "traces")]
+pub use crate::trace::{TraceHeaders, TracePropagator};
 // Each module's root lists what it makes public.
 pub use crate::{
     config::*,
     consumer::*,
     error::*,
+    health::{ClientHealth, ClientProbe},
     metrics::*,
     processor::*,
     producer::*,
@@ -128,6 +137,8 @@ mod manual {
     mod configuration {}
     #[doc = include_str!("../docs/consumer.md")]
     mod consumer {}
+    #[doc = include_str!("../docs/metrics.md")]
+    mod metrics {}
     #[doc = include_str!("../docs/observability.md")]
     mod observability {}
     #[doc = include_str!("../docs/processing.md")]

@@ -21,6 +21,7 @@ use tokio::{
 use crate::{
     config::Config,
     error::{Error, ErrorKind, Result},
+    log::ClientName,
 };
 
 /// Shorter than the four minutes after which cloud load balancers silently forget a connection.
@@ -60,6 +61,8 @@ pub(crate) struct Runtime {
     rng: Arc<Mutex<StdRng>>,
     /// In a replay, the instant at which the wall clock showed [`Self::REPLAY_EPOCH_MS`].
     replay_start: Option<Instant>,
+    /// Whose tasks it spawns.
+    client: ClientName,
 }
 
 impl Runtime {
@@ -105,14 +108,23 @@ impl Runtime {
             transport,
             rng: Arc::new(Mutex::new(rng)),
             replay_start,
+            client: ClientName::default(),
         })
+    }
+
+    pub(crate) fn for_client(self, client: ClientName) -> Self {
+        Self { client, ..self }
+    }
+
+    pub(crate) fn client(&self) -> &ClientName {
+        &self.client
     }
 
     pub(crate) fn spawn<T: Send + 'static>(
         &self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<T> {
-        self.tasks.spawn(task)
+        self.tasks.spawn(self.client.throughout(task))
     }
 
     /// Runs `work` off the async threads; in a replay, as a plain task, since threads finish in any
@@ -123,7 +135,10 @@ impl Runtime {
     ) -> JoinHandle<T> {
         match self.replay_start {
             Some(_) => self.spawn(async { work() }),
-            None => self.tasks.spawn_blocking(work),
+            None => {
+                let client = self.client.clone();
+                self.tasks.spawn_blocking(move || client.during(work))
+            }
         }
     }
 

@@ -193,6 +193,7 @@ fn the_architecture_page_names_files_and_types_that_exist() {
 }
 
 /// The command is a crate of its own, and wire types have the names of Apache's schemas.
+/// `no_export` stands for `export` under the same names, and no build has both.
 #[test]
 fn each_type_name_means_one_thing() {
     let definition =
@@ -200,7 +201,7 @@ fn each_type_name_means_one_thing() {
     let mut homes = BTreeMap::new();
     for file in files("src".into()) {
         let is_apart = |part| {
-            ["bin", "messages", "tests"]
+            ["bin", "messages", "no_export", "tests"]
                 .iter()
                 .any(|name| part == *name)
         };

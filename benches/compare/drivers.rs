@@ -20,13 +20,16 @@ use xtask::{
 
 pub const OTTLA: &str = "ottla";
 pub const BULK: &str = "ottla-bulk";
-/// The same two drivers, as the last release has them.
+/// `OTTLA` with every figure going to the exporter for Prometheus.
+pub const METERED: &str = "ottla-metered";
+/// The first two drivers, as the last release has them, or the commit in `OTTLA_BENCH_BASELINE`.
 pub const RELEASE: &str = "release";
 pub const RELEASE_BULK: &str = "release-bulk";
 pub const FLOOR: &str = "floor";
-pub const CLIENTS: [&str; 11] = [
+pub const CLIENTS: [&str; 12] = [
     OTTLA,
     BULK,
+    METERED,
     RELEASE,
     RELEASE_BULK,
     FLOOR,
@@ -52,6 +55,7 @@ impl Driver {
         fs::create_dir_all(&built)?;
         let words = match client {
             OTTLA | RELEASE => return Self::example(client, "yardstick"),
+            METERED => return Self::example(client, "metered_yardstick"),
             BULK | RELEASE_BULK => [
                 Self::example(client, "yardstick")?.0,
                 vec!["send=bulk".into()],
@@ -110,10 +114,17 @@ impl Driver {
             RELEASE | RELEASE_BULK => unpack_last_release()?,
             _ => root().into(),
         };
+        let package = if client == METERED {
+            "ottla-service"
+        } else {
+            "ottla"
+        };
         let arguments = [
             "build",
             "--quiet",
             "--release",
+            "--package",
+            package,
             "--target-dir",
             "target",
             "--example",
@@ -160,7 +171,9 @@ impl Driver {
 fn unpack_last_release() -> Result<PathBuf> {
     let releases = fs::read_to_string(root().join(".ci/releases"))?;
     let last = releases.lines().last().unwrap_or_default();
-    let commit = last.split(' ').nth(1).ok_or("nothing has been released")?;
+    let baseline = std::env::var("OTTLA_BENCH_BASELINE").ok();
+    let commit = baseline.as_deref().or(last.split(' ').nth(1));
+    let commit = commit.ok_or("nothing has been released")?;
     let tree = root().join("target/peers").join(commit);
     let archive = tree.with_extension("tar");
     fs::create_dir_all(&tree)?;
@@ -178,7 +191,7 @@ fn unpack_last_release() -> Result<PathBuf> {
 /// A client on tokio gets the better of its two runtimes.
 pub fn runtimes(client: &str) -> &'static [&'static str] {
     match client {
-        OTTLA | BULK | RELEASE | RELEASE_BULK | "krafka" | "kacrab" | "confluent" => {
+        OTTLA | BULK | METERED | RELEASE | RELEASE_BULK | "krafka" | "kacrab" | "confluent" => {
             &["current", "multi"]
         }
         _ => &["multi"],

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::drivers::{BULK, FLOOR, Figures, OTTLA, RELEASE, RELEASE_BULK};
+use crate::drivers::{BULK, FLOOR, Figures, METERED, OTTLA, RELEASE, RELEASE_BULK};
 
 pub struct Row {
     pub name: String,
@@ -22,7 +22,7 @@ impl Row {
                 "  {client:12} {cpu:6.0} ns of CPU per record {rate:6.2} M records/s {mib:5.0} MiB"
             );
         }
-        for (ours, released) in [(OTTLA, RELEASE), (BULK, RELEASE_BULK)] {
+        for (ours, released) in [(OTTLA, RELEASE), (BULK, RELEASE_BULK), (METERED, RELEASE)] {
             let change =
                 |figure| Some(100.0 * (self.of(ours, figure)? / self.of(released, figure)? - 1.0));
             if let [Some(cpu), Some(time)] = ["cpu_ns", "wall_ns"].map(change) {
@@ -47,10 +47,9 @@ impl Row {
     }
 
     fn best_peer(&self, figure: &str) -> Option<(&'static str, f64)> {
-        let peers = self
-            .clients
-            .iter()
-            .filter(|(client, _)| ![OTTLA, BULK, RELEASE, RELEASE_BULK, FLOOR].contains(client));
+        let peers = self.clients.iter().filter(|(client, _)| {
+            ![OTTLA, BULK, METERED, RELEASE, RELEASE_BULK, FLOOR].contains(client)
+        });
         peers
             .filter_map(|(client, figures)| Some((*client, *figures.get(figure)?)))
             .min_by(|a, b| a.1.total_cmp(&b.1))

@@ -11,7 +11,7 @@ pub(super) const IGNORED: &[(&str, &str)] = &[
     (
         "Java's client",
         "auto.include.jmx.reporter block.on.buffer.full bootstrap.controllers bootstrap.resolve.timeout.ms
-        buffer.memory.allocation.strategy enable.metrics.push interceptor.classes internal. key.deserializer
+        buffer.memory.allocation.strategy interceptor.classes internal. key.deserializer
         key.deserializer. key.serializer key.serializer. metadata.fetch.timeout.ms metric.reporters metrics.
         metadata.recovery.rebootstrap.trigger.ms
         partitioner.rack.aware share. timeout.ms transaction.two.phase.commit.enable value.deserializer

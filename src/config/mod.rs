@@ -127,9 +127,18 @@ impl Config {
             .find_map(|value| value.downcast_ref())
     }
 
-    /// Checks every property that a client of this role reads, and logs them.
+    /// In the order in which they were attached.
+    pub(crate) fn all_attached<T: Any>(&self) -> impl Iterator<Item = &T> {
+        self.attachments
+            .iter()
+            .filter_map(|value| value.downcast_ref())
+    }
+
+    /// Checks every property that a client of this role reads, names the client, and logs both.
     pub(crate) fn resolve(&self, role: Role) -> Result<Settings> {
-        Settings::check(self, role).inspect(|settings| settings.log(self, role))
+        let settings = Settings::check(self, role)?.named(role);
+        settings.client().during(|| settings.log(self, role));
+        Ok(settings)
     }
 }
 

@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Recovery, Result},
+    log::{self, ClientName},
     types::Role,
 };
 
@@ -30,6 +31,7 @@ pub(crate) struct Settings {
     /// The defaults that have made way for a given value.
     moved_defaults: Arc<BTreeMap<&'static str, String>>,
     usage: Usage,
+    client: ClientName,
 }
 
 impl Settings {
@@ -77,9 +79,22 @@ impl Settings {
             given: Arc::new(given),
             moved_defaults: Arc::default(),
             usage,
+            client: ClientName::default(),
         };
         settings.moved_defaults = Arc::new(defaults::moved(&settings, role));
         Ok(settings)
+    }
+
+    pub(super) fn named(self, role: Role) -> Self {
+        let client_id = self.get(keys::CLIENT_ID).unwrap_or_default();
+        Self {
+            client: ClientName::new(&super::redacted(&client_id), role),
+            ..self
+        }
+    }
+
+    pub(crate) fn client(&self) -> &ClientName {
+        &self.client
     }
 
     /// Logs the settings in effect, and the warnings about `config`.
@@ -97,13 +112,13 @@ impl Settings {
                     )
                 })
             });
-        tracing::info!(?role, settings = %effective.collect::<Vec<_>>().join(" "), "starting a Kafka client");
+        log::info!(?role, settings = %effective.collect::<Vec<_>>().join(" "), "starting a Kafka client");
         for warning in warnings::particular(config, Some(role)) {
-            tracing::warn!(?role, "{warning}");
+            log::warn!(?role, "{warning}");
         }
         let ignored = warnings::ignored_keys(config);
         if !ignored.is_empty() {
-            tracing::warn!(?role, keys = ?ignored, "{}", warnings::IGNORING);
+            log::warn!(?role, keys = ?ignored, "{}", warnings::IGNORING);
         }
     }
 

@@ -45,7 +45,7 @@ not_honoured! {
     "queue.buffering.max.kbytes", PRODUCER, "", USE_BUFFER_MEMORY;
     "compression.level", PRODUCER, "-1", "the level is that of compression.gzip.level, compression.lz4.level or compression.zstd.level";
     "topic.blacklist", None, "", "those topics are listed, matched by patterns and written to like any other";
-    "interceptor.classes", None, "", "no interceptor runs, so records are written and read as they are";
+    "interceptor.classes", None, "", "those classes do not run, so records are written and read as they are. Add interceptors with Config::producer_interceptor and Config::consumer_interceptor";
     "plugin.library.paths", None, "", "no plugin runs, so records are written and read as they are";
     "sasl.kerberos.kinit.cmd", None, "/usr/bin/kinit", "no command is run. The client gets and renews its own tickets, from the keytab or the ticket cache";
 }

@@ -1,6 +1,6 @@
 //! Sets a consumer up.
 
-use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
@@ -9,6 +9,7 @@ use super::{
     acks::AckWindow,
     context::ConsumerContext,
     driver,
+    interceptor::ConsumerInterceptors,
     listener::AnyListener,
     options::ConsumerOptions,
     partitions::{AckIntake, AckLimits, AssignedPartitions},
@@ -26,6 +27,7 @@ use crate::{
     },
     network::NetworkClient,
     runtime,
+    trace::Tracer,
     types::{IsolationLevel, OffsetReset, Role},
 };
 
@@ -49,7 +51,7 @@ pub struct ConsumerBuilder {
     acks: bool,
     least_record_cap: usize,
     commits_starts: bool,
-    topics_from_beginning: BTreeSet<String>,
+    retry_topics: BTreeMap<String, Duration>,
 }
 
 impl ConsumerBuilder {
@@ -61,7 +63,7 @@ impl ConsumerBuilder {
             acks: false,
             least_record_cap: 0,
             commits_starts: false,
-            topics_from_beginning: BTreeSet::new(),
+            retry_topics: BTreeMap::new(),
         }
     }
 
@@ -90,7 +92,7 @@ impl ConsumerBuilder {
     pub fn build(self) -> Result<Consumer> {
         let settings = self.config.resolve(Role::Consumer)?;
         let options = Arc::new(ConsumerOptions {
-            topics_from_beginning: self.topics_from_beginning,
+            retry_topics: self.retry_topics,
             ..ConsumerOptions::new(&settings, self.acks, self.commits_starts)?
         });
         let assignors = choose_assignors(&settings, &options, self.assignors)?;
@@ -113,9 +115,10 @@ impl ConsumerBuilder {
             may_waive_shares: settings.is_set(keys::ACK_MAX_UNFINISHED_RECORDS)
                 && !self.commits_starts,
         };
-        let intake = self
-            .acks
-            .then(|| AckIntake::new(AckWindow::new(signals.clone()), ack_limits));
+        let intake = self.acks.then(|| {
+            let (meter, runtime) = (network.meter().clone(), network.runtime().clone());
+            AckIntake::new(AckWindow::new(signals.clone(), meter, runtime), ack_limits)
+        });
         let partitions = AssignedPartitions::new(signals.poll_loop.clone(), intake);
         let group = options.group.clone();
         let membership = match &assignors {
@@ -125,13 +128,17 @@ impl ConsumerBuilder {
         let context = ConsumerContext::new(options.clone(), network.meter().clone(), now);
         let state = ConsumerState::new(context, partitions, membership);
 
-        let shared = Arc::new(SharedConsumer::new(
+        let interceptors = ConsumerInterceptors::new(&self.config, &network);
+        let tracer = Tracer::new(&self.config, &settings, &network);
+        let shared = SharedConsumer::new(
             state,
             network,
             options,
             signals,
             self.listener,
-        ));
+            interceptors,
+            tracer,
+        );
         shared
             .network
             .runtime()
@@ -253,10 +260,10 @@ impl ConsumerBuilder {
         }
     }
 
-    /// Resets to the oldest record in these topics, whatever `auto.offset.reset` says.
-    pub(crate) fn topics_from_beginning(self, topics: BTreeSet<String>) -> Self {
+    /// A processor's retry topics, with their delays.
+    pub(crate) fn retry_topics(self, retry_topics: BTreeMap<String, Duration>) -> Self {
         Self {
-            topics_from_beginning: topics,
+            retry_topics,
             ..self
         }
     }

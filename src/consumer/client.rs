@@ -21,10 +21,12 @@ use super::{
 use crate::{
     config::Config,
     error::{Error, ErrorKind, Recovery, Result},
-    fetch::{BatchDecoder, OwnedRecord},
+    fetch::{BatchDecoder, OwnedRecord, age},
     group::SubscriptionType,
-    metrics::{Metric, Metrics},
-    runtime::{self, AbortOnDrop},
+    health::ClientProbe,
+    metrics::{Metric, Metrics, Timing},
+    runtime::{self, AbortOnDrop, Runtime},
+    trace::Tracer,
     types::{GroupMetadata, TopicPartition},
 };
 
@@ -79,6 +81,8 @@ pub struct Consumer {
     callback: Option<AbortOnDrop<()>>,
     /// `None` while a poll makes way, and so after one was dropped there.
     next_yield: Option<Instant>,
+    /// One for each batch that the last poll opened. Without acks, the next poll finishes those.
+    polled_timestamps: Vec<i64>,
 }
 
 /// While this lives, the application counts as present, and `max.poll.interval.ms` does not run.
@@ -99,6 +103,7 @@ impl Consumer {
             shared,
             collector: FetchCollector::new(decoder),
             callback: None,
+            polled_timestamps: Vec::new(),
             next_yield: Some(runtime::now() + YIELD_EVERY),
         }
     }
@@ -272,6 +277,9 @@ impl Consumer {
         deadline: Option<Instant>,
         max_records: usize,
     ) -> Result<Records> {
+        if !self.polled_timestamps.is_empty() {
+            self.record_ages();
+        }
         let shared = &self.shared;
         let _presence = Presence::enter(shared, true);
         let now = runtime::now();
@@ -289,12 +297,13 @@ impl Consumer {
                 PollWork::Read { loan, room } => {
                     let records = self.collector.collect(shared, loan, room)?;
                     if !records.is_empty() {
-                        return Ok(count_polled(shared, records));
+                        self.polled_timestamps.extend(records.batch_timestamps());
+                        return Ok(hand_out(shared, records));
                     }
                 }
                 PollWork::Copy(order) => self.collector.copy(shared, order),
                 PollWork::CallListener(call) => self.callback = listener::start(shared, call),
-                PollWork::Return(records) => return Ok(count_polled(shared, records)),
+                PollWork::Return(records) => return Ok(hand_out(shared, records)),
                 PollWork::Wait(_)
                     if deadline.is_some_and(|deadline| deadline <= runtime::now()) =>
                 {
@@ -338,6 +347,8 @@ impl Consumer {
         let deadline = runtime::deadline_after(timeout);
         // This much is kept for the last commit, and as much again for leaving the group.
         let reserve = (timeout / 4).min(Duration::from_secs(5));
+        let network = &self.shared.network;
+        network.finish_telemetry(runtime::now() + reserve).await;
         let close = |state: &mut ConsumerState| {
             state.start_closing(deadline - 2 * reserve, deadline - reserve)
         };
@@ -402,6 +413,40 @@ impl Consumer {
     pub fn metrics(&self) -> Metrics {
         self.handle().metrics()
     }
+
+    /// Tells any task whether the consumer is live and ready.
+    ///
+    /// From this call on, a consumer that has heard nothing for a third of `request.timeout.ms`
+    /// sends a small request, so that an outage shows while it is idle too.
+    pub fn health_probe(&self) -> ClientProbe {
+        self.handle().health_probe()
+    }
+
+    /// A span in which to handle `record`, as a [`Processor`](crate::Processor) makes one. With a
+    /// [`TracePropagator`](crate::TracePropagator) it is a child of the record's send. While spans
+    /// are off it is disabled.
+    #[cfg(feature = "traces")]
+    pub fn process_span<'a>(&self, record: impl Into<super::ConsumerRecord<'a>>) -> tracing::Span {
+        self.handle().process_span(record)
+    }
+
+    pub(crate) fn tracer(&self) -> Option<Tracer> {
+        self.shared.tracer.clone()
+    }
+
+    pub(crate) fn runtime(&self) -> &Runtime {
+        self.shared.network.runtime()
+    }
+
+    fn record_ages(&mut self) {
+        let network = &self.shared.network;
+        let wall_clock_ms = network.runtime().wall_clock_ms();
+        for timestamp in self.polled_timestamps.drain(..) {
+            network
+                .meter()
+                .record(Timing::RecordAge, age(timestamp, wall_clock_ms));
+        }
+    }
 }
 
 impl Drop for Consumer {
@@ -434,9 +479,10 @@ impl Drop for Presence<'_> {
     }
 }
 
-fn count_polled(shared: &SharedConsumer, records: Records) -> Records {
+fn hand_out(shared: &SharedConsumer, records: Records) -> Records {
     let meter = shared.network.meter();
     meter.add(Metric::RecordsPolled, records.len());
+    shared.interceptors.on_consume(&records);
     records
 }
 

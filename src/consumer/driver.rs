@@ -8,6 +8,7 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnord
 
 use super::{
     action::{ActionResult, ConsumerAction},
+    lag,
     shared::SharedConsumer,
     state::{StepInput, StepOutput},
 };
@@ -38,9 +39,14 @@ pub(super) fn run(
     );
     let stop = StopGuard { shared, cause };
     async move {
-        let ended = AssertUnwindSafe(drive(&stop.shared, assignors))
-            .catch_unwind()
-            .await;
+        let work = async {
+            tokio::select! {
+                biased;
+                () = drive(&stop.shared, assignors) => {}
+                never = lag::refresh_end_offsets(&stop.shared) => match never {},
+            }
+        };
+        let ended = AssertUnwindSafe(work).catch_unwind().await;
         stop.with_cause(match ended {
             Ok(()) => Error::new(ErrorKind::Closed, "the consumer is closed"),
             Err(panic) => Error::new(
@@ -62,6 +68,8 @@ impl Drop for StopGuard {
         self.shared
             .with_same_time(|state| state.stop(self.cause.clone()));
         self.shared.network.close();
+        // Its partitions' lag is no longer its own to report.
+        self.shared.network.meter().publish();
         self.shared.signals.wake_application();
     }
 }
@@ -187,6 +195,11 @@ fn perform<'a>(
             let connection = network.connection(node, lane);
             Box::pin(async move {
                 let reply = network.commit_offsets(&connection, &member, &offsets).await;
+                if let Ok(rows) = &reply {
+                    let is_stored = |name| rows.get(name).is_some_and(Result::is_ok);
+                    let stored = offsets.iter().filter(|&(name, _)| is_stored(name));
+                    shared.interceptors.on_commit(stored);
+                }
                 ActionResult::OffsetCommit {
                     node,
                     member,

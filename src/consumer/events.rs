@@ -9,9 +9,12 @@ use std::{
 
 use futures_util::Stream;
 use tokio::sync::mpsc;
-use tracing::{debug, info, warn};
 
-use crate::{error::Error, types::TopicPartition};
+use crate::{
+    error::Error,
+    log::{self, PartitionList},
+    types::{GroupMetadata, TopicPartition},
+};
 
 const MAX_WAITING_EVENTS: usize = 65_536;
 
@@ -90,25 +93,54 @@ pub(crate) enum LogLine {
     StallEnded {
         topic: Option<String>,
     },
+    RebalanceStarted {
+        reason: &'static str,
+    },
+    RebalanceEnded {
+        reason: &'static str,
+        took: Duration,
+        member: GroupMetadata,
+        /// All that the member holds now.
+        partitions: Vec<TopicPartition>,
+    },
+    Leaving {
+        reason: &'static str,
+    },
 }
 
 impl LogLine {
     pub(super) fn write(&self, group: Option<&str>) {
         match self {
             Self::Event(event) => event.log(group),
-            Self::LastPollUncommitted(partitions) => warn!(
+            Self::LastPollUncommitted(partitions) => log::warn!(
                 group,
-                ?partitions,
+                partitions = %PartitionList(partitions),
                 "auto-commit does not cover the last poll, so its records will be read again; \
                  if they are done, call commit_sync before giving the partitions up"
             ),
-            Self::NotesRefused(error) => warn!(
+            Self::NotesRefused(error) => log::warn!(
                 group,
                 %error,
                 "commits will hold plain offsets from now on, so records that finish out of order \
                  repeat after a crash; raise the broker's offset.metadata.max.bytes to 4096"
             ),
-            Self::StallEnded { topic } => info!(group, topic, "a stall has ended"),
+            Self::StallEnded { topic } => log::info!(group, topic, "a stall has ended"),
+            Self::RebalanceStarted { reason } => log::info!(group, reason, "rebalancing"),
+            Self::RebalanceEnded {
+                reason,
+                took,
+                member,
+                partitions,
+            } => log::info!(
+                group,
+                partitions = %PartitionList(partitions),
+                reason,
+                took_ms = took.as_millis() as u64,
+                generation = member.generation(),
+                member = member.member_id(),
+                "partitions assigned"
+            ),
+            Self::Leaving { reason } => log::info!(group, reason, "leaving the group"),
         }
     }
 }
@@ -117,45 +149,45 @@ impl ConsumerEvent {
     fn log(&self, group: Option<&str>) {
         match self {
             Self::RevocationPending { partitions } => {
-                info!(group, ?partitions, "giving partitions up")
+                log::info!(group, partitions = %PartitionList(partitions), "giving partitions up")
             }
             Self::PartitionsLost { partitions, cause } => {
-                warn!(group, ?partitions, %cause, "partitions lost")
+                log::warn!(group, partitions = %PartitionList(partitions), %cause, "partitions lost")
             }
             Self::DrainTimedOut { partition, offsets } => {
-                warn!(group, %partition, ?offsets, "drain timed out; records may repeat")
+                log::warn!(group, %partition, ?offsets, "drain timed out; records may repeat")
             }
             Self::AckDropped { partition, offset } => {
-                warn!(group, %partition, offset, "an ack was dropped")
+                log::warn!(group, %partition, offset, "an ack was dropped")
             }
             Self::OffsetReset {
                 partition,
                 from: None,
                 to,
             } => {
-                info!(group, %partition, to, "no committed offset; reset")
+                log::info!(group, %partition, to, "no committed offset; reset")
             }
             Self::OffsetReset {
                 partition,
                 from,
                 to,
             } => {
-                warn!(group, %partition, from, to, "offset out of range; reset")
+                log::warn!(group, %partition, from, to, "offset out of range; reset")
             }
             Self::LogTruncated {
                 partition,
                 from,
                 to,
-            } => warn!(group, %partition, from, to, "the log was truncated"),
-            Self::TopicRecreated { topic } => warn!(group, topic, "the topic was recreated"),
-            Self::CommitFailed { error } => warn!(group, %error, "commit failed"),
-            Self::Retrying { error } => debug!(group, %error, "retrying"),
+            } => log::warn!(group, %partition, from, to, "the log was truncated"),
+            Self::TopicRecreated { topic } => log::warn!(group, topic, "the topic was recreated"),
+            Self::CommitFailed { error } => log::warn!(group, %error, "commit failed"),
+            Self::Retrying { error } => log::debug!(group, %error, "retrying"),
             Self::Stalled {
                 topic,
                 duration,
                 error,
             } => {
-                warn!(group, topic, seconds = duration.as_secs(), %error, "the consumer is stalled")
+                log::warn!(group, topic, seconds = duration.as_secs(), %error, "the consumer is stalled")
             }
         }
     }

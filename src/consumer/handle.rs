@@ -13,7 +13,8 @@ use tokio::sync::oneshot;
 use super::{Events, MemberState, shared::SharedConsumer};
 use crate::{
     error::{Error, ErrorKind, Result},
-    metrics::Metrics,
+    health::ClientProbe,
+    metrics::{Meter, Metrics},
     network::NetworkClient,
     types::{OffsetAndMetadata, TopicPartition},
 };
@@ -94,8 +95,38 @@ impl ConsumerHandle {
 
     /// The consumer's figures at this moment.
     pub fn metrics(&self) -> Metrics {
-        self.0.with(|state| state.update_gauges());
-        self.0.network.meter().snapshot()
+        self.meter().snapshot()
+    }
+
+    pub(crate) fn meter(&self) -> &Meter {
+        self.0.network.meter()
+    }
+
+    /// See [`Consumer::health_probe`](crate::Consumer::health_probe).
+    pub fn health_probe(&self) -> ClientProbe {
+        self.watch_reachability();
+        let shared = self.0.clone();
+        ClientProbe::new(move || {
+            let unreachable = shared.network.unreachable();
+            shared.with(|state| state.health(unreachable))
+        })
+    }
+
+    pub(crate) fn watch_reachability(&self) {
+        self.0.network.watch_reachability();
+    }
+
+    pub(crate) fn unreachable(&self) -> Option<Error> {
+        self.0.network.unreachable()
+    }
+
+    /// See [`Consumer::process_span`](crate::Consumer::process_span).
+    #[cfg(feature = "traces")]
+    pub fn process_span<'a>(&self, record: impl Into<super::ConsumerRecord<'a>>) -> tracing::Span {
+        match &self.0.tracer {
+            Some(tracer) => tracer.process_span(std::iter::once(record.into())),
+            None => tracing::Span::none(),
+        }
     }
 }
 

@@ -16,6 +16,8 @@ mod errors;
 mod events;
 mod fetcher;
 mod handle;
+mod interceptor;
+mod lag;
 mod listener;
 mod offset_fetcher;
 mod offsets;
@@ -36,11 +38,13 @@ pub use self::{
     client::Consumer,
     events::{ConsumerEvent, Events, MemberState},
     handle::{Commit, ConsumerHandle},
+    interceptor::ConsumerInterceptor,
     listener::{Rebalance, RebalanceListener},
     records::{AckedRecords, OwnedRecords, Records, RecordsIter},
 };
 pub(crate) use self::{
     client::whole_name_regex,
     listener::{AnyListener, Callback},
+    stalls::is_rebalance_wait,
 };
 pub use crate::fetch::{ConsumerRecord, OwnedRecord};

@@ -129,7 +129,7 @@ fn apply_reset_policy(
 ) {
     let time = match cx.options.offset_reset {
         _ if is_new && cx.options.new_partitions_from_start => EARLIEST,
-        _ if cx.options.topics_from_beginning.contains(name.topic()) => EARLIEST,
+        _ if cx.options.retry_topics.contains_key(name.topic()) => EARLIEST,
         OffsetReset::Earliest => EARLIEST,
         OffsetReset::Latest => LATEST,
         OffsetReset::ByDuration(age) => (cx.clock.wall_clock_ms() - age.as_millis() as i64).max(0),

@@ -194,7 +194,7 @@ impl Consumer {
         self.shared.position(partition).await
     }
 
-    /// How many offsets lie between the position and the end that the last fetch saw; `None` until
+    /// How many offsets lie between the position and the end that was last seen; `None` until
     /// both are known. Under `read_committed` the end is the last stable offset.
     #[doc(alias = "currentLag")]
     pub fn current_lag(&self, partition: &TopicPartition) -> Option<i64> {

@@ -1,6 +1,6 @@
 //! The consumer's settings, read once and checked against each other.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::{
     config::{Settings, keys},
@@ -25,8 +25,9 @@ pub(crate) struct ConsumerOptions {
     pub(super) auto_commit_interval: Duration,
     pub(super) offset_reset: OffsetReset,
     pub(super) new_partitions_from_start: bool,
-    /// `offset_reset` does not hold for these.
-    pub(super) topics_from_beginning: BTreeSet<String>,
+    /// With their delays, which are no lag. They start at their oldest record, whatever
+    /// `offset_reset` says.
+    pub(super) retry_topics: BTreeMap<String, Duration>,
     /// Whether a start that `auto.offset.reset` gave must be committed before its partition
     /// delivers.
     pub(super) commits_starts: bool,
@@ -91,7 +92,7 @@ impl ConsumerOptions {
             auto_commit_interval: settings.get(keys::AUTO_COMMIT_INTERVAL_MS),
             offset_reset: settings.get(keys::AUTO_OFFSET_RESET),
             new_partitions_from_start: settings.get(keys::NEW_PARTITIONS_FROM_BEGINNING),
-            topics_from_beginning: BTreeSet::new(),
+            retry_topics: BTreeMap::new(),
             commits_starts,
             max_poll_records: settings.get(keys::MAX_POLL_RECORDS),
             max_poll_bytes: (fetch_buffer_bytes / 4).max(1),

@@ -119,6 +119,16 @@ impl Records {
         [first, second]
     }
 
+    /// The timestamp of the first record of each batch that these records open.
+    pub(super) fn batch_timestamps(&self) -> impl Iterator<Item = i64> {
+        let opening = self.runs.iter().filter(|polled| polled.run.opens_batch);
+        opening.filter_map(|polled| polled.run.first_timestamp())
+    }
+
+    pub(super) fn last_run_timestamp(&self) -> Option<i64> {
+        self.runs.last()?.run.first_timestamp()
+    }
+
     pub(super) fn push(&mut self, run: RecordRun, claim: Option<AckClaim>) {
         self.len += run.count;
         self.runs.push(PolledRun { run, claim });

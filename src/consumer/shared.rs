@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use super::{
     Commit,
     events::LogLine,
+    interceptor::ConsumerInterceptors,
     listener::AnyListener,
     options::ConsumerOptions,
     partitions::{StartPoint, TimeLookupCause},
@@ -25,6 +26,7 @@ use crate::{
     fetch::FetchPosition,
     network::{CoordinatorCache, CoordinatorKind, NetworkClient},
     runtime::{self, lock},
+    trace::Tracer,
     types::{OffsetAndMetadata, TopicPartition},
 };
 
@@ -36,6 +38,8 @@ pub(super) struct SharedConsumer {
     /// Empty while a callback runs, or if there is no listener.
     pub(super) listener: Mutex<Option<Box<dyn AnyListener>>>,
     pub(super) is_wakeup_pending: AtomicBool,
+    pub(super) interceptors: ConsumerInterceptors,
+    pub(super) tracer: Option<Tracer>,
 }
 
 impl SharedConsumer {
@@ -45,15 +49,27 @@ impl SharedConsumer {
         options: Arc<ConsumerOptions>,
         signals: Arc<ConsumerSignals>,
         listener: Option<Box<dyn AnyListener>>,
-    ) -> Self {
-        Self {
+        interceptors: ConsumerInterceptors,
+        tracer: Option<Tracer>,
+    ) -> Arc<Self> {
+        let shared = Arc::new(Self {
             state: state.into(),
             network,
             options,
             signals,
             listener: listener.into(),
             is_wakeup_pending: false.into(),
-        }
+            interceptors,
+            tracer,
+        });
+        let weak = Arc::downgrade(&shared);
+        shared.network.meter().add_sampler(move |_| {
+            if let Some(shared) = weak.upgrade() {
+                let wall_clock_ms = shared.network.runtime().wall_clock_ms();
+                shared.with(|state| state.sample(wall_clock_ms));
+            }
+        });
+        shared
     }
 
     /// Runs one call on the state at the present time, and wakes the driver if that leaves it work.
@@ -87,9 +103,11 @@ impl SharedConsumer {
     }
 
     fn write_log(&self, log: Vec<LogLine>) {
-        for line in log {
-            line.write(self.options.group_id.as_deref());
-        }
+        self.network.runtime().client().during(|| {
+            for line in log {
+                line.write(self.options.group_id.as_deref());
+            }
+        });
     }
 
     pub(super) fn commit_positions(&self) -> Commit {

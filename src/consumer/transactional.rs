@@ -17,6 +17,7 @@ impl Consumer {
 
     pub(crate) fn note_committed(&self, offsets: &Offsets) {
         self.shared.with(|state| state.note_committed(offsets));
+        self.shared.interceptors.on_commit(offsets.iter());
     }
 
     /// The metadata of the group's offset, as of the assignment or of the last commit since.

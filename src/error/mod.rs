@@ -92,6 +92,8 @@ pub enum ErrorKind {
     Wakeup,
     /// The client is closed, or its background task has ended.
     Closed,
+    /// A send was dropped before its record was queued. Only an interceptor is told so.
+    Cancelled,
 }
 
 /// What the application should do about an error.

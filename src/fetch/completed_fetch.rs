@@ -93,6 +93,7 @@ impl CompletedFetch {
         position: &mut FetchPosition,
         room: &mut Room,
     ) -> Result<Option<RecordRun>> {
+        let opens_batch = self.open_batch.is_none();
         let mut open = match self.open_batch.take() {
             Some(open) => decoder.resume(open, position.offset)?,
             None => self.open_first_batch(decoder, position.offset)?,
@@ -109,6 +110,7 @@ impl CompletedFetch {
             bytes,
             count,
             next: *position,
+            opens_batch,
         });
         if open.is_finished() {
             self.log.advance(open.size_in_log());
@@ -148,6 +150,21 @@ impl CompletedFetch {
             return Ok(OpenBatch::skipped(batch));
         }
         decoder.open(batch)
+    }
+
+    /// The timestamp of the first unread batch's first record. It takes no decompression, so the
+    /// old formats give none.
+    pub(crate) fn first_timestamp(&self) -> Option<i64> {
+        let Ok(Some(LogEntry::Batch(batch))) = LogEntry::split_from(&mut self.log.clone()) else {
+            return None;
+        };
+        // The cleaner may have put a tombstone's delete horizon in place of the base (KIP-534).
+        let timestamp = if batch.has_log_append_time() {
+            batch.max_timestamp()
+        } else {
+            batch.base_timestamp().min(batch.max_timestamp())
+        };
+        (timestamp >= 0).then_some(timestamp)
     }
 
     /// Frees the decompressed batch. The next read opens it again.

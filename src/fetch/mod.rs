@@ -10,6 +10,8 @@ mod completed_fetch;
 mod open_batch;
 mod record;
 
+use std::time::Duration;
+
 use bytes::Bytes;
 
 pub use self::record::{ConsumerRecord, OwnedRecord};
@@ -45,9 +47,18 @@ pub(crate) struct RecordRun {
     pub(crate) count: usize,
     /// The partition's position after them.
     pub(crate) next: FetchPosition,
+    /// It is the first that was read of its batch.
+    pub(crate) opens_batch: bool,
 }
 
 impl RecordRun {
+    /// The timestamp of its first record, if that has one.
+    pub(crate) fn first_timestamp(&self) -> Option<i64> {
+        let first = split_record(&mut &self.bytes[..])?;
+        let timestamp = self.origin.timestamp_of(&first);
+        (timestamp >= 0).then_some(timestamp)
+    }
+
     /// Takes the first `count` records off. There are more than that.
     pub(crate) fn split_to(&mut self, count: usize) -> Self {
         let mut rest = &self.bytes[..];
@@ -65,6 +76,7 @@ impl RecordRun {
             bytes: self.bytes.split_to(length),
             count,
             next,
+            opens_batch: std::mem::take(&mut self.opens_batch),
         }
     }
 }
@@ -80,4 +92,9 @@ impl Room {
     pub(crate) fn is_left(self) -> bool {
         self.records > 0 && self.bytes > 0
     }
+}
+
+/// Zero for a record from a producer whose clock is ahead.
+pub(crate) fn age(timestamp: i64, wall_clock_ms: i64) -> Duration {
+    Duration::from_millis(wall_clock_ms.saturating_sub(timestamp).max(0) as u64)
 }

@@ -44,6 +44,15 @@ impl BatchOrigin {
         self.base_offset.saturating_add(record.offset_delta.into())
     }
 
+    #[inline]
+    pub(super) fn timestamp_of(&self, record: &RecordView<'_>) -> i64 {
+        if self.has_log_append_time {
+            self.base_timestamp
+        } else {
+            self.base_timestamp.wrapping_add(record.timestamp_delta)
+        }
+    }
+
     /// An offset that can be committed only under the assignment in which this batch was read.
     pub(crate) fn to_commit(&self, offset: i64, leader_epoch: Option<i32>) -> OffsetAndMetadata {
         OffsetAndMetadata {
@@ -217,8 +226,7 @@ macro_rules! accessors {
             /// format 0.
             #[inline]
             pub fn timestamp(&self) -> i64 {
-                let delta = if self.has_log_append_time() { 0 } else { self.view().timestamp_delta };
-                self.origin().base_timestamp.wrapping_add(delta)
+                self.origin().timestamp_of(&self.view())
             }
 
             /// Whether the timestamp is the broker's, from when it stored the record, and not the

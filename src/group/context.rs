@@ -66,6 +66,8 @@ pub(crate) enum GroupOutput {
     Assigned(BTreeSet<TopicPartition>),
     /// An eager member must hand everything over before it joins again.
     RevokeAll,
+    /// The member leaves of its own accord, for this reason.
+    Leaving(&'static str),
     /// The member's place is gone, and its partitions may already have other owners.
     Lost(Error),
     /// Another consumer has the `group.instance.id`. This is final.

@@ -410,6 +410,7 @@ impl Membership {
         }
         self.in_flight = None;
         self.retry = RetryState::default();
+        cx.output(GroupOutput::Leaving(reason));
         self.phase = MembershipPhase::Leaving {
             reason,
             deadline: cx.now() + LEAVE_WITHIN,
@@ -447,6 +448,10 @@ impl Membership {
 
     pub(crate) fn is_joining(&self) -> bool {
         self.is_active() && !self.protocol.is_stable()
+    }
+
+    pub(crate) fn rebalance_reason(&self) -> Option<&'static str> {
+        self.protocol.rebalance_reason()
     }
 
     fn has_generation(&self) -> bool {

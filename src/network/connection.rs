@@ -20,7 +20,8 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    metrics::Metric,
+    log,
+    metrics::{BrokerMeter, Metric, Timing},
     protocol::{Message, Request, frame},
     runtime::{self, lock},
 };
@@ -55,6 +56,7 @@ pub(super) struct BrokerEndpoint {
 pub(super) struct ConnectionShared {
     pub(super) context: Arc<NetworkContext>,
     pub(super) peer: BrokerEndpoint,
+    pub(super) meter: BrokerMeter,
     pub(super) status: Mutex<ConnectionStatus>,
     changed: Notify,
 }
@@ -151,6 +153,7 @@ impl Connection {
         };
         let (queue, requests) = mpsc::unbounded_channel();
         let shared = Arc::new(ConnectionShared {
+            meter: context.meter.for_broker(peer.node),
             context,
             peer,
             status: Mutex::new(status),
@@ -278,7 +281,7 @@ impl ConnectionShared {
         let mut status = lock(&self.status);
         if matches!(status.state, ConnectionState::Connecting) {
             status.state = ConnectionState::Ready(versions);
-            self.context.meter.add(Metric::ConnectionsOpened, 1);
+            self.meter.add(Metric::ConnectionsOpened, 1);
             self.changed.notify_waiters();
         }
     }
@@ -289,14 +292,16 @@ impl ConnectionShared {
         let mut status = lock(&self.status);
         if !matches!(status.state, ConnectionState::Closed(_)) {
             let now = runtime::now();
-            self.log_failure(&mut status.reconnect, &cause, now);
+            // A reply is decoded, and so may fail, on a task of the application's.
+            let client = self.context.runtime.client();
+            client.during(|| self.log_failure(&mut status.reconnect, &cause, now));
             let backoff = self.context.reconnect_backoff;
             let random = self.context.runtime.random();
             status
                 .reconnect
                 .retry
                 .fail(cause.clone(), backoff, now, random);
-            self.context.meter.add(Metric::ConnectionFailures, 1);
+            self.meter.add(Metric::ConnectionFailures, 1);
             self.context.updater.request();
         }
         drop(status);
@@ -314,17 +319,28 @@ impl ConnectionShared {
             .cause()
             .is_some_and(|last| problem(last) == problem(cause));
         if !is_repeat {
-            tracing::warn!(broker, %cause, "connection failed");
+            log::warn!(broker, %cause, "connection failed");
         } else if reconnect
             .warned_at
             .is_none_or(|time| now >= time + SUMMARY_EVERY)
         {
-            tracing::warn!(broker, %cause, failures, "connection is still failing");
+            log::warn!(broker, %cause, failures, "connection is still failing");
         } else {
-            tracing::debug!(broker, %cause, failures, "connection failed again");
+            log::debug!(broker, %cause, failures, "connection failed again");
             return;
         }
         reconnect.warned_at = Some(now);
+    }
+
+    /// Ends any run of failures.
+    pub(super) fn note_reply(&self, now: Instant) {
+        self.context.reachability.note_reply(now);
+        let failures = std::mem::take(&mut lock(&self.status).reconnect)
+            .retry
+            .failures();
+        if failures > 0 {
+            log::info!(broker = self.peer.node, failures, "connection is restored");
+        }
     }
 
     /// Closes the connection, and returns the cause that it was first closed with.
@@ -343,10 +359,10 @@ impl ConnectionShared {
         let now = runtime::now();
         // Pipelined replies each name the whole wait, so only what extends it is counted.
         let covered = status.throttled_until.unwrap_or(now).max(now);
-        self.context.meter.add_time(
-            Metric::ThrottleMicros,
-            (now + wait).saturating_duration_since(covered),
-        );
+        let extension = (now + wait).saturating_duration_since(covered);
+        self.meter
+            .add(Metric::ThrottleMicros, extension.as_micros() as usize);
+        self.context.meter.record(Timing::Throttle, wait);
         status.throttled_until = Some(covered.max(now + wait));
     }
 }

@@ -19,7 +19,7 @@ use tokio::{
 
 use super::{
     closed,
-    connection::{ClientRequest, ConnectionShared, ConnectionState, ReconnectState},
+    connection::{ClientRequest, ConnectionShared, ConnectionState},
     frames::FrameReader,
     handshake::{Handshake, ReadySocket},
     login, symptoms,
@@ -27,6 +27,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Recovery, Result},
+    log,
     metrics::Metric,
     protocol::{
         Message,
@@ -133,7 +134,7 @@ impl ConnectionTask {
                                 .with_kind(ErrorKind::Network)
                                 .with_recovery(Recovery::Retry)
                         })?;
-                    tracing::debug!(broker = shared.peer.node, "renewed the SASL session");
+                    log::debug!(broker = shared.peer.node, "renewed the SASL session");
                 }
                 ServeEnd::Broken(cause) => {
                     return Err(self.explain_break(&handshake, &versions, &cause).await);
@@ -153,7 +154,7 @@ impl ConnectionTask {
             tokio::select! {
                 biased;
                 written = write_some(&mut output, &mut self.unwritten) => match written {
-                    Ok(Some(bytes)) => self.shared.context.meter.add(Metric::BytesSent, bytes),
+                    Ok(Some(bytes)) => self.shared.meter.add(Metric::BytesSent, bytes),
                     Ok(None) => self.finish_writing(),
                     Err(cause) => return Ok(ServeEnd::Broken(cause)),
                 },
@@ -237,7 +238,7 @@ impl ConnectionTask {
     fn check_oldest_request(&self) -> Result<()> {
         match self.in_flight.front() {
             Some((request, _)) if self.oldest_deadline() <= Some(runtime::now()) => {
-                self.shared.context.meter.add(Metric::RequestTimeouts, 1);
+                self.shared.meter.add(Metric::RequestTimeouts, 1);
                 let cause = format!(
                     "no reply to {} within {} ms",
                     request.name,
@@ -263,7 +264,7 @@ impl ConnectionTask {
 
     /// Completes the oldest request with `frame`, since a broker answers in order.
     fn deliver(&mut self, mut frame: Bytes) -> Result<()> {
-        let meter = &self.shared.context.meter;
+        let meter = &self.shared.meter;
         meter.add(Metric::BytesReceived, frame.len() + 4);
         let id = frame.try_get_i32().ok();
         let expected = self
@@ -288,9 +289,11 @@ impl ConnectionTask {
             return Err(self.shared.peer.error(ErrorKind::Protocol, cause));
         };
         self.last_progress = runtime::now();
-        meter.add(Metric::Requests, 1);
-        meter.add_time(Metric::RequestMicros, self.last_progress - started);
-        lock(&self.shared.status).reconnect = ReconnectState::default();
+        meter.record_request(
+            request.name.trim_end_matches("Request"),
+            self.last_progress - started,
+        );
+        self.shared.note_reply(self.last_progress);
         self.has_had_reply = true;
         _ = request.result.send(Ok(Some(frame)));
         Ok(())

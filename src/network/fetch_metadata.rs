@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     error::Result,
+    log,
     protocol::messages::{
         MetadataRequest, MetadataResponse, metadata_request::MetadataRequestTopic,
     },
@@ -71,7 +72,7 @@ pub(super) async fn fetch(
             contradiction = Some(other);
         }
         if let Some(other) = contradiction {
-            tracing::debug!(
+            log::debug!(
                 broker = fetched.answered_by,
                 "a broker's metadata differs from the others', and is ignored"
             );

@@ -369,6 +369,9 @@ async fn refresh(
             answered_by,
         }) => {
             context.meter.add(Metric::MetadataRefreshes, 1);
+            context
+                .meter
+                .set(Metric::Brokers, reply.brokers.len() as u64);
             updater.publish(|state| {
                 Some(Metadata {
                     ticket: plan.ticket,

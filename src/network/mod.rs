@@ -9,6 +9,7 @@
 //! - `retry`, `fan_out` and `coordinator` have the retry loop, the routing to leaders and the cache
 //!   of coordinators. `offsets` and `group_offsets` have the requests that several clients share.
 //! - `symptoms` and `diagnosis` explain why a connection could not be set up.
+//! - `reachability` knows whether any broker answers, and `telemetry` pushes metrics to one.
 //!
 //! Locks nest in one order: the pool's state, a connection's status, the updater's state. None is
 //! held across an await.
@@ -28,8 +29,11 @@ mod metadata;
 mod metadata_updater;
 mod offsets;
 mod pool;
+mod reachability;
 mod retry;
 mod symptoms;
+#[cfg(feature = "telemetry")]
+mod telemetry;
 mod topic_metadata;
 mod versions;
 
@@ -51,17 +55,24 @@ pub(crate) use self::{
     topic_metadata::TopicMetadata,
     versions::NodeApiVersions,
 };
-use self::{diagnosis::AddressBook, metadata_updater::MetadataUpdater, pool::ConnectionPool};
+use self::{
+    diagnosis::AddressBook, metadata_updater::MetadataUpdater, pool::ConnectionPool,
+    reachability::Reachability,
+};
 use crate::{
     config::{Config, Settings, keys},
     error::{Error, ErrorKind, Result},
-    metrics::Meter,
+    interceptor::PanicCatcher,
+    metrics::{Meter, MetricsDetail},
     protocol::Request,
     route::Route,
-    runtime::{self, AbortOnDrop, Runtime},
+    runtime::{self, AbortOnDrop, Runtime, lock},
     security::{Sasl, Tls},
     types::{Backoff, Role},
 };
+
+/// How often the figures that only a sampler knows go to the `metrics` crate.
+const PUBLISH_EVERY: Duration = Duration::from_secs(5);
 
 /// One client's connections and metadata, as in Java's class of this name. Its tasks and sockets
 /// end with the last clone, or at `close`.
@@ -69,7 +80,10 @@ use crate::{
 pub(crate) struct NetworkClient {
     context: Arc<NetworkContext>,
     pool: Arc<ConnectionPool>,
-    refresh_task: Arc<AbortOnDrop<()>>,
+    /// The tasks that no connection has. `None` once the client is closed.
+    tasks: Arc<Mutex<Option<Vec<AbortOnDrop<()>>>>>,
+    #[cfg(feature = "telemetry")]
+    telemetry: Arc<telemetry::TelemetrySignals>,
 }
 
 /// What every task of one client shares.
@@ -78,6 +92,7 @@ struct NetworkContext {
     meter: Meter,
     updater: MetadataUpdater,
     addresses: AddressBook,
+    reachability: Reachability,
     /// For each kind of coordinator, the broker that was last asked where it is.
     coordinator_lookup_brokers: [Mutex<Option<i32>>; 2],
     tls: Option<Tls>,
@@ -101,8 +116,13 @@ impl NetworkContext {
             ceiling: settings.get(ceiling),
         };
         let client_id = settings.get(keys::CLIENT_ID).unwrap_or_default();
-        let runtime = Runtime::from_config(config)?;
-        let meter = Meter::new(role, &client_id);
+        let runtime = Runtime::from_config(config)?.for_client(settings.client().clone());
+        let detail = match settings.get(keys::METRICS_DETAIL) {
+            "client" => MetricsDetail::Client,
+            "topic" => MetricsDetail::Topic,
+            _ => MetricsDetail::Partition,
+        };
+        let meter = Meter::new(role, &client_id, detail);
         let tls = if settings.uses_tls() {
             Some(Tls::new(settings)?)
         } else {
@@ -118,6 +138,7 @@ impl NetworkContext {
             meter,
             updater: MetadataUpdater::new(settings, role),
             addresses: AddressBook::default(),
+            reachability: Reachability::default(),
             coordinator_lookup_brokers: Default::default(),
             tls,
             sasl,
@@ -143,13 +164,33 @@ impl NetworkClient {
     pub(crate) fn new(config: &Config, settings: &Settings, role: Role) -> Result<Self> {
         let context = Arc::new(NetworkContext::new(config, settings, role)?);
         let pool = Arc::new(ConnectionPool::new(context.clone(), settings));
-        let updater = metadata_updater::run(context.clone(), pool.clone());
-        let refresh_task = Arc::new(AbortOnDrop(context.runtime.spawn(updater)));
-        Ok(Self {
-            context,
-            pool,
-            refresh_task,
-        })
+        let client = Self {
+            context: context.clone(),
+            pool: pool.clone(),
+            tasks: Arc::new(Mutex::new(Some(Vec::new()))),
+            #[cfg(feature = "telemetry")]
+            telemetry: Arc::default(),
+        };
+        let meter = context.meter.clone();
+        client.spawn(metadata_updater::run(context, pool));
+        if cfg!(feature = "metrics") {
+            client.spawn(async move {
+                loop {
+                    runtime::sleep(PUBLISH_EVERY).await;
+                    meter.publish();
+                }
+            });
+        }
+        #[cfg(feature = "telemetry")]
+        client.start_telemetry(settings, role);
+        Ok(client)
+    }
+
+    /// The task ends with the client, so it must not hold a clone of it.
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        if let Some(tasks) = &mut *lock(&self.tasks) {
+            tasks.push(AbortOnDrop(self.context.runtime.spawn(task)));
+        }
     }
 
     /// Waits for the first metadata, so that a wrong address fails early.
@@ -172,9 +213,14 @@ impl NetworkClient {
 
     /// Ends every task and socket at once. Pending and later requests fail.
     pub(crate) fn close(&self) {
-        self.refresh_task.0.abort();
+        let tasks = lock(&self.tasks).take();
+        drop(tasks);
         self.pool.close();
     }
+
+    /// Without the feature there is no last push to wait for.
+    #[cfg(not(feature = "telemetry"))]
+    pub(crate) async fn finish_telemetry(&self, _deadline: Instant) {}
 
     /// The connection that serves `lane` of a broker. If there is none, this starts one, after any
     /// reconnect backoff.
@@ -221,6 +267,13 @@ impl NetworkClient {
 
     pub(crate) fn meter(&self) -> &Meter {
         &self.context.meter
+    }
+
+    pub(crate) fn panic_catcher(&self) -> PanicCatcher {
+        PanicCatcher {
+            meter: self.meter().clone(),
+            client: self.runtime().client().clone(),
+        }
     }
 }
 

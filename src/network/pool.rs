@@ -288,6 +288,25 @@ impl ConnectionPool {
         latest.into_values().map(|(_, cause)| cause).collect()
     }
 
+    /// A broker, or else a bootstrap address, whose open connection offers `R`.
+    #[cfg(feature = "telemetry")]
+    pub(super) fn connected_broker_with<R: Request>(&self) -> Option<i32> {
+        let mut offering = Vec::new();
+        for (&(node, _), connection) in &lock(&self.nodes).connections {
+            if let ConnectionState::Ready(versions) = connection.state()
+                && versions.best::<R>().is_some()
+            {
+                offering.push(node);
+            }
+        }
+        // A bootstrap address may lead to another broker each time.
+        if offering.iter().any(|&node| node >= 0) {
+            offering.retain(|&node| node >= 0);
+        }
+        let index = (self.context.runtime.random() as usize).checked_rem(offering.len())?;
+        Some(offering[index])
+    }
+
     pub(super) fn close(&self) {
         let mut nodes = lock(&self.nodes);
         nodes.closed = true;

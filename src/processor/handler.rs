@@ -4,6 +4,7 @@
 use std::{fmt, panic::AssertUnwindSafe, slice, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
+use tracing::{Instrument, Span};
 
 use super::{
     OnFailure, Verdict,
@@ -15,8 +16,11 @@ use super::{
 use crate::{
     consumer::OwnedRecord,
     error::{BoxError, Error, ErrorKind, Recovery, Result, is_caused_by_outage},
-    producer::Producer,
-    runtime::{self, Runtime, lock},
+    log,
+    metrics::{Meter, Metric, Timing},
+    producer::{Producer, Relay},
+    runtime::{self, Runtime},
+    trace::{self, Tracer},
     types::Backoff,
 };
 
@@ -62,6 +66,8 @@ pub(super) struct RetryingHandler<H> {
     /// There is one exactly when there is a dead-letter topic or a retry topic.
     pub(super) producer: Option<Producer>,
     pub(super) health_state: Arc<HealthState>,
+    pub(super) meter: Meter,
+    pub(super) tracer: Option<Tracer>,
     pub(super) runtime: Runtime,
 }
 
@@ -108,6 +114,28 @@ impl<H: ClassifiedHandler> RecordHandler for RetryingHandler<H> {
         if self.route.is_another_groups(&records[0]) {
             return Ok(());
         }
+        if self.tracer.is_some() {
+            // Boxed, so that a span does not add to the size of every worker.
+            return Box::pin(self.handle(records, seat).instrument(self.span(records))).await;
+        }
+        self.handle(records, seat).await
+    }
+}
+
+impl<H: ClassifiedHandler> RetryingHandler<H> {
+    /// It covers the retries, and the write to a retry topic or the dead-letter topic.
+    fn span(&self, records: &[OwnedRecord]) -> Span {
+        match &self.tracer {
+            Some(tracer) => tracer.process_span(records.iter().map(OwnedRecord::as_record)),
+            None => Span::none(),
+        }
+    }
+
+    async fn handle(
+        &self,
+        records: &[OwnedRecord],
+        seat: &mut WorkerSeat<'_>,
+    ) -> Result<(), Interruption> {
         match self
             .attempt(records, seat, BreakerCounts::default())
             .await?
@@ -117,9 +145,7 @@ impl<H: ClassifiedHandler> RecordHandler for RetryingHandler<H> {
             Err(failure) => Box::pin(self.recover(records, seat, failure)).await,
         }
     }
-}
 
-impl<H: ClassifiedHandler> RetryingHandler<H> {
     async fn recover(
         &self,
         records: &[OwnedRecord],
@@ -129,21 +155,39 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
         let Err(failure) = self.retry(records, seat, failure).await? else {
             return Ok(());
         };
+        self.mark_span(&failure);
         let only_stops = self.policy.on_failure == OnFailure::Stop && self.producer.is_none();
         if records.len() == 1 || only_stops {
             return self.give_up(&records[0], failure).await;
         }
         // One bad record must not take the rest of its batch with it.
         for record in records {
-            let alone = slice::from_ref(record);
-            if let Err(failure) = self.attempt(alone, seat, BreakerCounts::default()).await?
-                && let Err(failure) = self.retry(alone, seat, failure).await?
-            {
-                self.give_up(record, failure).await?;
-            }
+            let span = self.span(slice::from_ref(record));
+            self.handle_alone(record, seat).instrument(span).await?;
             seat.done += 1;
         }
         Ok(())
+    }
+
+    async fn handle_alone(
+        &self,
+        record: &OwnedRecord,
+        seat: &WorkerSeat<'_>,
+    ) -> Result<(), Interruption> {
+        let alone = slice::from_ref(record);
+        if let Err(failure) = self.attempt(alone, seat, BreakerCounts::default()).await?
+            && let Err(failure) = self.retry(alone, seat, failure).await?
+        {
+            self.mark_span(&failure);
+            self.give_up(record, failure).await?;
+        }
+        Ok(())
+    }
+
+    fn mark_span(&self, last_failure: &HandlerFailure) {
+        if self.tracer.is_some() {
+            trace::note_failure(&Span::current(), &last_failure.error);
+        }
     }
 
     async fn retry(
@@ -166,8 +210,8 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
                 // The throttle does the waiting.
                 Verdict::Outage => retries = 0,
                 Verdict::Retry if retries < self.policy.retries => {
-                    tracing::warn!(error = %format_args!("{:#}", failure.error), "the handler will be tried again");
-                    lock(&self.health_state.counts).retries += 1;
+                    log::warn!(error = %format_args!("{:#}", failure.error), "the handler will be tried again");
+                    self.meter.add(Metric::HandlerRetries, 1);
                     self.back_off(retries).await;
                     retries += 1;
                 }
@@ -213,12 +257,14 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
                 result => result,
             }
         });
+        let started = runtime::now();
         let outcome = match self.policy.time_limit {
             Some(limit) => runtime::timeout_at(runtime::deadline_after(limit), call.catch_unwind())
                 .await
                 .ok_or(limit),
             None => Ok(call.catch_unwind().await),
         };
+        self.meter.record(Timing::Handler, runtime::now() - started);
         let handler = HandlerLabel(records);
         let (verdict, is_suspect, error) = match outcome {
             Ok(Ok(Ok(()))) => {
@@ -266,14 +312,13 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
         record: &OwnedRecord,
         HandlerFailure { error, verdict, .. }: HandlerFailure,
     ) -> Result<(), Interruption> {
-        let counts = &self.health_state.counts;
         if verdict == Verdict::Retry
             && let Some(topic) = self.route.next_retry_topic(record.topic())
         {
             match self.write(topic, record, &error, LetterForm::Whole).await {
                 Ok(()) => {
-                    tracing::warn!(error = %format_args!("{error:#}"), topic, "the record went to a retry topic");
-                    lock(counts).delayed += 1;
+                    log::warn!(error = %format_args!("{error:#}"), topic, "the record went to a retry topic");
+                    self.meter.add(Metric::RecordsDelayed, 1);
                     return Ok(());
                 }
                 Err(refusal) if refusal.kind() == ErrorKind::TooLarge => {}
@@ -282,8 +327,8 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
         }
         match &self.policy.on_failure {
             OnFailure::Skip => {
-                tracing::error!(error = %format_args!("{error:#}"), "the record is skipped");
-                lock(counts).skipped += 1;
+                log::error!(error = %format_args!("{error:#}"), "the record is skipped");
+                self.meter.add(Metric::RecordsSkipped, 1);
             }
             // A dead letter that fails in turn would go round for ever.
             OnFailure::DeadLetter(topic) if topic != record.topic() => {
@@ -295,8 +340,8 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
                 };
                 written
                     .map_err(|refusal| unwritten("dead letter", topic, record, &error, refusal))?;
-                tracing::warn!(error = %format_args!("{error:#}"), topic, "the record went to the dead-letter topic");
-                lock(counts).dead_letters += 1;
+                log::warn!(error = %format_args!("{error:#}"), topic, "the record went to the dead-letter topic");
+                self.meter.add(Metric::DeadLetters, 1);
             }
             _ => return Err(Interruption::Failed(error)),
         }
@@ -312,7 +357,8 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
     ) -> Result<()> {
         let producer = self.producer.as_ref().ok_or_else(|| error.clone())?;
         let letter = self.route.letter(record.as_record(), error, form);
-        producer.send(topic, letter.record()).await?.await.map(drop)
+        let letter = letter.record().relayed(Relay::InItsSpan);
+        producer.send(topic, letter).await?.await.map(drop)
     }
 }
 

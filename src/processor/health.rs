@@ -12,9 +12,11 @@ use std::{
 
 use super::{pool::WorkerPool, throttle::Throttle};
 use crate::{
-    consumer::{Callback, ConsumerHandle, MemberState},
-    error::{Error, ErrorCode},
-    metrics::{Meter, Metrics},
+    consumer::{Callback, Consumer, ConsumerHandle, MemberState, is_rebalance_wait},
+    error::Error,
+    health::first_line,
+    metrics::{Meter, Metric, Metrics},
+    producer::Producer,
     runtime::{self, lock},
     types::TopicPartition,
 };
@@ -28,7 +30,7 @@ pub struct HealthProbe(pub(super) Arc<HealthState>);
 
 pub(super) struct HealthState {
     pub(super) throttle: Arc<Throttle>,
-    pub(super) clients: OnceLock<WatchedClients>,
+    clients: OnceLock<WatchedClients>,
     /// A processor has a pool, and the exactly-once loop has transactions.
     pub(super) pool: OnceLock<Weak<WorkerPool>>,
     pub(super) transaction: Mutex<TransactionStatus>,
@@ -37,14 +39,13 @@ pub(super) struct HealthState {
     /// Whether the group has given the member an assignment, and has not dropped it since.
     in_group: AtomicBool,
     pub(super) stopping: AtomicBool,
-    pub(super) counts: Mutex<FailureCounts>,
 }
 
-pub(super) struct WatchedClients {
-    pub(super) consumer: ConsumerHandle,
-    pub(super) producer: Option<Meter>,
+struct WatchedClients {
+    consumer: ConsumerHandle,
+    producer: Option<Meter>,
     /// The running time from which a call counts as stalled.
-    pub(super) stall_after: Duration,
+    stall_after: Duration,
 }
 
 #[derive(Default)]
@@ -64,8 +65,42 @@ impl HealthState {
             start_failure: Mutex::default(),
             in_group: false.into(),
             stopping: false.into(),
-            counts: Mutex::default(),
         }
+    }
+
+    /// The run has built its clients.
+    pub(super) fn watch(
+        self: &Arc<Self>,
+        consumer: &Consumer,
+        producer: Option<&Producer>,
+        stall_after: Duration,
+    ) {
+        let handle = consumer.handle();
+        handle.watch_reachability();
+        let meter = handle.meter();
+        meter.extend_to_processor();
+        self.throttle
+            .report_to(meter.clone(), consumer.runtime().client().clone());
+        let weak = Arc::downgrade(self);
+        meter.add_sampler(move |meter| {
+            if let Some(health_state) = weak.upgrade() {
+                health_state.sample(meter);
+            }
+        });
+        self.clients.get_or_init(|| WatchedClients {
+            consumer: handle,
+            producer: producer.map(|producer| producer.meter().clone()),
+            stall_after,
+        });
+    }
+
+    fn sample(&self, meter: &Meter) {
+        let (calls, outage) = self.calls_and_outage();
+        let longest = calls.iter().map(|call| call.time).max().unwrap_or_default();
+        meter.set(Metric::RunningCalls, calls.len() as u64);
+        meter.set(Metric::LongestCallMicros, longest.as_micros() as u64);
+        meter.set(Metric::InOutage, outage.is_some().into());
+        meter.set(Metric::Paused, self.throttle.is_paused().into());
     }
 
     pub(super) fn pool(&self) -> Option<Arc<WorkerPool>> {
@@ -99,14 +134,6 @@ impl HealthState {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct FailureCounts {
-    pub(super) retries: u64,
-    pub(super) delayed: u64,
-    pub(super) skipped: u64,
-    pub(super) dead_letters: u64,
-}
-
 /// A processor at one moment. Its `Display` is one line, fit for the body of a probe's reply.
 #[derive(Clone, Debug)]
 pub struct Health {
@@ -118,7 +145,7 @@ pub struct Health {
     consumer_stalls: Arc<AssertUnwindSafe<Vec<Error>>>,
     outage: Arc<AssertUnwindSafe<Option<Error>>>,
     is_paused: bool,
-    counts: FailureCounts,
+    unreachable: Arc<AssertUnwindSafe<Option<Error>>>,
     metrics: Option<Metrics>,
     producer_metrics: Option<Metrics>,
 }
@@ -148,7 +175,7 @@ impl HealthProbe {
             consumer_stalls: Arc::default(),
             outage: Arc::default(),
             is_paused: health_state.throttle.is_paused(),
-            counts: *lock(&health_state.counts),
+            unreachable: Arc::default(),
             metrics: None,
             producer_metrics: None,
         };
@@ -160,6 +187,7 @@ impl HealthProbe {
             if !consumer.has_started() {
                 health.in_service = false;
             }
+            health.unreachable = Arc::new(AssertUnwindSafe(consumer.unreachable()));
             let mut stalls = consumer.stalls();
             stalls.extend(lock(&health_state.start_failure).clone());
             health.consumer_stalls = Arc::new(AssertUnwindSafe(stalls));
@@ -185,9 +213,16 @@ impl fmt::Debug for HealthProbe {
 }
 
 impl Health {
+    /// Whether the run has not ended, and the member is not fenced. No outage makes this false, of
+    /// Kafka or of the handler's dependency, since a restart would mend neither.
+    pub fn is_live(&self) -> bool {
+        !matches!(self.state, MemberState::Closed | MemberState::Fenced)
+    }
+
     /// Whether the member has its place in the group, has found its topics and where to start in
-    /// them, is not shutting down, and has no [outage](Self::outage), stalled record or [stall of
-    /// the consumer](Self::consumer_stalls). One dead topic among living ones is such a stall.
+    /// them, reaches a broker, is not shutting down, and has no [outage](Self::outage), stalled
+    /// record or [stall of the consumer](Self::consumer_stalls). One dead topic among living ones
+    /// is such a stall.
     ///
     /// A rebalance does not end readiness, or each step of a deploy would take every instance out
     /// of service. Nor does a pause.
@@ -196,6 +231,7 @@ impl Health {
             && matches!(self.state, MemberState::Joined | MemberState::Rebalancing)
             && self.stalled.is_empty()
             && self.outage.is_none()
+            && self.unreachable.is_none()
             && self.consumer_stalls.iter().all(is_rebalance_wait)
     }
 
@@ -234,25 +270,29 @@ impl Health {
 
     /// How many calls have been retries.
     pub fn retries(&self) -> u64 {
-        self.counts.retries
+        self.count(Metric::HandlerRetries)
     }
 
     /// How many times a record went to a [retry topic](super::Processor::retry_topics).
     pub fn delayed(&self) -> u64 {
-        self.counts.delayed
+        self.count(Metric::RecordsDelayed)
     }
 
     /// How many records were skipped after their last retry.
     pub fn skipped(&self) -> u64 {
-        self.counts.skipped
+        self.count(Metric::RecordsSkipped)
     }
 
     /// How many records went to the dead-letter topic.
     pub fn dead_letters(&self) -> u64 {
-        self.counts.dead_letters
+        self.count(Metric::DeadLetters)
     }
 
-    /// The consumer's figures, once it has started.
+    fn count(&self, counter: Metric) -> u64 {
+        self.metrics().map_or(0, |metrics| metrics.get(counter))
+    }
+
+    /// The figures of the processor and its consumer, once that is built.
     pub fn metrics(&self) -> Option<&Metrics> {
         self.metrics.as_ref()
     }
@@ -282,7 +322,7 @@ impl fmt::Display for Health {
         if let Some(cause) = self.outage() {
             write!(f, ", outage: {}", first_line(cause))?;
         }
-        if let Some(stall) = self.consumer_stalls.first() {
+        if let Some(stall) = self.consumer_stalls.first().or(self.unreachable.0.as_ref()) {
             write!(f, ", {}", first_line(stall))?;
         }
         if let Some(StalledRecord {
@@ -298,16 +338,6 @@ impl fmt::Display for Health {
         }
         Ok(())
     }
-}
-
-/// A diagnosis of the network follows on further lines.
-fn first_line(error: &Error) -> String {
-    let text = error.to_string();
-    text.lines().next().unwrap_or_default().to_owned()
-}
-
-fn is_rebalance_wait(stall: &Error) -> bool {
-    stall.code() == Some(ErrorCode::REBALANCE_IN_PROGRESS)
 }
 
 impl StalledRecord {

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     consumer::{AnyListener, Callback, Consumer, ConsumerEvent, Events, Rebalance},
     error::{BoxError, Result},
-    runtime,
+    log, runtime,
     types::TopicPartition,
 };
 
@@ -143,7 +143,7 @@ async fn cancel_calls(pool: &Arc<WorkerPool>, partitions: &[TopicPartition]) {
         .await
         .is_none()
     {
-        tracing::error!(
+        log::error!(
             "a cancelled handler blocks its thread, and may overlap with its partition's next owner"
         );
     }

@@ -7,7 +7,7 @@ use super::{
     Drain, Processor,
     dead_letter::FailureRoute,
     handler::{ClassifiedHandler, RetryingHandler},
-    health::{HealthState, WatchedClients},
+    health::HealthState,
     pool::WorkerPool,
     run::{EventObserver, PoolListener, ProcessorLoop},
 };
@@ -15,8 +15,9 @@ use crate::{
     config::{Config, Settings, keys},
     consumer::{Consumer, ConsumerBuilder},
     error::{Error, ErrorCode, ErrorKind, Result},
+    log::{self, ClientName},
     producer::{Producer, ProducerBuilder},
-    runtime::{self, Runtime, lock},
+    runtime::{self, lock},
     types::Role,
 };
 
@@ -51,15 +52,13 @@ impl Processor {
         if dead_letter_topic.is_some() || !route.retry_topics.is_empty() {
             producer = Some(plain_producer(&self.config).build()?);
         }
-        health_state.clients.get_or_init(|| WatchedClients {
-            consumer: consumer.handle(),
-            producer: producer.as_ref().map(|producer| producer.meter().clone()),
-            stall_after: self.stall_after,
-        });
+        health_state.watch(&consumer, producer.as_ref(), self.stall_after);
 
+        let runtime = consumer.runtime().clone();
         let startup = Startup {
             waits_for_kafka: self.waits_for_kafka,
             health_state: &health_state,
+            client: runtime.client(),
         };
         startup.step(|| consumer.reach_cluster()).await?;
         if let Some(producer) = &producer {
@@ -73,13 +72,14 @@ impl Processor {
 
         let events = consumer.events();
         self.input.subscribe(&mut consumer, &route.retry_topics)?;
-        let runtime = Runtime::from_config(&self.config)?;
         let handler = RetryingHandler {
             handler,
             policy: self.policy,
             route,
             producer,
             health_state: health_state.clone(),
+            meter: consumer.handle().meter().clone(),
+            tracer: consumer.tracer(),
             runtime: runtime.clone(),
         };
         self.options.delays.extend(self.retry_topics);
@@ -142,12 +142,12 @@ impl Processor {
             .max(drain + REBALANCE_MARGIN);
         // With `latest`, a retry that was written before its partition's first owner had started
         // would be lost.
-        let retry_topics = self.retry_topics.iter().map(|(topic, _)| topic.clone());
+        let retry_topics = self.retry_topics.iter().cloned();
         let mut builder = Consumer::builder(&self.config)
             .group(&self.group)
             .manual_acks()
             .commit_starts()
-            .topics_from_beginning(retry_topics.collect())
+            .retry_topics(retry_topics.collect())
             .rebalance_timeout(rebalance_timeout);
         let mut cap = settings.get(keys::ACK_MAX_UNFINISHED_RECORDS);
         if !settings.is_set(keys::ACK_MAX_UNFINISHED_RECORDS) {
@@ -182,6 +182,7 @@ pub(super) fn plain_producer(config: &Config) -> ProducerBuilder {
 pub(super) struct Startup<'a> {
     pub(super) waits_for_kafka: bool,
     pub(super) health_state: &'a HealthState,
+    pub(super) client: &'a ClientName,
 }
 
 impl Startup<'_> {
@@ -192,7 +193,8 @@ impl Startup<'_> {
         loop {
             match step().await {
                 Err(cause) if self.waits_for_kafka && is_kafka_down(&cause) => {
-                    tracing::warn!(%cause, "the start waits for Kafka");
+                    self.client
+                        .during(|| log::warn!(%cause, "the start waits for Kafka"));
                     *lock(&self.health_state.start_failure) = Some(cause);
                     runtime::sleep(PAUSE_BETWEEN_STARTS).await;
                 }

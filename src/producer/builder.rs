@@ -3,7 +3,8 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
-    Partitioner, Partitioning, Producer, options::ProducerOptions, sender, shared::ProducerShared,
+    Partitioner, Partitioning, Producer, interceptor::ProducerInterceptors,
+    options::ProducerOptions, sender, shared::ProducerShared,
 };
 use crate::{
     config::{Config, keys},
@@ -70,9 +71,12 @@ impl ProducerBuilder {
     /// outside a tokio runtime.
     pub fn build(self) -> Result<Producer> {
         let settings = self.config.resolve(Role::Producer)?;
-        let options = ProducerOptions::new(&settings, self.compression_level)?;
+        let read_options = || ProducerOptions::new(&settings, self.compression_level);
+        let options = settings.client().during(read_options)?;
         let network = NetworkClient::new(&self.config, &settings, Role::Producer)?;
-        let shared = Arc::new(ProducerShared::new(options, network, self.partitioner));
+        let interceptors = ProducerInterceptors::new(&self.config, &settings, &network);
+        let shared = ProducerShared::new(options, network, self.partitioner, interceptors);
+        let shared = Arc::new(shared);
         shared.network.runtime().spawn(sender::run(shared.clone()));
         Ok(Producer::new(shared))
     }

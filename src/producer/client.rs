@@ -12,6 +12,7 @@ use super::{
 use crate::{
     config::Config,
     error::Result,
+    health::ClientProbe,
     metrics::{Meter, Metrics},
     runtime,
     typed::{Encode, encode_part},
@@ -110,6 +111,11 @@ impl Producer {
     #[inline]
     #[doc(alias = "produce")]
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
+        if let Some(interceptors) = &self.shared().interceptors {
+            // Boxed, to keep the future of every other send small.
+            return Box::pin(interceptors.send(self.shared(), self.destination(topic), &record))
+                .await;
+        }
         let mut send = PendingSend::new(self.shared(), self.destination(topic), &record);
         match send.start() {
             Some(delivery) => Ok(delivery),
@@ -154,6 +160,9 @@ impl Producer {
     #[inline]
     #[doc(alias = "send_result")]
     pub fn try_send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
+        if let Some(interceptors) = &self.shared().interceptors {
+            return interceptors.try_send(self.shared(), self.destination(topic), &record);
+        }
         PendingSend::new(self.shared(), self.destination(topic), &record).without_waiting()
     }
 
@@ -236,7 +245,7 @@ impl Producer {
             let is_over = state.ended.is_some() || state.accumulator.is_settled_below(flush.below);
             is_over.then(|| flush.outcome(state))
         };
-        self.shared().wait_for(outcome).await
+        self.shared().wait_for_outcomes(outcome).await
     }
 
     /// Refuses further sends from every clone, delivers what is queued, and closes the connections.
@@ -259,18 +268,28 @@ impl Producer {
         if self.transactional_id().is_some() {
             // The records of a transaction that is aborted are meant to fail.
             self.handle.begin_close(timeout);
-            return self.shared().wait_for(transactional_end).await;
+            return self.shared().wait_for_outcomes(transactional_end).await;
         }
         let mut flush = PendingFlush::begin(self.shared(), &self.first_send);
         self.handle.begin_close(timeout);
         self.shared()
-            .wait_for(|state| state.ended.is_some().then(|| flush.outcome(state)))
+            .wait_for_outcomes(|state| state.ended.is_some().then(|| flush.outcome(state)))
             .await
     }
 
     /// The producer's figures at this moment.
     pub fn metrics(&self) -> Metrics {
         self.meter().snapshot()
+    }
+
+    /// Tells any task whether the producer is live and ready.
+    ///
+    /// From this call on, a producer that has heard nothing for a third of `request.timeout.ms`
+    /// sends a small request, so that an outage shows while it is idle too.
+    pub fn health_probe(&self) -> ClientProbe {
+        let shared = self.handle.0.clone();
+        shared.network.watch_reachability();
+        ClientProbe::new(move || shared.health())
     }
 
     pub(crate) fn meter(&self) -> &Meter {

@@ -7,7 +7,7 @@ use std::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    task::{Context, Poll, Waker},
+    task::{Context, Poll, Wake, Waker},
 };
 
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
     runtime::lock,
 };
 
-/// Where a record was ack.
+/// Where a record was written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(alias("DeliveryResult", "OwnedDeliveryResult"))]
 pub struct RecordMetadata {
@@ -80,7 +80,7 @@ enum BatchResult {
     },
 }
 
-/// Where a batch was ack.
+/// Where a batch was written.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct BatchAck {
     pub(super) partition: i32,
@@ -124,16 +124,34 @@ impl Delivery {
         }
     }
 
+    /// Has `callback` called with the outcome, outside the producer's lock. That does not count as
+    /// the application's having seen a failure.
+    pub(super) fn watch(&self, callback: impl FnOnce(Result<RecordMetadata>) + Send + 'static) {
+        let twin = Self {
+            outcome: self.outcome.clone(),
+            waker: NO_WAKER,
+            ..*self
+        };
+        Arc::new(DeliveryWatch(Mutex::new(Some((twin, callback))))).wake();
+    }
+
     fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Result<RecordMetadata>> {
+        let outcome = self.poll_unseen(cx);
+        if outcome.is_ready()
+            && let Some(BatchResult::Failed { unseen, .. }) = self.outcome.result.get()
+        {
+            _ = unseen.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        }
+        outcome
+    }
+
+    fn poll_unseen(&mut self, cx: &mut Context<'_>) -> Poll<Result<RecordMetadata>> {
         loop {
             match self.outcome.result.get() {
                 Some(BatchResult::Written(ack)) => {
                     return Poll::Ready(Ok(self.metadata(ack)));
                 }
-                Some(BatchResult::Failed { error, unseen }) => {
-                    _ = unseen.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
-                    return Poll::Ready(Err(error.clone()));
-                }
+                Some(BatchResult::Failed { error, .. }) => return Poll::Ready(Err(error.clone())),
                 Some(BatchResult::Split { at, halves }) => {
                     let (outcome, index) = half(halves, *at, self.index);
                     self.outcome = outcome.clone();
@@ -155,6 +173,23 @@ impl Delivery {
                     return Poll::Pending;
                 }
             }
+        }
+    }
+}
+
+/// It waits as a task would, and so follows its record through splits.
+struct DeliveryWatch<F>(Mutex<Option<(Delivery, F)>>);
+
+impl<F: FnOnce(Result<RecordMetadata>) + Send + 'static> Wake for DeliveryWatch<F> {
+    fn wake(self: Arc<Self>) {
+        let waker = Waker::from(self.clone());
+        let mut watched = lock(&self.0);
+        if let Some((delivery, _)) = &mut *watched
+            && let Poll::Ready(outcome) = delivery.poll_unseen(&mut Context::from_waker(&waker))
+            && let Some((_, callback)) = watched.take()
+        {
+            drop(watched);
+            callback(outcome);
         }
     }
 }

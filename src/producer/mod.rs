@@ -40,7 +40,9 @@ mod builder;
 mod client;
 mod delivery;
 mod flush;
+mod health;
 mod identity;
+mod interceptor;
 mod options;
 mod owned;
 mod partitioner;
@@ -54,10 +56,12 @@ mod tests;
 mod timeout;
 mod transaction;
 
+pub(crate) use self::record::Relay;
 pub use self::{
     builder::{Acks, ProducerBuilder},
     client::Producer,
     delivery::{Delivery, RecordMetadata},
+    interceptor::{OutgoingRecord, ProducerInterceptor},
     owned::{EncodedRecord, ProducerRecord},
     partitioner::{Partitioner, Partitioning},
     record::Record,

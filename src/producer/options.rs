@@ -6,6 +6,7 @@ use super::Partitioning;
 use crate::{
     config::{Settings, keys},
     error::{Error, ErrorKind, Result},
+    log,
     record::{Compression, Compressor},
     types::Backoff,
 };
@@ -109,7 +110,7 @@ fn idempotence(settings: &Settings) -> Result<bool> {
         None if !settings.get(keys::ENABLE_IDEMPOTENCE) => return Ok(false),
         None if settings.is_set(keys::ENABLE_IDEMPOTENCE) => "enable.idempotence=true",
         None => {
-            tracing::info!("idempotence is off because of {conflict}");
+            log::info!("idempotence is off because of {conflict}");
             return Ok(false);
         }
     };
@@ -131,7 +132,7 @@ fn delivery_timeout(settings: &Settings) -> Result<Duration> {
     let name = settings.spelling(keys::DELIVERY_TIMEOUT_MS);
     let linger_name = settings.spelling(keys::LINGER_MS);
     if !settings.is_set(keys::DELIVERY_TIMEOUT_MS) {
-        tracing::warn!(
+        log::warn!(
             "{name} ({given_ms}) is less than {linger_name} ({linger_ms}) + \
              request.timeout.ms ({request_ms}), so it is raised to their sum"
         );

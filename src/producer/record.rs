@@ -25,9 +25,20 @@ use crate::{
 pub struct Record<'a> {
     pub(super) key: Option<&'a [u8]>,
     pub(super) value: Option<&'a [u8]>,
-    headers: Cow<'a, [Header<'a>]>,
+    pub(super) headers: Cow<'a, [Header<'a>]>,
     pub(super) partition: Option<i32>,
     pub(super) timestamp: Option<i64>,
+    pub(super) relay: Option<Relay>,
+}
+
+/// A record that the library passes on: a retry, a dead letter, or one that is sent back. Its bytes
+/// have been through the interceptors once already, so their changes do not count.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Relay {
+    /// It is sent in the span of its own handling, whose context replaces the one that it has.
+    InItsSpan,
+    /// It keeps its context too, and so its size.
+    Verbatim,
 }
 
 impl<'a> Record<'a> {
@@ -53,6 +64,7 @@ impl<'a> Record<'a> {
             headers: Cow::Borrowed(&[]),
             partition: None,
             timestamp: None,
+            relay: None,
         }
     }
 
@@ -89,6 +101,11 @@ impl<'a> Record<'a> {
     #[inline]
     pub fn timestamp(mut self, timestamp: i64) -> Self {
         self.timestamp = Some(timestamp);
+        self
+    }
+
+    pub(crate) fn relayed(mut self, relay: Relay) -> Self {
+        self.relay = Some(relay);
         self
     }
 

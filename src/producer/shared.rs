@@ -12,6 +12,7 @@ use super::{
     Partitioner,
     accumulator::RecordAccumulator,
     flush::FlushFailures,
+    interceptor::ProducerInterceptors,
     options::ProducerOptions,
     send::YieldPace,
     stalls::StalledTopics,
@@ -20,6 +21,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
+    log,
     metrics::Meter,
     network::NetworkClient,
     runtime::lock,
@@ -30,6 +32,7 @@ pub(super) struct ProducerShared {
     pub(super) network: NetworkClient,
     pub(super) coordinators: TxnCoordinatorClient,
     pub(super) partitioner: Option<Arc<dyn Partitioner>>,
+    pub(super) interceptors: Option<Arc<ProducerInterceptors>>,
     state: Mutex<ProducerState>,
     /// Tells the sender task that the state holds work for it.
     pub(super) wake_sender: Notify,
@@ -109,6 +112,7 @@ impl ProducerShared {
         options: ProducerOptions,
         network: NetworkClient,
         partitioner: Option<Arc<dyn Partitioner>>,
+        interceptors: Option<Arc<ProducerInterceptors>>,
     ) -> Self {
         let state = ProducerState::new(&options, network.meter(), network.runtime().random());
         Self {
@@ -116,6 +120,7 @@ impl ProducerShared {
             options,
             network,
             partitioner,
+            interceptors,
             state: Mutex::new(state),
             wake_sender: Notify::new(),
             changed: Notify::new(),
@@ -160,6 +165,21 @@ impl ProducerShared {
         }
     }
 
+    /// [`wait_for`](Self::wait_for), and then until the interceptors have heard of each outcome
+    /// that `test` has seen.
+    pub(super) async fn wait_for_outcomes<T>(
+        &self,
+        test: impl FnMut(&mut ProducerState) -> Option<T>,
+    ) -> T {
+        let answer = self.wait_for(test).await;
+        drop(self.lock_reporting());
+        answer
+    }
+
+    pub(super) fn lock_reporting(&self) -> Option<MutexGuard<'_, ()>> {
+        Some(self.interceptors.as_ref()?.lock_reporting())
+    }
+
     /// Aborts `transaction` if it is still open, and returns `error` as the application should see
     /// it.
     pub(super) fn fail_transaction(
@@ -177,12 +197,20 @@ impl ProducerShared {
     }
 
     /// Notes that the topic's records are stuck, and warns outside the lock if that has lasted.
-    pub(super) fn note_stall(&self, topic: &str, now: Instant, explain: impl FnOnce() -> Error) {
-        let is_warning_due = self.state().stalls.note(topic, now);
-        if is_warning_due {
-            let cause = explain();
-            tracing::warn!(topic, %cause, "records are stuck");
+    /// Returns the cause that it has warned of.
+    pub(super) fn note_stall(
+        &self,
+        topic: &str,
+        now: Instant,
+        explain: impl FnOnce() -> Error,
+    ) -> Option<Error> {
+        if !self.state().stalls.note(topic, now) {
+            return None;
         }
+        let cause = explain();
+        let client = self.network.runtime().client();
+        client.during(|| log::warn!(topic, %cause, "records are stuck"));
+        Some(cause)
     }
 }
 

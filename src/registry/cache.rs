@@ -106,7 +106,7 @@ impl<K: Ord + Clone, V: Clone + Send + Sync + 'static> LookupCache<K, V> {
             ) {
                 (Ok(value), _) => (Ok(value), runtime::deadline_after(lifetime)),
                 (Err(cause), Some(old)) if cause.is_outage() => {
-                    tracing::warn!(%cause, "going on with the schema that was the latest before");
+                    tracing::warn!(client = "schema-registry", %cause, "going on with the schema that was the latest before");
                     (Ok(old), runtime::deadline_after(lifetime))
                 }
                 (failure, _) => (failure, runtime::deadline_after(FAILURE_LIFETIME)),

@@ -24,6 +24,8 @@
 
 mod broker;
 #[cfg(test)]
+mod captured_log;
+#[cfg(test)]
 mod controls;
 mod faults;
 #[cfg(test)]
@@ -48,6 +50,7 @@ use self::{
 };
 #[cfg(test)]
 pub(crate) use self::{
+    captured_log::CapturedLog,
     controls::Release,
     intercept::{Action, Gate},
 };

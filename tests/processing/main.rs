@@ -5,6 +5,7 @@ mod failures;
 mod instance;
 mod load;
 mod member;
+mod monitoring;
 mod postgres;
 mod starts;
 mod state;
@@ -193,8 +194,7 @@ async fn exactly_once_holds_through_kills_and_a_broker_restart() -> Result {
             match round {
                 0 => members[slot].hold_up("stick").await,
                 1 => {
-                    bed.kafka().kill(1);
-                    bed.restart(1).await;
+                    restart_broker_in_open_transactions(&bed, &mut members).await;
                     members[slot].works(20).await;
                 }
                 // A zombie: it wakes in its transaction after its partitions have gone to the other
@@ -216,21 +216,49 @@ async fn exactly_once_holds_through_kills_and_a_broker_restart() -> Result {
         for member in &mut members {
             member.kill().await;
         }
-        assert_eq!(
-            values(&bed, &output, "read_committed").await?,
-            Vec::from_iter(0..inputs as i64),
-            "{protocol:?}"
-        );
         // A count in each partition's state gives each record's offset plus one.
-        let mut expected = Vec::from_iter(written.iter().map(|(_, offset)| offset + 1));
-        expected.sort_unstable();
-        assert_eq!(values(&bed, &counts, "read_committed").await?, expected);
+        let mut expected_counts = Vec::from_iter(written.iter().map(|(_, offset)| offset + 1));
+        expected_counts.sort_unstable();
+        let expected_copies = Vec::from_iter(0..inputs as i64);
+        for (topic, expected) in [(&output, expected_copies), (&counts, expected_counts)] {
+            let found = values(&bed, topic, "read_committed").await?;
+            if found != expected {
+                bed.kafka().keep_files(topic)?;
+            }
+            assert_eq!(
+                found, expected,
+                "{protocol:?}: see target/kept-brokers/{topic}"
+            );
+        }
         assert!(
             values(&bed, &output, "read_uncommitted").await?.len() > inputs,
             "{protocol:?}: nothing was aborted"
         );
     }
     Ok(())
+}
+
+/// A lone broker that is killed while it writes a transaction's markers can lose some of them:
+/// docs/reliability.md has that limit. So no transaction may be ending.
+async fn restart_broker_in_open_transactions(bed: &Bed, members: &mut [Member]) {
+    for member in &mut *members {
+        member.works(20).await;
+    }
+    for member in &mut *members {
+        member.hold_up("stick").await;
+    }
+    wait_until("the last markers", async || {
+        let mut list = support::tool("TransactionsCommand");
+        list.args(["--bootstrap-server", bed.bootstrap_servers(), "list"]);
+        let states = support::output(&mut list).await;
+        states.contains("Ongoing") && !states.contains("Prepare")
+    })
+    .await;
+    bed.kafka().kill(1);
+    for member in members {
+        member.0.write_line("free");
+    }
+    bed.restart(1).await;
 }
 
 async fn db_sink_inserts_each_record_once_through_a_restart(bed: Bed) -> Result {

@@ -225,6 +225,9 @@ async fn full_keycloak_takes_our_assertions_through_renewals_under_load(_: &Secu
         &["invalid_client", "assertion's key"],
     )
     .await;
+    // Its script passes this signal on to Java, which a kill would leave running.
+    keycloak.signal(support::Signal::Term);
+    keycloak.wait().await;
     Ok(())
 }
 

@@ -31,6 +31,7 @@ const APIS: &[(&str, i16)] = &[
     ("EndTxn", NEWEST),
     ("Fetch", NEWEST),
     ("FindCoordinator", NEWEST),
+    ("GetTelemetrySubscriptions", NEWEST),
     ("Heartbeat", NEWEST),
     ("InitProducerId", 5), // Apache marks version 6 unstable.
     ("JoinGroup", NEWEST),
@@ -43,6 +44,7 @@ const APIS: &[(&str, i16)] = &[
     ("OffsetFetch", 9), // Version 10 only swaps topic names for ids.
     ("OffsetForLeaderEpoch", NEWEST),
     ("Produce", NEWEST),
+    ("PushTelemetry", NEWEST),
     ("SaslAuthenticate", NEWEST),
     ("SaslHandshake", NEWEST),
     ("SyncGroup", NEWEST),
@@ -154,9 +156,14 @@ fn generate(folder: &Path) -> Result<String> {
 fn write_message(out: &mut String, schema: &Schema, newest: i16) -> Result<()> {
     let (name, module) = (&schema.name, schema.name.to_snake_case());
     let versions = overlap(&parse_versions(&schema.valid_versions)?, &(0..=newest));
+    let gate = if name.contains("Telemetry") {
+        "#[cfg(feature = \"telemetry\")]\n"
+    } else {
+        ""
+    };
     writeln!(
         out,
-        "\npub(crate) use {module}::{name};\npub(crate) mod {module} {{\n    use super::*;\n    structs! {{"
+        "\n{gate}pub(crate) use {module}::{name};\n{gate}pub(crate) mod {module} {{\n    use super::*;\n    structs! {{"
     )?;
     write_struct(
         out,

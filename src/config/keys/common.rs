@@ -53,4 +53,11 @@ keys! {
         "Whether to go back to the bootstrap list when no known broker answers.";
     METADATA_CLUSTER_CHECK_ENABLE: bool = "metadata.cluster.check.enable", Flag, "true",
         "Whether to check that an address still belongs to the expected cluster and broker.";
+    METRICS_DETAIL: &'static str = "metrics.detail", Choice(&["client", "topic", "partition"]), "partition",
+        "Whether figures are kept for the whole client alone, for each broker and topic too, or also for each of a consumer's partitions.";
+    ENABLE_METRICS_PUSH: bool = "enable.metrics.push", Flag, "true",
+        "Whether a producer or a consumer pushes metrics to a cluster that asks for them (KIP-714)."
+        differs "It has an effect only with the feature `telemetry`.";
+    ENABLE_SPANS: bool = "enable.spans", Flag, "false",
+        "Whether each send, and each record or batch that a processor handles, gets a `tracing` span.";
 }

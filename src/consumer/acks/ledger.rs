@@ -47,6 +47,8 @@ pub(crate) struct RunLabel {
     pub(crate) first: FetchPosition,
     /// The memory that any one of its records keeps alive.
     pub(crate) bytes: usize,
+    /// Of its first record.
+    pub(crate) timestamp: Option<i64>,
 }
 
 /// What a partition has in the application's hands.
@@ -139,6 +141,7 @@ impl AckLedger {
     }
 
     fn settle(&self, number: u64, records: u64, status: AckStatus) {
+        let mut finished_run_timestamp = None;
         let needs_driver = self.change_book(|book| {
             book.live_acks -= records.count_ones() as usize;
             let is_retired = book.is_retired;
@@ -149,7 +152,12 @@ impl AckLedger {
                 run.open &= !records;
                 run.superseded &= !records;
                 match status {
-                    AckStatus::Done => last_done = run.label.highest(open),
+                    AckStatus::Done => {
+                        last_done = run.label.highest(open);
+                        if run.undone() == 0 {
+                            finished_run_timestamp = run.label.timestamp;
+                        }
+                    }
                     AckStatus::Released => run.released |= open,
                     AckStatus::Dropped => {
                         run.dropped |= open;
@@ -167,6 +175,9 @@ impl AckLedger {
         });
         if needs_driver {
             self.window.wake_driver();
+        }
+        if let Some(timestamp) = finished_run_timestamp {
+            self.window.record_age(timestamp);
         }
     }
 
@@ -203,6 +214,13 @@ impl AckLedger {
         } else {
             firsts.next()
         }
+    }
+
+    /// The timestamp of the first record in the oldest run that has an unfinished one.
+    pub(crate) fn first_unfinished_timestamp(&self) -> Option<i64> {
+        let book = lock(&self.book);
+        let oldest = book.runs.values().find(|run| run.unfinished() != 0)?;
+        oldest.label.timestamp
     }
 
     /// The stretches of unfinished offsets, sorted by their starts. They may touch or overlap.

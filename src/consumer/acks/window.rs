@@ -2,6 +2,7 @@
 
 use std::{
     mem,
+    panic::AssertUnwindSafe,
     sync::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -9,7 +10,11 @@ use std::{
 };
 
 use crate::{
-    consumer::signals::ConsumerSignals, fetch::Room, runtime::lock, types::TopicPartition,
+    consumer::signals::ConsumerSignals,
+    fetch::{Room, age},
+    metrics::{Meter, Timing},
+    runtime::{Runtime, lock},
+    types::TopicPartition,
 };
 
 pub(crate) struct AckWindow {
@@ -17,6 +22,9 @@ pub(crate) struct AckWindow {
     /// A ledger may have a dropped ack that `poll` has not reported.
     may_have_drops: AtomicBool,
     signals: Arc<ConsumerSignals>,
+    /// Wrapped so that `Ack` and `Records` stay unwind-safe.
+    meter: AssertUnwindSafe<Meter>,
+    runtime: AssertUnwindSafe<Runtime>,
 }
 
 #[derive(Default)]
@@ -31,12 +39,20 @@ struct AckChanges {
 }
 
 impl AckWindow {
-    pub(crate) fn new(signals: Arc<ConsumerSignals>) -> Self {
+    pub(crate) fn new(signals: Arc<ConsumerSignals>, meter: Meter, runtime: Runtime) -> Self {
         Self {
             changes: Mutex::default(),
             may_have_drops: false.into(),
             signals,
+            meter: AssertUnwindSafe(meter),
+            runtime: AssertUnwindSafe(runtime),
         }
+    }
+
+    /// A record with this timestamp is done.
+    pub(super) fn record_age(&self, timestamp: i64) {
+        let age = age(timestamp, self.runtime.wall_clock_ms());
+        self.meter.record(Timing::RecordAge, age);
     }
 
     pub(super) fn list_as_changed(&self, name: &TopicPartition) {

@@ -9,6 +9,7 @@
 mod calls;
 mod commits;
 mod poll_timer;
+mod rebalances;
 mod reconciler;
 mod start_commits;
 
@@ -18,18 +19,19 @@ pub(super) use self::{commits::stale_assignment, reconciler::ListenerCall};
 use self::{
     commits::{CommitMark, CommitQueue},
     poll_timer::{PollTimer, away_too_long},
+    rebalances::RebalanceWatch,
     reconciler::Reconciler,
     start_commits::StartCommits,
 };
 use super::{
-    ConsumerEvent, MemberState, action::ConsumerAction, context::ConsumerContext,
+    ConsumerEvent, MemberState, action::ConsumerAction, context::ConsumerContext, events::LogLine,
     partitions::AssignedPartitions, stalls::ConsumerObstacle,
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
     group::{
         GroupContext, GroupCoordinator, GroupOutput, GroupReply, Membership, MembershipMark,
-        OwnerStatus, Subscription, assignor::AssignorResult,
+        OwnerStatus, Subscription, SubscriptionType, assignor::AssignorResult,
     },
     network::{Lane, PerPartition},
     types::{GroupMetadata, TopicPartition},
@@ -41,6 +43,7 @@ pub(crate) struct ConsumerCoordinator {
     subscription: Subscription,
     poll_timer: PollTimer,
     reconciler: Reconciler,
+    rebalances: RebalanceWatch,
     commits: CommitQueue,
     start_commits: StartCommits,
     /// Why the partitions were last lost, until the member is stable again.
@@ -71,6 +74,7 @@ impl ConsumerCoordinator {
             subscription: Subscription::new(cx.options.exclude_internal_topics),
             poll_timer: PollTimer::new(cx.now()),
             reconciler: Reconciler::default(),
+            rebalances: RebalanceWatch::default(),
             commits: CommitQueue::new(cx),
             start_commits: StartCommits::default(),
             loss: None,
@@ -87,6 +91,12 @@ impl ConsumerCoordinator {
         }
         partitions.notice_dropped_acks(cx);
         self.step_commits(cx, partitions);
+        // A member that hands everything over to leave is in no rebalance.
+        if !self.subscription.is_ending() || !self.membership.is_active() {
+            let is_reconciled = self.reconciler.is_reconciled();
+            self.rebalances
+                .step(cx, &self.membership, partitions, is_reconciled);
+        }
     }
 
     fn step_commits(&mut self, cx: &mut ConsumerContext, partitions: &mut AssignedPartitions) {
@@ -199,6 +209,7 @@ impl ConsumerCoordinator {
             GroupOutput::RefreshMetadata => cx.refresh_metadata(),
             GroupOutput::Assigned(assignment) => self.reconciler.handle_assignment(cx, assignment),
             GroupOutput::RevokeAll => self.reconciler.set_target(Default::default()),
+            GroupOutput::Leaving(reason) => cx.log(LogLine::Leaving { reason }),
             GroupOutput::Lost(cause) => {
                 // No `PartitionsLost` will tell the cause.
                 if partitions.is_empty() {
@@ -396,6 +407,27 @@ impl ConsumerCoordinator {
     /// Whether there is work that only a step does, whatever the mark says.
     pub(super) fn has_work(&self) -> bool {
         self.reconciler.is_outdated(&self.subscription) || self.subscription.has_topics_to_track()
+    }
+
+    pub(super) fn lacks_place_in_group(&self) -> bool {
+        self.subscription.is_group() && !self.rebalances.has_settled_in_group()
+    }
+
+    /// The error for an application that has been away from `poll` for too long, and still is.
+    pub(super) fn overdue_poll(&self, cx: &ConsumerContext) -> Option<Error> {
+        if matches!(self.subscription.kind(), SubscriptionType::None) {
+            return None;
+        }
+        if let Some(LossCause::StillAway(since)) = self.loss {
+            return Some(away_too_long(cx, since));
+        }
+        // In a group the member's timer decides, which excuses the wait for a rebalance.
+        if self.membership.is_active() || self.poll_timer.is_within_interval(cx) {
+            return None;
+        }
+        let limit = cx.options.max_poll_interval.as_millis();
+        let cause = format_args!("poll has not been called for {limit} ms (max.poll.interval.ms)");
+        Some(Error::new(ErrorKind::Timeout, cause))
     }
 
     pub(super) fn is_joining(&self) -> bool {

@@ -47,6 +47,12 @@ impl PollTimer {
         self.has_polled
     }
 
+    /// It is before the first poll too.
+    pub(super) fn is_within_interval(&self, cx: &ConsumerContext) -> bool {
+        self.away_since
+            .is_none_or(|since| !self.has_polled || cx.now() - since < cx.options.max_poll_interval)
+    }
+
     pub(super) fn record_poll(&mut self, cx: &ConsumerContext) {
         let away = self
             .away_since

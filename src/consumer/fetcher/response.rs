@@ -11,6 +11,7 @@ use crate::{
     },
     error::{Error, ErrorCode, ErrorKind, Recovery, Result},
     fetch::{FetchBudget, ReplyLease},
+    metrics::Metric,
     network::RetryState,
     protocol::messages::{FetchResponse, fetch_response::PartitionData},
     types::{IsolationLevel, TopicPartition},
@@ -42,10 +43,13 @@ pub(super) fn handle_reply(
             Some(name) if topic.topic.is_empty() => name.clone(),
             _ => topic.topic.into(),
         };
+        let bytes_before = reply_bytes;
+        let mut errors = 0;
         for data in topic.partitions {
             let name = TopicPartition::new(topic_name.clone(), data.partition_index);
             let bytes = data.records.as_ref().map_or(0, |records| records.len());
             reply_bytes += bytes;
+            errors += usize::from(data.error_code != ErrorCode::NONE);
             let Ok(index) = asked.binary_search_by(|(other, _)| other.cmp(&name)) else {
                 continue;
             };
@@ -79,6 +83,11 @@ pub(super) fn handle_reply(
                 partitions.mark_ready(name);
             }
         }
+        let amounts = [
+            (Metric::FetchedBytes, reply_bytes - bytes_before),
+            (Metric::FetchErrors, errors),
+        ];
+        cx.meter.add_for_topic(&topic_name, &amounts);
     }
     budget.add_reply(node, &lease, reply_bytes);
     if !hints.is_empty() {

@@ -67,6 +67,10 @@ impl FetchBuffer {
         (!self.is_lent).then(|| self.fetches.iter().map(CompletedFetch::unread_bytes).sum())
     }
 
+    pub(super) fn first_timestamp(&self) -> Option<i64> {
+        self.fetches.front()?.first_timestamp()
+    }
+
     /// Of the newest fetch.
     pub(crate) fn largest_batch(&self) -> Option<usize> {
         self.fetches.back().map(CompletedFetch::largest_batch)

@@ -128,6 +128,13 @@ impl AssignedPartitions {
         self.held.get_mut(name)
     }
 
+    /// As [`get_mut`](Self::get_mut), for all.
+    pub(crate) fn iter_mut(
+        &mut self,
+    ) -> impl Iterator<Item = (&TopicPartition, &mut PartitionState)> {
+        self.held.iter_mut()
+    }
+
     /// Marks the set dirty.
     pub(crate) fn edit(&mut self, name: &TopicPartition) -> Option<&mut PartitionState> {
         self.mark_dirty();

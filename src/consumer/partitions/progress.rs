@@ -23,6 +23,10 @@ pub(crate) struct ReadProgress {
     poll_loop: Arc<PollLoop>,
     /// The number of the poll that last handed out records, and the position before that poll.
     last_delivery: Option<(u64, FetchPosition)>,
+    /// The timestamp of the first record of that poll, without acks.
+    delivery_timestamp: Option<i64>,
+    /// No record that is still to come is much older than this time.
+    time_reached: Option<i64>,
     /// Present with acks on.
     ledger: Option<Arc<AckLedger>>,
 }
@@ -43,6 +47,8 @@ impl ReadProgress {
         Self {
             poll_loop,
             last_delivery: None,
+            delivery_timestamp: None,
+            time_reached: None,
             ledger,
         }
     }
@@ -56,13 +62,37 @@ impl ReadProgress {
     }
 
     /// The present poll hands out records from `start` on.
-    pub(crate) fn note_delivery(&mut self, start: FetchPosition) {
+    pub(crate) fn note_delivery(&mut self, start: FetchPosition, timestamp: Option<i64>) {
         let poll = self.poll_loop.poll_number();
         if self
             .last_delivery
             .is_none_or(|(earlier, _)| earlier != poll)
         {
             self.last_delivery = Some((poll, start));
+            self.delivery_timestamp = timestamp;
+        }
+        self.note_time_reached(timestamp);
+    }
+
+    pub(super) fn note_time_reached(&mut self, time: Option<i64>) {
+        if time.is_some() {
+            self.time_reached = time;
+        }
+    }
+
+    pub(super) fn time_reached(&self) -> Option<i64> {
+        self.time_reached
+    }
+
+    pub(super) fn forget_times(&mut self) {
+        self.delivery_timestamp = None;
+        self.time_reached = None;
+    }
+
+    pub(super) fn first_unfinished_timestamp(&self) -> Option<i64> {
+        match &self.ledger {
+            Some(ledger) => ledger.first_unfinished_timestamp(),
+            None => self.first_unfinished().and(self.delivery_timestamp),
         }
     }
 

@@ -22,6 +22,9 @@ pub(crate) struct FetchSource {
     preferred_replica: Option<(i32, Instant)>,
     /// The high watermark, or under `read_committed` the last stable offset.
     end_offset: Option<i64>,
+    /// The same from a look-up since the last fetch. It serves only the lag.
+    listed_end: Option<i64>,
+    was_answered: bool,
 }
 
 impl FetchSource {
@@ -33,6 +36,8 @@ impl FetchSource {
             leader_epoch: info.and_then(|info| info.leader_epoch),
             preferred_replica: None,
             end_offset: None,
+            listed_end: None,
+            was_answered: false,
         }
     }
 
@@ -53,6 +58,7 @@ impl FetchSource {
         }
         if is_deleted {
             self.end_offset = None;
+            self.listed_end = None;
         }
         let is_changed = present.leader != self.leader || present.leader_epoch != self.leader_epoch;
         self.leader = present.leader;
@@ -114,6 +120,24 @@ impl FetchSource {
     pub(crate) fn update_end_offset(&mut self, end_offset: i64) {
         if end_offset >= 0 {
             self.end_offset = Some(end_offset);
+            self.listed_end = None;
+            self.was_answered = true;
+        }
+    }
+
+    pub(super) fn newest_end(&self) -> Option<i64> {
+        self.listed_end.or(self.end_offset)
+    }
+
+    /// Whether a fetch has told the end since the last call.
+    pub(crate) fn take_was_answered(&mut self) -> bool {
+        std::mem::take(&mut self.was_answered)
+    }
+
+    pub(crate) fn note_listed_end(&mut self, end_offset: i64) {
+        // A fetch that was answered meanwhile may know better.
+        if !self.was_answered {
+            self.listed_end = Some(end_offset);
         }
     }
 }

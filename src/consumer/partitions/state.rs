@@ -1,7 +1,7 @@
 //! One assignment of one partition. Its parts keep their own fields; the changes that concern
 //! several of them are here.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     buffer::{BufferLoan, FetchBuffer},
@@ -18,7 +18,7 @@ use crate::{
         signals::PollLoop,
     },
     error::Error,
-    fetch::{FetchPosition, Room},
+    fetch::{FetchPosition, Room, age},
     network::{Metadata, RetryState},
     types::{OffsetAndMetadata, TopicPartition},
 };
@@ -248,6 +248,7 @@ impl PartitionState {
     /// Moves the position by other means than reading.
     pub(crate) fn jump(&mut self, start: StartPoint) {
         self.position.jump(start);
+        self.progress.forget_times();
         self.commits.allow_lower();
         self.retry = RetryState::default();
         self.discard_fetched();
@@ -323,7 +324,9 @@ impl PartitionState {
             && let Some(ledger) = self.progress.ledger()
             && let Some(next) = read_ahead.hand_out(ledger, most, room, records)
         {
-            self.progress.note_delivery(start);
+            self.progress.note_delivery(start, None);
+            self.progress
+                .note_time_reached(records.last_run_timestamp());
             self.position.advance(next);
         }
     }
@@ -342,17 +345,36 @@ impl PartitionState {
         self.lag_from(self.position.get()?)
     }
 
-    /// With acks on, records that are handed out and unfinished count too.
+    /// Records that are handed out and unfinished count too.
     pub(crate) fn lag_of_work(&self) -> Option<i64> {
-        match self.progress.ledger() {
-            Some(_) => self.lag_from(self.finished()?),
-            None => self.lag(),
-        }
+        self.lag_from(self.finished()?)
     }
 
     fn lag_from(&self, position: FetchPosition) -> Option<i64> {
-        let end_offset = self.source.end_offset()?;
+        let end_offset = self.source.newest_end()?;
         Some(end_offset.saturating_sub(position.offset).max(0))
+    }
+
+    /// The age of the first unfinished record, given the [lag](Self::lag_of_work) in offsets.
+    pub(crate) fn time_lag(&self, lag: i64, wall_clock_ms: i64) -> Option<Duration> {
+        if lag == 0 {
+            return Some(Duration::ZERO);
+        }
+        let timestamp = self
+            .progress
+            .first_unfinished_timestamp()
+            .or_else(|| self.read_ahead()?.first_timestamp())
+            .or_else(|| self.buffer.first_timestamp())
+            .or(self.progress.time_reached())?;
+        Some(age(timestamp, wall_clock_ms))
+    }
+
+    /// The end offset is current. If nothing is left to read, no record to come is older than now.
+    /// If something is and no time is known, the lag can at least be counted from now.
+    pub(crate) fn note_end_is_current(&mut self, wall_clock_ms: i64) {
+        if self.lag() == Some(0) || self.progress.time_reached().is_none() {
+            self.progress.note_time_reached(Some(wall_clock_ms));
+        }
     }
 
     /// How far the application has finished.

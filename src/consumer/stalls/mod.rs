@@ -19,7 +19,10 @@ use super::{
     ConsumerEvent, context::ConsumerContext, coordinator::ConsumerCoordinator, events::LogLine,
     fetcher::Fetcher, partitions::AssignedPartitions,
 };
-use crate::{error::Error, metrics::Metric};
+use crate::{
+    error::{Error, ErrorCode},
+    metrics::Metric,
+};
 
 const SURVEY_EVERY: Duration = Duration::from_secs(1);
 const REPEAT_WARNING_EVERY: Duration = Duration::from_secs(30);
@@ -149,4 +152,9 @@ impl StallDetector {
             .map(|stall| stall.error.clone())
             .collect()
     }
+}
+
+/// A rebalance that takes long is reported as a stall, but is no fault of this member's.
+pub(crate) fn is_rebalance_wait(stall: &Error) -> bool {
+    stall.code() == Some(ErrorCode::REBALANCE_IN_PROGRESS)
 }

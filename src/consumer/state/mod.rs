@@ -8,6 +8,7 @@
 //! No code asks for a step. [`ConsumerState::needs_step`] reads from the state whether one is due.
 
 mod calls;
+mod observation;
 mod poll;
 mod transactional;
 
@@ -273,17 +274,6 @@ impl ConsumerState {
             && self.partitions.iter().all(|(_, partition)| {
                 partition.position.get().is_some() && !partition.position.has_uncommitted_start()
             })
-    }
-
-    pub(super) fn update_gauges(&self) {
-        let lags = self
-            .partitions
-            .iter()
-            .filter_map(|(_, partition)| partition.lag_of_work());
-        let meter = &self.cx.meter;
-        meter.set(Metric::Lag, lags.fold(0, i64::saturating_add) as u64);
-        meter.set(Metric::AssignedPartitions, self.partitions.len() as u64);
-        meter.set(Metric::BufferBytes, self.fetcher.bytes_in_use() as u64);
     }
 
     /// Whether the consumer holds nothing, owes nothing, and is in no group.

@@ -130,8 +130,9 @@ impl ConsumerState {
             return Ok(self.partitions.lend_next());
         };
 
-        if !runs.is_empty() {
-            partition.progress.note_delivery(loan.start);
+        if let Some(first) = runs.first() {
+            let timestamp = first.first_timestamp();
+            partition.progress.note_delivery(loan.start, timestamp);
             // This poll returns, so its caller will look for uncommitted start offsets anyway.
             self.coordinator.take_start_to_commit();
         }

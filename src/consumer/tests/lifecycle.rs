@@ -291,7 +291,7 @@ async fn close_warns_when_it_leaves_polled_records_uncommitted_under_auto_commit
     for (auto_commit, commits_first, expected) in
         [(true, false, 1), (true, true, 0), (false, false, 0)]
     {
-        let (cluster, warnings) = (cluster(1, 2, 3), Warnings::capture());
+        let (cluster, warnings) = (cluster(1, 2, 3), CapturedLog::warnings());
         let mut consumer = subscribed(member(&cluster, Kind::Eager).auto_commit(auto_commit));
         offsets(&mut consumer).await;
         if commits_first {

@@ -73,7 +73,7 @@ impl io::Write for LockProbe {
 #[tokio::test(start_paused = true)]
 async fn assignors_and_log_subscribers_find_the_lock_free() {
     let (assignor, log) = (LockProbe::default(), LockProbe::default());
-    let _keeps_events_on = Warnings::capture();
+    let _keeps_events_on = CapturedLog::warnings();
     let writer = log.clone();
     let subscriber = tracing_subscriber::fmt()
         .with_max_level(tracing::Level::TRACE)

@@ -463,7 +463,7 @@ async fn joining_beside_an_absentee(cluster: &Cluster) -> (Consumer, Consumer) {
 
 #[tokio::test(start_paused = true)]
 async fn a_cooperative_member_reads_and_commits_through_a_join_that_outlasts_its_own_timeout() {
-    let (cluster, warnings) = (cluster(1, 2, 0), Warnings::capture());
+    let (cluster, warnings) = (cluster(1, 2, 0), CapturedLog::warnings());
     let (mut waiting, mut absentee) = joining_beside_an_absentee(&cluster).await;
     let number = waiting.assignment()[0].partition();
     for offset in 0..28 {

@@ -6,10 +6,10 @@ mod fetching;
 mod lifecycle;
 mod locking;
 mod membership;
+mod observation;
 mod old_formats;
 mod positions;
 mod stalls;
-mod warnings;
 
 use std::{
     sync::{Arc, Mutex},
@@ -18,14 +18,13 @@ use std::{
 
 use tokio::task::JoinHandle;
 
-use self::warnings::Warnings;
 use super::*;
 use crate::{
     error::{BoxError, Error, ErrorCode, ErrorKind, Recovery},
     metrics::Metric,
     protocol::messages::*,
     runtime::{self, lock},
-    testing::{Action, Cluster, Gate, Release},
+    testing::{Action, CapturedLog, Cluster, Gate, Release},
     types::{OffsetReset, TopicPartition},
 };
 

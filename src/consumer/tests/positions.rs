@@ -250,7 +250,7 @@ fn show_first_leader(reply: &mut MetadataResponse) {
 
 #[tokio::test(start_paused = true)]
 async fn a_commit_from_a_newer_epoch_than_the_metadata_is_not_reset_by_the_former_leader() {
-    let (cluster, warnings) = (cluster(2, 1, 5), Warnings::capture());
+    let (cluster, warnings) = (cluster(2, 1, 5), CapturedLog::warnings());
     cluster.move_leader(&partition(0), 2).unwrap();
     append(&cluster, 0, 5);
     let commit = crate::OffsetAndMetadata::new(8).with_leader_epoch(1);

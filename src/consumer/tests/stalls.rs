@@ -58,7 +58,7 @@ async fn a_retry_that_lasts_is_a_warning_that_repeats_until_it_ends() {
         ),
     ];
     for (fault, words) in faults {
-        let (cluster, warnings) = (cluster(1, 3, 1), Warnings::capture());
+        let (cluster, warnings) = (cluster(1, 3, 1), CapturedLog::warnings());
         let (heal, words) = (fault(&cluster), [words, &["stalled"]].concat());
         let mut consumer = subscribed(member(&cluster, Kind::Eager).auto_commit(true));
         read_for(&mut consumer, 25 * SECOND).await;
@@ -90,7 +90,7 @@ async fn a_retry_that_lasts_is_a_warning_that_repeats_until_it_ends() {
 #[tokio::test(start_paused = true)]
 async fn a_missing_topic_partition_or_leader_is_named() {
     for kind in KINDS {
-        let (cluster, warnings) = (cluster(1, 2, 0), Warnings::capture());
+        let (cluster, warnings) = (cluster(1, 2, 0), CapturedLog::warnings());
         cluster.auto_create_topics(false);
         cluster.set_leader(&partition(1), None);
         let mut consumer = member(&cluster, kind).build().unwrap();
@@ -107,14 +107,14 @@ async fn a_missing_topic_partition_or_leader_is_named() {
         );
         consumer.close().await.unwrap();
     }
-    let (cluster, warnings) = (cluster(1, 2, 0), Warnings::capture());
+    let (cluster, warnings) = (cluster(1, 2, 0), CapturedLog::warnings());
     read_for(&mut assigned(builder(&cluster), 3), 15 * SECOND).await;
     assert_eq!(warnings.count(&["orders-2", "has 2 partitions"]), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_join_that_is_never_answered_is_a_warning_within_a_minute() {
-    let (cluster, warnings) = (cluster(1, 1, 0), Warnings::capture());
+    let (cluster, warnings) = (cluster(1, 1, 0), CapturedLog::warnings());
     cluster.intercept::<JoinGroupRequest>(|_| Action::DropRequest);
     read_for(&mut subscribed(member(&cluster, Kind::Eager)), 50 * SECOND).await;
     assert_eq!(warnings.count(&[GROUP, "stalled"]), 1);
@@ -122,7 +122,7 @@ async fn a_join_that_is_never_answered_is_a_warning_within_a_minute() {
 
 #[tokio::test(start_paused = true)]
 async fn joins_that_keep_failing_slowly_are_a_warning() {
-    let (cluster, warnings) = (cluster(1, 1, 0), Warnings::capture());
+    let (cluster, warnings) = (cluster(1, 1, 0), CapturedLog::warnings());
     cluster
         .intercept::<JoinGroupRequest>(|_| Action::Fail(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS));
     let mut consumer = subscribed(member(&cluster, Kind::Eager));
@@ -134,7 +134,7 @@ async fn joins_that_keep_failing_slowly_are_a_warning() {
 
 #[tokio::test(start_paused = true)]
 async fn commits_that_are_refused_one_after_another_are_a_warning_though_each_is_awaited() {
-    let (cluster, warnings) = (cluster(1, 1, 1), Warnings::capture());
+    let (cluster, warnings) = (cluster(1, 1, 1), CapturedLog::warnings());
     let mut consumer = assigned(builder(&cluster).group(GROUP), 1);
     cluster
         .intercept::<OffsetCommitRequest>(|_| Action::Fail(ErrorCode::GROUP_AUTHORIZATION_FAILED));
@@ -148,7 +148,7 @@ async fn commits_that_are_refused_one_after_another_are_a_warning_though_each_is
 #[tokio::test(start_paused = true)]
 async fn a_consumer_that_is_idle_paused_or_slow_or_heals_quickly_warns_of_nothing() {
     for kind in KINDS {
-        let (cluster, warnings) = (cluster(3, 6, 0), Warnings::capture());
+        let (cluster, warnings) = (cluster(3, 6, 0), CapturedLog::warnings());
         let builder = member(&cluster, kind)
             .auto_commit(true)
             .set("fetch.max.wait.ms", 20_000);

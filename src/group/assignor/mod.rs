@@ -20,6 +20,7 @@ pub use self::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
+    log,
     protocol::{
         consumer_protocol::{
             decode_assignment, decode_subscription, encode_assignment, encode_subscription,
@@ -179,7 +180,7 @@ impl Assignors {
     pub(crate) fn forget(&mut self) {
         for offer in &mut self.0 {
             if let Err(error) = offer.call(|assignor| assignor.on_partitions_lost()) {
-                tracing::error!(error = %format_args!("{error:#}"), "an assignor could not be told that the partitions are lost");
+                log::error!(error = %format_args!("{error:#}"), "an assignor could not be told that the partitions are lost");
             }
         }
     }

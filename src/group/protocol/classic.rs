@@ -324,6 +324,11 @@ impl MembershipProtocol for ClassicProtocol {
         matches!(self.step, RebalanceStep::Stable)
     }
 
+    fn rebalance_reason(&self) -> Option<&'static str> {
+        let joining = (!self.is_stable()).then_some(super::JOINING);
+        self.rejoin_reason.or(joining)
+    }
+
     fn session_timeout(&self) -> Duration {
         self.config.session_timeout
     }

@@ -9,6 +9,8 @@ pub(super) use self::{classic::ClassicProtocol, consumer::ConsumerProtocol};
 use super::{GroupContext, GroupReply, assignor::AssignorResult, request::GroupRequest};
 use crate::error::{ErrorCode, Result};
 
+const JOINING: &str = "the member is joining the group";
+
 /// Builds a member's requests and reads their replies. Sending, retries, the session's timer and
 /// evictions are [`Membership`](super::Membership)'s.
 pub(super) trait MembershipProtocol: Send {
@@ -19,6 +21,11 @@ pub(super) trait MembershipProtocol: Send {
 
     /// Whether the member has a generation, and is not between two.
     fn is_stable(&self) -> bool;
+
+    /// Why the member is joining, or is about to.
+    fn rebalance_reason(&self) -> Option<&'static str> {
+        (!self.is_stable()).then_some(JOINING)
+    }
 
     fn session_timeout(&self) -> Duration;
 

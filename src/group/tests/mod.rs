@@ -188,7 +188,7 @@ impl SteppedMember {
                 self.call(|membership, cx| membership.handle_assignor_result(cx, result));
             }
             GroupOutput::WatchGroupTopics(topics) => self.subscription.watch_group_topics(topics),
-            GroupOutput::RefreshMetadata | GroupOutput::Failed(_) => {}
+            GroupOutput::RefreshMetadata | GroupOutput::Failed(_) | GroupOutput::Leaving(_) => {}
             GroupOutput::Assigned(assignment) => {
                 let numbers = assignment.iter().map(TopicPartition::partition).collect();
                 self.verdicts.push(Verdict::Assigned(numbers));

@@ -13,7 +13,7 @@ use crate::{
     consumer::{Consumer, ConsumerRecord, Records},
     error::{Error, ErrorKind, Result},
     processor::start::plain_producer,
-    producer::{Delivery, Producer, Record},
+    producer::{Delivery, Producer, Record, Relay},
     record::Header,
     runtime,
     types::{IsolationLevel, OffsetAndMetadata, OffsetReset, Role, TopicPartition},
@@ -383,7 +383,10 @@ impl Redrive {
                 record = record.partition(home.partition());
             }
             let topic = destination.as_deref().unwrap_or(home.topic());
-            producer.send(topic, record).await.map(Some)
+            producer
+                .send(topic, record.relayed(Relay::Verbatim))
+                .await
+                .map(Some)
         }
     }
 }

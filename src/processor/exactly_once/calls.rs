@@ -7,6 +7,7 @@ use std::{convert::Infallible, future::pending, panic::AssertUnwindSafe, sync::A
 
 use futures_util::FutureExt;
 use tokio::sync::{mpsc, oneshot};
+use tracing::{Instrument, Span};
 
 use super::{Output, Transform};
 use crate::{
@@ -28,7 +29,12 @@ pub(super) struct CallFailure {
     pub(super) cause: Error,
 }
 
-type CallReply = oneshot::Sender<Result<(), CallFailure>>;
+/// The caller's side of a call.
+struct CallReply {
+    /// The span that it was made in.
+    span: Span,
+    result: oneshot::Sender<Result<(), CallFailure>>,
+}
 
 #[derive(Clone)]
 pub(super) struct ApplicationHandle(mpsc::Sender<(ApplicationCall, CallReply)>);
@@ -43,7 +49,9 @@ pub(super) fn channel() -> (ApplicationHandle, ApplicationCalls) {
 impl ApplicationHandle {
     /// A hook that the application does not have succeeds.
     pub(super) async fn call(&self, call: ApplicationCall) -> Result<(), CallFailure> {
-        let (reply, answer) = oneshot::channel();
+        let (result, answer) = oneshot::channel();
+        let span = Span::current();
+        let reply = CallReply { span, result };
         // The other end closes only with the loop, which only the listener can outlive.
         _ = self.0.send((call, reply)).await;
         answer.await.unwrap_or(Ok(()))
@@ -58,7 +66,7 @@ impl ApplicationCalls {
         loop {
             let (records, output, reply) = self.next_to_handle().await;
             let call = async { handler(&records, &output).await.map_err(to_retry) };
-            _ = reply.send(caught("the handler", call).await);
+            reply.answer("the handler", call).await;
         }
     }
 
@@ -70,7 +78,7 @@ impl ApplicationCalls {
             let (records, output, reply) = self.next_to_handle().await;
             let handler = handler.clone();
             let call = async { handler(&records, &output).await.map_err(to_retry) };
-            _ = reply.send(caught("the handler", call).await);
+            reply.answer("the handler", call).await;
         }
     }
 
@@ -81,7 +89,9 @@ impl ApplicationCalls {
                 ApplicationCall::Handle(..) => "the handler",
                 _ => "a hook",
             };
-            _ = reply.send(caught(name, call_transform(&mut transform, call)).await);
+            reply
+                .answer(name, call_transform(&mut transform, call))
+                .await;
         }
     }
 
@@ -130,6 +140,13 @@ async fn call_transform(
         }
     };
     result.map_err(|error| ApplicationError(transform.classify(&error), error.into()))
+}
+
+impl CallReply {
+    async fn answer(self, name: &str, call: impl Future<Output = Result<(), ApplicationError>>) {
+        let result = caught(name, call).instrument(self.span).await;
+        _ = self.result.send(result);
+    }
 }
 
 async fn caught(

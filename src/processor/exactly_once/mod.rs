@@ -27,7 +27,7 @@ pub use self::{output::Output, transform::Transform};
 use super::{
     EventCallback, HealthProbe, OnFailure,
     dead_letter::FailureRoute,
-    health::{DEFAULT_STALL_AFTER, HealthState, WatchedClients},
+    health::{DEFAULT_STALL_AFTER, HealthState},
     input::Input,
     run::StopOnDrop,
     start::Startup,
@@ -36,7 +36,6 @@ use crate::{
     config::{Config, keys},
     consumer::{Consumer, ConsumerEvent, Records},
     error::{BoxError, Result},
-    runtime::Runtime,
 };
 
 const DEFAULT_RETRIES: u32 = 10;
@@ -270,15 +269,14 @@ impl ExactlyOnce {
             .commit_starts()
             .any_listener(listener)
             .build()?;
-        self.health_state.clients.get_or_init(|| WatchedClients {
-            consumer: consumer.handle(),
-            producer: Some(producer.meter().clone()),
-            stall_after: self.stall_after,
-        });
+        self.health_state
+            .watch(&consumer, Some(&producer), self.stall_after);
 
+        let runtime = consumer.runtime().clone();
         let startup = Startup {
             waits_for_kafka: self.waits_for_kafka,
             health_state: &self.health_state,
+            client: runtime.client(),
         };
         startup.step(|| consumer.reach_cluster()).await?;
         // This settles what an earlier instance left open. The group's offsets cannot be read
@@ -295,17 +293,20 @@ impl ExactlyOnce {
             retry_topics: Vec::new(),
         };
         let on_event = self.on_event.into_inner();
+        let transactor = Transactor {
+            producer,
+            application,
+            route: Arc::new(route),
+            retries: self.retries,
+            on_failure: self.on_failure,
+            health_state: self.health_state,
+            meter: consumer.handle().meter().clone(),
+            tracer: consumer.tracer(),
+            runtime,
+        };
         Ok(ExactlyOnceLoop::new(
             consumer,
-            Transactor {
-                producer,
-                application,
-                route: Arc::new(route),
-                retries: self.retries,
-                on_failure: self.on_failure,
-                health_state: self.health_state,
-                runtime: Runtime::from_config(&self.config)?,
-            },
+            transactor,
             events,
             on_event.unwrap_or_else(PoisonError::into_inner),
         ))

@@ -14,7 +14,7 @@ use crate::{
     consumer::{Consumer, ConsumerRecord},
     error::{BoxError, Error, ErrorKind, Result},
     processor::dead_letter::{FailureRoute, LetterForm},
-    producer::{ProducerRecord, Record, Transaction},
+    producer::{ProducerRecord, Record, Relay, Transaction},
     runtime::lock,
     typed::Encode,
     types::TopicPartition,
@@ -158,7 +158,8 @@ impl Output {
                 .route
                 .letter(record.clone(), error, LetterForm::Pointer);
         }
-        self.send(topic, letter.record()).await?;
+        self.send(topic, letter.record().relayed(Relay::Verbatim))
+            .await?;
         lock(&self.written).dead_letters += 1;
         Ok(())
     }

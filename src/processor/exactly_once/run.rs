@@ -12,6 +12,7 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, FusedFuture},
 };
+use tracing::{Instrument, Span};
 
 use super::{
     DEFAULT_RETRIES,
@@ -21,8 +22,11 @@ use super::{
 use crate::{
     consumer::{AnyListener, Callback, Consumer, Events, MemberState, Rebalance, Records},
     error::{BoxError, Error, Result},
+    log,
+    metrics::Metric,
     processor::{EventCallback, OnFailure, Verdict, dead_letter::LetterForm, health::HealthState},
     runtime::lock,
+    trace,
 };
 
 /// A poll does not return for markers and aborted records, so it ends this often to let the offsets
@@ -78,7 +82,8 @@ impl ExactlyOnceLoop {
     }
 
     pub(super) async fn run(mut self, shutdown: impl Future) -> Result<()> {
-        let ran = self.poll_until(shutdown).await;
+        let client = self.transactor.runtime.client().clone();
+        let ran = client.throughout(self.poll_until(shutdown)).await;
         let health_state = &self.transactor.health_state;
         health_state.stopping.store(true, Relaxed);
         let left = self.consumer.close().await;
@@ -124,14 +129,22 @@ impl ExactlyOnceLoop {
         positions: InputOffsets,
         treatment: Treatment<'_>,
     ) -> Result<Result<(), Abort>> {
+        let span = match &self.transactor.tracer {
+            Some(tracer) => tracer.process_span(records.iter()),
+            None => Span::none(),
+        };
         let outcome = self
             .transactor
             .transact(&self.consumer, records, positions, treatment)
+            .instrument(span.clone())
             .await?;
         match &outcome {
             Ok(()) if records.is_empty() => self.aborts.without_records = 0,
             Ok(()) => (self.aborts.with_records, self.aborts.in_outage) = (0, 0),
-            Err(_) => lock(&self.transactor.health_state.counts).retries += 1,
+            Err(abort) => {
+                trace::note_failure(&span, &abort.cause);
+                self.transactor.meter.add(Metric::HandlerRetries, 1);
+            }
         }
         Ok(outcome)
     }
@@ -142,7 +155,7 @@ impl ExactlyOnceLoop {
         let transactor = &self.transactor;
         let is_outage = *verdict == Some(Verdict::Outage);
         if verdict.is_some() {
-            lock(&transactor.health_state.transaction).outage = is_outage.then(|| cause.clone());
+            transactor.set_outage(is_outage.then(|| cause.clone()));
         }
         let (aborts, retries) = match verdict {
             Some(Verdict::BadRecord) => return Ok(NextStep::Isolate),
@@ -249,11 +262,11 @@ impl ExactlyOnceLoop {
         let error = format_args!("{error:#}");
         match self.transactor.on_failure.dead_letter_topic() {
             Some(topic) => {
-                tracing::warn!(%error, topic, "the record went to the dead-letter topic")
+                log::warn!(%error, topic, "the record went to the dead-letter topic")
             }
             None => {
-                tracing::error!(%error, "the record is skipped");
-                lock(&self.transactor.health_state.counts).skipped += 1;
+                log::error!(%error, "the record is skipped");
+                self.transactor.meter.add(Metric::RecordsSkipped, 1);
             }
         }
         Ok(true)
@@ -276,7 +289,7 @@ impl ExactlyOnceLoop {
 
 fn warn_of_abort(cause: &Error) {
     let cause = format_args!("{cause:#}");
-    tracing::warn!(%cause, "the transaction was aborted, and its input will be read again");
+    log::warn!(%cause, "the transaction was aborted, and its input will be read again");
 }
 
 /// The first half goes on top.

@@ -1,6 +1,6 @@
 //! One transaction: its output, its offsets with their states, and its commit or abort.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, mem, sync::Arc, time::Duration};
 
 use super::{
     Output,
@@ -10,6 +10,8 @@ use super::{
 use crate::{
     consumer::{Consumer, Records},
     error::{Error, ErrorCode, ErrorKind, Recovery, Result},
+    log,
+    metrics::{Meter, Metric, Timing},
     processor::{
         OnFailure, Verdict,
         dead_letter::{FailureRoute, LetterForm},
@@ -17,6 +19,7 @@ use crate::{
     },
     producer::{Producer, Transaction},
     runtime::{self, Runtime, lock},
+    trace::Tracer,
     types::{Backoff, GroupMetadata, OffsetAndMetadata, TopicPartition},
 };
 
@@ -34,6 +37,8 @@ pub(super) struct Transactor {
     pub(super) retries: u32,
     pub(super) on_failure: OnFailure,
     pub(super) health_state: Arc<HealthState>,
+    pub(super) meter: Meter,
+    pub(super) tracer: Option<Tracer>,
     pub(super) runtime: Runtime,
 }
 
@@ -90,9 +95,10 @@ impl Transactor {
         match ended? {
             Ok(()) => {
                 consumer.note_committed(&offsets);
-                lock(&self.health_state.counts).dead_letters += output.dead_letters();
+                self.meter
+                    .add(Metric::DeadLetters, output.dead_letters() as usize);
                 if calls_handler {
-                    lock(&self.health_state.transaction).outage = None;
+                    self.set_outage(None);
                     self.call_hook(ApplicationCall::Committed).await?;
                 }
                 Ok(Ok(()))
@@ -118,7 +124,10 @@ impl Transactor {
         output: &Arc<Output>,
     ) -> Result<(), Abort> {
         let call = ApplicationCall::Handle(records.clone(), output.clone());
-        self.application.call(call).await.map_err(|failure| Abort {
+        let started = runtime::now();
+        let result = self.application.call(call).await;
+        self.meter.record(Timing::Handler, runtime::now() - started);
+        result.map_err(|failure| Abort {
             cause: failure.cause,
             // A handler passes the errors of its sends on, and its own type may hide them.
             verdict: match output.send_failure() {
@@ -126,6 +135,16 @@ impl Transactor {
                 _ => Some(failure.verdict),
             },
         })
+    }
+
+    pub(super) fn set_outage(&self, outage: Option<Error>) {
+        let is_down = outage.is_some();
+        let former = mem::replace(&mut lock(&self.health_state.transaction).outage, outage);
+        if is_down && former.is_none() {
+            self.meter.add(Metric::Outages, 1);
+        } else if !is_down && former.is_some() {
+            log::info!("the outage has ended");
+        }
     }
 
     async fn call_hook(&self, call: ApplicationCall) -> Result<()> {
@@ -212,7 +231,7 @@ impl Transactor {
         for earlier in 0..self.retries {
             match step().await {
                 Err(error) if error.recovery() == Recovery::Retry => {
-                    tracing::warn!(%error, "trying again")
+                    log::warn!(%error, "trying again")
                 }
                 outcome => return outcome,
             }

@@ -5,6 +5,7 @@ mod exactly_once;
 mod failures;
 mod handovers;
 mod load;
+mod observation;
 mod workers;
 
 use std::sync::{Arc, Mutex};

@@ -8,7 +8,7 @@ mod state;
 use std::{
     pin::pin,
     sync::{
-        Mutex,
+        Mutex, OnceLock,
         atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
@@ -20,6 +20,8 @@ pub(super) use self::state::CallFinding;
 use self::state::{Admission, ThrottleState};
 use crate::{
     error::Error,
+    log::{self, ClientName},
+    metrics::{Meter, Metric},
     runtime::{self, Runtime, lock},
 };
 
@@ -34,6 +36,8 @@ pub(super) struct Throttle {
     /// Only the call at the head of the line waits for a change or a timer.
     line: tokio::sync::Mutex<()>,
     changed: Notify,
+    /// Set once the consumer is built.
+    observer: OnceLock<(Meter, ClientName)>,
 }
 
 /// Lets one attempt run. Dropping it makes room for the next.
@@ -52,7 +56,12 @@ impl Throttle {
             outages: 0.into(),
             line: tokio::sync::Mutex::default(),
             changed: Notify::new(),
+            observer: OnceLock::new(),
         }
+    }
+
+    pub(super) fn report_to(&self, meter: Meter, client: ClientName) {
+        self.observer.get_or_init(|| (meter, client));
     }
 
     /// A permit for a call with this many records, if it need not wait.
@@ -101,15 +110,27 @@ impl Throttle {
         let outage = state.outage().cloned();
         drop(state);
         self.changed.notify_waiters();
-        match outage {
-            Some(cause) if !was_down => tracing::warn!(
-                cause = %format_args!("{cause:#}"),
-                "the handler's dependency is down; work waits until a probe succeeds"
-            ),
-            None if was_down => tracing::info!("the outage has ended, and work ramps up"),
-            _ => {}
+        if outage.is_some() != was_down {
+            self.report_turn(outage);
         }
         result
+    }
+
+    /// An outage has begun, or has ended. A handle can end it from any task.
+    fn report_turn(&self, outage: Option<Error>) {
+        let Some((meter, client)) = self.observer.get() else {
+            return;
+        };
+        client.during(|| match outage {
+            Some(cause) => {
+                meter.add(Metric::Outages, 1);
+                log::warn!(
+                    cause = %format_args!("{cause:#}"),
+                    "the handler's dependency is down; work waits until a probe succeeds"
+                );
+            }
+            None => log::info!("the outage has ended, and work ramps up"),
+        });
     }
 
     pub(super) fn concurrency(&self) -> usize {

@@ -95,6 +95,12 @@ impl ProducerShared {
         deliveries: &mut Vec<Delivery>,
     ) -> Result<()> {
         deliveries.reserve(rest.len());
+        if let Some(interceptors) = &self.interceptors {
+            for record in rest {
+                deliveries.push(Box::pin(interceptors.send(self, to, record)).await?);
+            }
+            return Ok(());
+        }
         while let Some(first) = rest.split_off_first() {
             let mut send = PendingSend::new(self, to, first);
             let delivery = match send.start() {

@@ -15,6 +15,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use super::{Sender, SenderAction, SenderEvent, compression::CompressionJobs};
 use crate::{
     error::{Error, ErrorKind, Result},
+    log,
     network::{Connection, ConnectionState, Lane, NetworkClient, Reply},
     producer::shared::ProducerShared,
     protocol::messages::ProduceRequest,
@@ -84,6 +85,10 @@ impl SenderDriver {
             }
             tokio::task::coop::consume_budget().await;
         }
+        let close_by = shared.state().close_by;
+        if let Some(deadline) = close_by {
+            shared.network.finish_telemetry(deadline).await;
+        }
         Ok(())
     }
 
@@ -93,6 +98,7 @@ impl SenderDriver {
         let now = runtime::now();
         let wall_clock_ms = shared.network.runtime().wall_clock_ms();
         loop {
+            let reporting = shared.lock_reporting();
             let mut state = shared.state();
             let has_changed = self
                 .sender
@@ -101,6 +107,7 @@ impl SenderDriver {
             self.perform_actions(now);
             drop(state);
             self.sender.wake_deliveries();
+            drop(reporting);
             if has_changed {
                 shared.changed.notify_waiters();
             }
@@ -114,7 +121,14 @@ impl SenderDriver {
         }
         self.compression
             .start(&shared.options, shared.network.runtime())?;
-        Ok(self.sender.finish_step(&mut shared.state(), now))
+        let mut state = shared.state();
+        let unstuck = state.stalls.forget_past(now);
+        let wake_at = self.sender.finish_step(&mut state, now);
+        drop(state);
+        for topic in unstuck {
+            log::info!(topic, "a stall has ended");
+        }
+        Ok(wake_at)
     }
 
     /// A connection that closes or is throttled wakes nobody. That matters only to a step.
@@ -225,10 +239,14 @@ impl SenderDriver {
                 let Some(partition) = &context.partition else {
                     return;
                 };
-                self.shared.note_stall(partition.topic(), now, || {
+                let warned = self.shared.note_stall(partition.topic(), now, || {
                     let headline = format_args!("the oldest batch for {partition} has no outcome");
                     context.error(ErrorKind::Timeout, headline, now, &self.sender.metadata)
                 });
+                if let Some(cause) = warned {
+                    let mut state = self.shared.state();
+                    state.stalls.set_cause(partition.topic(), cause);
+                }
             }
         }
     }
@@ -238,6 +256,7 @@ impl Drop for SenderDriver {
     /// Runs however the task ends: by a close, by a panic, or with its runtime.
     fn drop(&mut self) {
         let now = runtime::now();
+        let _reporting = self.shared.lock_reporting();
         self.sender
             .shut_down(&mut self.shared.state(), self.end.clone(), now);
         self.shared.changed.notify_waiters();

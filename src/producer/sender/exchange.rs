@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{
     error::{ErrorKind, Recovery, Result},
-    metrics::Metric,
+    log,
+    metrics::{Metric, Timing},
     network::Metadata,
     producer::{
         accumulator::AccumulatorEvent,
@@ -83,6 +84,9 @@ impl Sender {
                 wake_at = wake_at.min(deadline);
             }
         }
+        if let Some(stall_end) = state.stalls.next_end() {
+            wake_at = wake_at.min(stall_end);
+        }
         if let Some(close_by) = state.close_by {
             if is_at_rest || now >= close_by {
                 return None;
@@ -145,17 +149,34 @@ impl Sender {
         meter.add(Metric::BatchRetries, mem::take(&mut self.completed.retries));
         for (batch, outcome) in &self.completed.settled {
             let records = batch.count as usize;
+            let queue = self.queues.get(batch.slot).and_then(Option::as_ref);
+            let topic = queue.map(|queue| &queue.partition.topic);
+            let count = |amounts: &[(Metric, usize)]| match topic {
+                Some(topic) => meter.add_for_topic(topic, amounts),
+                None => meter.add_all(amounts),
+            };
             match outcome {
                 Ok(ack) => {
-                    meter.add(Metric::RecordsWritten, records);
+                    count(&[
+                        (Metric::RecordsWritten, records),
+                        (Metric::BatchBytes, batch.size().unwrap_or(0)),
+                    ]);
+                    let took = now.saturating_duration_since(batch.origin.started);
+                    meter.record(Timing::Delivery, took);
+                    meter.record(
+                        Timing::Queue,
+                        took.saturating_sub(batch.history.in_flight_before),
+                    );
                     meter.add(Metric::BatchesWritten, 1);
-                    meter.add(Metric::BatchBytes, batch.size().unwrap_or(0));
                     meter.add(Metric::BatchUncompressedBytes, batch.plain_size);
+                    if let Some(topic) = topic {
+                        state.stalls.note_write(topic);
+                    }
                     batch.promise.succeed(*ack);
                 }
                 Err(error) => {
-                    tracing::debug!(records, %error, "records failed");
-                    meter.add(Metric::RecordsFailed, records);
+                    log::debug!(records, %error, "records failed");
+                    count(&[(Metric::RecordsFailed, records)]);
                     let mut error = error.clone();
                     match &mut state.transactions {
                         Some(manager) => {

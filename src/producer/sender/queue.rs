@@ -29,6 +29,7 @@ use crate::producer::{
 };
 use crate::{
     error::{Error, Result},
+    log,
     record::{SealedBatch, Stamp, sequence_after},
     types::TopicPartition,
 };
@@ -289,7 +290,7 @@ impl PartitionQueue {
             BatchRemedy::Fail => self.fail(index, error, completed),
             BatchRemedy::Retry { in_new_epoch } => {
                 let partition = &self.partition;
-                tracing::debug!(%partition, attempts, %error, "a batch will be sent again");
+                log::debug!(%partition, attempts, %error, "a batch will be sent again");
                 // A first gap is mended at once. One that a new epoch does not mend must not make a
                 // busy loop.
                 if !in_new_epoch || attempts > 1 {
@@ -332,7 +333,7 @@ impl PartitionQueue {
         completed: &mut CompletedBatches,
     ) {
         let partition = &self.partition;
-        tracing::warn!(%partition, %refusal, "a batch is split in two and sent again");
+        log::warn!(%partition, %refusal, "a batch is split in two and sent again");
         let whole = &self.batches[index];
         let Ok([first, second]) = options
             .compressor()

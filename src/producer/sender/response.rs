@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
+    metrics::Metric,
     network::Address,
     producer::delivery::BatchAck,
     protocol::{
@@ -150,6 +151,10 @@ impl Sender {
         result: Result<BatchAck, BatchError>,
         now: Instant,
     ) {
+        if result.is_err() {
+            let topic = &batch.partition.topic;
+            self.meter.add_for_topic(topic, &[(Metric::BatchErrors, 1)]);
+        }
         if let Some(queue) = &mut self.queues[batch.slot] {
             let random = || self.rng.next_u64();
             queue.handle_response(

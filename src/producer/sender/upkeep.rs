@@ -14,7 +14,6 @@ impl Sender {
     /// Their partitions stay known, so that the next send need not wait.
     pub(super) fn sweep_idle_topics(&mut self, state: &mut ProducerState, now: Instant) {
         self.next_sweep = now + self.options.metadata_max_idle;
-        state.stalls.forget_past(now);
         self.dead_topics.clear();
         for topic in state.accumulator.find_idle_topics() {
             let is_dead = match self.metadata.topic(&topic).map(|known| known.error) {
@@ -57,6 +56,7 @@ impl Sender {
                 }
             }
             state.accumulator.remove_topic(&topic);
+            self.meter.retain_topics(|other| other != &*topic);
             self.actions.push_back(SenderAction::UntrackTopic(topic));
         }
     }

@@ -1,8 +1,10 @@
 //! The producer against the embedded cluster, on a paused clock.
 
 mod batching;
+mod interceptors;
 mod isolation;
 mod lifecycle;
+mod observation;
 mod ownership;
 mod sequences;
 mod timeouts;
@@ -10,7 +12,7 @@ mod transactions;
 mod warnings;
 
 use std::{
-    sync::{Arc, LazyLock, Mutex},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -20,7 +22,7 @@ use crate::{
     metrics::Metric,
     protocol::messages::*,
     runtime,
-    testing::{Action, Cluster, Gate, Release},
+    testing::{Action, CapturedLog, Cluster, Gate, Release},
     types::TopicPartition,
 };
 
@@ -99,45 +101,4 @@ fn stamps(cluster: &Cluster) -> Vec<(i16, i32)> {
         .iter()
         .map(|batch| (batch.stamp().producer_epoch, batch.stamp().base_sequence))
         .collect()
-}
-
-/// The warnings that are logged on this thread.
-#[derive(Clone, Default)]
-struct LoggedWarnings(Arc<Mutex<Vec<u8>>>);
-
-impl LoggedWarnings {
-    fn capture() -> (Self, tracing::subscriber::DefaultGuard) {
-        // While there is only one subscriber, tracing lets any thread without it switch an event
-        // off for all.
-        static SECOND_SUBSCRIBER: LazyLock<tracing::Dispatch> =
-            LazyLock::new(|| tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new()));
-        LazyLock::force(&SECOND_SUBSCRIBER);
-        let warnings = Self::default();
-        let writer = warnings.clone();
-        let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
-        (
-            warnings,
-            tracing::subscriber::set_default(
-                subscriber.with_writer(move || writer.clone()).finish(),
-            ),
-        )
-    }
-
-    fn containing(&self, text: &str) -> Vec<String> {
-        let all = String::from_utf8_lossy(&self.0.lock().unwrap()).into_owned();
-        all.lines()
-            .filter(|line| line.contains(text))
-            .map(String::from)
-            .collect()
-    }
-}
-
-impl std::io::Write for LoggedWarnings {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
 }

@@ -424,7 +424,7 @@ async fn dropping_or_closing_aborts_and_fails_what_was_not_sent() {
 #[tokio::test(start_paused = true)]
 async fn an_open_transaction_warns_before_the_broker_aborts_it() {
     for cluster in clusters() {
-        let ((events, _guard), producer) = (LoggedWarnings::capture(), transactional(&cluster));
+        let (events, producer) = (CapturedLog::warnings(), transactional(&cluster));
         let warnings = || events.containing("80%").len();
         let transaction = holding(&producer, "slow").await;
         runtime::sleep(47 * SECOND).await;

@@ -4,7 +4,7 @@ use super::*;
 
 /// Runs `stuck` for 100 s. It must be warned of within 30 s, and then now and again.
 async fn assert_warns(subject: &str, cause: &str, stuck: impl Future) {
-    let (warnings, _guard) = LoggedWarnings::capture();
+    let warnings = CapturedLog::warnings();
     let watch = async {
         runtime::sleep(30 * SECOND).await;
         let early = warnings.containing(subject);
@@ -110,7 +110,7 @@ async fn a_coordinator_that_cannot_be_had_is_warned_of() {
 
 #[tokio::test(start_paused = true)]
 async fn a_producer_that_lingers_has_a_backlog_or_is_idle_does_not_warn() {
-    let (cluster, (warnings, _guard)) = (cluster(1, 1), LoggedWarnings::capture());
+    let (cluster, warnings) = (cluster(1, 1), CapturedLog::warnings());
     let builder = || Producer::builder(&cluster.config());
     let lingering = builder().linger(60 * SECOND).connect().await.unwrap();
     send(&lingering, "0").await.await.unwrap();

@@ -138,7 +138,12 @@ impl Transaction {
     /// on.
     #[inline]
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery> {
-        let mut send = PendingSend::new(self.producer.shared(), self.destination(topic), &record);
+        let shared = self.producer.shared();
+        if let Some(interceptors) = &shared.interceptors {
+            let send = Box::pin(interceptors.send(shared, self.destination(topic), &record));
+            return send.await.map_err(|error| self.root_cause(error));
+        }
+        let mut send = PendingSend::new(shared, self.destination(topic), &record);
         match send.start() {
             Some(delivery) => Ok(delivery),
             None => send.finish().await.map_err(|error| self.root_cause(error)),

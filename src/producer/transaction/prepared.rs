@@ -6,6 +6,7 @@ use std::{fmt, str::FromStr, sync::Arc, time::Instant};
 use super::request::{TransactionSession, TransactionVersion};
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
+    log,
     producer::{Producer, identity::ProducerIdAndEpoch},
     protocol::messages::describe_transactions_response::TransactionState,
     runtime,
@@ -104,10 +105,12 @@ impl Producer {
     pub async fn commit_prepared(&self, token: &PreparedTransaction) -> Result<TransactionOutcome> {
         let outcome = self.end_prepared(token, true).await?;
         if outcome != TransactionOutcome::Committed {
-            tracing::error!(
-                id = &*token.id,
-                "a prepared transaction could not be committed: {outcome}"
-            );
+            self.shared().network.runtime().client().during(|| {
+                log::error!(
+                    id = &*token.id,
+                    "a prepared transaction could not be committed: {outcome}"
+                )
+            });
         }
         Ok(outcome)
     }

@@ -711,6 +711,40 @@ pub(crate) mod find_coordinator_response {
     message!(FindCoordinatorResponse, 0..=6, flexible from 3, throttle throttle_time_ms);
 }
 
+#[cfg(feature = "telemetry")]
+pub(crate) use get_telemetry_subscriptions_request::GetTelemetrySubscriptionsRequest;
+#[cfg(feature = "telemetry")]
+pub(crate) mod get_telemetry_subscriptions_request {
+    use super::*;
+    structs! {
+        GetTelemetrySubscriptionsRequest {
+            client_instance_id: Uuid,
+        }
+    }
+    message!(GetTelemetrySubscriptionsRequest, 0..=0, flexible from 0, key 71 => GetTelemetrySubscriptionsResponse);
+}
+
+#[cfg(feature = "telemetry")]
+pub(crate) use get_telemetry_subscriptions_response::GetTelemetrySubscriptionsResponse;
+#[cfg(feature = "telemetry")]
+pub(crate) mod get_telemetry_subscriptions_response {
+    use super::*;
+    structs! {
+        GetTelemetrySubscriptionsResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            client_instance_id: Uuid,
+            subscription_id: i32,
+            accepted_compression_types: Vec<i8>,
+            push_interval_ms: i32,
+            telemetry_max_bytes: i32,
+            delta_temporality: bool,
+            requested_metrics: Vec<String>,
+        }
+    }
+    message!(GetTelemetrySubscriptionsResponse, 0..=0, flexible from 0, throttle throttle_time_ms);
+}
+
 pub(crate) use heartbeat_request::HeartbeatRequest;
 pub(crate) mod heartbeat_request {
     use super::*;
@@ -1245,6 +1279,37 @@ pub(crate) mod produce_response {
         }
     }
     message!(ProduceResponse, 3..=13, flexible from 9, throttle throttle_time_ms);
+}
+
+#[cfg(feature = "telemetry")]
+pub(crate) use push_telemetry_request::PushTelemetryRequest;
+#[cfg(feature = "telemetry")]
+pub(crate) mod push_telemetry_request {
+    use super::*;
+    structs! {
+        PushTelemetryRequest {
+            client_instance_id: Uuid,
+            subscription_id: i32,
+            terminating: bool,
+            compression_type: i8,
+            metrics: Bytes,
+        }
+    }
+    message!(PushTelemetryRequest, 0..=0, flexible from 0, key 72 => PushTelemetryResponse);
+}
+
+#[cfg(feature = "telemetry")]
+pub(crate) use push_telemetry_response::PushTelemetryResponse;
+#[cfg(feature = "telemetry")]
+pub(crate) mod push_telemetry_response {
+    use super::*;
+    structs! {
+        PushTelemetryResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+        }
+    }
+    message!(PushTelemetryResponse, 0..=0, flexible from 0, throttle throttle_time_ms);
 }
 
 pub(crate) use sasl_authenticate_request::SaslAuthenticateRequest;

@@ -7,6 +7,7 @@ use tokio::sync::Mutex;
 
 use super::SaslError;
 use crate::{
+    log,
     runtime::{self, Runtime},
     security::Problem,
     types::FOR_EVER,
@@ -104,7 +105,7 @@ impl<T: Clone> CredentialCache<T> {
             (Err(cause), Some(cached)) if !cached.time_left(runtime).is_zero() => {
                 let left = cached.time_left(runtime);
                 cached.renewal_age = cached.age(runtime) + LONGEST_REST.min(left / 2);
-                tracing::warn!(%cause, ?left, "cannot renew the SASL credentials, so the old ones serve until they expire");
+                log::warn!(%cause, ?left, "cannot renew the SASL credentials, so the old ones serve until they expire");
                 Ok(Lent {
                     value: cached.value.clone(),
                     was_cached: true,

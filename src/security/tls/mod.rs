@@ -31,6 +31,7 @@ use super::Failure;
 use crate::{
     config::{Settings, invalid, keys},
     error::Result,
+    log,
     runtime::{Runtime, Socket, lock},
 };
 
@@ -115,12 +116,12 @@ impl LoadedTlsConfig {
             if material != self.material {
                 self.config = client_config(settings, &material)?;
                 self.material = material;
-                tracing::info!("TLS files have changed, and apply to new connections");
+                log::info!("TLS files have changed, and apply to new connections");
             }
             Ok(())
         });
         if let (Err(cause), false) = (&reloaded, self.outdated) {
-            tracing::warn!(%cause, "keeping the TLS keys and certificates that were read before");
+            log::warn!(%cause, "keeping the TLS keys and certificates that were read before");
         }
         self.outdated = reloaded.is_err();
         self.config.clone()

@@ -39,7 +39,7 @@ impl Warnings {
             .with_target(false);
         let subscriber = tracing_subscriber::registry()
             .with(printer.with_test_writer().with_filter(printed))
-            .with(self.clone().with_filter(LevelFilter::WARN));
+            .with(self.clone().with_filter(LevelFilter::INFO));
         tracing::subscriber::set_default(subscriber)
     }
 
@@ -54,6 +54,12 @@ impl Warnings {
 
 impl<S: Subscriber> Layer<S> for Warnings {
     fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
+        let mut names_client = false;
+        event.record(&mut |field: &Field, _: &dyn fmt::Debug| {
+            names_client = names_client || field.name() == "client";
+        });
+        let is_a_clients = !event.metadata().target().starts_with("ottla::testing");
+        assert!(names_client || !is_a_clients, "no client in {event:?}");
         if *event.metadata().level() == Level::WARN {
             let mut text = event.metadata().target().to_owned();
             event.record(&mut |field: &Field, value: &dyn fmt::Debug| {

@@ -144,6 +144,15 @@ impl Kafka {
         String::from_utf8_lossy(&fs::read(self.path(id, "log")).unwrap_or_default()).into_owned()
     }
 
+    /// Copies the brokers' files to `target/kept-brokers/NAME`, for a failure that only their logs
+    /// can explain.
+    pub fn keep_files(&self, name: &str) -> Result<()> {
+        let kept = crate::root().join("target/kept-brokers");
+        fs::create_dir_all(&kept)?;
+        let mut copy = std::process::Command::new("cp");
+        crate::process::run(copy.arg("-R").arg(self.home.path()).arg(kept.join(name)))
+    }
+
     /// Ends a broker as a crash would. Panics if it is not running, as do `freeze` and `thaw`.
     pub fn kill(&self, id: i32) {
         assert!(

@@ -10,7 +10,13 @@ use serde::Deserialize;
 use xtask::process::{cargo, stdout};
 
 /// Any other choice of packages or features would build dependencies again.
-pub const CARGO_TEST: [&str; 3] = ["test", "--workspace", "--all-features"];
+/// Only tests of `--full` run the example service, and they build it.
+pub const CARGO_TEST: [&str; 4] = [
+    "test",
+    "--workspace",
+    "--exclude=ottla-service",
+    "--all-features",
+];
 
 #[derive(Clone)]
 pub struct Binary {

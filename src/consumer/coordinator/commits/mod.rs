@@ -204,6 +204,7 @@ impl CommitQueue {
             number: self.last_number,
             source,
             offsets,
+            queued_at: cx.now(),
             deadline: cx.now() + cx.options.api_timeout,
             waiter,
             refusal: None,

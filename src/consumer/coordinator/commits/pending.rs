@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 use crate::{
     consumer::{ConsumerEvent, action::Offsets, context::ConsumerContext},
     error::{Error, ErrorKind, Recovery, Result},
-    metrics::Metric,
+    metrics::{Metric, Timing},
 };
 
 pub(crate) type CommitWaiter = oneshot::Sender<Result<()>>;
@@ -18,6 +18,7 @@ pub(super) struct PendingCommit {
     /// The offsets that are neither stored nor refused yet. One that names an assignment is sent
     /// only while that assignment lasts.
     pub(super) offsets: Offsets,
+    pub(super) queued_at: Instant,
     pub(super) deadline: Instant,
     pub(super) waiter: Option<CommitWaiter>,
     /// The first reason for which an offset will not be stored.
@@ -77,6 +78,7 @@ impl PendingCommit {
             }
             None => {
                 cx.meter.add(Metric::Commits, 1);
+                cx.meter.record(Timing::Commit, cx.now() - self.queued_at);
                 Ok(())
             }
         };

@@ -15,6 +15,7 @@ use crate::{
     error::{ErrorCode, Result},
     fetch::FetchPosition,
     metrics::Meter,
+    metrics::MetricsDetail,
     runtime,
     types::{GroupMetadata, OffsetAndMetadata, Role},
 };
@@ -53,7 +54,7 @@ impl SteppedCommits {
         let options = ConsumerOptions::new(&config.resolve(Role::Consumer).unwrap(), false, false);
         let cx = ConsumerContext::new(
             Arc::new(options.unwrap()),
-            Meter::new(Role::Consumer, "test"),
+            Meter::new(Role::Consumer, "test", MetricsDetail::Partition),
             runtime::now(),
         );
         let mut partitions = AssignedPartitions::new(Arc::default(), None);

@@ -98,6 +98,17 @@ impl CopyOrder {
         let epoch = run.origin.leader_epoch;
         let mut copied_bytes = 0;
         let mut copy_piece = |piece: RunPiece| {
+            let size = piece.bytes.len();
+            let copy = RecordRun {
+                origin: run.origin.clone(),
+                bytes: Bytes::copy_from_slice(&run.bytes[piece.bytes]),
+                count: piece.records.count_ones() as usize,
+                next: FetchPosition {
+                    offset: piece.last.saturating_add(1),
+                    epoch,
+                },
+                opens_batch: false,
+            };
             let label = RunLabel {
                 // The read-ahead numbers it.
                 number: 0,
@@ -105,20 +116,12 @@ impl CopyOrder {
                     offset: piece.first,
                     epoch,
                 },
-                bytes: piece.bytes.len() + self.run_overhead,
+                bytes: size + self.run_overhead,
+                timestamp: copy.first_timestamp(),
             };
             copied_bytes += label.bytes;
-            let next = FetchPosition {
-                offset: piece.last.saturating_add(1),
-                epoch,
-            };
             copies.push(CopiedRun {
-                run: RecordRun {
-                    origin: run.origin.clone(),
-                    bytes: Bytes::copy_from_slice(&run.bytes[piece.bytes]),
-                    count: piece.records.count_ones() as usize,
-                    next,
-                },
+                run: copy,
                 label,
                 records: piece.records,
             });
@@ -185,6 +188,7 @@ impl CopiedRun {
                 offset: last.map_or(self.label.first.offset, |last| last + 1),
                 epoch: self.label.first.epoch,
             },
+            opens_batch: false,
         };
         (first, records)
     }

@@ -67,6 +67,10 @@ impl ReadAhead {
         Some(self.runs.back()?.run.next)
     }
 
+    pub(crate) fn first_timestamp(&self) -> Option<i64> {
+        self.runs.front()?.run.first_timestamp()
+    }
+
     pub(super) fn due_fault(&self) -> Option<&Error> {
         if self.runs.is_empty() {
             self.fault.as_ref()

@@ -11,6 +11,7 @@ use super::*;
 use crate::{
     config::Config,
     error::{ErrorCode, ErrorKind},
+    metrics::MetricsDetail,
     network::TopicMetadata,
     producer::{
         Delivery, Record, RecordMetadata, accumulator::AppendContext, partitioner::PartitionTarget,
@@ -56,7 +57,7 @@ impl SteppedSender {
             config = config.set(key, value);
         }
         let options = ProducerOptions::new(&config.resolve(Role::Producer).unwrap(), None).unwrap();
-        let meter = Meter::new(Role::Producer, "stepped");
+        let meter = Meter::new(Role::Producer, "stepped", MetricsDetail::Partition);
         let now = runtime::now();
         let mut stepped = Self {
             state: ProducerState::new(&options, &meter, 0),

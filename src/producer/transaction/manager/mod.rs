@@ -81,6 +81,8 @@ pub(in crate::producer) struct TransactionManager {
     is_idle_check: bool,
     /// When to warn that the coordinator has not done what is waited for.
     stall_warning_at: Option<Instant>,
+    /// What the last warning said, until the coordinator has answered.
+    stall: Option<Error>,
     /// The failures in a row of that request.
     retry: RetryState,
     /// A failure that no call has reported yet.
@@ -134,6 +136,7 @@ impl TransactionManager {
             in_flight_since: None,
             is_idle_check: false,
             stall_warning_at: None,
+            stall: None,
             retry: RetryState::default(),
             unreported: None,
             fatal: None,
@@ -409,7 +412,7 @@ impl TransactionManager {
         self.open.as_ref().is_some_and(|open| open.has_work)
     }
 
-    fn check_alive(&self) -> Result<()> {
+    pub(in crate::producer) fn check_alive(&self) -> Result<()> {
         match &self.fatal {
             Some(fatal) => Err(fatal.clone()),
             None => Ok(()),

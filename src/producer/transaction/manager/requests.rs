@@ -7,12 +7,15 @@ use std::time::Instant;
 
 use super::{TransactionGoal, TransactionManager, aborted};
 use crate::{
-    error::ErrorKind,
+    error::{Error, ErrorKind},
+    log,
     producer::{
         stalls::{REPEAT_WARNING_AFTER, WARN_AFTER},
         transaction::request::{TxnOperation, TxnRequest},
     },
 };
+
+const STUCK: &str = "transactions are stuck waiting for their coordinator";
 
 impl TransactionManager {
     /// `flushed` says that every batch has its result. The caller must hand each request's response
@@ -124,7 +127,7 @@ impl TransactionManager {
             && open.warn_at.is_some_and(|at| at <= now)
         {
             open.warn_at = None;
-            tracing::warn!(
+            log::warn!(
                 id = &*self.id,
                 timeout_ms = self.timeout.as_millis(),
                 "a transaction has used 80% of transaction.timeout.ms, when it is aborted"
@@ -136,6 +139,9 @@ impl TransactionManager {
         let is_awaited = !self.is_idle_check || self.is_session_awaited();
         if self.in_flight_since.is_none() || !is_awaited {
             self.stall_warning_at = None;
+            if self.stall.take().is_some() {
+                log::info!(id = &*self.id, "a stall has ended");
+            }
             return;
         }
         let warn_at = *self.stall_warning_at.get_or_insert(now + WARN_AFTER);
@@ -148,6 +154,14 @@ impl TransactionManager {
             None => "it does not answer".into(),
         };
         let id = &*self.id;
-        tracing::warn!(id, %cause, "transactions are stuck waiting for their coordinator");
+        log::warn!(id, %cause, "{STUCK}");
+        self.stall = Some(Error::new(
+            ErrorKind::Timeout,
+            format_args!("{STUCK}: {cause}"),
+        ));
+    }
+
+    pub(in crate::producer) fn stall(&self) -> Option<Error> {
+        self.stall.clone()
     }
 }

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorCode},
+    log,
     producer::transaction::{
         ownership::OwnershipAction,
         request::{TransactionSession, TxnOperation},
@@ -66,7 +67,7 @@ impl TransactionManager {
         };
         match error.code() {
             Some(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND) => {
-                tracing::info!(
+                log::info!(
                     id = &*self.id,
                     "the transactional id has expired while idle, and is taken again"
                 );

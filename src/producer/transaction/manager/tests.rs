@@ -6,6 +6,7 @@ use super::{
     *,
 };
 use crate::{
+    metrics::MetricsDetail,
     producer::transaction::request::{
         TransactionVersion::{V1, V2},
         TxnOperation, TxnRequest, TxnResponse,
@@ -49,7 +50,7 @@ impl SteppedManager {
             first: SECOND / 10,
             ceiling: SECOND,
         };
-        let meter = Meter::new(Role::Producer, "stepped");
+        let meter = Meter::new(Role::Producer, "stepped", MetricsDetail::Partition);
         Self {
             manager: TransactionManager::new("ledger", 60 * SECOND, backoff, meter),
             session: TransactionSession {

@@ -13,6 +13,7 @@ use super::{
 use crate::{
     config::{Settings, invalid, jaas::JaasOptions, keys, read_file, redacted, unsupported},
     error::{Error, Result},
+    log,
     runtime::{Runtime, lock},
     security::{Problem, SaslError},
 };
@@ -154,7 +155,7 @@ impl KerberosIdentity {
                     *lock(renewed) = Some(Box::new(newer.clone()));
                     ticket = newer;
                 }
-                Err(cause) => tracing::warn!(%cause, "cannot renew the Kerberos ticket"),
+                Err(cause) => log::warn!(%cause, "cannot renew the Kerberos ticket"),
             }
         }
         Ok(ticket)
