@@ -648,7 +648,8 @@ async fn an_outage_makes_no_dead_letter<F: Future<Output = Result<()>> + Send + 
         consumer.assign([TopicPartition::new("dead", 0)]).unwrap();
         consumer.poll(SECOND).await.unwrap().len()
     };
-    runtime::sleep(3600 * SECOND).await;
+    // Longer than any timeout at its default.
+    runtime::sleep(900 * SECOND).await;
     assert_eq!((handled.load(SeqCst), dead_letters().await), (0, 0));
     bench.embedded.restart();
     runtime::sleep(300 * SECOND).await;

@@ -48,7 +48,7 @@ async fn joins_exits_and_kills(bed: &Bed, assignor: Option<&str>, leader: Side) 
         "--topic",
         &group.topic,
         "--throughput",
-        "200",
+        if full() { "200" } else { "50" },
         "--repeating-keys",
         "60",
     ];

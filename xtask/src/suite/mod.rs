@@ -54,10 +54,10 @@ impl Options {
     }
 
     fn old_releases(&self) -> &'static [&'static str] {
-        match (self.is_whole_suite(), self.full) {
-            (false, _) => &[],
-            (true, false) => &["2.6.0"],
-            (true, true) => &["3.9.1", "2.6.0", "2.1.1"],
+        if self.full && self.is_whole_suite() {
+            &["3.9.1", "2.6.0", "2.1.1"]
+        } else {
+            &[]
         }
     }
 
