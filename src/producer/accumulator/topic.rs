@@ -145,7 +145,7 @@ impl RecordAccumulator {
 }
 
 impl AccumulatorTopic {
-    #[inline(always)]
+    #[inline]
     pub(super) fn slot(&self, target: PartitionTarget) -> Option<PartitionSlot> {
         let slots = self.slots.get(..self.partitions.len())?;
         match target {
