@@ -266,11 +266,14 @@ async fn a_terminal_gets_escaped_values_and_sees_progress() {
         r"\u{1b}[2J\u{9b}0m\u{7f}\u{202e}\xff café"
     );
 
-    let redirected = on_a_terminal(&format!("consume -t {topic} --from-beginning >/dev/null"));
+    let mut redirected = on_a_terminal(&format!("consume -t {topic} --from-beginning >/dev/null"));
     wait_until("progress", async || {
         String::from_utf8_lossy(&redirected.stdout()).contains("Printed 1 records")
     })
     .await;
+    // Ctrl-C. Killing `script` would leave the command running wherever SIGHUP is ignored.
+    redirected.write_line("\x03");
+    redirected.wait().await;
 }
 
 #[tokio::test]
