@@ -13,7 +13,7 @@ mod header;
 mod legacy;
 #[cfg(test)]
 mod tests;
-mod varint;
+pub(crate) mod varint;
 mod view;
 
 #[cfg(any(test, fuzzing))]

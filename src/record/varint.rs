@@ -2,7 +2,7 @@
 
 /// The bytes that [`put`] writes.
 #[inline(always)]
-pub(super) fn len(value: i64) -> usize {
+pub(crate) fn len(value: i64) -> usize {
     match zigzag(value) {
         ..0x80 => 1,
         0x80..0x4000 => 2,
@@ -24,7 +24,7 @@ pub(super) fn field_len(field: Option<&[u8]>) -> usize {
 
 /// Writes at `at`, and returns the position after it.
 #[inline(always)]
-pub(super) fn put(out: &mut [u8], mut at: usize, value: i64) -> usize {
+pub(crate) fn put(out: &mut [u8], mut at: usize, value: i64) -> usize {
     let mut rest = zigzag(value);
     while rest >= 0x80 {
         out[at] = rest as u8 | 0x80;

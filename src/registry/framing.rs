@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::record::varint;
+
 const BY_ID: u8 = 0;
 const BY_GUID: u8 = 1;
 
@@ -63,14 +65,16 @@ pub(crate) fn prefix(id: i32, message_path: &[usize]) -> Vec<u8> {
         path => [&[path.len()], path].concat(),
     };
     for number in numbers {
-        let mut zigzag = number * 2;
-        while zigzag >= 0x80 {
-            prefix.push(zigzag as u8 | 0x80);
-            zigzag >>= 7;
-        }
-        prefix.push(zigzag as u8);
+        push_varint(&mut prefix, number as i64);
     }
     prefix
+}
+
+/// Message paths and Avro have the varints of Kafka's records.
+pub(super) fn push_varint(out: &mut Vec<u8>, number: i64) {
+    let at = out.len();
+    out.resize(at + varint::len(number), 0);
+    varint::put(out, at, number);
 }
 
 /// A zigzag varint that is not negative.

@@ -7,6 +7,7 @@ use serde_json::Value as Json;
 use serde_value::Value;
 
 use super::{DEEPEST, linker::LinkedSchema};
+use crate::registry::framing::push_varint;
 
 pub(super) fn write(
     schema: &LinkedSchema,
@@ -228,12 +229,7 @@ impl<'a> AvroWriter<'a> {
     }
 
     fn long(&mut self, number: i64) {
-        let mut zigzag = (number << 1 ^ number >> 63).cast_unsigned();
-        while zigzag >= 0x80 {
-            self.bytes.push(zigzag as u8 | 0x80);
-            zigzag >>= 7;
-        }
-        self.bytes.push(zigzag as u8);
+        push_varint(self.bytes, number);
     }
 }
 
