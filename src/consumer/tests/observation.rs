@@ -128,8 +128,7 @@ async fn a_deploy_is_told_in_the_log_and_a_healthy_member_is_silent() {
         assert_eq!(logged.count(&assigned), 1, "{kind:?}");
 
         logged.clear();
-        // Metadata and idle connections expire within this time.
-        read_for(&mut old, 12 * MINUTE).await;
+        read_for(&mut old, 30 * MINUTE).await;
         assert_eq!(logged.count(&[]), 0, "{kind:?}");
 
         let new = in_background(named("new"), 2 * MINUTE);
