@@ -89,13 +89,45 @@ impl NodeApiVersions {
 /// crate may need.
 fn first_release<R: Request>(version: i16) -> &'static str {
     match (R::API_KEY, version) {
+        (ShareFetchRequest::API_KEY | ShareAcknowledgeRequest::API_KEY, 2..) => "4.2",
+        (
+            ShareGroupHeartbeatRequest::API_KEY
+            | ShareGroupDescribeRequest::API_KEY
+            | ShareFetchRequest::API_KEY
+            | ShareAcknowledgeRequest::API_KEY
+            | DescribeShareGroupOffsetsRequest::API_KEY
+            | AlterShareGroupOffsetsRequest::API_KEY
+            | DeleteShareGroupOffsetsRequest::API_KEY,
+            _,
+        ) => "4.1",
         (ConsumerGroupHeartbeatRequest::API_KEY | ConsumerGroupDescribeRequest::API_KEY, _) => {
             "4.0"
         }
-        (DescribeTransactionsRequest::API_KEY, _) => "3.0",
+        (
+            DescribeTransactionsRequest::API_KEY
+            | ListTransactionsRequest::API_KEY
+            | DescribeQuorumRequest::API_KEY,
+            _,
+        ) => "3.0",
+        (DescribeProducersRequest::API_KEY | WriteTxnMarkersRequest::API_KEY, _) => "2.8",
+        (
+            DescribeUserScramCredentialsRequest::API_KEY
+            | AlterUserScramCredentialsRequest::API_KEY
+            | UpdateFeaturesRequest::API_KEY,
+            _,
+        ) => "2.7",
+        (DescribeClientQuotasRequest::API_KEY | AlterClientQuotasRequest::API_KEY, _) => "2.6",
         (InitProducerIdRequest::API_KEY | TxnOffsetCommitRequest::API_KEY, 3..) => "2.5",
         (OffsetDeleteRequest::API_KEY, _) | (CreateTopicsRequest::API_KEY, 4..) => "2.4",
-        (JoinGroupRequest::API_KEY, 5..) => "2.3",
+        (LeaveGroupRequest::API_KEY, 3..)
+        | (ElectLeadersRequest::API_KEY, 1..)
+        | (
+            AlterPartitionReassignmentsRequest::API_KEY
+            | ListPartitionReassignmentsRequest::API_KEY,
+            _,
+        ) => "2.4",
+        (JoinGroupRequest::API_KEY, 5..) | (IncrementalAlterConfigsRequest::API_KEY, _) => "2.3",
+        (ElectLeadersRequest::API_KEY, _) => "2.2",
         _ => OLDEST_RELEASE,
     }
 }

@@ -254,6 +254,8 @@ fixed_width! {
     i16: put_i16(i16::from), try_get_i16(i16::from);
     i32: put_i32(i32::from), try_get_i32(i32::from);
     i64: put_i64(i64::from), try_get_i64(i64::from);
+    u16: put_u16(u16::from), try_get_u16(u16::from);
+    f64: put_f64(f64::from), try_get_f64(f64::from);
     bool: put_u8(u8::from), try_get_u8(|byte| byte != 0);
     Uuid: put_u128(|id: Uuid| id.0), try_get_u128(Uuid);
     ErrorCode: put_i16(ErrorCode::number), try_get_i16(ErrorCode::from_number);

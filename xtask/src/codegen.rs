@@ -17,27 +17,46 @@ const NEWEST: i16 = i16::MAX;
 const APIS: &[(&str, i16)] = &[
     ("AddOffsetsToTxn", NEWEST),
     ("AddPartitionsToTxn", 3), // Later versions are for brokers only.
+    ("AlterClientQuotas", NEWEST),
+    ("AlterPartitionReassignments", NEWEST),
+    ("AlterReplicaLogDirs", NEWEST),
+    ("AlterShareGroupOffsets", NEWEST),
+    ("AlterUserScramCredentials", NEWEST),
     ("ApiVersions", NEWEST),
     ("ConsumerGroupDescribe", NEWEST),
     ("ConsumerGroupHeartbeat", NEWEST),
+    ("CreateAcls", NEWEST),
     ("CreatePartitions", NEWEST),
     ("CreateTopics", NEWEST),
+    ("DeleteAcls", NEWEST),
     ("DeleteGroups", NEWEST),
     ("DeleteRecords", NEWEST),
+    ("DeleteShareGroupOffsets", NEWEST),
     ("DeleteTopics", 5), // Version 6 only adds deletion by id.
+    ("DescribeAcls", NEWEST),
+    ("DescribeClientQuotas", NEWEST),
     ("DescribeConfigs", NEWEST),
     ("DescribeGroups", NEWEST),
+    ("DescribeLogDirs", NEWEST),
+    ("DescribeProducers", NEWEST),
+    ("DescribeQuorum", NEWEST),
+    ("DescribeShareGroupOffsets", NEWEST),
     ("DescribeTransactions", NEWEST),
+    ("DescribeUserScramCredentials", NEWEST),
+    ("ElectLeaders", NEWEST),
     ("EndTxn", NEWEST),
     ("Fetch", NEWEST),
     ("FindCoordinator", NEWEST),
     ("GetTelemetrySubscriptions", NEWEST),
     ("Heartbeat", NEWEST),
+    ("IncrementalAlterConfigs", NEWEST),
     ("InitProducerId", 5), // Apache marks version 6 unstable.
     ("JoinGroup", NEWEST),
     ("LeaveGroup", NEWEST),
     ("ListGroups", NEWEST),
     ("ListOffsets", NEWEST),
+    ("ListPartitionReassignments", NEWEST),
+    ("ListTransactions", NEWEST),
     ("Metadata", NEWEST),
     ("OffsetCommit", NEWEST),
     ("OffsetDelete", NEWEST),
@@ -47,8 +66,14 @@ const APIS: &[(&str, i16)] = &[
     ("PushTelemetry", NEWEST),
     ("SaslAuthenticate", NEWEST),
     ("SaslHandshake", NEWEST),
+    ("ShareAcknowledge", NEWEST),
+    ("ShareFetch", NEWEST),
+    ("ShareGroupDescribe", NEWEST),
+    ("ShareGroupHeartbeat", NEWEST),
     ("SyncGroup", NEWEST),
     ("TxnOffsetCommit", NEWEST),
+    ("UpdateFeatures", NEWEST),
+    ("WriteTxnMarkers", NEWEST),
 ];
 
 /// Messages that travel inside others, or are stored in the offsets topic.
@@ -65,8 +90,9 @@ const STORED: &[&str] = &[
 /// them and each version carries one, so they count as `ignorable`, as a topic's name and id do in
 /// Apache's schemas.
 const SPELLINGS: &[(&str, &[&str])] = &[
-    ("FindCoordinatorRequest", &["Key", "CoordinatorKeys"]), // KIP-699
-    ("LeaveGroupRequest", &["MemberId", "Members"]),         // KIP-345
+    ("FeatureUpdateKey", &["AllowDowngrade", "UpgradeType"]), // KIP-778
+    ("FindCoordinatorRequest", &["Key", "CoordinatorKeys"]),  // KIP-699
+    ("LeaveGroupRequest", &["MemberId", "Members"]),          // KIP-345
     ("OffsetFetchRequest", &["GroupId", "Topics", "Groups"]), // KIP-709
 ];
 
@@ -281,16 +307,19 @@ fn declare(
         "" | "null" | "0" | "false" => String::new(),
         value => format!(" = {value}"),
     };
-    Ok(format!(
-        "{}: {rust_type}{range}{default}",
-        field.name.to_snake_case()
-    ))
+    let name = match field.name.as_str() {
+        "Match" => "r#match".to_owned(),
+        name => name.to_snake_case(),
+    };
+    Ok(format!("{name}: {rust_type}{range}{default}"))
 }
 
 fn rust_type(schema_type: &str) -> Result<String> {
     Ok(match schema_type {
         "bool" => "bool".into(),
         "int8" | "int16" | "int32" | "int64" => schema_type.replace("int", "i"),
+        "uint16" => "u16".into(),
+        "float64" => "f64".into(),
         "string" => "String".into(),
         "bytes" | "records" => "Bytes".into(),
         "uuid" => "Uuid".into(),

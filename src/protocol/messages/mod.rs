@@ -70,6 +70,220 @@ pub(crate) mod add_partitions_to_txn_response {
     message!(AddPartitionsToTxnResponse, 0..=3, flexible from 3, throttle throttle_time_ms);
 }
 
+pub(crate) use alter_client_quotas_request::AlterClientQuotasRequest;
+pub(crate) mod alter_client_quotas_request {
+    use super::*;
+    structs! {
+        AlterClientQuotasRequest {
+            entries: Vec<EntryData>,
+            validate_only: bool,
+        }
+        EntryData {
+            entity: Vec<EntityData>,
+            ops: Vec<OpData>,
+        }
+        EntityData {
+            entity_type: String,
+            entity_name: Option<String> = Some(Default::default()),
+        }
+        OpData {
+            key: String,
+            value: f64,
+            remove: bool,
+        }
+    }
+    message!(AlterClientQuotasRequest, 0..=1, flexible from 1, key 49 => AlterClientQuotasResponse);
+}
+
+pub(crate) use alter_client_quotas_response::AlterClientQuotasResponse;
+pub(crate) mod alter_client_quotas_response {
+    use super::*;
+    structs! {
+        AlterClientQuotasResponse {
+            throttle_time_ms: i32,
+            entries: Vec<EntryData>,
+        }
+        EntryData {
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+            entity: Vec<EntityData>,
+        }
+        EntityData {
+            entity_type: String,
+            entity_name: Option<String> = Some(Default::default()),
+        }
+    }
+    message!(AlterClientQuotasResponse, 0..=1, flexible from 1, throttle throttle_time_ms);
+}
+
+pub(crate) use alter_partition_reassignments_request::AlterPartitionReassignmentsRequest;
+pub(crate) mod alter_partition_reassignments_request {
+    use super::*;
+    structs! {
+        AlterPartitionReassignmentsRequest {
+            timeout_ms: i32 = 60000,
+            allow_replication_factor_change: bool [1.., required] = true,
+            topics: Vec<ReassignableTopic>,
+        }
+        ReassignableTopic {
+            name: String,
+            partitions: Vec<ReassignablePartition>,
+        }
+        ReassignablePartition {
+            partition_index: i32,
+            replicas: Option<Vec<i32>>,
+        }
+    }
+    message!(AlterPartitionReassignmentsRequest, 0..=1, flexible from 0, key 45 => AlterPartitionReassignmentsResponse);
+}
+
+pub(crate) use alter_partition_reassignments_response::AlterPartitionReassignmentsResponse;
+pub(crate) mod alter_partition_reassignments_response {
+    use super::*;
+    structs! {
+        AlterPartitionReassignmentsResponse {
+            throttle_time_ms: i32,
+            allow_replication_factor_change: bool [1..] = true,
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+            responses: Vec<ReassignableTopicResponse>,
+        }
+        ReassignableTopicResponse {
+            name: String,
+            partitions: Vec<ReassignablePartitionResponse>,
+        }
+        ReassignablePartitionResponse {
+            partition_index: i32,
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+        }
+    }
+    message!(AlterPartitionReassignmentsResponse, 0..=1, flexible from 0, throttle throttle_time_ms);
+}
+
+pub(crate) use alter_replica_log_dirs_request::AlterReplicaLogDirsRequest;
+pub(crate) mod alter_replica_log_dirs_request {
+    use super::*;
+    structs! {
+        AlterReplicaLogDirsRequest {
+            dirs: Vec<AlterReplicaLogDir>,
+        }
+        AlterReplicaLogDir {
+            path: String,
+            topics: Vec<AlterReplicaLogDirTopic>,
+        }
+        AlterReplicaLogDirTopic {
+            name: String,
+            partitions: Vec<i32>,
+        }
+    }
+    message!(AlterReplicaLogDirsRequest, 1..=2, flexible from 2, key 34 => AlterReplicaLogDirsResponse);
+}
+
+pub(crate) use alter_replica_log_dirs_response::AlterReplicaLogDirsResponse;
+pub(crate) mod alter_replica_log_dirs_response {
+    use super::*;
+    structs! {
+        AlterReplicaLogDirsResponse {
+            throttle_time_ms: i32,
+            results: Vec<AlterReplicaLogDirTopicResult>,
+        }
+        AlterReplicaLogDirTopicResult {
+            topic_name: String,
+            partitions: Vec<AlterReplicaLogDirPartitionResult>,
+        }
+        AlterReplicaLogDirPartitionResult {
+            partition_index: i32,
+            error_code: ErrorCode,
+        }
+    }
+    message!(AlterReplicaLogDirsResponse, 1..=2, flexible from 2, throttle throttle_time_ms);
+}
+
+pub(crate) use alter_share_group_offsets_request::AlterShareGroupOffsetsRequest;
+pub(crate) mod alter_share_group_offsets_request {
+    use super::*;
+    structs! {
+        AlterShareGroupOffsetsRequest {
+            group_id: String,
+            topics: Vec<AlterShareGroupOffsetsRequestTopic>,
+        }
+        AlterShareGroupOffsetsRequestTopic {
+            topic_name: String,
+            partitions: Vec<AlterShareGroupOffsetsRequestPartition>,
+        }
+        AlterShareGroupOffsetsRequestPartition {
+            partition_index: i32,
+            start_offset: i64,
+        }
+    }
+    message!(AlterShareGroupOffsetsRequest, 0..=0, flexible from 0, key 91 => AlterShareGroupOffsetsResponse);
+}
+
+pub(crate) use alter_share_group_offsets_response::AlterShareGroupOffsetsResponse;
+pub(crate) mod alter_share_group_offsets_response {
+    use super::*;
+    structs! {
+        AlterShareGroupOffsetsResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+            responses: Vec<AlterShareGroupOffsetsResponseTopic>,
+        }
+        AlterShareGroupOffsetsResponseTopic {
+            topic_name: String,
+            topic_id: Uuid,
+            partitions: Vec<AlterShareGroupOffsetsResponsePartition>,
+        }
+        AlterShareGroupOffsetsResponsePartition {
+            partition_index: i32,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+        }
+    }
+    message!(AlterShareGroupOffsetsResponse, 0..=0, flexible from 0, throttle throttle_time_ms);
+}
+
+pub(crate) use alter_user_scram_credentials_request::AlterUserScramCredentialsRequest;
+pub(crate) mod alter_user_scram_credentials_request {
+    use super::*;
+    structs! {
+        AlterUserScramCredentialsRequest {
+            deletions: Vec<ScramCredentialDeletion>,
+            upsertions: Vec<ScramCredentialUpsertion>,
+        }
+        ScramCredentialDeletion {
+            name: String,
+            mechanism: i8,
+        }
+        ScramCredentialUpsertion {
+            name: String,
+            mechanism: i8,
+            iterations: i32,
+            salt: Bytes,
+            salted_password: Bytes,
+        }
+    }
+    message!(AlterUserScramCredentialsRequest, 0..=0, flexible from 0, key 51 => AlterUserScramCredentialsResponse);
+}
+
+pub(crate) use alter_user_scram_credentials_response::AlterUserScramCredentialsResponse;
+pub(crate) mod alter_user_scram_credentials_response {
+    use super::*;
+    structs! {
+        AlterUserScramCredentialsResponse {
+            throttle_time_ms: i32,
+            results: Vec<AlterUserScramCredentialsResult>,
+        }
+        AlterUserScramCredentialsResult {
+            user: String,
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+        }
+    }
+    message!(AlterUserScramCredentialsResponse, 0..=0, flexible from 0, throttle throttle_time_ms);
+}
+
 pub(crate) use api_versions_request::ApiVersionsRequest;
 pub(crate) mod api_versions_request {
     use super::*;
@@ -220,6 +434,42 @@ pub(crate) mod consumer_group_heartbeat_response {
     message!(ConsumerGroupHeartbeatResponse, 0..=1, flexible from 0, throttle throttle_time_ms);
 }
 
+pub(crate) use create_acls_request::CreateAclsRequest;
+pub(crate) mod create_acls_request {
+    use super::*;
+    structs! {
+        CreateAclsRequest {
+            creations: Vec<AclCreation>,
+        }
+        AclCreation {
+            resource_type: i8,
+            resource_name: String,
+            resource_pattern_type: i8 = 3,
+            principal: String,
+            host: String,
+            operation: i8,
+            permission_type: i8,
+        }
+    }
+    message!(CreateAclsRequest, 1..=3, flexible from 2, key 30 => CreateAclsResponse);
+}
+
+pub(crate) use create_acls_response::CreateAclsResponse;
+pub(crate) mod create_acls_response {
+    use super::*;
+    structs! {
+        CreateAclsResponse {
+            throttle_time_ms: i32,
+            results: Vec<AclCreationResult>,
+        }
+        AclCreationResult {
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+        }
+    }
+    message!(CreateAclsResponse, 1..=3, flexible from 2, throttle throttle_time_ms);
+}
+
 pub(crate) use create_partitions_request::CreatePartitionsRequest;
 pub(crate) mod create_partitions_request {
     use super::*;
@@ -315,6 +565,54 @@ pub(crate) mod create_topics_response {
     message!(CreateTopicsResponse, 2..=7, flexible from 5, throttle throttle_time_ms);
 }
 
+pub(crate) use delete_acls_request::DeleteAclsRequest;
+pub(crate) mod delete_acls_request {
+    use super::*;
+    structs! {
+        DeleteAclsRequest {
+            filters: Vec<DeleteAclsFilter>,
+        }
+        DeleteAclsFilter {
+            resource_type_filter: i8,
+            resource_name_filter: Option<String> = Some(Default::default()),
+            pattern_type_filter: i8 = 3,
+            principal_filter: Option<String> = Some(Default::default()),
+            host_filter: Option<String> = Some(Default::default()),
+            operation: i8,
+            permission_type: i8,
+        }
+    }
+    message!(DeleteAclsRequest, 1..=3, flexible from 2, key 31 => DeleteAclsResponse);
+}
+
+pub(crate) use delete_acls_response::DeleteAclsResponse;
+pub(crate) mod delete_acls_response {
+    use super::*;
+    structs! {
+        DeleteAclsResponse {
+            throttle_time_ms: i32,
+            filter_results: Vec<DeleteAclsFilterResult>,
+        }
+        DeleteAclsFilterResult {
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+            matching_acls: Vec<DeleteAclsMatchingAcl>,
+        }
+        DeleteAclsMatchingAcl {
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+            resource_type: i8,
+            resource_name: String,
+            pattern_type: i8 = 3,
+            principal: String,
+            host: String,
+            operation: i8,
+            permission_type: i8,
+        }
+    }
+    message!(DeleteAclsResponse, 1..=3, flexible from 2, throttle throttle_time_ms);
+}
+
 pub(crate) use delete_groups_request::DeleteGroupsRequest;
 pub(crate) mod delete_groups_request {
     use super::*;
@@ -384,6 +682,41 @@ pub(crate) mod delete_records_response {
     message!(DeleteRecordsResponse, 0..=2, flexible from 2, throttle throttle_time_ms);
 }
 
+pub(crate) use delete_share_group_offsets_request::DeleteShareGroupOffsetsRequest;
+pub(crate) mod delete_share_group_offsets_request {
+    use super::*;
+    structs! {
+        DeleteShareGroupOffsetsRequest {
+            group_id: String,
+            topics: Vec<DeleteShareGroupOffsetsRequestTopic>,
+        }
+        DeleteShareGroupOffsetsRequestTopic {
+            topic_name: String,
+        }
+    }
+    message!(DeleteShareGroupOffsetsRequest, 0..=0, flexible from 0, key 92 => DeleteShareGroupOffsetsResponse);
+}
+
+pub(crate) use delete_share_group_offsets_response::DeleteShareGroupOffsetsResponse;
+pub(crate) mod delete_share_group_offsets_response {
+    use super::*;
+    structs! {
+        DeleteShareGroupOffsetsResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+            responses: Vec<DeleteShareGroupOffsetsResponseTopic>,
+        }
+        DeleteShareGroupOffsetsResponseTopic {
+            topic_name: String,
+            topic_id: Uuid,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+        }
+    }
+    message!(DeleteShareGroupOffsetsResponse, 0..=0, flexible from 0, throttle throttle_time_ms);
+}
+
 pub(crate) use delete_topics_request::DeleteTopicsRequest;
 pub(crate) mod delete_topics_request {
     use super::*;
@@ -411,6 +744,92 @@ pub(crate) mod delete_topics_response {
         }
     }
     message!(DeleteTopicsResponse, 1..=5, flexible from 4, throttle throttle_time_ms);
+}
+
+pub(crate) use describe_acls_request::DescribeAclsRequest;
+pub(crate) mod describe_acls_request {
+    use super::*;
+    structs! {
+        DescribeAclsRequest {
+            resource_type_filter: i8,
+            resource_name_filter: Option<String> = Some(Default::default()),
+            pattern_type_filter: i8 = 3,
+            principal_filter: Option<String> = Some(Default::default()),
+            host_filter: Option<String> = Some(Default::default()),
+            operation: i8,
+            permission_type: i8,
+        }
+    }
+    message!(DescribeAclsRequest, 1..=3, flexible from 2, key 29 => DescribeAclsResponse);
+}
+
+pub(crate) use describe_acls_response::DescribeAclsResponse;
+pub(crate) mod describe_acls_response {
+    use super::*;
+    structs! {
+        DescribeAclsResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+            resources: Vec<DescribeAclsResource>,
+        }
+        DescribeAclsResource {
+            resource_type: i8,
+            resource_name: String,
+            pattern_type: i8 = 3,
+            acls: Vec<AclDescription>,
+        }
+        AclDescription {
+            principal: String,
+            host: String,
+            operation: i8,
+            permission_type: i8,
+        }
+    }
+    message!(DescribeAclsResponse, 1..=3, flexible from 2, throttle throttle_time_ms);
+}
+
+pub(crate) use describe_client_quotas_request::DescribeClientQuotasRequest;
+pub(crate) mod describe_client_quotas_request {
+    use super::*;
+    structs! {
+        DescribeClientQuotasRequest {
+            components: Vec<ComponentData>,
+            strict: bool,
+        }
+        ComponentData {
+            entity_type: String,
+            match_type: i8,
+            r#match: Option<String> = Some(Default::default()),
+        }
+    }
+    message!(DescribeClientQuotasRequest, 0..=1, flexible from 1, key 48 => DescribeClientQuotasResponse);
+}
+
+pub(crate) use describe_client_quotas_response::DescribeClientQuotasResponse;
+pub(crate) mod describe_client_quotas_response {
+    use super::*;
+    structs! {
+        DescribeClientQuotasResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+            entries: Option<Vec<EntryData>> = Some(Default::default()),
+        }
+        EntryData {
+            entity: Vec<EntityData>,
+            values: Vec<ValueData>,
+        }
+        EntityData {
+            entity_type: String,
+            entity_name: Option<String> = Some(Default::default()),
+        }
+        ValueData {
+            key: String,
+            value: f64,
+        }
+    }
+    message!(DescribeClientQuotasResponse, 0..=1, flexible from 1, throttle throttle_time_ms);
 }
 
 pub(crate) use describe_configs_request::DescribeConfigsRequest;
@@ -507,6 +926,209 @@ pub(crate) mod describe_groups_response {
     message!(DescribeGroupsResponse, 0..=6, flexible from 5, throttle throttle_time_ms);
 }
 
+pub(crate) use describe_log_dirs_request::DescribeLogDirsRequest;
+pub(crate) mod describe_log_dirs_request {
+    use super::*;
+    structs! {
+        DescribeLogDirsRequest {
+            topics: Option<Vec<DescribableLogDirTopic>> = Some(Default::default()),
+        }
+        DescribableLogDirTopic {
+            topic: String,
+            partitions: Vec<i32>,
+        }
+    }
+    message!(DescribeLogDirsRequest, 1..=5, flexible from 2, key 35 => DescribeLogDirsResponse);
+}
+
+pub(crate) use describe_log_dirs_response::DescribeLogDirsResponse;
+pub(crate) mod describe_log_dirs_response {
+    use super::*;
+    structs! {
+        DescribeLogDirsResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode [3..],
+            results: Vec<DescribeLogDirsResult>,
+        }
+        DescribeLogDirsResult {
+            error_code: ErrorCode,
+            log_dir: String,
+            topics: Vec<DescribeLogDirsTopic>,
+            total_bytes: i64 [4..] = -1,
+            usable_bytes: i64 [4..] = -1,
+            is_cordoned: bool [5..],
+        }
+        DescribeLogDirsTopic {
+            name: String,
+            partitions: Vec<DescribeLogDirsPartition>,
+        }
+        DescribeLogDirsPartition {
+            partition_index: i32,
+            partition_size: i64,
+            offset_lag: i64,
+            is_future_key: bool,
+        }
+    }
+    message!(DescribeLogDirsResponse, 1..=5, flexible from 2, throttle throttle_time_ms);
+}
+
+pub(crate) use describe_producers_request::DescribeProducersRequest;
+pub(crate) mod describe_producers_request {
+    use super::*;
+    structs! {
+        DescribeProducersRequest {
+            topics: Vec<TopicRequest>,
+        }
+        TopicRequest {
+            name: String,
+            partition_indexes: Vec<i32>,
+        }
+    }
+    message!(DescribeProducersRequest, 0..=0, flexible from 0, key 61 => DescribeProducersResponse);
+}
+
+pub(crate) use describe_producers_response::DescribeProducersResponse;
+pub(crate) mod describe_producers_response {
+    use super::*;
+    structs! {
+        DescribeProducersResponse {
+            throttle_time_ms: i32,
+            topics: Vec<TopicResponse>,
+        }
+        TopicResponse {
+            name: String,
+            partitions: Vec<PartitionResponse>,
+        }
+        PartitionResponse {
+            partition_index: i32,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+            active_producers: Vec<ProducerState>,
+        }
+        ProducerState {
+            producer_id: i64,
+            producer_epoch: i32,
+            last_sequence: i32 = -1,
+            last_timestamp: i64 = -1,
+            coordinator_epoch: i32,
+            current_txn_start_offset: i64 = -1,
+        }
+    }
+    message!(DescribeProducersResponse, 0..=0, flexible from 0, throttle throttle_time_ms);
+}
+
+pub(crate) use describe_quorum_request::DescribeQuorumRequest;
+pub(crate) mod describe_quorum_request {
+    use super::*;
+    structs! {
+        DescribeQuorumRequest {
+            topics: Vec<TopicData>,
+        }
+        TopicData {
+            topic_name: String,
+            partitions: Vec<PartitionData>,
+        }
+        PartitionData {
+            partition_index: i32,
+        }
+    }
+    message!(DescribeQuorumRequest, 0..=2, flexible from 0, key 55 => DescribeQuorumResponse);
+}
+
+pub(crate) use describe_quorum_response::DescribeQuorumResponse;
+pub(crate) mod describe_quorum_response {
+    use super::*;
+    structs! {
+        DescribeQuorumResponse {
+            error_code: ErrorCode,
+            error_message: Option<String> [2..] = Some(Default::default()),
+            topics: Vec<TopicData>,
+            nodes: Vec<Node> [2..],
+        }
+        TopicData {
+            topic_name: String,
+            partitions: Vec<PartitionData>,
+        }
+        PartitionData {
+            partition_index: i32,
+            error_code: ErrorCode,
+            error_message: Option<String> [2..] = Some(Default::default()),
+            leader_id: i32,
+            leader_epoch: i32,
+            high_watermark: i64,
+            current_voters: Vec<ReplicaState>,
+            observers: Vec<ReplicaState>,
+        }
+        ReplicaState {
+            replica_id: i32,
+            replica_directory_id: Uuid [2..],
+            log_end_offset: i64,
+            last_fetch_timestamp: i64 [1..] = -1,
+            last_caught_up_timestamp: i64 [1..] = -1,
+        }
+        Node {
+            node_id: i32 [2..],
+            listeners: Vec<Listener> [2..],
+        }
+        Listener {
+            name: String [2..],
+            host: String [2..],
+            port: u16 [2..],
+        }
+    }
+    message!(DescribeQuorumResponse, 0..=2, flexible from 0);
+}
+
+pub(crate) use describe_share_group_offsets_request::DescribeShareGroupOffsetsRequest;
+pub(crate) mod describe_share_group_offsets_request {
+    use super::*;
+    structs! {
+        DescribeShareGroupOffsetsRequest {
+            groups: Vec<DescribeShareGroupOffsetsRequestGroup>,
+        }
+        DescribeShareGroupOffsetsRequestGroup {
+            group_id: String,
+            topics: Option<Vec<DescribeShareGroupOffsetsRequestTopic>> = Some(Default::default()),
+        }
+        DescribeShareGroupOffsetsRequestTopic {
+            topic_name: String,
+            partitions: Vec<i32>,
+        }
+    }
+    message!(DescribeShareGroupOffsetsRequest, 0..=1, flexible from 0, key 90 => DescribeShareGroupOffsetsResponse);
+}
+
+pub(crate) use describe_share_group_offsets_response::DescribeShareGroupOffsetsResponse;
+pub(crate) mod describe_share_group_offsets_response {
+    use super::*;
+    structs! {
+        DescribeShareGroupOffsetsResponse {
+            throttle_time_ms: i32,
+            groups: Vec<DescribeShareGroupOffsetsResponseGroup>,
+        }
+        DescribeShareGroupOffsetsResponseGroup {
+            group_id: String,
+            topics: Vec<DescribeShareGroupOffsetsResponseTopic>,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+        }
+        DescribeShareGroupOffsetsResponseTopic {
+            topic_name: String,
+            topic_id: Uuid,
+            partitions: Vec<DescribeShareGroupOffsetsResponsePartition>,
+        }
+        DescribeShareGroupOffsetsResponsePartition {
+            partition_index: i32,
+            start_offset: i64,
+            leader_epoch: i32,
+            lag: i64 [1..] = -1,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+        }
+    }
+    message!(DescribeShareGroupOffsetsResponse, 0..=1, flexible from 0, throttle throttle_time_ms);
+}
+
 pub(crate) use describe_transactions_request::DescribeTransactionsRequest;
 pub(crate) mod describe_transactions_request {
     use super::*;
@@ -542,6 +1164,83 @@ pub(crate) mod describe_transactions_response {
         }
     }
     message!(DescribeTransactionsResponse, 0..=0, flexible from 0, throttle throttle_time_ms);
+}
+
+pub(crate) use describe_user_scram_credentials_request::DescribeUserScramCredentialsRequest;
+pub(crate) mod describe_user_scram_credentials_request {
+    use super::*;
+    structs! {
+        DescribeUserScramCredentialsRequest {
+            users: Option<Vec<UserName>> = Some(Default::default()),
+        }
+        UserName {
+            name: String,
+        }
+    }
+    message!(DescribeUserScramCredentialsRequest, 0..=0, flexible from 0, key 50 => DescribeUserScramCredentialsResponse);
+}
+
+pub(crate) use describe_user_scram_credentials_response::DescribeUserScramCredentialsResponse;
+pub(crate) mod describe_user_scram_credentials_response {
+    use super::*;
+    structs! {
+        DescribeUserScramCredentialsResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+            results: Vec<DescribeUserScramCredentialsResult>,
+        }
+        DescribeUserScramCredentialsResult {
+            user: String,
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+            credential_infos: Vec<CredentialInfo>,
+        }
+        CredentialInfo {
+            mechanism: i8,
+            iterations: i32,
+        }
+    }
+    message!(DescribeUserScramCredentialsResponse, 0..=0, flexible from 0, throttle throttle_time_ms);
+}
+
+pub(crate) use elect_leaders_request::ElectLeadersRequest;
+pub(crate) mod elect_leaders_request {
+    use super::*;
+    structs! {
+        ElectLeadersRequest {
+            election_type: i8 [1.., required],
+            topic_partitions: Option<Vec<TopicPartitions>> = Some(Default::default()),
+            timeout_ms: i32 = 60000,
+        }
+        TopicPartitions {
+            topic: String,
+            partitions: Vec<i32>,
+        }
+    }
+    message!(ElectLeadersRequest, 0..=2, flexible from 2, key 43 => ElectLeadersResponse);
+}
+
+pub(crate) use elect_leaders_response::ElectLeadersResponse;
+pub(crate) mod elect_leaders_response {
+    use super::*;
+    structs! {
+        ElectLeadersResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode [1..],
+            replica_election_results: Vec<ReplicaElectionResult>,
+        }
+        ReplicaElectionResult {
+            topic: String,
+            partition_result: Vec<PartitionResult>,
+        }
+        PartitionResult {
+            partition_id: i32,
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+        }
+    }
+    message!(ElectLeadersResponse, 0..=2, flexible from 2, throttle throttle_time_ms);
 }
 
 pub(crate) use end_txn_request::EndTxnRequest;
@@ -771,6 +1470,46 @@ pub(crate) mod heartbeat_response {
     message!(HeartbeatResponse, 0..=4, flexible from 4, throttle throttle_time_ms);
 }
 
+pub(crate) use incremental_alter_configs_request::IncrementalAlterConfigsRequest;
+pub(crate) mod incremental_alter_configs_request {
+    use super::*;
+    structs! {
+        IncrementalAlterConfigsRequest {
+            resources: Vec<AlterConfigsResource>,
+            validate_only: bool,
+        }
+        AlterConfigsResource {
+            resource_type: i8,
+            resource_name: String,
+            configs: Vec<AlterableConfig>,
+        }
+        AlterableConfig {
+            name: String,
+            config_operation: i8,
+            value: Option<String> = Some(Default::default()),
+        }
+    }
+    message!(IncrementalAlterConfigsRequest, 0..=1, flexible from 1, key 44 => IncrementalAlterConfigsResponse);
+}
+
+pub(crate) use incremental_alter_configs_response::IncrementalAlterConfigsResponse;
+pub(crate) mod incremental_alter_configs_response {
+    use super::*;
+    structs! {
+        IncrementalAlterConfigsResponse {
+            throttle_time_ms: i32,
+            responses: Vec<AlterConfigsResourceResponse>,
+        }
+        AlterConfigsResourceResponse {
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+            resource_type: i8,
+            resource_name: String,
+        }
+    }
+    message!(IncrementalAlterConfigsResponse, 0..=1, flexible from 1, throttle throttle_time_ms);
+}
+
 pub(crate) use init_producer_id_request::InitProducerIdRequest;
 pub(crate) mod init_producer_id_request {
     use super::*;
@@ -956,6 +1695,79 @@ pub(crate) mod list_offsets_response {
         }
     }
     message!(ListOffsetsResponse, 1..=11, flexible from 6, throttle throttle_time_ms);
+}
+
+pub(crate) use list_partition_reassignments_request::ListPartitionReassignmentsRequest;
+pub(crate) mod list_partition_reassignments_request {
+    use super::*;
+    structs! {
+        ListPartitionReassignmentsRequest {
+            timeout_ms: i32 = 60000,
+            topics: Option<Vec<ListPartitionReassignmentsTopics>>,
+        }
+        ListPartitionReassignmentsTopics {
+            name: String,
+            partition_indexes: Vec<i32>,
+        }
+    }
+    message!(ListPartitionReassignmentsRequest, 0..=0, flexible from 0, key 46 => ListPartitionReassignmentsResponse);
+}
+
+pub(crate) use list_partition_reassignments_response::ListPartitionReassignmentsResponse;
+pub(crate) mod list_partition_reassignments_response {
+    use super::*;
+    structs! {
+        ListPartitionReassignmentsResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+            topics: Vec<OngoingTopicReassignment>,
+        }
+        OngoingTopicReassignment {
+            name: String,
+            partitions: Vec<OngoingPartitionReassignment>,
+        }
+        OngoingPartitionReassignment {
+            partition_index: i32,
+            replicas: Vec<i32>,
+            adding_replicas: Vec<i32>,
+            removing_replicas: Vec<i32>,
+        }
+    }
+    message!(ListPartitionReassignmentsResponse, 0..=0, flexible from 0, throttle throttle_time_ms);
+}
+
+pub(crate) use list_transactions_request::ListTransactionsRequest;
+pub(crate) mod list_transactions_request {
+    use super::*;
+    structs! {
+        ListTransactionsRequest {
+            state_filters: Vec<String>,
+            producer_id_filters: Vec<i64>,
+            duration_filter: i64 [1.., required] = -1,
+            transactional_id_pattern: Option<String> [2.., required],
+        }
+    }
+    message!(ListTransactionsRequest, 0..=2, flexible from 0, key 66 => ListTransactionsResponse);
+}
+
+pub(crate) use list_transactions_response::ListTransactionsResponse;
+pub(crate) mod list_transactions_response {
+    use super::*;
+    structs! {
+        ListTransactionsResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            unknown_state_filters: Vec<String>,
+            transaction_states: Vec<TransactionState>,
+        }
+        TransactionState {
+            transactional_id: String,
+            producer_id: i64,
+            transaction_state: String,
+        }
+    }
+    message!(ListTransactionsResponse, 0..=2, flexible from 0, throttle throttle_time_ms);
 }
 
 pub(crate) use metadata_request::MetadataRequest;
@@ -1360,6 +2172,245 @@ pub(crate) mod sasl_handshake_response {
     message!(SaslHandshakeResponse, 0..=1, flexible from i16::MAX);
 }
 
+pub(crate) use share_acknowledge_request::ShareAcknowledgeRequest;
+pub(crate) mod share_acknowledge_request {
+    use super::*;
+    structs! {
+        ShareAcknowledgeRequest {
+            group_id: Option<String>,
+            member_id: Option<String> = Some(Default::default()),
+            share_session_epoch: i32,
+            is_renew_ack: bool [2.., required],
+            topics: Vec<AcknowledgeTopic>,
+        }
+        AcknowledgeTopic {
+            topic_id: Uuid,
+            partitions: Vec<AcknowledgePartition>,
+        }
+        AcknowledgePartition {
+            partition_index: i32,
+            acknowledgement_batches: Vec<AcknowledgementBatch>,
+        }
+        AcknowledgementBatch {
+            first_offset: i64,
+            last_offset: i64,
+            acknowledge_types: Vec<i8>,
+        }
+    }
+    message!(ShareAcknowledgeRequest, 1..=2, flexible from 0, key 79 => ShareAcknowledgeResponse);
+}
+
+pub(crate) use share_acknowledge_response::ShareAcknowledgeResponse;
+pub(crate) mod share_acknowledge_response {
+    use super::*;
+    structs! {
+        ShareAcknowledgeResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+            acquisition_lock_timeout_ms: i32 [2..],
+            responses: Vec<ShareAcknowledgeTopicResponse>,
+            node_endpoints: Vec<NodeEndpoint>,
+        }
+        ShareAcknowledgeTopicResponse {
+            topic_id: Uuid,
+            partitions: Vec<PartitionData>,
+        }
+        PartitionData {
+            partition_index: i32,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+            current_leader: LeaderIdAndEpoch,
+        }
+        LeaderIdAndEpoch {
+            leader_id: i32,
+            leader_epoch: i32,
+        }
+        NodeEndpoint {
+            node_id: i32,
+            host: String,
+            port: i32,
+            rack: Option<String>,
+        }
+    }
+    message!(ShareAcknowledgeResponse, 1..=2, flexible from 0, throttle throttle_time_ms);
+}
+
+pub(crate) use share_fetch_request::ShareFetchRequest;
+pub(crate) mod share_fetch_request {
+    use super::*;
+    structs! {
+        ShareFetchRequest {
+            group_id: Option<String>,
+            member_id: Option<String> = Some(Default::default()),
+            share_session_epoch: i32,
+            max_wait_ms: i32,
+            min_bytes: i32,
+            max_bytes: i32 = 0x7fffffff,
+            max_records: i32,
+            batch_size: i32,
+            share_acquire_mode: i8 [2..],
+            is_renew_ack: bool [2.., required],
+            topics: Vec<FetchTopic>,
+            forgotten_topics_data: Vec<ForgottenTopic>,
+        }
+        FetchTopic {
+            topic_id: Uuid,
+            partitions: Vec<FetchPartition>,
+        }
+        FetchPartition {
+            partition_index: i32,
+            acknowledgement_batches: Vec<AcknowledgementBatch>,
+        }
+        AcknowledgementBatch {
+            first_offset: i64,
+            last_offset: i64,
+            acknowledge_types: Vec<i8>,
+        }
+        ForgottenTopic {
+            topic_id: Uuid,
+            partitions: Vec<i32>,
+        }
+    }
+    message!(ShareFetchRequest, 1..=2, flexible from 0, key 78 => ShareFetchResponse);
+}
+
+pub(crate) use share_fetch_response::ShareFetchResponse;
+pub(crate) mod share_fetch_response {
+    use super::*;
+    structs! {
+        ShareFetchResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+            acquisition_lock_timeout_ms: i32,
+            responses: Vec<ShareFetchableTopicResponse>,
+            node_endpoints: Vec<NodeEndpoint>,
+        }
+        ShareFetchableTopicResponse {
+            topic_id: Uuid,
+            partitions: Vec<PartitionData>,
+        }
+        PartitionData {
+            partition_index: i32,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+            acknowledge_error_code: ErrorCode,
+            acknowledge_error_message: Option<String>,
+            current_leader: LeaderIdAndEpoch,
+            records: Bytes,
+            acquired_records: Vec<AcquiredRecords>,
+        }
+        LeaderIdAndEpoch {
+            leader_id: i32,
+            leader_epoch: i32,
+        }
+        AcquiredRecords {
+            first_offset: i64,
+            last_offset: i64,
+            delivery_count: i16,
+        }
+        NodeEndpoint {
+            node_id: i32,
+            host: String,
+            port: i32,
+            rack: Option<String>,
+        }
+    }
+    message!(ShareFetchResponse, 1..=2, flexible from 0, throttle throttle_time_ms);
+}
+
+pub(crate) use share_group_describe_request::ShareGroupDescribeRequest;
+pub(crate) mod share_group_describe_request {
+    use super::*;
+    structs! {
+        ShareGroupDescribeRequest {
+            group_ids: Vec<String>,
+            include_authorized_operations: bool,
+        }
+    }
+    message!(ShareGroupDescribeRequest, 1..=1, flexible from 0, key 77 => ShareGroupDescribeResponse);
+}
+
+pub(crate) use share_group_describe_response::ShareGroupDescribeResponse;
+pub(crate) mod share_group_describe_response {
+    use super::*;
+    structs! {
+        ShareGroupDescribeResponse {
+            throttle_time_ms: i32,
+            groups: Vec<DescribedGroup>,
+        }
+        DescribedGroup {
+            error_code: ErrorCode,
+            error_message: Option<String>,
+            group_id: String,
+            group_state: String,
+            group_epoch: i32,
+            assignment_epoch: i32,
+            assignor_name: String,
+            members: Vec<Member>,
+            authorized_operations: i32 = -2147483648,
+        }
+        Member {
+            member_id: String,
+            rack_id: Option<String>,
+            member_epoch: i32,
+            client_id: String,
+            client_host: String,
+            subscribed_topic_names: Vec<String>,
+            assignment: Assignment,
+        }
+        Assignment {
+            topic_partitions: Vec<TopicPartitions>,
+        }
+        TopicPartitions {
+            topic_id: Uuid,
+            topic_name: String,
+            partitions: Vec<i32>,
+        }
+    }
+    message!(ShareGroupDescribeResponse, 1..=1, flexible from 0, throttle throttle_time_ms);
+}
+
+pub(crate) use share_group_heartbeat_request::ShareGroupHeartbeatRequest;
+pub(crate) mod share_group_heartbeat_request {
+    use super::*;
+    structs! {
+        ShareGroupHeartbeatRequest {
+            group_id: String,
+            member_id: String,
+            member_epoch: i32,
+            rack_id: Option<String>,
+            subscribed_topic_names: Option<Vec<String>>,
+        }
+    }
+    message!(ShareGroupHeartbeatRequest, 1..=1, flexible from 0, key 76 => ShareGroupHeartbeatResponse);
+}
+
+pub(crate) use share_group_heartbeat_response::ShareGroupHeartbeatResponse;
+pub(crate) mod share_group_heartbeat_response {
+    use super::*;
+    structs! {
+        ShareGroupHeartbeatResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            error_message: Option<String>,
+            member_id: Option<String>,
+            member_epoch: i32,
+            heartbeat_interval_ms: i32,
+            assignment: Option<Assignment>,
+        }
+        Assignment {
+            topic_partitions: Vec<TopicPartitions>,
+        }
+        TopicPartitions {
+            topic_id: Uuid,
+            partitions: Vec<i32>,
+        }
+    }
+    message!(ShareGroupHeartbeatResponse, 1..=1, flexible from 0, throttle throttle_time_ms);
+}
+
 pub(crate) use sync_group_request::SyncGroupRequest;
 pub(crate) mod sync_group_request {
     use super::*;
@@ -1444,6 +2495,90 @@ pub(crate) mod txn_offset_commit_response {
         }
     }
     message!(TxnOffsetCommitResponse, 0..=6, flexible from 3, throttle throttle_time_ms);
+}
+
+pub(crate) use update_features_request::UpdateFeaturesRequest;
+pub(crate) mod update_features_request {
+    use super::*;
+    structs! {
+        UpdateFeaturesRequest {
+            timeout_ms: i32 = 60000,
+            feature_updates: Vec<FeatureUpdateKey>,
+            validate_only: bool [1.., required],
+        }
+        FeatureUpdateKey {
+            feature: String,
+            max_version_level: i16,
+            allow_downgrade: bool [0..=0],
+            upgrade_type: i8 [1..] = 1,
+        }
+    }
+    message!(UpdateFeaturesRequest, 0..=2, flexible from 0, key 57 => UpdateFeaturesResponse);
+}
+
+pub(crate) use update_features_response::UpdateFeaturesResponse;
+pub(crate) mod update_features_response {
+    use super::*;
+    structs! {
+        UpdateFeaturesResponse {
+            throttle_time_ms: i32,
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+            results: Vec<UpdatableFeatureResult> [0..=1],
+        }
+        UpdatableFeatureResult {
+            feature: String,
+            error_code: ErrorCode,
+            error_message: Option<String> = Some(Default::default()),
+        }
+    }
+    message!(UpdateFeaturesResponse, 0..=2, flexible from 0, throttle throttle_time_ms);
+}
+
+pub(crate) use write_txn_markers_request::WriteTxnMarkersRequest;
+pub(crate) mod write_txn_markers_request {
+    use super::*;
+    structs! {
+        WriteTxnMarkersRequest {
+            markers: Vec<WritableTxnMarker>,
+        }
+        WritableTxnMarker {
+            producer_id: i64,
+            producer_epoch: i16,
+            transaction_result: bool,
+            topics: Vec<WritableTxnMarkerTopic>,
+            coordinator_epoch: i32,
+            transaction_version: i8 [2..],
+        }
+        WritableTxnMarkerTopic {
+            name: String,
+            partition_indexes: Vec<i32>,
+        }
+    }
+    message!(WriteTxnMarkersRequest, 1..=2, flexible from 1, key 27 => WriteTxnMarkersResponse);
+}
+
+pub(crate) use write_txn_markers_response::WriteTxnMarkersResponse;
+pub(crate) mod write_txn_markers_response {
+    use super::*;
+    structs! {
+        WriteTxnMarkersResponse {
+            markers: Vec<WritableTxnMarkerResult>,
+        }
+        WritableTxnMarkerResult {
+            producer_id: i64,
+            topics: Vec<WritableTxnMarkerTopicResult>,
+        }
+        WritableTxnMarkerTopicResult {
+            name: String,
+            partitions: Vec<WritableTxnMarkerPartitionResult>,
+        }
+        WritableTxnMarkerPartitionResult {
+            partition_index: i32,
+            error_code: ErrorCode,
+        }
+    }
+    message!(WriteTxnMarkersResponse, 1..=2, flexible from 1);
 }
 
 pub(crate) use consumer_protocol_assignment::ConsumerProtocolAssignment;

@@ -24,6 +24,7 @@ const CONTROLLER: &str = "CONTROLLER";
 const TUNING: &str = "
 offsets.topic.num.partitions=3
 transaction.state.log.num.partitions=3
+share.coordinator.state.topic.num.partitions=3
 
 group.initial.rebalance.delay.ms=0
 group.min.session.timeout.ms=1000
@@ -32,6 +33,12 @@ group.consumer.min.heartbeat.interval.ms=500
 group.consumer.session.timeout.ms=10000
 group.consumer.min.session.timeout.ms=1000
 group.consumer.assignment.interval.ms=0
+group.share.heartbeat.interval.ms=500
+group.share.min.heartbeat.interval.ms=500
+group.share.session.timeout.ms=10000
+group.share.min.session.timeout.ms=1000
+group.share.min.record.lock.duration.ms=1000
+group.share.assignment.interval.ms=0
 broker.heartbeat.interval.ms=500
 broker.session.timeout.ms=5000
 zookeeper.session.timeout.ms=6000
@@ -218,6 +225,8 @@ impl Builder {
             format!("offsets.topic.replication.factor={replicas}"),
             format!("transaction.state.log.replication.factor={replicas}"),
             format!("transaction.state.log.min.isr={}", replicas.min(2)),
+            format!("share.coordinator.state.topic.replication.factor={replicas}"),
+            format!("share.coordinator.state.topic.min.isr={}", replicas.min(2)),
         ];
         match zookeeper {
             Some(port) => lines.extend([
