@@ -77,6 +77,7 @@ mod network;
 mod processor;
 mod producer;
 mod protocol;
+mod reader;
 mod record;
 #[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
 pub mod registry;
@@ -120,6 +121,7 @@ pub use crate::{
     metrics::*,
     processor::*,
     producer::*,
+    reader::*,
     record::*,
     security::{SaslError, SaslLogin, SaslMechanism, Token, TokenProvider},
     typed::*,

@@ -183,6 +183,16 @@ pub enum IsolationLevel {
     ReadCommitted = 1,
 }
 
+impl IsolationLevel {
+    /// As a value of `isolation.level`.
+    pub(crate) fn setting(self) -> &'static str {
+        match self {
+            Self::ReadUncommitted => "read_uncommitted",
+            Self::ReadCommitted => "read_committed",
+        }
+    }
+}
+
 /// Where a consumer starts in a partition that has no valid offset; the values of
 /// `auto.offset.reset`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

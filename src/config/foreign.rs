@@ -27,7 +27,7 @@ pub(super) const IGNORED: &[(&str, &str)] = &[
         "api.version. batch.num.messages broker.address. broker.version.fallback builtin.features
         client.software. enable.sparse.connections enable_sasl_queue metadata.request.timeout.ms compression.level
         consume.callback.max.messages coordinator.query.interval.ms debug delivery.report.only.error
-        enable.auto.offset.store enable.gapless.guarantee enable.partition.eof enable.random.seed enabled_events
+        enable.auto.offset.store enable.gapless.guarantee enable.random.seed enabled_events
         fetch.error.backoff.ms fetch.queue.backoff.ms go. group.protocol.type kafkacat. kcat. log.connection.close log.queue
         log.thread.name log_level message.copy.max.bytes offset.store. plugin.library.paths produce.offset.report
         queue.buffering.backpressure.threshold queue.buffering.max.kbytes queue.buffering.max.messages

@@ -33,7 +33,6 @@ macro_rules! not_honoured {
 not_honoured! {
     "enable.auto.offset.store", CONSUMER, "true t 1",
         "with auto-commit, a record is committed once the application polls again, finished or not. To commit only finished records, use acks or set enable.auto.commit=false";
-    "enable.partition.eof", CONSUMER, OFF, "nothing tells of a partition's end. Compare the position with the end offset";
     "offset.store.method", CONSUMER, "broker", "offsets are committed to the group, and never to a file";
     "group.protocol.type", CONSUMER, "consumer", "the group is joined as a group of consumers";
     "enable.gapless.guarantee", PRODUCER, OFF, "after a record fails, later records of its partition are still written";

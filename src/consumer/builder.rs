@@ -51,6 +51,7 @@ pub struct ConsumerBuilder {
     acks: bool,
     least_record_cap: usize,
     commits_starts: bool,
+    watches_ends: bool,
     retry_topics: BTreeMap<String, Duration>,
 }
 
@@ -63,6 +64,7 @@ impl ConsumerBuilder {
             acks: false,
             least_record_cap: 0,
             commits_starts: false,
+            watches_ends: false,
             retry_topics: BTreeMap::new(),
         }
     }
@@ -93,6 +95,7 @@ impl ConsumerBuilder {
         let settings = self.config.resolve(Role::Consumer)?;
         let options = Arc::new(ConsumerOptions {
             retry_topics: self.retry_topics,
+            watches_ends: self.watches_ends || settings.get(keys::ENABLE_PARTITION_EOF),
             ..ConsumerOptions::new(&settings, self.acks, self.commits_starts)?
         });
         let assignors = choose_assignors(&settings, &options, self.assignors)?;
@@ -119,7 +122,8 @@ impl ConsumerBuilder {
             let (meter, runtime) = (network.meter().clone(), network.runtime().clone());
             AckIntake::new(AckWindow::new(signals.clone(), meter, runtime), ack_limits)
         });
-        let partitions = AssignedPartitions::new(signals.poll_loop.clone(), intake);
+        let partitions =
+            AssignedPartitions::new(signals.poll_loop.clone(), intake, options.watches_ends);
         let group = options.group.clone();
         let membership = match &assignors {
             Some(assignors) => Membership::classic(group, assignors.is_cooperative(), now),
@@ -215,12 +219,21 @@ impl ConsumerBuilder {
 
     /// `isolation.level`.
     pub fn isolation_level(self, level: IsolationLevel) -> Self {
-        let name = if level == IsolationLevel::ReadCommitted {
-            "read_committed"
-        } else {
-            "read_uncommitted"
-        };
-        self.set(keys::ISOLATION_LEVEL.name(), name)
+        self.set(keys::ISOLATION_LEVEL.name(), level.setting())
+    }
+
+    /// `enable.partition.eof`: whether `poll` reports the partitions that
+    /// [reach their end](crate::Records::partition_eofs).
+    pub fn partition_eof(self, enabled: bool) -> Self {
+        self.set(keys::ENABLE_PARTITION_EOF.name(), enabled)
+    }
+
+    /// Has `poll` report ends, whatever `enable.partition.eof` says.
+    pub(crate) fn watch_ends(self) -> Self {
+        Self {
+            watches_ends: true,
+            ..self
+        }
     }
 
     /// `max.poll.records`.

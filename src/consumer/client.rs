@@ -25,6 +25,7 @@ use crate::{
     group::SubscriptionType,
     health::ClientProbe,
     metrics::{Metric, Metrics, Timing},
+    network::NetworkClient,
     runtime::{self, AbortOnDrop, Runtime},
     trace::Tracer,
     types::{GroupMetadata, TopicPartition},
@@ -207,7 +208,8 @@ impl Consumer {
     /// listener's callbacks start here.
     ///
     /// Calling it tells the consumer that the records of the last poll are finished, so auto-commit
-    /// may cover them.
+    /// may cover them. With `enable.partition.eof` it also returns, perhaps without records, when a
+    /// partition [reaches its end](Records::partition_eofs).
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> ottla::Result<()> {
@@ -434,6 +436,14 @@ impl Consumer {
         self.shared.tracer.clone()
     }
 
+    pub(crate) fn network(&self) -> &NetworkClient {
+        &self.shared.network
+    }
+
+    pub(crate) fn has_partition_eof(&self) -> bool {
+        self.shared.options.partition_eof
+    }
+
     pub(crate) fn runtime(&self) -> &Runtime {
         self.shared.network.runtime()
     }
@@ -479,7 +489,10 @@ impl Drop for Presence<'_> {
     }
 }
 
-fn hand_out(shared: &SharedConsumer, records: Records) -> Records {
+fn hand_out(shared: &SharedConsumer, mut records: Records) -> Records {
+    if shared.options.watches_ends && !records.is_empty() {
+        records.set_eofs(shared.with_same_time(ConsumerState::take_eofs));
+    }
     let meter = shared.network.meter();
     meter.add(Metric::RecordsPolled, records.len());
     shared.interceptors.on_consume(&records);
@@ -501,7 +514,7 @@ pub(crate) fn whole_name_regex(pattern: &str) -> Result<Regex> {
     }
 }
 
-fn check_topic_name(name: &str) -> Result<()> {
+pub(crate) fn check_topic_name(name: &str) -> Result<()> {
     match name.len() {
         1..=249 => Ok(()),
         length => Err(Error::new(

@@ -11,6 +11,7 @@ use super::{
     lag,
     shared::SharedConsumer,
     state::{StepInput, StepOutput},
+    tails,
 };
 use crate::{
     error::{Error, ErrorKind},
@@ -20,7 +21,7 @@ use crate::{
 };
 
 /// The last version of Fetch that names topics, and not their ids (KIP-516).
-const LAST_FETCH_VERSION_WITH_NAMES: i16 = 12;
+pub(super) const LAST_FETCH_VERSION_WITH_NAMES: i16 = 12;
 
 /// Stops the consumer with a cause however the task ends, even if it never ran.
 struct StopGuard {
@@ -44,6 +45,7 @@ pub(super) fn run(
                 biased;
                 () = drive(&stop.shared, assignors) => {}
                 never = lag::refresh_end_offsets(&stop.shared) => match never {},
+                never = tails::watch(&stop.shared) => match never {},
             }
         };
         let ended = AssertUnwindSafe(work).catch_unwind().await;

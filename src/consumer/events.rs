@@ -81,6 +81,13 @@ pub enum ConsumerEvent {
         duration: Duration,
         error: Error,
     },
+    /// With `enable.partition.eof`: `poll` has handed out every record of the `partition`, whose log
+    /// ends at this `offset`.
+    #[non_exhaustive]
+    PartitionEof {
+        partition: TopicPartition,
+        offset: i64,
+    },
 }
 
 /// What the state wants logged.
@@ -188,6 +195,9 @@ impl ConsumerEvent {
                 error,
             } => {
                 log::warn!(group, topic, seconds = duration.as_secs(), %error, "the consumer is stalled")
+            }
+            Self::PartitionEof { partition, offset } => {
+                log::debug!(group, %partition, offset, "reached the end of a partition")
             }
         }
     }

@@ -28,6 +28,7 @@ mod shared;
 mod signals;
 mod stalls;
 mod state;
+mod tails;
 #[cfg(test)]
 mod tests;
 mod transactional;
@@ -40,11 +41,12 @@ pub use self::{
     handle::{Commit, ConsumerHandle},
     interceptor::ConsumerInterceptor,
     listener::{Rebalance, RebalanceListener},
-    records::{AckedRecords, OwnedRecords, Records, RecordsIter},
+    records::{AckedRecords, OwnedRecords, PartitionEof, Records, RecordsIter},
 };
 pub(crate) use self::{
-    client::whole_name_regex,
+    client::{check_topic_name, whole_name_regex},
     listener::{AnyListener, Callback},
+    shared::not_negative,
     stalls::is_rebalance_wait,
 };
 pub use crate::fetch::{ConsumerRecord, OwnedRecord};

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     error::{ErrorCode, Recovery, Result},
+    fetch::FetchPosition,
     network::{EARLIEST, LATEST},
     types::{OffsetAndMetadata, OffsetAndTimestamp, PartitionInfo, TopicPartition},
 };
@@ -272,7 +273,8 @@ impl Consumer {
             .collect())
     }
 
-    async fn list_offsets(
+    /// Leaves out a partition with no record as late as its time.
+    pub(crate) async fn list_offsets(
         &self,
         times: &BTreeMap<TopicPartition, i64>,
     ) -> Result<BTreeMap<TopicPartition, OffsetAndTimestamp>> {
@@ -282,6 +284,17 @@ impl Consumer {
                 .list_offsets(times, self.shared.options.isolation, network.api_deadline())
                 .await,
         )
+    }
+
+    /// Hands out no record of the partition from `stop` on. Once there, the partition is reported as
+    /// at its end, and paused. The consumer must [watch ends](super::ConsumerBuilder::watch_ends),
+    /// and have no acks.
+    pub(crate) fn stop_at(&mut self, partition: &TopicPartition, stop: FetchPosition) {
+        self.shared.with(|state| state.set_stop(partition, stop));
+    }
+
+    pub(crate) fn offsets_before_stops(&self) -> u64 {
+        self.shared.with(|state| state.offsets_before_stops())
     }
 
     /// Asks for a topic's partitions, without creating it. Cancel-safe.

@@ -32,6 +32,11 @@ pub(crate) struct ConsumerOptions {
     /// delivers.
     pub(super) commits_starts: bool,
 
+    /// `enable.partition.eof`.
+    pub(super) partition_eof: bool,
+    /// Whether `poll` reports ends, for the application or for a reader on top of the consumer.
+    pub(super) watches_ends: bool,
+
     pub(super) max_poll_records: usize,
     /// A poll ends with the record that reaches this many bytes.
     pub(super) max_poll_bytes: usize,
@@ -94,6 +99,8 @@ impl ConsumerOptions {
             new_partitions_from_start: settings.get(keys::NEW_PARTITIONS_FROM_BEGINNING),
             retry_topics: BTreeMap::new(),
             commits_starts,
+            partition_eof: settings.get(keys::ENABLE_PARTITION_EOF),
+            watches_ends: settings.get(keys::ENABLE_PARTITION_EOF),
             max_poll_records: settings.get(keys::MAX_POLL_RECORDS),
             max_poll_bytes: (fetch_buffer_bytes / 4).max(1),
             isolation,

@@ -17,6 +17,29 @@ use crate::{
 pub struct Records {
     runs: Vec<PolledRun>,
     len: usize,
+    eofs: Vec<PartitionEof>,
+}
+
+/// A partition whose records have all been handed out. See [`Records::partition_eofs`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(alias = "PartitionEOF")]
+pub struct PartitionEof {
+    pub(crate) partition: TopicPartition,
+    pub(crate) offset: i64,
+    /// It is where a read stops, and the log may go on.
+    pub(crate) is_stop: bool,
+}
+
+impl PartitionEof {
+    /// The partition that has reached its end.
+    pub fn partition(&self) -> &TopicPartition {
+        &self.partition
+    }
+
+    /// The offset at which it ends, which is the position.
+    pub fn offset(&self) -> i64 {
+        self.offset
+    }
 }
 
 struct PolledRun {
@@ -31,7 +54,7 @@ impl Records {
         self.len
     }
 
-    /// Whether the poll timed out without any.
+    /// Whether there are none, as after a poll that timed out.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -39,6 +62,19 @@ impl Records {
     /// Views of the records.
     pub fn iter(&self) -> RecordsIter<'_> {
         RecordsIter::of(&self.runs, self.len)
+    }
+
+    /// With `enable.partition.eof`: the partitions that have reached their end, after any of their
+    /// records here. An end is reported once, and again when the position has moved to a new one.
+    ///
+    /// The end is the high watermark, or under `read_committed` the last stable offset, as the last
+    /// fetch gave it.
+    pub fn partition_eofs(&self) -> &[PartitionEof] {
+        &self.eofs
+    }
+
+    pub(crate) fn set_eofs(&mut self, eofs: Vec<PartitionEof>) {
+        self.eofs = eofs;
     }
 
     /// For each partition, the offset to commit once all of these records are finished.
@@ -63,6 +99,13 @@ impl Records {
                 .entry(run.origin.partition.clone())
                 .or_default()
                 .push(run, claim);
+        }
+        for eof in self.eofs {
+            parts
+                .entry(eof.partition.clone())
+                .or_default()
+                .eofs
+                .push(eof);
         }
         parts
     }
@@ -269,6 +312,7 @@ impl AckedRecords {
         let records = Records {
             runs: self.0.runs.collect(),
             len: self.0.left,
+            eofs: Vec::new(),
         };
         records
             .into_partitions()

@@ -225,7 +225,7 @@ pub(super) fn present<T>(
 }
 
 /// Negative numbers have special meanings on the wire.
-pub(super) fn not_negative(what: &str, number: i64) -> Result<i64> {
+pub(crate) fn not_negative(what: &str, number: i64) -> Result<i64> {
     if number < 0 {
         return Err(Error::new(
             ErrorKind::InvalidUse,

@@ -59,6 +59,20 @@ impl RecordRun {
         (timestamp >= 0).then_some(timestamp)
     }
 
+    /// The records before `offset`, if there are any.
+    pub(crate) fn before(mut self, offset: i64) -> Option<Self> {
+        let mut rest = &self.bytes[..];
+        let records = std::iter::from_fn(|| split_record(&mut rest));
+        match records
+            .take_while(|record| self.origin.offset_of(record) < offset)
+            .count()
+        {
+            0 => None,
+            count if count == self.count => Some(self),
+            count => Some(self.split_to(count)),
+        }
+    }
+
     /// Takes the first `count` records off. There are more than that.
     pub(crate) fn split_to(&mut self, count: usize) -> Self {
         let mut rest = &self.bytes[..];

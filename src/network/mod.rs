@@ -49,7 +49,7 @@ pub(crate) use self::{
     fan_out::{LeaderRouting, fan_out, split_by_leader, topics_of},
     group_offsets::PerPartition,
     metadata::{Address, Metadata},
-    offsets::{EARLIEST, LATEST},
+    offsets::{EARLIEST, EARLIEST_LOCAL, LATEST},
     pool::Lane,
     retry::{ItemResults, RetryState, within},
     topic_metadata::TopicMetadata,

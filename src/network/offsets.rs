@@ -22,6 +22,8 @@ use crate::{
 pub(crate) const LATEST: i64 = -1;
 /// In place of a time: the start of the log.
 pub(crate) const EARLIEST: i64 = -2;
+/// In place of a time: the start of what is not only in tiered storage (KIP-405).
+pub(crate) const EARLIEST_LOCAL: i64 = -4;
 
 const ACTION: &str = "cannot look up offsets";
 

@@ -26,6 +26,8 @@ mod broker;
 #[cfg(test)]
 mod captured_log;
 #[cfg(test)]
+mod cleaner;
+#[cfg(test)]
 mod controls;
 mod faults;
 #[cfg(test)]

@@ -6,6 +6,7 @@ mod examples;
 mod groups;
 mod peers;
 mod progress;
+mod reading;
 
 use std::time::{Duration, UNIX_EPOCH};
 

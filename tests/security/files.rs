@@ -107,10 +107,6 @@ fn a_setting_that_decides_what_happens_to_data_says_what_happens_instead() -> Re
             "aborts even a prepared transaction",
         ),
         ("partitioner.rack.aware=true", "every rack"),
-        (
-            "enable.partition.eof=true",
-            "nothing tells of a partition's end",
-        ),
     ] {
         let warnings = Config::from_properties(line)?.warnings();
         assert!(
@@ -119,7 +115,7 @@ fn a_setting_that_decides_what_happens_to_data_says_what_happens_instead() -> Re
         );
     }
     assert_eq!(
-        Config::from_properties("enable.partition.eof=false")?.warnings(),
+        Config::from_properties("enable.gapless.guarantee=false")?.warnings(),
         [""; 0]
     );
     Ok(())
@@ -241,7 +237,7 @@ async fn the_command_reads_kcats_file_and_shows_the_warnings() -> Result {
     let servers = cluster.bootstrap_servers();
     std::fs::write(
         &file,
-        format!("metadata.broker.list={servers}\nclient.id=a\\u\nenable.partition.eof=true\n"),
+        format!("metadata.broker.list={servers}\nclient.id=a\\u\nenable.gapless.guarantee=true\n"),
     )?;
     let mut command = crate::secured::ottla();
     let mut process = support::Process::spawn(command.arg("-F").arg(file.path()).arg("doctor"));
@@ -249,7 +245,7 @@ async fn the_command_reads_kcats_file_and_shows_the_warnings() -> Result {
     assert!(
         process
             .stderr()
-            .starts_with("ottla: warning: enable.partition.eof has no effect")
+            .starts_with("ottla: warning: enable.gapless.guarantee has no effect")
     );
     Ok(())
 }

@@ -39,6 +39,8 @@ keys! {
         "Whether a partition or topic that appears after subscribing is read from its beginning, whatever `auto.offset.reset` says.";
     ISOLATION_LEVEL: &'static str = "isolation.level", Choice(&["read_uncommitted", "read_committed"]), "read_uncommitted",
         "Whether records of open and aborted transactions are read.";
+    ENABLE_PARTITION_EOF: bool = "enable.partition.eof", Flag, "false",
+        "Whether a poll also returns when a partition reaches its end, and says so in `Records::partition_eofs`.";
     FETCH_MIN_BYTES: usize = "fetch.min.bytes", Number(0..=INT_MAX), "1",
         "The bytes that a broker waits for before it answers a fetch.";
     FETCH_MAX_WAIT_MS: Duration = "fetch.max.wait.ms" | "fetch.wait.max.ms", WIRE_TIME, "500", "How long it waits for them.";

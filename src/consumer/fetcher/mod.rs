@@ -441,7 +441,10 @@ fn find_candidates(
 }
 
 fn is_fetchable(partition: &PartitionState) -> bool {
-    partition.is_flowing() && partition.has_valid_position() && !partition.buffer.ends_in_fault()
+    partition.is_flowing()
+        && partition.has_valid_position()
+        && !partition.buffer.ends_in_fault()
+        && partition.buffer.fetch_offset() < partition.end.stop_offset()
 }
 
 /// Data that nobody reads, such as a paused partition's. It is kept until another fetch needs its

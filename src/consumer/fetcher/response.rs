@@ -72,6 +72,12 @@ pub(super) fn handle_reply(
                 && is_fetchable(partition)
                 && partition.wants_fetch()
                 && cx.clock.poll_retry(&partition.retry);
+            if cx.options.watches_ends {
+                let poll_loop = partition.progress.poll_loop().clone();
+                if partitions.check_end(&name) {
+                    cx.wake(&poll_loop);
+                }
+            }
             if !stays_in_fetch {
                 partitions.mark_dirty();
             }
@@ -194,6 +200,7 @@ fn handle_records(
         IsolationLevel::ReadUncommitted => (data.high_watermark, Vec::new()),
     };
     partition.source.update_end_offset(end_offset);
+    partition.end.note_answered();
     let log = data.records.unwrap_or_default();
     let has_bytes = !log.is_empty();
     let replica = data.preferred_read_replica;

@@ -32,6 +32,8 @@ pub(crate) struct BufferLoan {
     pub(crate) position: FetchPosition,
     /// Reading has freed a reply's place in the budget, so the next fetch may go out.
     pub(crate) has_freed_reply: bool,
+    /// No record from this offset on is handed out.
+    stop: i64,
     fetches: VecDeque<CompletedFetch>,
 }
 
@@ -109,6 +111,7 @@ impl FetchBuffer {
         name: TopicPartition,
         tag: PartitionTag,
         position: FetchPosition,
+        stop: i64,
     ) -> Option<BufferLoan> {
         if self.fetches.is_empty() {
             return None;
@@ -120,6 +123,7 @@ impl FetchBuffer {
             start: position,
             position,
             has_freed_reply: false,
+            stop,
             fetches: mem::take(&mut self.fetches),
         })
     }
@@ -153,7 +157,19 @@ impl BufferLoan {
         {
             self.has_freed_reply = true;
         }
+        if self.position.offset >= self.stop {
+            return Ok(self.end_at_stop(run));
+        }
         Ok(run)
+    }
+
+    /// Drops all that lies past the stop, and returns the rest of the last run.
+    #[cold]
+    fn end_at_stop(&mut self, run: Option<RecordRun>) -> Option<RecordRun> {
+        self.fetches.clear();
+        self.has_freed_reply = true;
+        self.position.offset = self.stop;
+        run?.before(self.stop)
     }
 
     pub(crate) fn is_drained(&self) -> bool {

@@ -5,6 +5,7 @@
 //! through `edit` or `edit_all`, which mark the set dirty, and the next step is then a full scan.
 
 mod buffer;
+mod ends;
 mod intake;
 mod position;
 mod progress;
@@ -49,10 +50,16 @@ pub(crate) struct AssignedPartitions {
     /// Present with acks on.
     intake: Option<AckIntake>,
     may_have_unreported_drops: bool,
+    /// The partitions that have an end to report. Present if ends are watched.
+    at_end: Option<BTreeSet<TopicPartition>>,
 }
 
 impl AssignedPartitions {
-    pub(crate) fn new(poll_loop: Arc<PollLoop>, intake: Option<AckIntake>) -> Self {
+    pub(crate) fn new(
+        poll_loop: Arc<PollLoop>,
+        intake: Option<AckIntake>,
+        watches_ends: bool,
+    ) -> Self {
         Self {
             held: BTreeMap::new(),
             ready: VecDeque::new(),
@@ -62,6 +69,7 @@ impl AssignedPartitions {
             poll_loop,
             intake,
             may_have_unreported_drops: false,
+            at_end: watches_ends.then(BTreeSet::new),
         }
     }
 
@@ -174,9 +182,11 @@ impl AssignedPartitions {
 
     pub(crate) fn finish_full_scan(&mut self) {
         self.is_dirty = false;
+        self.check_all_ends();
     }
 
     pub(crate) fn note_move(&mut self, name: &TopicPartition) {
+        self.check_end(name);
         if let Some(moved) = &mut self.moved
             && !moved.contains(name)
         {

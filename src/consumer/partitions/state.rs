@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     buffer::{BufferLoan, FetchBuffer},
+    ends::EndState,
     intake::ReadAhead,
     position::{PositionState, StartPoint},
     progress::{CommitState, ReadProgress},
@@ -40,6 +41,7 @@ pub(crate) struct PartitionState {
     pub(crate) read_ahead: Option<Box<ReadAhead>>,
     pub(crate) progress: ReadProgress,
     pub(crate) commits: CommitState,
+    pub(crate) end: EndState,
 }
 
 /// The state that a request or a loan was made from. An answer under another tag changes nothing.
@@ -87,6 +89,7 @@ impl PartitionState {
             read_ahead: ack_window.map(|_| Box::default()),
             progress: ReadProgress::new(poll_loop, ledger),
             commits: CommitState::default(),
+            end: EndState::default(),
         }
     }
 
@@ -107,6 +110,7 @@ impl PartitionState {
         };
         self.jump(start);
         self.is_paused = former.is_paused;
+        self.end.take_over_from(&former.end);
     }
 
     pub(super) fn handle_metadata(&mut self, cx: &ConsumerContext, name: &TopicPartition) {
@@ -250,6 +254,7 @@ impl PartitionState {
         self.position.jump(start);
         self.progress.forget_times();
         self.commits.allow_lower();
+        self.end.note_jump();
         self.retry = RetryState::default();
         self.discard_fetched();
         if let Some(read_ahead) = &mut self.read_ahead {
@@ -306,7 +311,9 @@ impl PartitionState {
             self.buffer.close_batch();
             return None;
         }
-        self.buffer.lend(name, self.tag, self.read_position()?)
+        let stop = self.end.stop_offset();
+        self.buffer
+            .lend(name, self.tag, self.read_position()?, stop)
     }
 
     /// A position moves forward only here, and past a read-ahead's records in `hand_out`.

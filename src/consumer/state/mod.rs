@@ -8,13 +8,14 @@
 //! No code asks for a step. [`ConsumerState::needs_step`] reads from the state whether one is due.
 
 mod calls;
+mod ends;
 mod observation;
 mod poll;
 mod transactional;
 
 use std::{sync::Arc, time::Instant};
 
-pub(super) use self::poll::PollWork;
+pub(super) use self::{ends::ShortOfEnd, poll::PollWork};
 use super::{
     MemberState,
     action::ActionResult,

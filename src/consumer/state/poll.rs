@@ -24,7 +24,8 @@ pub(crate) enum PollWork {
     /// With acks on: move fetched data into its partition's read-ahead.
     Copy(CopyOrder),
     CallListener(ListenerCall),
-    /// There are no records if the caller must commit a start in a transaction.
+    /// There are no records if the caller must commit a start in a transaction, or if there are only
+    /// ends to report.
     Return(Records),
     /// For a wake-up, or until this time.
     Wait(Option<Instant>),
@@ -43,7 +44,7 @@ impl ConsumerState {
         self.coordinator.note_absence(&self.cx);
     }
 
-    /// Errors come first, then callbacks, then records.
+    /// Errors come first, then callbacks, then records, then the ends of partitions.
     pub(crate) fn poll(&mut self, max_records: usize) -> Result<PollWork> {
         if let Some(error) = self.cx.errors.pop() {
             return Err(error);
@@ -70,6 +71,18 @@ impl ConsumerState {
             records: max_records,
             bytes: self.cx.options.max_poll_bytes,
         };
+        let work = self.find_records(room)?;
+        if matches!(work, PollWork::Wait(_)) && self.cx.options.watches_ends {
+            let mut records = Records::default();
+            records.set_eofs(self.take_eofs());
+            if !records.partition_eofs().is_empty() {
+                return Ok(PollWork::Return(records));
+            }
+        }
+        Ok(work)
+    }
+
+    fn find_records(&mut self, room: Room) -> Result<PollWork> {
         if !self.coordinator.waits_for_start_commits(&self.cx) {
             if self.cx.options.acks {
                 return self.poll_with_acks(room);

@@ -4,23 +4,19 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
     pin::pin,
-    time::Duration,
 };
 
 use super::{Provenance, REDRIVES};
 use crate::{
-    config::{Config, Settings, keys},
-    consumer::{Consumer, ConsumerRecord, Records},
+    config::Config,
+    consumer::{ConsumerRecord, Records},
     error::{Error, ErrorKind, Result},
     processor::start::plain_producer,
     producer::{Delivery, Producer, Record, Relay},
+    reader::TopicReader,
     record::Header,
-    runtime,
-    types::{IsolationLevel, OffsetAndMetadata, OffsetReset, Role, TopicPartition},
+    types::{IsolationLevel, OffsetAndMetadata, TopicPartition},
 };
-
-/// A poll does not return for a transaction's marker, which may be all that is left before the end.
-const CHECK_END_EVERY: Duration = Duration::from_millis(50);
 
 type LetterObserver = Box<dyn FnMut(&ConsumerRecord<'_>, RedriveOutcome) + Send>;
 
@@ -194,8 +190,6 @@ impl Redrive {
             let message = "a redrive cannot send to the topic that it reads";
             return Err(Error::new(ErrorKind::Config, message));
         }
-        let patience =
-            Settings::check(&self.config, Role::Consumer)?.get(keys::DEFAULT_API_TIMEOUT_MS);
         let mut report = RedriveReport {
             counts: BTreeMap::new(),
             is_complete: false,
@@ -207,27 +201,23 @@ impl Redrive {
             clients = self.connect(&report.progress_group) => clients?,
             _ = &mut shutdown => return Ok(report),
         };
-        let mut deadline = runtime::deadline_after(patience);
-        while !clients.has_read_all().await? {
+        while !report.is_complete {
             if report.count(RedriveOutcome::Sent) >= self.limit {
-                return clients.consumer.close().await.map(|()| report);
+                report.is_complete = clients.reader.remaining() == Some(0);
+                break;
             }
             let letters = tokio::select! {
                 biased;
-                _ = &mut shutdown => return clients.consumer.close().await.map(|()| report),
-                letters = clients.consumer.poll(CHECK_END_EVERY) => letters?,
+                _ = &mut shutdown => break,
+                letters = clients.reader.next_records() => letters?,
             };
-            if !letters.is_empty() {
-                if !self.send(&mut clients, &letters, &mut report).await? {
-                    return clients.consumer.close().await.map(|()| report);
-                }
-                deadline = runtime::deadline_after(patience);
-            } else if runtime::now() > deadline {
-                return Err(clients.timed_out(patience));
+            match letters {
+                Some(letters) if self.send(&mut clients, &letters, &mut report).await? => {}
+                Some(_) => break,
+                None => report.is_complete = true,
             }
         }
-        report.is_complete = true;
-        clients.consumer.close().await.map(|()| report)
+        clients.reader.close().await.map(|()| report)
     }
 
     /// Stored progress is found by this name, so the way to make it never changes.
@@ -255,26 +245,15 @@ impl Redrive {
     }
 
     fn connect(&self, group: &str) -> impl Future<Output = Result<RedriveClients>> + use<> {
-        let consumer = Consumer::builder(&self.config)
-            .group(group)
-            .auto_commit(false)
-            .offset_reset(OffsetReset::Earliest)
+        let reader = TopicReader::builder(&self.config)
+            .topics([&self.topic])
             .isolation_level(IsolationLevel::ReadCommitted)
-            .set(keys::ALLOW_AUTO_CREATE_TOPICS.name(), false);
-        let (producer, topic) = (plain_producer(&self.config), self.topic.clone());
+            .progress_group(group);
+        let producer = plain_producer(&self.config);
         async move {
-            let mut consumer = consumer.connect().await?;
-            let infos = consumer.partitions_for(&topic).await?;
-            let names = infos
-                .iter()
-                .map(|info| TopicPartition::new(&*topic, info.partition()));
-            let names = Vec::from_iter(names);
-            let ends = consumer.end_offsets(&names).await?;
-            consumer.assign(names)?;
             Ok(RedriveClients {
-                consumer,
+                reader: reader.connect().await?,
                 producer: producer.build()?,
-                ends,
             })
         }
     }
@@ -290,9 +269,6 @@ impl Redrive {
         let mut is_whole = true;
         let mut started = Vec::new();
         for letter in letters {
-            if Some(&letter.offset()) >= clients.ends.get(letter.topic_partition()) {
-                continue;
-            }
             let (outcome, sent) = match self.choose(&letter) {
                 Err(outcome) => (outcome, Ok(None)),
                 Ok(_) if left == 0 => {
@@ -338,7 +314,11 @@ impl Redrive {
             }
         }
         if !self.is_dry_run && !offsets.is_empty() {
-            clients.consumer.commit_offsets_sync(offsets).await?;
+            clients
+                .reader
+                .consumer()
+                .commit_offsets_sync(offsets)
+                .await?;
         }
         failure.map_or(Ok(is_whole), Err)
     }
@@ -408,31 +388,8 @@ impl LetterFilter {
 }
 
 struct RedriveClients {
-    consumer: Consumer,
+    reader: TopicReader,
     producer: Producer,
-    /// Where each partition that is not read that far yet ended at the start.
-    ends: BTreeMap<TopicPartition, i64>,
-}
-
-impl RedriveClients {
-    async fn has_read_all(&mut self) -> Result<bool> {
-        for (name, end) in self.ends.clone() {
-            if self.consumer.position(&name).await? >= end {
-                self.consumer.pause([&name])?;
-                self.ends.remove(&name);
-            }
-        }
-        Ok(self.ends.is_empty())
-    }
-
-    fn timed_out(&self, patience: Duration) -> Error {
-        let unread = Vec::from_iter(self.ends.keys());
-        let what = format!("no dead letter of {unread:?} has come for {patience:?}");
-        match self.consumer.handle().stalls().pop() {
-            Some(stall) => stall.context(what).with_kind(ErrorKind::Timeout),
-            None => Error::new(ErrorKind::Timeout, what),
-        }
-    }
 }
 
 impl RedriveReport {

@@ -57,7 +57,7 @@ impl SteppedCommits {
             Meter::new(Role::Consumer, "test", MetricsDetail::Partition),
             runtime::now(),
         );
-        let mut partitions = AssignedPartitions::new(Arc::default(), None);
+        let mut partitions = AssignedPartitions::new(Arc::default(), None, false);
         for number in 0..2 {
             partitions.add(partition(number), PartitionStage::Active, &cx.metadata);
         }
