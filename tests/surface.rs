@@ -90,6 +90,44 @@ const _: fn(Config, String, Vec<TopicPartition>) = |config, name, all| {
             .reset_group_offsets(&name, &all, ResetTo::Earliest)
             .await;
         admin.lag(&name).await?;
+        let resource = || ConfigResource::Group(name.clone());
+        _ = admin.describe_configs([resource()]).await;
+        _ = admin
+            .alter_configs([(resource(), [ConfigChange::delete(&name)])])
+            .await;
+        _ = admin.ensure_topics([NewTopic::new(&name)]).await;
+        _ = admin.remove_static_members(&name, names).await;
+        let acls = admin.describe_acls(&AclFilter::any()).await?;
+        _ = admin.create_acls(acls.clone()).await;
+        _ = admin.delete_acls(acls).await;
+        admin.list_scram_credentials().await?;
+        _ = admin
+            .set_scram_passwords([ScramPassword::new(&name, ScramMechanism::Sha512, &name)])
+            .await;
+        _ = admin
+            .delete_scram_credentials([(&name, ScramMechanism::Sha512)])
+            .await;
+        admin.list_quotas().await?;
+        _ = admin
+            .alter_quotas([(QuotaEntity::user(None), &name, None)])
+            .await;
+        _ = admin.list_transactions().await?;
+        _ = admin.describe_transactions(names).await;
+        _ = admin.describe_producers(&all).await;
+        _ = admin.find_hanging_transactions(&all, Duration::ZERO).await;
+        admin.abort_transaction(one, 0).await?;
+        _ = admin.fence_producers(names).await;
+        _ = admin.describe_log_dirs().await?;
+        _ = admin.alter_replica_log_dirs(1, &name, &all).await;
+        _ = admin.elect_leaders(ElectionType::Preferred, &all).await;
+        _ = admin.reassign_partitions([(one.clone(), vec![1])]).await;
+        _ = admin.cancel_reassignments(&all).await;
+        admin.list_reassignments().await?;
+        admin.describe_features().await?;
+        _ = admin
+            .update_features([(&name, 1)], UpgradeType::Upgrade)
+            .await;
+        admin.describe_quorum().await?;
         diagnose(&config).await?;
 
         Processor::new(&config, &name, names)

@@ -26,6 +26,7 @@ pub(super) struct AdminCall<'a> {
     pub(super) deadline: Instant,
     pub(super) leaders: LeaderRouting,
     pub(super) coordinators: CoordinatorCache,
+    coordinator_kind: CoordinatorKind,
 }
 
 impl<'a> AdminCall<'a> {
@@ -37,6 +38,15 @@ impl<'a> AdminCall<'a> {
             deadline: network.api_deadline(),
             leaders: LeaderRouting::default(),
             coordinators: CoordinatorCache::default(),
+            coordinator_kind: CoordinatorKind::Group,
+        }
+    }
+
+    /// A call whose coordinators are those of transactional ids.
+    pub(super) fn for_transactions(admin: &'a Admin) -> Self {
+        Self {
+            coordinator_kind: CoordinatorKind::Transaction,
+            ..Self::new(admin)
         }
     }
 
@@ -50,7 +60,8 @@ impl<'a> AdminCall<'a> {
         }
     }
 
-    /// Runs `request` for each coordinator with its groups, and retries group by group.
+    /// Runs `request` for each coordinator with its groups or transactional ids, and retries each
+    /// of them.
     pub(super) async fn at_coordinators<V, F>(
         &self,
         groups: BTreeSet<String>,
@@ -87,20 +98,20 @@ impl<'a> AdminCall<'a> {
         self.retry_each(groups, attempt).await
     }
 
-    /// Runs `request` with the coordinator of `group`, and retries partition by partition.
-    pub(super) async fn at_coordinator<V, F>(
+    /// Runs `request` with the coordinator of `group`, and retries item by item.
+    pub(super) async fn at_coordinator<K: Ord + Clone, V, F>(
         &self,
         group: &str,
-        partitions: BTreeSet<TopicPartition>,
-        request: impl Fn(i32, Vec<TopicPartition>) -> F,
-    ) -> Outcomes<TopicPartition, V>
+        items: BTreeSet<K>,
+        request: impl Fn(i32, Vec<K>) -> F,
+    ) -> Outcomes<K, V>
     where
-        F: Future<Output = Result<ItemResults<TopicPartition, V>>>,
+        F: Future<Output = Result<ItemResults<K, V>>>,
     {
         let request = &request;
-        let attempt = |partitions| async move {
+        let attempt = |items| async move {
             let node = self.coordinator(group).await?;
-            let reply = request(node, partitions).await;
+            let reply = request(node, items).await;
             // OffsetCommit has no error code of its own, and gives NOT_COORDINATOR in each row.
             let failure = match &reply {
                 Ok(results) => results
@@ -112,7 +123,7 @@ impl<'a> AdminCall<'a> {
             self.note_result(group, node, failure);
             reply
         };
-        self.retry_each(partitions, attempt).await
+        self.retry_each(items, attempt).await
     }
 
     /// Runs `request` for each leader with its partitions, and retries partition by partition.
@@ -129,6 +140,82 @@ impl<'a> AdminCall<'a> {
             self.network
                 .at_leaders(&self.leaders, self.deadline, ACTION, partitions, request);
         Outcomes(results.await)
+    }
+
+    /// Runs `request` with each live broker, and retries broker by broker.
+    pub(super) async fn at_every_broker<V, F>(
+        &self,
+        request: impl Fn(i32) -> F,
+    ) -> Result<Outcomes<i32, V>>
+    where
+        F: Future<Output = Result<V>>,
+    {
+        let request = &request;
+        // Each has a retry loop of its own, so that a silent broker holds up no other's retries.
+        let at_broker = |broker| {
+            let attempt = move |_| async move { Ok(vec![(broker, request(broker).await)]) };
+            self.retry_each([broker].into(), attempt)
+        };
+        let brokers = self.metadata(Some(&[])).await?.brokers;
+        let outcomes = join_all(Vec::from_iter(brokers.into_keys().map(at_broker))).await;
+        Ok(Outcomes(outcomes.into_iter().flatten().collect()))
+    }
+
+    /// Each item with the broker that `broker_of` names for it, or else with the controller.
+    pub(super) async fn route<K>(
+        &self,
+        items: Vec<K>,
+        broker_of: impl Fn(&K) -> Option<i32>,
+    ) -> Result<Vec<(K, Result<i32>)>> {
+        if items.is_empty() {
+            return Ok(Vec::new());
+        }
+        let metadata = self.look_up(Some(&[])).await?;
+        let route = |item: K| {
+            let broker = match broker_of(&item) {
+                None => controller_in(&metadata),
+                Some(id) if metadata.brokers.contains_key(&id) => Ok(id),
+                Some(id) => {
+                    let action = format_args!("the cluster has no live broker {id}");
+                    Err(Error::from_code(ErrorCode::BROKER_NOT_AVAILABLE, action).with_broker(id))
+                }
+            };
+            (item, broker)
+        };
+        Ok(items.into_iter().map(route).collect())
+    }
+
+    /// Repeats a request that changes nothing. `action` says what failed.
+    pub(super) async fn retry<T, F: Future<Output = Result<T>>>(
+        &self,
+        action: &str,
+        attempt: impl FnMut() -> F,
+    ) -> Result<T> {
+        self.network.retry(self.deadline, action, attempt).await
+    }
+
+    /// [`retry_each`](Self::retry_each) for the items that `validate` passes. The others get its
+    /// error.
+    pub(super) async fn retry_valid<K: Ord + Clone, V, F>(
+        &self,
+        mut items: BTreeSet<K>,
+        validate: impl Fn(&K) -> Result<()>,
+        attempt: impl Fn(Vec<K>) -> F,
+    ) -> Outcomes<K, V>
+    where
+        F: Future<Output = Result<ItemResults<K, V>>>,
+    {
+        let mut refused = Vec::new();
+        items.retain(|item| match validate(item) {
+            Ok(()) => true,
+            Err(error) => {
+                refused.push((item.clone(), Err(error)));
+                false
+            }
+        });
+        let mut outcomes = self.retry_each(items, attempt).await;
+        outcomes.0.extend(refused);
+        outcomes
     }
 
     /// [`NetworkClient::retry_each`] under this call's deadline.
@@ -148,11 +235,8 @@ impl<'a> AdminCall<'a> {
 
     /// The named topics, or all of them, with retries.
     pub(super) async fn metadata(&self, topics: Option<&[Arc<str>]>) -> Result<Metadata> {
-        self.network
-            .retry(self.deadline, "cannot read the metadata", || {
-                self.network.look_up_topics(topics)
-            })
-            .await
+        let look_up = || self.network.look_up_topics(topics);
+        self.retry("cannot read the metadata", look_up).await
     }
 
     pub(super) async fn look_up(&self, topics: Option<&[Arc<str>]>) -> Result<Metadata> {
@@ -161,25 +245,34 @@ impl<'a> AdminCall<'a> {
             self.network.look_up_topics(topics),
         )
         .await
+        .map_err(Error::never_sent)
     }
 
     async fn coordinator(&self, group: &str) -> Result<i32> {
         let look_up = self
             .network
-            .coordinator(&self.coordinators, CoordinatorKind::Group, group);
-        self.within("the search for the coordinator", look_up).await
+            .coordinator(&self.coordinators, self.coordinator_kind, group);
+        self.within("the search for the coordinator", look_up)
+            .await
+            .map_err(Error::never_sent)
     }
 
     fn note_result(&self, group: &str, node: i32, failure: Option<&Error>) {
         self.coordinators
-            .note_result(CoordinatorKind::Group, group, node, failure);
+            .note_result(self.coordinator_kind, group, node, failure);
     }
 
     pub(super) async fn ask_controller<R: Request>(&self, request: &R) -> Result<R::Response> {
-        let controller = self.look_up(Some(&[])).await?.controller;
-        let none =
-            || Error::from_code(ErrorCode::NOT_CONTROLLER, "the cluster names no controller");
-        self.ask(controller.ok_or_else(none)?, request).await
+        self.ask(self.controller().await?, request).await
+    }
+
+    pub(super) async fn controller(&self) -> Result<i32> {
+        controller_in(&self.look_up(Some(&[])).await?)
+    }
+
+    /// Asks whichever broker answers first, so the request must change nothing.
+    pub(super) async fn ask_any<R: Request>(&self, request: &R) -> Result<R::Response> {
+        self.within(R::NAME, self.network.call_any(request)).await
     }
 
     pub(super) async fn ask<R: Request>(&self, broker: i32, request: &R) -> Result<R::Response> {
@@ -193,7 +286,9 @@ impl<'a> AdminCall<'a> {
         options: SendOptions,
     ) -> Result<R::Response> {
         let connection = self.network.connection(broker, Lane::Control);
-        self.within(R::NAME, connection.call(request, options))
+        let connected = self.within("the connection", connection.ready()).await;
+        connected.map_err(|error| error.never_sent().with_broker(broker))?;
+        self.within(R::NAME, connection.send(request, options))
             .await
             .map_err(|error| error.with_broker(broker))
     }
@@ -217,6 +312,11 @@ impl<'a> AdminCall<'a> {
             .min(self.admin.request_timeout);
         wait.mul_f64(0.9).as_millis().clamp(1, i32::MAX as u128) as i32
     }
+}
+
+fn controller_in(metadata: &Metadata) -> Result<i32> {
+    let none = || Error::from_code(ErrorCode::NOT_CONTROLLER, "the cluster names no controller");
+    metadata.controller.ok_or_else(none)
 }
 
 /// The result of one item from its error code, with the broker's `error_message` if there is one.

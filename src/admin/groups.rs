@@ -11,13 +11,13 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Result},
-    network::{ItemResults, fan_out},
+    network::{ItemResults, SendOptions},
     protocol::{
         consumer_protocol::decode_assignment,
         messages::{
             ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest,
-            ListGroupsRequest, consumer_group_describe_response as consumer,
-            describe_groups_response as classic,
+            LeaveGroupRequest, ListGroupsRequest, consumer_group_describe_response as consumer,
+            describe_groups_response as classic, leave_group_request::MemberIdentity,
         },
     },
     types::TopicPartition,
@@ -87,7 +87,7 @@ impl Admin {
     #[doc(alias("listGroups", "listConsumerGroups", "fetch_group_list"))]
     pub async fn list_groups(&self) -> Result<Outcomes<i32, Vec<GroupListing>>> {
         let call = &AdminCall::new(self);
-        let list = &|broker, _| async move {
+        let list = |broker| async move {
             let reply = call.ask(broker, &ListGroupsRequest::default()).await?;
             check(
                 reply.error_code,
@@ -104,16 +104,9 @@ impl Admin {
                 protocol_type: group.protocol_type,
                 state: Some(group.group_state).filter(|state| !state.is_empty()),
             });
-            Ok(vec![(broker, Ok(groups.collect()))])
+            Ok(groups.collect())
         };
-        let attempt = |brokers: Vec<i32>| async move {
-            let routes = brokers.into_iter().map(|id| (id, Ok(id))).collect();
-            Ok(fan_out(routes, list).await)
-        };
-        let brokers = call.metadata(Some(&[])).await?.brokers;
-        Ok(call
-            .retry_each(brokers.into_keys().collect(), attempt)
-            .await)
+        call.at_every_broker(list).await
     }
 
     /// Describes classic and KIP-848 groups. One that does not exist has the code
@@ -147,6 +140,45 @@ impl Admin {
             Ok(answers.collect())
         };
         call.at_coordinators(names(groups), delete).await
+    }
+
+    /// Removes static members by their `group.instance.id`, so that the group shares out their
+    /// partitions at once and not after their session. One that still runs joins again. It needs
+    /// Kafka 2.4.
+    ///
+    /// An instance that is no member has the code `UNKNOWN_MEMBER_ID`.
+    #[doc(alias = "removeMembersFromConsumerGroup")]
+    pub async fn remove_static_members(
+        &self,
+        group: &str,
+        instance_ids: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Outcomes<String, ()> {
+        let call = &AdminCall::new(self);
+        let remove = |coordinator, instance_ids: Vec<String>| async move {
+            let members = instance_ids.into_iter().map(|id| MemberIdentity {
+                member_id: String::new(),
+                group_instance_id: Some(id),
+                reason: Some("removed by an administrator".into()),
+            });
+            let request = LeaveGroupRequest {
+                group_id: group.into(),
+                member_id: String::new(),
+                members: members.collect(),
+            };
+            // Version 3 added the list of members (KIP-345).
+            let options = SendOptions::versions(3..=i16::MAX);
+            let reply = call.ask_with(coordinator, &request, options).await?;
+            let action = format_args!("cannot remove members of group {group}");
+            check_change(reply.error_code, None, action)?;
+            let answers = reply.members.into_iter().map(|member| {
+                let id = member.group_instance_id.unwrap_or_default();
+                let action = format!("cannot remove instance {id} from group {group}");
+                (id, check_change(member.error_code, None, action))
+            });
+            Ok(answers.collect())
+        };
+        call.at_coordinator(group, names(instance_ids), remove)
+            .await
     }
 }
 
@@ -331,7 +363,7 @@ impl Member {
     }
 }
 
-fn partitions_of(topic: &str, numbers: &[i32]) -> impl Iterator<Item = TopicPartition> {
+pub(super) fn partitions_of(topic: &str, numbers: &[i32]) -> impl Iterator<Item = TopicPartition> {
     let topic = Arc::<str>::from(topic);
     numbers
         .iter()

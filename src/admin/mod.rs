@@ -1,28 +1,56 @@
-//! Topics, groups, lag and the offsets topic. Start at [`Admin`].
+//! Topics, groups, lag, settings, security, transactions and the brokers themselves.
+//!
+//! Start at [`Admin`].
 
+mod acls;
 mod call;
+mod configs;
+mod ensure;
+mod features;
 mod group_offsets;
 mod groups;
 mod lag;
+mod log_dirs;
 mod offsets_topic;
 mod outcomes;
 mod partitions;
+mod propagation;
+mod quorum;
+mod quotas;
+mod replicas;
 mod report;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod transactions;
+mod users;
+mod wire_enum;
 
 use std::{fmt, time::Duration};
 
-use self::{call::AdminCall, report::report};
+#[cfg(feature = "scram")]
+pub use self::users::ScramPassword;
 pub use self::{
+    acls::{
+        Acl, AclFilter, AclOperation, AclPermission, PatternType, ResourcePattern, ResourceType,
+    },
+    configs::{ConfigChange, ConfigEntry, ConfigResource, ConfigSource},
+    ensure::EnsuredTopic,
+    features::{FeatureDescription, UpgradeType},
     group_offsets::ResetTo,
     groups::{GroupDescription, GroupListing, Member},
     lag::{GroupLag, PartitionLag},
+    log_dirs::{LogDir, ReplicaInfo},
     offsets_topic::{OFFSETS_TOPIC, OffsetsRecord},
     outcomes::Outcomes,
-    topics::{ConfigEntry, NewTopic, TopicDescription},
+    quorum::{QuorumInfo, QuorumReplica},
+    quotas::QuotaEntity,
+    replicas::{ElectionType, PartitionReassignment},
+    topics::{NewTopic, TopicDescription},
+    transactions::{ActiveProducer, TransactionDescription, TransactionListing},
+    users::{ScramCredential, ScramMechanism},
 };
+use self::{call::AdminCall, report::report};
 use crate::{
     config::{Config, keys},
     error::Result,
@@ -31,7 +59,7 @@ use crate::{
     types::Role,
 };
 
-/// Inspects and changes a cluster's topics and groups. Clones share its connections.
+/// Inspects and changes a cluster. Clones share its connections.
 ///
 /// A call on many items gives [`Outcomes`], with a result for each. Failures that may pass, such as
 /// a moved leader, are retried item by item until `default.api.timeout.ms`, and then have the kind
@@ -145,6 +173,11 @@ impl fmt::Debug for Admin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Admin").finish_non_exhaustive()
     }
+}
+
+/// The protocol writes -1 for a figure that is not known.
+fn known<T: Copy + Into<i64>>(figure: T) -> Option<T> {
+    (figure.into() >= 0).then_some(figure)
 }
 
 report! {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Admin, NewTopic, PartitionLag};
+use super::{Admin, ConfigChange, ConfigResource, NewTopic, PartitionLag};
 use crate::{
     error::{ErrorCode, ErrorKind},
     metrics::Metric,
@@ -210,6 +210,40 @@ async fn a_creation_whose_reply_was_lost_says_that_it_may_have_happened() {
         .only()
         .unwrap_err();
     assert!(!error.may_have_been_written());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_is_in_doubt_only_once_it_has_been_sent() {
+    let (cluster, admin) = start().await;
+    cluster.create_topic("t", 1).unwrap();
+    let alter = async || {
+        let change = [ConfigChange::set("retention.ms", 1)];
+        let outcomes = admin.alter_configs([(ConfigResource::Topic("t".into()), change)]);
+        outcomes.await.only().unwrap_err()
+    };
+    cluster.on_next::<IncrementalAlterConfigsRequest>(Action::CloseAfter);
+    cluster.on_next::<IncrementalAlterConfigsRequest>(Action::Fail(ErrorCode::POLICY_VIOLATION));
+    assert!(alter().await.may_have_been_written());
+
+    for broker in 1..=3 {
+        cluster
+            .delay_replies(broker, Duration::from_secs(3600))
+            .unwrap();
+    }
+    let unsent = [
+        alter().await,
+        admin.delete_topics(["t"]).await.only().unwrap_err(),
+        admin.fence_producers(["tx"]).await.only().unwrap_err(),
+        admin
+            .delete_records([(TopicPartition::new("t", 0), 0)])
+            .await
+            .only()
+            .unwrap_err(),
+    ];
+    for error in unsent {
+        assert_eq!(error.kind(), ErrorKind::Timeout);
+        assert!(!error.may_have_been_written(), "{error}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,8 +1,6 @@
 //! Creating, deleting, growing and describing topics.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
-
-use futures_util::future::join_all;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     Admin, Outcomes,
@@ -10,33 +8,20 @@ use super::{
     report::report,
 };
 use crate::{
-    error::{ErrorCode, Result},
+    error::Result,
     network::TopicMetadata,
     protocol::messages::{
-        CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest,
-        MetadataRequest,
+        CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest,
         create_partitions_request::CreatePartitionsTopic,
         create_topics_request::{CreatableTopic, CreatableTopicConfig},
-        describe_configs_request::DescribeConfigsResource,
-        describe_configs_response::DescribeConfigsResourceResult,
-        metadata_request::MetadataRequestTopic,
-        metadata_response::MetadataResponseTopic,
     },
-    runtime,
     types::PartitionInfo,
 };
-
-/// How long a change that has succeeded waits for the last broker to hear of it.
-const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(10);
-
-const TOPIC_RESOURCE: i8 = 2;
-/// The `config_source` of a setting that is made on the topic itself (KIP-226).
-const DYNAMIC_TOPIC_CONFIG: i8 = 1;
 
 /// A topic to create. What is not given is the broker's default, for which it needs Kafka 2.4.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct NewTopic(CreatableTopic);
+pub struct NewTopic(pub(super) CreatableTopic);
 
 impl NewTopic {
     /// A topic with the broker's defaults.
@@ -86,18 +71,6 @@ report! {
         /// Its partitions, in order.
         partitions: Vec<PartitionInfo> => &[PartitionInfo],
     }
-
-    /// One setting of a topic.
-    ConfigEntry {
-        /// Its name.
-        name: String => &str,
-        /// Its value. Brokers withhold that of a secret.
-        value: Option<String> => Option<&str>,
-        /// Whether it is set on the topic, rather than taken from the broker.
-        is_override: bool => bool,
-        /// Whether it is a secret.
-        is_sensitive: bool => bool,
-    }
 }
 
 impl Admin {
@@ -141,7 +114,7 @@ impl Admin {
         let outcomes = call
             .retry_each(topics.keys().cloned().collect(), create)
             .await;
-        call.await_propagation(&outcomes, |name, partitions| {
+        call.await_partitions(&outcomes, |name, partitions| {
             partitions >= topics[name].num_partitions.max(1) as usize
         })
         .await;
@@ -176,7 +149,7 @@ impl Admin {
             Ok(answers.collect())
         };
         let outcomes = call.retry_each(names(topics), delete).await;
-        call.await_propagation(&outcomes, |_, partitions| partitions == 0)
+        call.await_partitions(&outcomes, |_, partitions| partitions == 0)
             .await;
         outcomes
     }
@@ -224,7 +197,7 @@ impl Admin {
         let outcomes = call
             .retry_each(totals.keys().cloned().collect(), grow)
             .await;
-        call.await_propagation(&outcomes, |name, partitions| {
+        call.await_partitions(&outcomes, |name, partitions| {
             partitions >= totals[name] as usize
         })
         .await;
@@ -269,107 +242,6 @@ impl Admin {
         };
         call.retry_each(names(topics), describe).await
     }
-
-    /// Every setting of each topic, by name.
-    #[doc(alias("describeConfigs", "describe_configs"))]
-    pub async fn describe_topic_configs(
-        &self,
-        topics: impl IntoIterator<Item = impl AsRef<str>>,
-    ) -> Outcomes<String, Vec<ConfigEntry>> {
-        let call = &AdminCall::new(self);
-        let describe = |names: Vec<String>| async move {
-            let resources = names
-                .into_iter()
-                .map(|resource_name| DescribeConfigsResource {
-                    resource_type: TOPIC_RESOURCE,
-                    resource_name,
-                    configuration_keys: None,
-                });
-            let request = DescribeConfigsRequest {
-                resources: resources.collect(),
-                ..Default::default()
-            };
-            let reply = call
-                .within("a request for settings", call.network.call_any(&request))
-                .await?;
-            let answers = reply.results.into_iter().map(|topic| {
-                let action = format_args!(
-                    "cannot describe the settings of topic {}",
-                    topic.resource_name
-                );
-                let checked = check(topic.error_code, topic.error_message, action);
-                let mut entries: Vec<_> = topic
-                    .configs
-                    .into_iter()
-                    .map(ConfigEntry::from_wire)
-                    .collect();
-                entries.sort_by(|a, b| a.name.cmp(&b.name));
-                (topic.resource_name, checked.map(|()| entries))
-            });
-            Ok(answers.collect())
-        };
-        call.retry_each(names(topics), describe).await
-    }
-}
-
-impl AdminCall<'_> {
-    /// Waits until every broker's metadata shows the `changed` topics. Brokers hear of a change a
-    /// moment after the controller has confirmed it, and until then a next call would not see it.
-    ///
-    /// `shows` is given a topic and how many of its partitions have a leader. The change stands
-    /// either way, so a broker that is slow or refuses to tell is no failure.
-    async fn await_propagation(
-        &self,
-        changed: &Outcomes<String, ()>,
-        shows: impl Fn(&str, usize) -> bool,
-    ) {
-        let named = |(name, _): (&String, _)| MetadataRequestTopic {
-            name: Some(name.clone()),
-            ..Default::default()
-        };
-        let topics: Vec<_> = changed.values().map(named).collect();
-        if topics.is_empty() {
-            return;
-        }
-        let request = &MetadataRequest {
-            topics: Some(topics),
-            allow_auto_topic_creation: false,
-            ..Default::default()
-        };
-        let shown = &|topic: &MetadataResponseTopic| {
-            let led = topic
-                .partitions
-                .iter()
-                .filter(|partition| partition.leader_id >= 0)
-                .count();
-            let name = topic
-                .name
-                .as_deref()
-                .filter(|name| changed.get(*name).is_some());
-            topic.error_code == ErrorCode::TOPIC_AUTHORIZATION_FAILED
-                || name.is_none_or(|name| shows(name, led))
-        };
-        let watch = |broker| async move {
-            let mut pause = Duration::from_millis(5);
-            while self
-                .ask(broker, request)
-                .await
-                .is_ok_and(|reply| !reply.topics.iter().all(shown))
-            {
-                runtime::sleep(pause).await;
-                pause = pause.mul_f32(1.5);
-            }
-        };
-        let watch_all = async {
-            let brokers = self.look_up(Some(&[])).await.unwrap_or_default().brokers;
-            join_all(Vec::from_iter(brokers.into_keys().map(watch))).await
-        };
-        runtime::timeout_at(
-            self.deadline.min(runtime::now() + PROPAGATION_TIMEOUT),
-            watch_all,
-        )
-        .await;
-    }
 }
 
 impl TopicDescription {
@@ -378,18 +250,6 @@ impl TopicDescription {
             name: name.into(),
             is_internal: topic.internal,
             partitions: topic.partitions.clone(),
-        }
-    }
-}
-
-impl ConfigEntry {
-    fn from_wire(entry: DescribeConfigsResourceResult) -> Self {
-        let is_override = entry.config_source == DYNAMIC_TOPIC_CONFIG;
-        Self {
-            name: entry.name,
-            value: entry.value,
-            is_override,
-            is_sensitive: entry.is_sensitive,
         }
     }
 }

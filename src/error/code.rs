@@ -70,7 +70,8 @@ impl ErrorCode {
             }
             Self::TRANSACTIONAL_ID_AUTHORIZATION_FAILED => "on the transactional id: Write",
             Self::CLUSTER_AUTHORIZATION_FAILED => {
-                "on the cluster, such as IdempotentWrite before Kafka 2.8"
+                "on the cluster: Describe or DescribeConfigs to inspect it, Alter or AlterConfigs \
+                 to change it, IdempotentWrite to produce before Kafka 2.8"
             }
             _ => return None,
         };

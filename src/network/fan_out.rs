@@ -78,7 +78,7 @@ impl NetworkClient {
             None => {
                 let look_up = || self.look_up_topics(Some(&topics));
                 let metadata = self.retry_one(deadline, action, look_up).await;
-                metadata.map(Arc::new)
+                metadata.map(Arc::new).map_err(Error::never_sent)
             }
         };
         let first_metadata = match first_metadata {
@@ -132,7 +132,8 @@ impl NetworkClient {
                 *lock(&routing.metadata) = None;
                 let topics = topics_of(&partitions);
                 let look_up = self.look_up_topics(Some(&topics));
-                Arc::new(within(deadline, "a request for metadata", look_up).await?)
+                let metadata = within(deadline, "a request for metadata", look_up).await;
+                Arc::new(metadata.map_err(Error::never_sent)?)
             }
         };
         let mut routes = Vec::new();

@@ -103,6 +103,7 @@ fn first_release<R: Request>(version: i16) -> &'static str {
         (ConsumerGroupHeartbeatRequest::API_KEY | ConsumerGroupDescribeRequest::API_KEY, _) => {
             "4.0"
         }
+        (UpdateFeaturesRequest::API_KEY, 1..) => "3.3",
         (
             DescribeTransactionsRequest::API_KEY
             | ListTransactionsRequest::API_KEY

@@ -81,6 +81,17 @@ pub(super) enum PartitionTarget {
 }
 
 impl Partitioning {
+    /// The partition that a record with this key goes to, in a topic with `partitions` of them.
+    /// `None` if the key does not decide that.
+    pub fn partition_for_key(self, key: &[u8], partitions: usize) -> Option<i32> {
+        match self.target(Some(key)) {
+            PartitionTarget::Hash(hash) => {
+                i32::try_from((hash as usize).checked_rem(partitions)?).ok()
+            }
+            _ => None,
+        }
+    }
+
     #[inline]
     pub(super) fn target(self, key: Option<&[u8]>) -> PartitionTarget {
         match (self, key) {

@@ -29,7 +29,8 @@ impl<'a> Header<'a> {
         }
     }
 
-    pub(crate) fn from_parts(key: &'a [u8], value: Option<&'a [u8]>) -> Self {
+    /// A header with exactly these bytes, as to copy one whose key is not UTF-8.
+    pub fn from_parts(key: &'a [u8], value: Option<&'a [u8]>) -> Self {
         Self { key, value }
     }
 

@@ -11,6 +11,7 @@ mod metrics;
 mod offsets;
 mod offsets_topic;
 mod old_formats;
+mod settings;
 mod topics;
 
 use std::time::UNIX_EPOCH;

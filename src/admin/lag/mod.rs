@@ -40,6 +40,7 @@ const LAST_FETCH_BY_NAME: i16 = 12;
 #[derive(Clone, Debug)]
 pub struct GroupLag {
     state: Option<String>,
+    members: Vec<Member>,
     partitions: Vec<PartitionLag>,
 }
 
@@ -48,6 +49,11 @@ impl GroupLag {
     /// be described.
     pub fn state(&self) -> Option<&str> {
         self.state.as_deref()
+    }
+
+    /// Every member, by id, also those that own no partition.
+    pub fn members(&self) -> &[Member] {
+        &self.members
     }
 
     /// Every partition that the group has an offset for or that a member owns, in order.
@@ -215,9 +221,9 @@ impl Admin {
             branches.push(call.branch(&metadata).measure(LagRows::from_iter(rows)));
         }
         let rows: LagRows = join_all(branches).await.into_iter().flatten().collect();
-        let state = description.map(|group| group.state().to_owned());
         Ok(GroupLag {
-            state,
+            state: description.as_ref().map(|group| group.state().to_owned()),
+            members: description.map_or(Vec::new(), |group| group.members().to_vec()),
             partitions: rows.into_values().collect(),
         })
     }

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use crate::{
     Result,
     output::{Printer, complain},
+    records,
 };
 
 /// Those of `kafka-consumer-groups --describe`, and the seconds.
@@ -38,7 +39,7 @@ pub async fn describe(admin: &Admin, group: &str, out: &mut Printer) -> Result {
     let lag = admin.lag(group).await?;
     show(group, &lag, None, out);
     for error in lag.partitions().iter().filter_map(PartitionLag::error) {
-        out.or_report::<()>(Err(error.clone()));
+        out.fail(error);
     }
     Ok(())
 }
@@ -125,6 +126,7 @@ fn show(group: &str, lag: &GroupLag, trends: Option<Trends>, out: &mut Printer) 
         let mut report =
             json!({ "group": group, "state": lag.state(), "lag": total, "lag_seconds": longest });
         report["partitions"] = rows.collect();
+        report["members"] = lag.members().iter().map(records::member).collect();
         if trends.is_some() {
             report["trend"] = total_trend.map(tenths).into();
         }
@@ -136,6 +138,7 @@ fn show(group: &str, lag: &GroupLag, trends: Option<Trends>, out: &mut Printer) 
         rows.collect(),
     );
     out.line("");
+    show_members(lag.members(), out);
     for row in lag.partitions() {
         if let Some(start) = row.open_transaction() {
             out.line(format_args!(
@@ -167,6 +170,27 @@ fn show(group: &str, lag: &GroupLag, trends: Option<Trends>, out: &mut Printer) 
     out.line(format_args!(
         "Group {group}{state} is {total} records{age} behind{outlook}."
     ));
+}
+
+/// The table of partitions leaves out the members that have none.
+fn show_members(members: &[Member], out: &mut Printer) {
+    if members.is_empty() {
+        return;
+    }
+    let rows = members.iter().map(|member| {
+        let mut row = records::member(member);
+        row["partitions"] = member.assignment().len().into();
+        row
+    });
+    let header = [
+        "CONSUMER-ID",
+        "INSTANCE-ID",
+        "HOST",
+        "CLIENT-ID",
+        "PARTITIONS",
+    ];
+    out.rows(&header, rows.collect());
+    out.line("");
 }
 
 fn fields(group: &str, row: &PartitionLag) -> Value {

@@ -1,25 +1,37 @@
 //! The `ottla` command. It uses nothing but the crate's public API.
 
+mod acls;
+mod arguments;
+mod brokers;
+mod configs;
+mod connection;
 mod consume;
 mod doctor;
+mod features;
+mod files;
 mod groups;
 mod interrupt;
 mod lag;
+mod leaders;
+mod logs;
 mod output;
 mod produce;
+mod quotas;
+mod reassignments;
 mod records;
 mod redrive;
 mod reset;
 mod schemas;
 mod time;
 mod topics;
+mod transactions;
+mod users;
 
-use std::{iter, path::PathBuf, process};
+use std::process;
 
-use clap::{
-    ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind,
-};
-use ottla::{BoxError, Config, admin::Admin};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
+use ottla::{BoxError, Config};
 
 use self::{
     interrupt::{Interrupt, Interrupted},
@@ -28,10 +40,7 @@ use self::{
 
 type Result<T = ()> = std::result::Result<T, BoxError>;
 
-/// A person is waiting, so a cluster out of reach is reported sooner than by the library.
-const API_TIMEOUT_MS: u32 = 15_000;
-
-/// Produce, consume, and see and operate the topics and groups of Apache Kafka
+/// Produce to Apache Kafka, consume from it, and see and operate a cluster
 #[derive(Parser)]
 #[command(name = "ottla", version)]
 struct Cli {
@@ -46,35 +55,54 @@ struct Cli {
 enum Command {
     /// Write one record for each line of standard input
     Produce(produce::ProduceArgs),
-    /// Print a topic's records, one on each line
-    Consume(consume::ConsumeArgs),
+    /// Print the records of topics, one on each line
+    Consume(Box<consume::ConsumeArgs>),
     /// Send dead letters back to where they came from
     Redrive(redrive::RedriveArgs),
+    #[command(flatten)]
+    Admin(AdminCommand),
+    /// Try every bootstrap and advertised address, stage by stage
+    Doctor,
+    /// Print a script that completes this command's arguments in a shell
+    Completions { shell: Shell },
+}
+
+/// The commands that a signal may cut short at any moment.
+#[derive(Subcommand)]
+enum AdminCommand {
     /// List, describe, reset and delete consumer groups
     #[command(subcommand)]
     Groups(groups::GroupsCommand),
-    /// List, describe, create and delete topics
+    /// List, describe, measure, create, alter and delete topics
     #[command(subcommand)]
     Topics(topics::TopicsCommand),
-    /// Try every bootstrap and advertised address, stage by stage
-    Doctor,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Connection")]
-struct ConnectionArgs {
-    /// Brokers to start from
-    #[arg(short, long, value_name = "HOST:PORT,...")]
-    bootstrap_server: Option<String>,
-    /// A properties file, as for Java's client
-    #[arg(long, value_name = "FILE")]
-    command_config: Option<PathBuf>,
-    /// A file of librdkafka's settings, as for kcat
-    #[arg(short = 'F', value_name = "FILE", conflicts_with = "command_config")]
-    librdkafka_config: Option<PathBuf>,
-    /// A client setting, which overrides the file
-    #[arg(short = 'X', value_name = "KEY=VALUE")]
-    settings: Vec<String>,
+    /// Show the brokers, their disks and the controllers' quorum
+    #[command(subcommand)]
+    Brokers(brokers::BrokersCommand),
+    /// Show and change the settings of topics, brokers and groups
+    #[command(subcommand)]
+    Configs(configs::ConfigsCommand),
+    /// List, create and delete ACLs
+    #[command(subcommand)]
+    Acls(acls::AclsCommand),
+    /// List, set and delete SCRAM users
+    #[command(subcommand)]
+    Users(users::UsersCommand),
+    /// List, set and delete client quotas
+    #[command(subcommand)]
+    Quotas(quotas::QuotasCommand),
+    /// Show transactions, find and abort those that hang, and fence producers
+    #[command(subcommand)]
+    Transactions(transactions::TransactionsCommand),
+    /// Move partitions between brokers
+    #[command(subcommand)]
+    Reassignments(reassignments::ReassignmentsCommand),
+    /// Elect the leaders of partitions
+    #[command(subcommand)]
+    Leaders(leaders::LeadersCommand),
+    /// Show and change the cluster's feature levels
+    #[command(subcommand)]
+    Features(features::FeaturesCommand),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -93,96 +121,66 @@ async fn main() {
 }
 
 async fn run() -> Result {
-    let matches = with_connection_flags(Cli::command()).get_matches();
+    let parser = || connection::with_flags(Cli::command());
+    let matches = parser().get_matches();
     let cli = Cli::from_arg_matches(&matches)?;
-    let config = config(&matches)?;
-    for warning in config.warnings() {
-        output::complain(&format_args!("warning: {warning}"));
-    }
+    let config = || -> Result<Config> {
+        let config = connection::config(&matches)?;
+        for warning in config.warnings() {
+            output::complain(&format_args!("warning: {warning}"));
+        }
+        Ok(config)
+    };
     let (out, interrupt) = (&mut Printer::new(cli.json), &Interrupt::listen()?);
     match cli.command {
-        Command::Produce(produce) => produce.run(&config, out, interrupt).await,
-        Command::Consume(consume) => consume.run(&config, out, interrupt).await,
-        Command::Redrive(redrive) => redrive.run(&config, out, interrupt).await,
-        Command::Groups(groups) if groups.runs_until_interrupted() => interrupt
-            .cancels(groups.run(&config, out))
+        Command::Produce(produce) => produce.run(&config()?, out, interrupt).await,
+        Command::Consume(consume) => consume.run(&config()?, out, interrupt).await,
+        Command::Redrive(redrive) => redrive.run(&config()?, out, interrupt).await,
+        Command::Admin(command) if command.runs_until_interrupted() => interrupt
+            .cancels(command.run(&config()?, out))
             .await
             .unwrap_or(Ok(())),
-        Command::Groups(groups) => interrupt.cancels(groups.run(&config, out)).await?,
-        Command::Topics(topics) => interrupt.cancels(topics.run(&config, out)).await?,
-        Command::Doctor => interrupt.cancels(doctor::run(&config, out)).await?,
-    }
-}
-
-/// Clap's global flags would drop the `-X` before a subcommand when there is one after it.
-fn with_connection_flags(command: clap::Command) -> clap::Command {
-    ConnectionArgs::augment_args(command).mut_subcommands(with_connection_flags)
-}
-
-fn config(matches: &ArgMatches) -> Result<Config> {
-    let levels = iter::successors(Some(matches), |level| Some(level.subcommand()?.1));
-    let flags = levels
-        .map(ConnectionArgs::from_arg_matches)
-        .collect::<std::result::Result<Vec<_>, _>>()?;
-    let file = flags.iter().rev().find_map(|level| {
-        let java = level.command_config.as_ref().map(Config::from_file);
-        java.or_else(|| {
-            level
-                .librdkafka_config
-                .as_ref()
-                .map(Config::from_librdkafka_file)
-        })
-    });
-    let mut config = file.transpose()?.unwrap_or_default();
-    for ConnectionArgs {
-        bootstrap_server,
-        settings,
-        ..
-    } in flags
-    {
-        for setting in &settings {
-            let (key, value) = split_setting(setting);
-            config = config.set(key, value);
-        }
-        if let Some(servers) = bootstrap_server {
-            config = config.set("bootstrap.servers", servers);
+        Command::Admin(command) => interrupt.cancels(command.run(&config()?, out)).await?,
+        Command::Doctor => interrupt.cancels(doctor::run(&config()?, out)).await?,
+        Command::Completions { shell } => {
+            clap_complete::generate(shell, &mut parser(), "ottla", out.buffer());
+            out.flush().await
         }
     }
-    if config.get("bootstrap.servers").is_none() {
-        return Err(
-            "no brokers are named: pass --bootstrap-server HOST:PORT, or a --command-config FILE with them".into()
-        );
+}
+
+impl AdminCommand {
+    fn runs_until_interrupted(&self) -> bool {
+        matches!(self, Self::Groups(groups) if groups.runs_until_interrupted())
     }
-    Ok(with_default(
-        config,
-        "default.api.timeout.ms",
-        API_TIMEOUT_MS,
-    ))
-}
 
-fn with_default(config: Config, key: &str, value: impl ToString) -> Config {
-    if config.get(key).is_some() {
-        config
-    } else {
-        config.set(key, value)
+    async fn run(self, config: &Config, out: &mut Printer) -> Result {
+        let admin = &connection::admin(config).await?;
+        let ran = match self {
+            Self::Groups(command) => command.run(admin, out).await,
+            Self::Topics(command) => command.run(admin, out).await,
+            Self::Brokers(command) => command.run(admin, out).await,
+            Self::Configs(command) => command.run(admin, out).await,
+            Self::Acls(command) => command.run(admin, out).await,
+            Self::Users(command) => command.run(admin, out).await,
+            Self::Quotas(command) => command.run(admin, out).await,
+            Self::Transactions(command) => command.run(admin, out).await,
+            Self::Reassignments(command) => command.run(admin, out).await,
+            Self::Leaders(command) => command.run(admin, out).await,
+            Self::Features(command) => command.run(admin, out).await,
+        };
+        // What was done before a failure is still shown.
+        ran.and(out.finish().await)
     }
 }
 
-/// Clap's own parsers quote what they refuse, and a client's setting may be a secret.
-fn split_setting(text: &str) -> (&str, &str) {
-    let malformed = || {
-        Cli::command()
-            .error(ErrorKind::InvalidValue, "-X expects KEY=VALUE")
-            .exit()
-    };
-    text.split_once('=').unwrap_or_else(malformed)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn key_and_value(text: &str) -> Result<(String, String)> {
-    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
-    Ok((key.trim().to_owned(), value.to_owned()))
-}
-
-async fn admin(config: &Config) -> Result<Admin> {
-    Ok(Admin::builder(config).connect().await?)
+    /// Clap finds a clash of flags only in the subcommand that is run.
+    #[test]
+    fn no_two_flags_of_a_command_clash() {
+        connection::with_flags(Cli::command()).debug_assert();
+    }
 }

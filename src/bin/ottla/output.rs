@@ -9,10 +9,11 @@ use std::{
 
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
+use ottla::admin::Outcomes;
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 
-use crate::Result;
+use crate::{Result, arguments::ExecuteArgs};
 
 /// The reader has had enough, as `head` does.
 #[derive(Debug, thiserror::Error)]
@@ -41,13 +42,12 @@ impl Printer {
     }
 
     /// A record's bytes: exact in a pipe, and escaped on a terminal.
-    pub fn value(&mut self, bytes: &[u8]) {
+    pub fn bytes(&mut self, bytes: &[u8]) {
         if self.is_terminal {
             self.pending.extend(escaped(bytes).bytes());
         } else {
             self.pending.extend_from_slice(bytes);
         }
-        self.pending.push(b'\n');
     }
 
     pub fn line(&mut self, text: impl Display) {
@@ -94,15 +94,57 @@ impl Printer {
         );
     }
 
+    /// The rows of a change that was made, or that a dry run would make. `purpose` completes
+    /// "to ..., add --execute".
+    pub fn changes(
+        &mut self,
+        header: &[&str],
+        mut rows: Vec<Value>,
+        mode: &ExecuteArgs,
+        purpose: &str,
+    ) {
+        if !mode.execute && !rows.is_empty() {
+            complain(&format_args!(
+                "this is a dry run; to {purpose}, add --execute"
+            ));
+        }
+        for row in &mut rows {
+            row["executed"] = mode.execute.into();
+        }
+        self.rows(header, rows);
+    }
+
+    /// For output that is safe as it is.
+    pub fn buffer(&mut self) -> &mut Vec<u8> {
+        &mut self.pending
+    }
+
     pub fn clear_screen(&mut self) {
         self.pending.extend_from_slice(b"\x1b[H\x1b[2J");
     }
 
-    /// Gives the value, or reports the failure at once and lets the command go on with its other
-    /// items.
+    /// Reports an item's failure at once, and lets the command go on with its other items.
+    pub fn fail(&mut self, cause: &impl Display) {
+        self.failures += 1;
+        complain(cause);
+    }
+
     pub fn or_report<T>(&mut self, outcome: ottla::Result<T>) -> Option<T> {
-        self.failures += usize::from(outcome.is_err());
-        outcome.inspect_err(complain).ok()
+        outcome.inspect_err(|error| self.fail(error)).ok()
+    }
+
+    /// The items that succeeded with their values, in order. The others are reported.
+    pub fn successes<K, V>(&mut self, outcomes: Outcomes<K, V>) -> Vec<(K, V)> {
+        outcomes
+            .into_iter()
+            .filter_map(|(item, outcome)| Some((item, self.or_report(outcome)?)))
+            .collect()
+    }
+
+    /// As [`successes`](Self::successes), without the values.
+    pub fn succeeded<K, V>(&mut self, outcomes: Outcomes<K, V>) -> Vec<K> {
+        let successes = self.successes(outcomes);
+        successes.into_iter().map(|(item, _)| item).collect()
     }
 
     pub async fn flush(&mut self) -> Result {
@@ -117,6 +159,19 @@ impl Printer {
             }
             Err(error) => return Err(format!("cannot write to standard output: {error}").into()),
         }
+        Ok(())
+    }
+
+    /// On a terminal the output would run into the line of `progress`.
+    pub async fn flush_beside(&mut self, progress: &ProgressBar) -> Result {
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        if !self.is_terminal || progress.is_hidden() {
+            return self.flush().await;
+        }
+        progress.suspend(|| io::stdout().write_all(&self.pending))?;
+        self.pending.clear();
         Ok(())
     }
 
@@ -140,15 +195,23 @@ pub fn complain(message: &impl Display) {
 
 /// A count of records on standard error, if that is a terminal and the count is `wanted`.
 pub fn progress(verb: &'static str, wanted: bool) -> ProgressBar {
-    if !wanted || !io::stderr().is_terminal() {
+    if !wanted {
         return ProgressBar::hidden();
     }
-    let style = ProgressStyle::with_template(
-        "{spinner} {msg} {human_pos} records in {elapsed} ({per_sec:0})",
-    );
-    let bar = ProgressBar::new_spinner()
-        .with_style(style.expect("the template is valid"))
-        .with_message(verb);
+    spinning("{spinner} {msg} {human_pos} records in {elapsed} ({per_sec:0})").with_message(verb)
+}
+
+/// Shows on standard error, if that is a terminal, that the command is still at work.
+pub fn spinner(message: String) -> ProgressBar {
+    spinning("{spinner} {msg} ({elapsed})").with_message(message)
+}
+
+fn spinning(template: &str) -> ProgressBar {
+    if !io::stderr().is_terminal() {
+        return ProgressBar::hidden();
+    }
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    let bar = ProgressBar::new_spinner().with_style(style);
     bar.enable_steady_tick(Duration::from_millis(200));
     bar
 }

@@ -1,19 +1,9 @@
-//! Records as JSON, and those of the offsets topic in words.
+//! The records of the offsets topic in words, and the members of groups.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use jiff::Timestamp;
 use ottla::admin::{Member, OffsetsRecord};
 use serde_json::{Value, json};
 
-use crate::output::json_text;
-
-/// A string if the bytes are UTF-8, and otherwise an object, so that nothing is lost or mistaken.
-pub fn bytes(bytes: Option<&[u8]>) -> Value {
-    bytes.map_or(Value::Null, |bytes| match str::from_utf8(bytes) {
-        Ok(text) => text.into(),
-        Err(_) => json!({ "base64": BASE64_STANDARD.encode(bytes) }),
-    })
-}
+use crate::{output::json_text, time::shown_time};
 
 /// What a record of the offsets topic says, as named fields in the order to show them.
 pub struct OffsetsRecordFields(Vec<(&'static str, Value)>);
@@ -41,9 +31,7 @@ impl OffsetsRecordFields {
                 offset = offset.offset(),
                 leader_epoch = offset.leader_epoch(),
                 metadata = offset.metadata(),
-                commit_time = Timestamp::from_millisecond(commit_timestamp)
-                    .ok()
-                    .map(|time| format!("{time:.3}")),
+                commit_time = shown_time(commit_timestamp),
                 commit_timestamp = commit_timestamp,
             ),
             Ok(OffsetsRecord::CommitDeleted {
@@ -120,7 +108,7 @@ impl OffsetsRecordFields {
     }
 }
 
-fn member(member: &Member) -> Value {
+pub fn member(member: &Member) -> Value {
     let partitions = member
         .assignment()
         .iter()

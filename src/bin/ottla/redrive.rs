@@ -13,16 +13,16 @@ use serde_json::{Value, json};
 
 use crate::{
     Result,
+    arguments::TopicArg,
     interrupt::{Interrupt, Interrupted},
     output::{Printer, complain, progress},
-    time::date_time,
+    time::moment,
 };
 
 #[derive(Args)]
 pub struct RedriveArgs {
-    /// The dead-letter topic
-    #[arg(short, long)]
-    topic: String,
+    #[command(flatten)]
+    topic: TopicArg,
     /// Only letters that came from this topic
     #[arg(long, value_name = "TOPIC")]
     origin_topic: Option<String>,
@@ -33,10 +33,10 @@ pub struct RedriveArgs {
     #[arg(long, value_name = "TEXT")]
     error_containing: Option<String>,
     /// Only letters written from this time on: 2026-03-01T12:00:00, in UTC unless it has an offset
-    #[arg(long, value_name = "TIME", value_parser = date_time)]
+    #[arg(long, value_name = "TIME", value_parser = moment)]
     since: Option<Timestamp>,
     /// Only letters written before this time
-    #[arg(long, value_name = "TIME", value_parser = date_time)]
+    #[arg(long, value_name = "TIME", value_parser = moment)]
     until: Option<Timestamp>,
     /// Send to this topic, and not to each letter's own
     #[arg(long, value_name = "TOPIC")]
@@ -103,7 +103,7 @@ impl RedriveArgs {
     }
 
     fn redrive(&self, config: &Config) -> Redrive {
-        let mut redrive = Redrive::new(config, &self.topic);
+        let mut redrive = Redrive::new(config, self.topic.name());
         if let Some(topic) = &self.origin_topic {
             redrive = redrive.origin_topic(topic);
         }

@@ -1,17 +1,13 @@
 //! `ottla groups reset-offsets`.
 
-use std::collections::BTreeSet;
-
 use clap::{ArgGroup, Args, value_parser};
 use jiff::Timestamp;
-use ottla::{
-    TopicPartition,
-    admin::{Admin, ResetTo},
-};
+use ottla::admin::{Admin, ResetTo};
 use serde_json::json;
 
 use crate::{
     Result,
+    arguments::{Selection, selected, selection},
     groups::GroupArg,
     output::{Printer, complain},
     time::{date_time, time_ago},
@@ -24,7 +20,7 @@ pub struct ResetArgs {
     group: GroupArg,
     /// A topic, or some of its partitions: `orders` or `orders:0,2`
     #[arg(short, long, group = "scope", value_parser = selection)]
-    topic: Vec<(String, Vec<i32>)>,
+    topic: Vec<Selection>,
     /// Every partition that the group has an offset for
     #[arg(long, group = "scope")]
     all_topics: bool,
@@ -63,7 +59,7 @@ impl ResetArgs {
     pub async fn run(self, admin: &Admin, out: &mut Printer) -> Result {
         let group = self.group.id();
         let current = admin.list_group_offsets(group).await?;
-        let mut partitions = self.named_partitions(admin).await?;
+        let mut partitions = selected(admin, &self.topic).await?;
         if self.all_topics {
             partitions.extend(current.iter().map(|(partition, _)| partition.clone()));
         }
@@ -116,24 +112,6 @@ impl ResetArgs {
         Ok(())
     }
 
-    /// A misspelt topic fails the whole command before anything moves.
-    async fn named_partitions(&self, admin: &Admin) -> Result<BTreeSet<TopicPartition>> {
-        let topics = admin
-            .describe_topics(self.topic.iter().map(|(name, _)| name))
-            .await
-            .all()?;
-        let mut partitions = BTreeSet::new();
-        for (name, numbers) in &self.topic {
-            let existing = 0..topics[name].partitions().len() as i32;
-            if let Some(missing) = numbers.iter().find(|number| !existing.contains(number)) {
-                return Err(format!("topic {name} has no partition {missing}").into());
-            }
-            let chosen = existing.filter(|number| numbers.is_empty() || numbers.contains(number));
-            partitions.extend(chosen.map(|number| TopicPartition::new(name.as_str(), number)));
-        }
-        Ok(partitions)
-    }
-
     fn target(&self) -> ResetTo {
         let time = self
             .to_datetime
@@ -148,15 +126,4 @@ impl ResetArgs {
             ResetTo::Latest
         })
     }
-}
-
-fn selection(text: &str) -> Result<(String, Vec<i32>)> {
-    let Some((topic, numbers)) = text.split_once(':') else {
-        return Ok((text.to_owned(), Vec::new()));
-    };
-    let numbers = numbers
-        .split(',')
-        .map(|number| number.trim().parse())
-        .collect::<std::result::Result<_, _>>()?;
-    Ok((topic.to_owned(), numbers))
 }

@@ -1,10 +1,6 @@
 //! The flags with which `produce` and `consume` use a schema registry.
 
-use std::{
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use ottla::{
@@ -13,9 +9,9 @@ use ottla::{
 };
 use serde_json::Value;
 
-use crate::Result;
+use crate::{Result, files::read_text};
 
-const LARGEST_SCHEMA_FILE: u64 = 4 << 20;
+const LARGEST_SCHEMA_FILE_MIB: u64 = 4;
 const MOST_IMPORTS: usize = 200;
 
 #[derive(Args)]
@@ -41,7 +37,7 @@ pub struct DecodeArgs {
     /// Print each value as JSON
     #[arg(long, value_name = "HOW")]
     decode: Option<Decoding>,
-    /// The same for the key, which --json shows
+    /// The same for the key, which --json and --format show
     #[arg(long, value_name = "HOW")]
     decode_key: Option<Decoding>,
     #[command(flatten)]
@@ -103,8 +99,11 @@ pub async fn encode(encoder: &Encoder, topic: &str, json: &[u8]) -> Result<Optio
 fn read_schema(path: &Path) -> Result<Schema> {
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     match extension.to_str() {
-        Some("avsc") => Ok(Schema::avro(read_text(path)?)),
-        Some("json") => Ok(Schema::json_schema(read_text(path)?)),
+        Some("avsc") => Ok(Schema::avro(read_text(path, LARGEST_SCHEMA_FILE_MIB)?)),
+        Some("json") => Ok(Schema::json_schema(read_text(
+            path,
+            LARGEST_SCHEMA_FILE_MIB,
+        )?)),
         Some("proto") => read_proto(path, path.parent().unwrap_or(Path::new("")), &mut 0),
         _ => Err(format!("{} must end in .avsc, .proto or .json", path.display()).into()),
     }
@@ -112,7 +111,7 @@ fn read_schema(path: &Path) -> Result<Schema> {
 
 /// Each import that is a file under `root` becomes a reference.
 fn read_proto(path: &Path, root: &Path, imports: &mut usize) -> Result<Schema> {
-    let text = read_text(path)?;
+    let text = read_text(path, LARGEST_SCHEMA_FILE_MIB)?;
     let mut schema = Schema::protobuf(&text);
     let statements = text
         .lines()
@@ -133,19 +132,6 @@ fn read_proto(path: &Path, root: &Path, imports: &mut usize) -> Result<Schema> {
     Ok(schema)
 }
 
-fn read_text(path: &Path) -> Result<String> {
-    let mut text = String::new();
-    let read = File::open(path)
-        .and_then(|file| file.take(LARGEST_SCHEMA_FILE + 1).read_to_string(&mut text));
-    match read {
-        Ok(length) if length as u64 > LARGEST_SCHEMA_FILE => {
-            Err(format!("{} is over the limit of 4 MiB", path.display()).into())
-        }
-        Ok(_) => Ok(text),
-        Err(cause) => Err(format!("cannot read {}: {cause}", path.display()).into()),
-    }
-}
-
 #[derive(Default)]
 pub struct RecordDecoder {
     keys: Option<Registry>,
@@ -153,6 +139,7 @@ pub struct RecordDecoder {
 }
 
 /// The parts that were asked for. A null is JSON's.
+#[derive(Default)]
 pub struct DecodedParts {
     pub key: Option<Value>,
     pub value: Option<Value>,
@@ -175,14 +162,15 @@ impl DecodeArgs {
 }
 
 impl RecordDecoder {
+    pub fn is_used(&self) -> bool {
+        self.keys.is_some() || self.values.is_some()
+    }
+
     pub async fn decode(&self, record: &ConsumerRecord<'_>) -> Result<DecodedParts> {
         let as_json = |payload: Payload<'_>| -> Result<Value> {
             Ok(serde_json::from_str(&payload.to_json()?)?)
         };
-        let mut parts = DecodedParts {
-            key: None,
-            value: None,
-        };
+        let mut parts = DecodedParts::default();
         if let Some(registry) = &self.keys {
             parts.key = Some(
                 registry

@@ -1,21 +1,14 @@
 //! The admin requests about topics.
 
-use std::collections::BTreeMap;
-
-use super::{Checked, ClusterState, RequestContext, code_of, each, topics::CONFIGS};
+use super::{Checked, ClusterState, RequestContext, code_of, each};
 use crate::{
     error::ErrorCode,
     protocol::messages::{
         create_partitions_response::*, create_topics_request::CreatableTopic,
-        create_topics_response::*, delete_records_response::*, delete_topics_response::*,
-        describe_configs_request::DescribeConfigsResource, describe_configs_response::*, *,
+        create_topics_response::*, delete_records_response::*, delete_topics_response::*, *,
     },
     types::TopicPartition,
 };
-
-const TOPIC_RESOURCE: i8 = 2;
-const SET_FOR_TOPIC: i8 = 1;
-const DEFAULT: i8 = 5;
 
 impl ClusterState {
     pub fn create_topics(
@@ -150,53 +143,5 @@ impl ClusterState {
             topics,
             ..Default::default()
         }
-    }
-
-    pub fn describe_configs(
-        &mut self,
-        call: &RequestContext,
-        request: DescribeConfigsRequest,
-    ) -> DescribeConfigsResponse {
-        let results = each(request.resources, |resource| {
-            let configs = call.admit().and_then(|()| self.configs_of(&resource));
-            DescribeConfigsResult {
-                error_code: code_of(configs.as_ref().map_err(|&code| code)),
-                error_message: None,
-                resource_type: resource.resource_type,
-                resource_name: resource.resource_name,
-                configs: configs.unwrap_or_default(),
-            }
-        });
-        DescribeConfigsResponse {
-            results,
-            ..Default::default()
-        }
-    }
-
-    fn configs_of(
-        &self,
-        resource: &DescribeConfigsResource,
-    ) -> Checked<Vec<DescribeConfigsResourceResult>> {
-        require!(resource.resource_type == TOPIC_RESOURCE, INVALID_REQUEST);
-        let set = self.topics.named(&resource.resource_name)?.configs.iter();
-        let mut configs: BTreeMap<_, _> = CONFIGS
-            .iter()
-            .map(|&(name, value)| (name, (value, DEFAULT)))
-            .collect();
-        configs.extend(set.map(|(name, value)| (name.as_str(), (value.as_str(), SET_FOR_TOPIC))));
-        configs.retain(|name, _| {
-            resource
-                .configuration_keys
-                .as_ref()
-                .is_none_or(|keys| keys.iter().any(|key| key == name))
-        });
-        Ok(each(configs, |(name, (value, config_source))| {
-            DescribeConfigsResourceResult {
-                name: name.to_owned(),
-                value: Some(value.to_owned()),
-                config_source,
-                ..Default::default()
-            }
-        }))
     }
 }

@@ -85,6 +85,7 @@ apis! {
     SaslAuthenticateRequest => sasl_authenticate [0, 2, 2],
     CreatePartitionsRequest => create_partitions [1, 2, 3],
     DeleteGroupsRequest => delete_groups [1, 2, 2],
+    IncrementalAlterConfigsRequest => incremental_alter_configs [-1, 1, 1],
     OffsetDeleteRequest => offset_delete [-1, 0, 0],
     DescribeTransactionsRequest => describe_transactions [-1, -1, 0],
     ConsumerGroupHeartbeatRequest => consumer_group_heartbeat [-1, -1, -1],

@@ -13,6 +13,7 @@ macro_rules! require {
 mod admin;
 pub(super) mod apis;
 pub(super) mod classic_group;
+mod configs;
 mod consumer_group;
 mod fetch;
 mod group_admin;

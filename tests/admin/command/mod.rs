@@ -1,7 +1,9 @@
 //! The `ottla` command, run as a process.
 
 mod beside_apache;
+mod full_on_call;
 mod operating;
+mod reading;
 mod records;
 mod signals;
 

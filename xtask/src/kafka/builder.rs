@@ -1,11 +1,6 @@
 //! What a cluster is to be like, and the properties files that follow from it.
 
-use std::{
-    collections::BTreeMap,
-    fmt::Display,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, fmt::Display, path::PathBuf, sync::Arc};
 
 use anyhow::{Result, ensure};
 
@@ -68,6 +63,7 @@ pub struct Builder {
     pub(super) class_path: Vec<PathBuf>,
     pub(super) format_args: Vec<String>,
     pub(super) before_start: Option<Hook>,
+    pub(super) log_dirs: &'static [&'static str],
     listeners: Vec<(String, String)>,
     settings: Vec<(Option<i32>, String)>,
     advertised: BTreeMap<(i32, String), u16>,
@@ -82,6 +78,7 @@ impl Builder {
             class_path: Vec::new(),
             format_args: Vec::new(),
             before_start: None,
+            log_dirs: &["data"],
             listeners: vec![(PLAINTEXT.to_owned(), PLAINTEXT.to_owned())],
             settings: Vec::new(),
             advertised: BTreeMap::new(),
@@ -127,6 +124,14 @@ impl Builder {
     pub fn advertise(mut self, id: i32, listener: &str, port: u16) -> Self {
         self.advertised.insert((id, listener.to_owned()), port);
         self
+    }
+
+    /// Gives each broker two log directories.
+    pub fn second_log_dir(self) -> Self {
+        Self {
+            log_dirs: &["data", "more-data"],
+            ..self
+        }
     }
 
     /// Calls `hook` when the ports are chosen, before any broker starts.
@@ -195,7 +200,7 @@ impl Builder {
         id: i32,
         ports: &BTreeMap<i32, Ports>,
         zookeeper: Option<u16>,
-        data: &Path,
+        log_dirs: &[PathBuf],
     ) -> String {
         let listener = |name: &str| format!("{name}://127.0.0.1:{{{name}}}");
         let listeners = join(self.listeners.iter().map(|(name, _)| listener(name)));
@@ -218,7 +223,10 @@ impl Builder {
         let replicas = self.brokers.min(3);
         let mut lines = vec![
             TUNING.to_owned(),
-            format!("log.dirs={}", data.display()),
+            format!(
+                "log.dirs={}",
+                join(log_dirs.iter().map(|dir| dir.display().to_string()))
+            ),
             format!("advertised.listeners={advertised}"),
             format!("listener.security.protocol.map={protocols},{CONTROLLER}:PLAINTEXT"),
             format!("default.replication.factor={replicas}"),

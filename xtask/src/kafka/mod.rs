@@ -88,13 +88,21 @@ impl Kafka {
         // Any 21 hexadecimal digits and an A are 16 bytes in base64.
         let cluster_id = format!("{:021x}A", random());
         for id in kafka.ids() {
-            let data = kafka.path(id, "data");
+            let log_dirs = Vec::from_iter(
+                kafka
+                    .builder
+                    .log_dirs
+                    .iter()
+                    .map(|name| kafka.path(id, name)),
+            );
             fs::write(
                 kafka.path(id, "properties"),
-                kafka.builder.properties(id, &kafka.ports, zookeeper, &data),
+                kafka
+                    .builder
+                    .properties(id, &kafka.ports, zookeeper, &log_dirs),
             )?;
             if zookeeper.is_none() {
-                storage::format(&kafka.builder, &cluster_id, id, &data)?;
+                storage::format(&kafka.builder, &cluster_id, id, &log_dirs)?;
             }
         }
         Ok(kafka)

@@ -3,7 +3,11 @@
 //! Apache's formatter takes seconds, and all that differs between its outputs is the ids in
 //! `meta.properties`. So it runs once for a release, and nodes get copies.
 
-use std::{fs, path::Path, process::Stdio};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Stdio,
+};
 
 use anyhow::Result;
 
@@ -19,7 +23,12 @@ controller.quorum.voters=1@127.0.0.1:9093
 log.dirs=data
 ";
 
-pub(super) fn format(builder: &Builder, cluster_id: &str, node: i32, data: &Path) -> Result<()> {
+pub(super) fn format(
+    builder: &Builder,
+    cluster_id: &str,
+    node: i32,
+    log_dirs: &[PathBuf],
+) -> Result<()> {
     let template = jars::home(&builder.version)?
         .join("formatted")
         .join(java::fingerprint(&builder.format_args));
@@ -40,11 +49,14 @@ pub(super) fn format(builder: &Builder, cluster_id: &str, node: i32, data: &Path
             .current_dir(&template)
             .stdout(Stdio::null()))
     })?;
-    copy_tree(&template.join("data"), data)?;
-    Ok(fs::write(
-        data.join("meta.properties"),
-        format!("version=1\ncluster.id={cluster_id}\nnode.id={node}\n"),
-    )?)
+    // The metadata log lives in the first directory.
+    copy_tree(&template.join("data"), &log_dirs[0])?;
+    for dir in log_dirs {
+        fs::create_dir_all(dir)?;
+        let ids = format!("version=1\ncluster.id={cluster_id}\nnode.id={node}\n");
+        fs::write(dir.join("meta.properties"), ids)?;
+    }
+    Ok(())
 }
 
 fn copy_tree(from: &Path, to: &Path) -> Result<()> {
