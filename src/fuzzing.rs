@@ -41,6 +41,7 @@ pub fn replies(input: &[u8]) {
         AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest TxnOffsetCommitRequest DescribeConfigsRequest
         SaslAuthenticateRequest CreatePartitionsRequest DeleteGroupsRequest OffsetDeleteRequest
         DescribeTransactionsRequest ConsumerGroupHeartbeatRequest ConsumerGroupDescribeRequest
+        ShareGroupHeartbeatRequest ShareFetchRequest ShareAcknowledgeRequest
     };
     if let [api, version, body @ ..] = input {
         decoders[usize::from(*api) % decoders.len()](*version, Bytes::copy_from_slice(body));

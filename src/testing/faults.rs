@@ -26,7 +26,7 @@ pub enum RequestKind {
     FindCoordinator,
     /// Joins a classic group.
     JoinGroup,
-    /// Keeps a member in its group, under either protocol.
+    /// Keeps a member in its group, under any protocol.
     Heartbeat,
     /// Commits offsets, in a transaction or not.
     OffsetCommit,
@@ -36,6 +36,10 @@ pub enum RequestKind {
     InitProducerId,
     /// Commits or aborts a transaction.
     EndTransaction,
+    /// Acquires records for a member of a share group, and may carry acks.
+    ShareFetch,
+    /// Acknowledges a share group's records, or renews their locks, without fetching.
+    ShareAcknowledge,
 }
 
 impl Cluster {
@@ -127,6 +131,7 @@ impl RequestKind {
             Self::Heartbeat => &[
                 HeartbeatRequest::API_KEY,
                 ConsumerGroupHeartbeatRequest::API_KEY,
+                ShareGroupHeartbeatRequest::API_KEY,
             ],
             Self::OffsetCommit => &[
                 OffsetCommitRequest::API_KEY,
@@ -135,6 +140,8 @@ impl RequestKind {
             Self::OffsetFetch => &[OffsetFetchRequest::API_KEY],
             Self::InitProducerId => &[InitProducerIdRequest::API_KEY],
             Self::EndTransaction => &[EndTxnRequest::API_KEY],
+            Self::ShareFetch => &[ShareFetchRequest::API_KEY],
+            Self::ShareAcknowledge => &[ShareAcknowledgeRequest::API_KEY],
         }
     }
 }

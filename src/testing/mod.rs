@@ -1,8 +1,8 @@
 //! A Kafka cluster inside the process, for tests and examples. It needs the feature `testing`.
 //!
 //! [`Cluster`] speaks the protocol of Kafka 4.4: idempotent and transactional producers, groups of
-//! both protocols, and the admin requests of this crate. It starts in milliseconds, and breaks when
-//! a test tells it to:
+//! both protocols, share groups, and the admin requests of this crate. It starts in milliseconds,
+//! and breaks when a test tells it to:
 //!
 //! ```
 //! use ottla::{ErrorCode, TopicPartition, testing::{Cluster, RequestKind}};
@@ -150,6 +150,26 @@ impl Cluster {
     /// The broker that leads a partition, if the partition exists and one does.
     pub fn leader(&self, partition: &TopicPartition) -> Option<i32> {
         self.with(|state| state.topics.get(partition).ok()?.leader)
+    }
+
+    /// Changes a setting of a share group, which need not exist yet.
+    ///
+    /// | Key | Default | Values |
+    /// |---|---|---|
+    /// | `share.auto.offset.reset` | `latest` | `earliest` or `latest` |
+    /// | `share.isolation.level` | `read_uncommitted` | `read_uncommitted` or `read_committed` |
+    /// | `share.record.lock.duration.ms` | 30000 | From 1 |
+    /// | `share.delivery.count.limit` | 5 | From 1 |
+    /// | `share.partition.max.record.locks` | 2000 | From 1 |
+    ///
+    /// # Errors
+    /// For any other key or value.
+    pub fn set_group_config(&self, group: &str, key: &str, value: impl ToString) -> Result<()> {
+        let value = value.to_string();
+        self.attempt(
+            format_args!("cannot set {key} of group {group:?} to {value:?}"),
+            |state| state.share.set_config(group, key, &value),
+        )
     }
 
     fn attempt<T>(

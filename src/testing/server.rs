@@ -142,6 +142,7 @@ impl Server {
     }
 
     async fn serve(self: Arc<Self>, node: i32, connection: u64, socket: Socket) {
+        let _open = OpenConnection(&self, connection);
         let (mut input, mut output) = tokio::io::split(socket);
         let (queue, mut jobs) = mpsc::channel(READ_AHEAD);
         let read = async {
@@ -184,6 +185,15 @@ impl Server {
             () = read => {}
             () = answer => {}
         }
+    }
+}
+
+/// Ends the share sessions of a connection, however that ends.
+struct OpenConnection<'a>(&'a Server, u64);
+
+impl Drop for OpenConnection<'_> {
+    fn drop(&mut self) {
+        self.0.with(|state| state.end_share_sessions(self.1));
     }
 }
 
@@ -249,6 +259,7 @@ impl ReceivedRequest {
                     .position(|(keys, _)| keys.contains(&R::API_KEY));
                 let call = RequestContext {
                     node: self.node,
+                    connection: self.connection,
                     version: self.header.version,
                     client_id: self.header.client_id.clone().unwrap_or_default(),
                     now: runtime::now(),

@@ -90,6 +90,9 @@ apis! {
     DescribeTransactionsRequest => describe_transactions [-1, -1, 0],
     ConsumerGroupHeartbeatRequest => consumer_group_heartbeat [-1, -1, -1],
     ConsumerGroupDescribeRequest => consumer_group_describe [-1, -1, -1],
+    ShareGroupHeartbeatRequest => share_group_heartbeat [-1, -1, -1],
+    ShareFetchRequest => share_fetch later [-1, -1, -1],
+    ShareAcknowledgeRequest => share_acknowledge [-1, -1, -1],
 }
 
 pub(super) fn newest_versions() -> BTreeMap<i16, i16> {

@@ -22,6 +22,9 @@ pub(super) mod log;
 mod metadata;
 mod offsets;
 mod produce;
+mod share_fetch;
+mod share_group;
+mod share_partition;
 #[cfg(test)]
 pub(super) mod stale;
 pub(super) mod topics;
@@ -38,6 +41,7 @@ use tokio::sync::oneshot;
 use self::{
     fetch::Fetches,
     groups::{Members, StoredGroup},
+    share_group::ShareGroups,
     topics::BrokerTopics,
     transactions::TransactionMetadata,
 };
@@ -55,6 +59,7 @@ pub(crate) struct ClusterState {
     pub groups: BTreeMap<String, StoredGroup>,
     pub transactions: BTreeMap<String, TransactionMetadata>,
     pub fetches: Fetches,
+    pub share: ShareGroups,
     /// The groups and transactional ids whose coordinator was chosen by hand.
     pub coordinators: BTreeMap<String, i32>,
     /// The API keys and the code of each request that is to fail.
@@ -97,6 +102,7 @@ pub(crate) struct BrokerSettings {
 #[derive(Clone)]
 pub(crate) struct RequestContext {
     pub node: i32,
+    pub connection: u64,
     pub version: i16,
     pub client_id: String,
     pub now: Instant,
@@ -134,6 +140,7 @@ impl ClusterState {
             groups: BTreeMap::new(),
             transactions: BTreeMap::new(),
             fetches: Fetches::default(),
+            share: ShareGroups::default(),
             coordinators: BTreeMap::new(),
             refusals: Vec::new(),
             last_id: 0,
@@ -151,6 +158,7 @@ impl ClusterState {
         }
         self.advance_transactions(now);
         self.advance_fetches(now);
+        self.advance_share_groups(now);
         #[cfg(test)]
         if let Some(stale) = &mut self.stale {
             stale.state.advance(now);
@@ -171,6 +179,7 @@ impl ClusterState {
                     .filter_map(TransactionMetadata::deadline),
             )
             .chain(self.fetches.deadline())
+            .chain(self.share.deadline())
             .min()
     }
 
@@ -182,6 +191,7 @@ impl ClusterState {
         self.fetches
             .sessions
             .retain(|_, session| session.node != id);
+        self.share.sessions.retain(|key, _| key.0 != id);
         let is_live = |id: &i32| self.nodes[id].is_up;
         for partition in self
             .topics
