@@ -5,6 +5,7 @@
 //! | Say where the cluster is, and how to log in | [`Config`] |
 //! | Write records | [`Producer`], and [`Transaction`] |
 //! | Read records in a loop of your own | [`Consumer`], and [`RebalanceListener`] |
+//! | Read a topic as a queue | [`ShareConsumer`] |
 //! | Run a slow async handler on each record | [`Processor`] |
 //! | Read, transform and write exactly once | [`ExactlyOnce`] |
 //! | Manage topics and groups, or measure lag | [`admin`] |
@@ -84,6 +85,7 @@ pub mod registry;
 mod route;
 mod runtime;
 mod security;
+mod share;
 mod step_clock;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -124,6 +126,7 @@ pub use crate::{
     reader::*,
     record::*,
     security::{SaslError, SaslLogin, SaslMechanism, Token, TokenProvider},
+    share::*,
     typed::*,
     types::*,
 };

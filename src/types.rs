@@ -293,6 +293,7 @@ impl PartitionInfo {
 pub(crate) enum Role {
     Producer,
     Consumer,
+    ShareConsumer,
     Admin,
 }
 

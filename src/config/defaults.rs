@@ -22,7 +22,7 @@ pub(super) fn moved(settings: &Settings, role: Role) -> Moved {
     match role {
         Role::Producer => fit_into_delivery_timeout(settings, &mut moved),
         Role::Consumer => fit_heartbeats_into_session(settings, &mut moved),
-        Role::Admin => {}
+        Role::ShareConsumer | Role::Admin => {}
     }
     moved
 }

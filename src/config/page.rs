@@ -24,6 +24,7 @@ fn tables() -> Vec<String> {
         ("Every client", keys::common::ALL),
         ("Producer", keys::producer::ALL),
         ("Consumer", keys::consumer::ALL),
+        ("Share consumer", keys::share::ALL),
         ("Security", keys::security::ALL),
         ("OAuth", keys::oauth::ALL),
     ] {

@@ -172,14 +172,19 @@ impl Settings {
 fn keys_of(role: Role) -> impl Iterator<Item = &'static dyn AnyConfigKey> {
     let own = match role {
         Role::Producer => keys::producer::ALL,
-        Role::Consumer => keys::consumer::ALL,
+        Role::Consumer | Role::ShareConsumer => keys::consumer::ALL,
         Role::Admin => &[],
+    };
+    let share = match role {
+        Role::ShareConsumer => keys::share::ALL,
+        _ => &[],
     };
     [
         keys::common::ALL,
         keys::security::ALL,
         keys::oauth::ALL,
         own,
+        share,
     ]
     .into_iter()
     .flatten()

@@ -335,7 +335,7 @@ fn choose_assignors(
 }
 
 /// 128 random bits, written as Kafka writes a UUID.
-fn random_member_id(network: &NetworkClient) -> String {
+pub(crate) fn random_member_id(network: &NetworkClient) -> String {
     let halves = [network.runtime().random(), network.runtime().random()];
     BASE64_URL_SAFE_NO_PAD.encode(halves.map(u64::to_be_bytes).concat())
 }

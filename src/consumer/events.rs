@@ -88,6 +88,14 @@ pub enum ConsumerEvent {
         partition: TopicPartition,
         offset: i64,
     },
+    /// A share consumer has lost its locks on records of the `partition` within these `offsets`,
+    /// or their acks were not confirmed, for this `cause`. They may be delivered again.
+    #[non_exhaustive]
+    LocksLost {
+        partition: TopicPartition,
+        offsets: Range<i64>,
+        cause: Error,
+    },
 }
 
 /// What the state wants logged.
@@ -113,10 +121,14 @@ pub(crate) enum LogLine {
     Leaving {
         reason: &'static str,
     },
+    ShareAssignment {
+        member: GroupMetadata,
+        partitions: Vec<TopicPartition>,
+    },
 }
 
 impl LogLine {
-    pub(super) fn write(&self, group: Option<&str>) {
+    pub(crate) fn write(&self, group: Option<&str>) {
         match self {
             Self::Event(event) => event.log(group),
             Self::LastPollUncommitted(partitions) => log::warn!(
@@ -148,6 +160,13 @@ impl LogLine {
                 "partitions assigned"
             ),
             Self::Leaving { reason } => log::info!(group, reason, "leaving the group"),
+            Self::ShareAssignment { member, partitions } => log::info!(
+                group,
+                partitions = %PartitionList(partitions),
+                generation = member.generation(),
+                member = member.member_id(),
+                "partitions assigned"
+            ),
         }
     }
 }
@@ -188,6 +207,11 @@ impl ConsumerEvent {
             } => log::warn!(group, %partition, from, to, "the log was truncated"),
             Self::TopicRecreated { topic } => log::warn!(group, topic, "the topic was recreated"),
             Self::CommitFailed { error } => log::warn!(group, %error, "commit failed"),
+            Self::LocksLost {
+                partition,
+                offsets,
+                cause,
+            } => log::warn!(group, %partition, ?offsets, %cause, "locks lost; records may repeat"),
             Self::Retrying { error } => log::debug!(group, %error, "retrying"),
             Self::Stalled {
                 topic,
@@ -229,20 +253,20 @@ impl Stream for Events {
 }
 
 #[derive(Default)]
-pub(super) struct EventSubscribers {
+pub(crate) struct EventSubscribers {
     senders: Vec<mpsc::Sender<ConsumerEvent>>,
     has_ended: bool,
 }
 
 impl EventSubscribers {
-    pub(super) fn ended() -> Self {
+    pub(crate) fn ended() -> Self {
         Self {
             senders: Vec::new(),
             has_ended: true,
         }
     }
 
-    pub(super) fn add(&mut self) -> Events {
+    pub(crate) fn add(&mut self) -> Events {
         let (sender, receiver) = mpsc::channel(MAX_WAITING_EVENTS);
         self.senders.retain(|sender| !sender.is_closed());
         if !self.has_ended {
@@ -251,7 +275,7 @@ impl EventSubscribers {
         Events(receiver)
     }
 
-    pub(super) fn send(&self, event: &ConsumerEvent) {
+    pub(crate) fn send(&self, event: &ConsumerEvent) {
         for sender in &self.senders {
             _ = sender.try_send(event.clone());
         }

@@ -44,7 +44,9 @@ pub use self::{
     records::{AckedRecords, OwnedRecords, PartitionEof, Records, RecordsIter},
 };
 pub(crate) use self::{
+    builder::random_member_id,
     client::{check_topic_name, whole_name_regex},
+    events::{EventSubscribers, LogLine},
     listener::{AnyListener, Callback},
     shared::not_negative,
     stalls::is_rebalance_wait,

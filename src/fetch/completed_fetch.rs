@@ -167,6 +167,13 @@ impl CompletedFetch {
         (timestamp >= 0).then_some(timestamp)
     }
 
+    /// Drops the first batch, which could not be read, and returns the offset after it.
+    pub(crate) fn skip_batch(&mut self) -> Option<i64> {
+        self.open_batch = None;
+        let entry = LogEntry::split_from(&mut self.log).ok()??;
+        Some(entry.last_offset().saturating_add(1))
+    }
+
     /// Frees the decompressed batch. The next read opens it again.
     pub(crate) fn close_batch(&mut self) {
         self.open_batch = None;

@@ -17,7 +17,7 @@ use super::{
     GroupCall, GroupConfig, GroupContext, GroupCoordinator, GroupOutput, GroupReply,
     assignor::AssignorResult,
     held_join::HeldJoin,
-    protocol::{ClassicProtocol, ConsumerProtocol, MembershipProtocol},
+    protocol::{ClassicProtocol, ConsumerProtocol, MembershipProtocol, ShareProtocol},
 };
 use crate::{
     error::{Error, ErrorCode, ErrorKind, Recovery, Result},
@@ -94,6 +94,12 @@ impl Membership {
     /// A member under KIP-848, which chooses its own id (KIP-1082).
     pub(crate) fn consumer(config: Arc<GroupConfig>, member_id: String, now: Instant) -> Self {
         let protocol = ConsumerProtocol::new(config.clone(), member_id);
+        Self::new(config, Box::new(protocol), now)
+    }
+
+    /// A member of a share group (KIP-932).
+    pub(crate) fn share(config: Arc<GroupConfig>, member_id: String, now: Instant) -> Self {
+        let protocol = ShareProtocol::new(config.clone(), member_id);
         Self::new(config, Box::new(protocol), now)
     }
 
@@ -526,6 +532,7 @@ fn check_leave_reply(reply: GroupReply) -> Result<()> {
     let code = match reply {
         GroupReply::LeaveGroup(code) => code,
         GroupReply::ConsumerGroupHeartbeat(reply) => reply.error_code,
+        GroupReply::ShareGroupHeartbeat(reply) => reply.error_code,
         _ => ErrorCode::NONE,
     };
     code.check("cannot leave the group")

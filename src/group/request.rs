@@ -8,7 +8,8 @@ use crate::{
     protocol::messages::{
         ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, DescribeGroupsRequest,
         DescribeGroupsResponse, HeartbeatRequest, JoinGroupRequest, JoinGroupResponse,
-        LeaveGroupRequest, SyncGroupRequest, SyncGroupResponse,
+        LeaveGroupRequest, ShareGroupHeartbeatRequest, ShareGroupHeartbeatResponse,
+        SyncGroupRequest, SyncGroupResponse,
     },
 };
 
@@ -34,6 +35,7 @@ pub(super) enum GroupRequest {
     LeaveGroup(LeaveGroupRequest),
     DescribeGroups(DescribeGroupsRequest),
     ConsumerGroupHeartbeat(ConsumerGroupHeartbeatRequest),
+    ShareGroupHeartbeat(ShareGroupHeartbeatRequest),
 }
 
 pub(crate) enum GroupReply {
@@ -43,6 +45,7 @@ pub(crate) enum GroupReply {
     LeaveGroup(ErrorCode),
     DescribeGroups(DescribeGroupsResponse),
     ConsumerGroupHeartbeat(ConsumerGroupHeartbeatResponse),
+    ShareGroupHeartbeat(ShareGroupHeartbeatResponse),
 }
 
 impl GroupRequest {
@@ -91,6 +94,9 @@ impl GroupCall {
                 // Version 0 has no patterns, and member ids made by the broker (KIP-1082).
                 let options = SendOptions::versions(1..=i16::MAX);
                 GroupReply::ConsumerGroupHeartbeat(connection.call(&request, options).await?)
+            }
+            GroupRequest::ShareGroupHeartbeat(request) => {
+                GroupReply::ShareGroupHeartbeat(connection.call(&request, prompt).await?)
             }
         })
     }

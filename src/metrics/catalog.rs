@@ -55,7 +55,7 @@ metrics! {
     ThrottleMicros Counter "ottla_throttle_microseconds_total" [Producer, Consumer, Admin] by Broker
         "Time for which brokers held the client back to enforce a quota.";
     MetadataRefreshes Counter "ottla_metadata_refreshes_total" [Producer, Consumer, Admin] "Metadata replies taken in.";
-    BufferBytes Gauge "ottla_buffer_bytes" [Producer, Consumer] "Bytes of the client's memory budget in use.";
+    BufferBytes Gauge "ottla_buffer_bytes" [Producer, Consumer, Share] "Bytes of the client's memory budget in use.";
 
     RecordsWritten Counter "ottla_records_written_total" [Producer] by Topic "Records that a broker acknowledged.";
     RecordsFailed Counter "ottla_records_failed_total" [Producer] by Topic "Records that were accepted and then failed.";
@@ -67,24 +67,24 @@ metrics! {
     TransactionsCommitted Counter "ottla_transactions_committed_total" [Producer] "Transactions committed.";
     TransactionsAborted Counter "ottla_transactions_aborted_total" [Producer] "Transactions aborted.";
 
-    RecordsPolled Counter "ottla_records_polled_total" [Consumer] "Records handed to the application.";
-    Polls Counter "ottla_polls_total" [Consumer] "Calls of poll.";
+    RecordsPolled Counter "ottla_records_polled_total" [Consumer, Share] "Records handed to the application.";
+    Polls Counter "ottla_polls_total" [Consumer, Share] "Calls of poll.";
     BetweenPollsMicros Counter "ottla_between_polls_microseconds_total" [Consumer] "Time that the application spent between polls.";
     LongestBetweenPollsMicros Peak "ottla_between_polls_max_microseconds" [Consumer] "The longest time between two polls.";
     Lag Gauge "ottla_lag_records" [Consumer] "Offsets between the positions and the ends of the assigned partitions, summed. With acks on, and in the exactly-once loop, it counts from the first unfinished records.";
-    AssignedPartitions Gauge "ottla_assigned_partitions" [Consumer] "Partitions assigned now.";
-    Rebalances Counter "ottla_rebalances_total" [Consumer] "Assignments received from the group.";
+    AssignedPartitions Gauge "ottla_assigned_partitions" [Consumer, Share] "Partitions assigned now.";
+    Rebalances Counter "ottla_rebalances_total" [Consumer, Share] "Assignments received from the group.";
     PartitionsLost Counter "ottla_partitions_lost_total" [Consumer] "Partitions lost without an orderly revoke.";
     Commits Counter "ottla_commits_total" [Consumer] "Offset commits that succeeded.";
     CommitFailures Counter "ottla_commit_failures_total" [Consumer] "Offset commits that failed for good.";
     OffsetResets Counter "ottla_offset_resets_total" [Consumer] "Times that a position was set by the reset policy.";
-    Stalls Gauge "ottla_stalls" [Consumer] "Topics, and parts of the work with the group, that are stalled now.";
+    Stalls Gauge "ottla_stalls" [Consumer, Share] "Topics, and parts of the work with the group, that are stalled now.";
 
     Brokers Reading "ottla_brokers" [Producer, Consumer, Admin] "Brokers that the cluster last listed.";
-    InterceptorPanics Counter "ottla_interceptor_panics_total" [Producer, Consumer] "Calls of an interceptor or a trace propagator that panicked.";
+    InterceptorPanics Counter "ottla_interceptor_panics_total" [Producer, Consumer, Share] "Calls of an interceptor or a trace propagator that panicked.";
     BatchErrors Counter "ottla_batch_errors_total" [Producer] by Topic "Attempts to write a batch that failed, whether it was then sent again or not.";
-    FetchedBytes Counter "ottla_fetched_bytes_total" [Consumer] by Topic "Bytes of record batches fetched.";
-    FetchErrors Counter "ottla_fetch_errors_total" [Consumer] by Topic "Errors that fetch replies gave for single partitions.";
+    FetchedBytes Counter "ottla_fetched_bytes_total" [Consumer, Share] by Topic "Bytes of record batches fetched.";
+    FetchErrors Counter "ottla_fetch_errors_total" [Consumer, Share] by Topic "Errors that fetch replies gave for single partitions.";
     LagSeconds Reading "ottla_lag_seconds" [Consumer] "The age of the oldest unfinished record in any assigned partition.";
 
     HandlerRetries Counter "ottla_processor_retries_total" [Processor] "Retries of a failed call, other than those that wait for an outage. For the exactly-once loop, aborted transactions.";
@@ -96,6 +96,14 @@ metrics! {
     Paused Gauge "ottla_processor_paused" [Processor] "1 while a handle has paused the processor.";
     RunningCalls Gauge "ottla_processor_running_calls" [Processor] "Calls of the handler that are under way, or wait for a retry.";
     LongestCallMicros Reading "ottla_processor_longest_call_microseconds" [Processor] "For how long the oldest of those has run.";
+
+    RecordsAccepted Counter "ottla_share_accepted_records_total" [Share] "Records whose accept a broker has confirmed.";
+    RecordsReleased Counter "ottla_share_released_records_total" [Share] "Records whose release a broker has confirmed.";
+    RecordsRejected Counter "ottla_share_rejected_records_total" [Share] "Records whose reject a broker has confirmed.";
+    RecordsRedelivered Counter "ottla_share_redelivered_records_total" [Share] "Records handed to the application with a delivery count above 1.";
+    LocksRenewed Counter "ottla_share_locks_renewed_total" [Share] "Times that a record's lock was renewed.";
+    LocksLost Counter "ottla_share_locks_lost_total" [Share] "Records whose lock was lost, or whose ack was not confirmed.";
+    LockedRecords Gauge "ottla_share_locked_records" [Share] "Records that are acquired and not yet settled.";
 }
 
 timings! {
@@ -142,6 +150,8 @@ pub(super) enum Keeper {
     Consumer,
     Admin,
     Processor,
+    Share,
+    ShareProcessor,
 }
 
 /// What a counter is also kept for, beside the whole client.
@@ -153,7 +163,14 @@ pub(super) enum Breakdown {
 
 impl Keeper {
     pub(super) fn is_among(self, keepers: &[Self]) -> bool {
-        keepers.contains(&self) || (self == Self::Processor && keepers.contains(&Self::Consumer))
+        let kinds: &[Self] = match self {
+            Self::Processor => &[Self::Processor, Self::Consumer],
+            // What `Admin` keeps, every client keeps.
+            Self::Share => &[Self::Share, Self::Admin],
+            Self::ShareProcessor => &[Self::Processor, Self::Share, Self::Admin],
+            _ => &[self],
+        };
+        kinds.iter().any(|kind| keepers.contains(kind))
     }
 
     pub(super) fn metrics(self) -> impl Iterator<Item = &'static MetricDefinition> {
@@ -174,6 +191,7 @@ impl From<Role> for Keeper {
         match role {
             Role::Producer => Self::Producer,
             Role::Consumer => Self::Consumer,
+            Role::ShareConsumer => Self::Share,
             Role::Admin => Self::Admin,
         }
     }

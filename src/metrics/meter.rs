@@ -113,10 +113,10 @@ impl Meter {
     }
 
     fn keeper(&self) -> Keeper {
-        if self.0.is_processor.load(Relaxed) {
-            Keeper::Processor
-        } else {
-            self.0.role.into()
+        match (self.0.role, self.0.is_processor.load(Relaxed)) {
+            (Role::ShareConsumer, true) => Keeper::ShareProcessor,
+            (_, true) => Keeper::Processor,
+            (role, false) => role.into(),
         }
     }
 

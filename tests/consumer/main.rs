@@ -7,6 +7,7 @@ mod groups;
 mod peers;
 mod progress;
 mod reading;
+mod share;
 
 use std::time::{Duration, UNIX_EPOCH};
 

@@ -27,10 +27,11 @@ pub(super) mod consumer;
 pub(super) mod oauth;
 pub(super) mod producer;
 pub(super) mod security;
+pub(super) mod share;
 
 use std::borrow::Cow;
 
-pub(crate) use self::{common::*, consumer::*, oauth::*, producer::*, security::*};
+pub(crate) use self::{common::*, consumer::*, oauth::*, producer::*, security::*, share::*};
 use super::{
     format::ValueFormat,
     redact::{HIDDEN, redacted},
@@ -103,6 +104,7 @@ pub(super) fn all() -> impl Iterator<Item = &'static dyn AnyConfigKey> {
         oauth::ALL,
         producer::ALL,
         consumer::ALL,
+        share::ALL,
     ]
     .into_iter()
     .flatten()

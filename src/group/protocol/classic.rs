@@ -408,7 +408,7 @@ impl MembershipProtocol for ClassicProtocol {
                 Ok(())
             }
             GroupReply::Heartbeat(code) => self.check(code, "send a heartbeat to"),
-            GroupReply::LeaveGroup(_) | GroupReply::ConsumerGroupHeartbeat(_) => Ok(()),
+            _ => Ok(()),
         }
     }
 

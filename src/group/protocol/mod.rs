@@ -2,10 +2,11 @@
 
 mod classic;
 mod consumer;
+mod share;
 
 use std::time::Duration;
 
-pub(super) use self::{classic::ClassicProtocol, consumer::ConsumerProtocol};
+pub(super) use self::{classic::ClassicProtocol, consumer::ConsumerProtocol, share::ShareProtocol};
 use super::{GroupContext, GroupReply, assignor::AssignorResult, request::GroupRequest};
 use crate::error::{ErrorCode, Result};
 

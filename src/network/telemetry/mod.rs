@@ -75,7 +75,8 @@ enum SubscriptionEnd {
 
 impl NetworkClient {
     pub(super) fn start_telemetry(&self, settings: &Settings, role: Role) {
-        if role == Role::Admin || !settings.get(keys::ENABLE_METRICS_PUSH) {
+        let has_report = matches!(role, Role::Producer | Role::Consumer);
+        if !has_report || !settings.get(keys::ENABLE_METRICS_PUSH) {
             return;
         }
         let mut labels = Vec::new();

@@ -35,7 +35,7 @@ impl TelemetryReport<'_> {
         metrics.extend(match self.role {
             Role::Producer => self.of_producer(),
             Role::Consumer => self.of_consumer(),
-            Role::Admin => Vec::new(),
+            Role::ShareConsumer | Role::Admin => Vec::new(),
         });
         let role = format!("{:?}", self.role).to_lowercase();
         for metric in &mut metrics {

@@ -124,6 +124,30 @@ impl Bed {
         wait_for_leaders(&admin, name, partitions).await;
     }
 
+    /// Creates a topic with a unique name, and gives the name. The share group of that name starts
+    /// at the earliest record, and has these settings too.
+    pub async fn queue(&self, prefix: &str, partitions: i32, configs: &[(&str, &str)]) -> String {
+        let name = self.unique(prefix);
+        let configs = [&[("share.auto.offset.reset", "earliest")], configs].concat();
+        match self.embedded() {
+            Some(cluster) => {
+                for (key, value) in configs {
+                    cluster.set_group_config(&name, key, value).unwrap();
+                }
+            }
+            None => {
+                let pairs = Vec::from_iter(configs.iter().map(|(k, v)| format!("{k}={v}")));
+                let mut tool = crate::tool("ConfigCommand");
+                tool.args(["--bootstrap-server", &self.bootstrap_servers, "--alter"]);
+                tool.args(["--group", &name, "--add-config", &pairs.join(",")]);
+                crate::output(&mut tool).await;
+            }
+        }
+        // A broker that knows of the topic has seen the earlier change too.
+        self.create_topic(&name, partitions, &[]).await;
+        name
+    }
+
     pub async fn grow_topic(&self, name: &str, total: i32) {
         let admin = self.admin().await;
         expect_change(admin.add_partitions([(name, total)]).await);
