@@ -63,7 +63,12 @@ pub async fn topics_are_altered_and_trimmed(bed: &Bed) -> Result {
 
 pub async fn brokers_and_groups_are_configured(bed: &Bed) {
     for (release, ours, theirs, setting) in [
-        ((2, 3), "--broker 2", "--broker 2", "log.cleaner.threads=2"),
+        (
+            (2, 3),
+            "--broker 2",
+            "--broker 2",
+            "log.cleaner.backoff.ms=13000",
+        ),
         (
             (2, 3),
             "--broker-defaults",
@@ -81,19 +86,31 @@ pub async fn brokers_and_groups_are_configured(bed: &Bed) {
         if !has(bed, release, &set).await {
             continue;
         }
-        let (name, value) = setting.split_once('=').unwrap();
-        let is_set = async || {
+        let (name, _) = setting.split_once('=').unwrap();
+        let shown_by_apache = async || {
             let shown = apache(bed, "ConfigCommand", &format!("--describe {theirs}")).await;
-            shown.contains(&format!("  {setting} "))
+            let mut settings = Vec::from_iter(
+                shown
+                    .lines()
+                    .skip(1)
+                    .map(|line| after(line, " ").to_owned()),
+            );
+            settings.sort();
+            settings
         };
         text(bed, &set).await;
         let listed = json(bed, &format!("configs describe {ours}")).await;
-        assert_eq!(cells(&listed, &["name", "value"]), [[name, value]]);
+        let listed = Vec::from_iter(
+            cells(&listed, &["name", "value"])
+                .iter()
+                .map(|row| row.join("=")),
+        );
+        assert!(listed.contains(&setting.to_owned()), "{listed:?}");
         let delete = format!("configs delete {ours} {name}");
         text(bed, &delete).await;
-        assert!(is_set().await, "{setting}");
+        assert_eq!(shown_by_apache().await, listed);
         text(bed, &format!("{delete} --execute")).await;
-        assert!(!is_set().await, "{setting}");
+        assert!(!shown_by_apache().await.contains(&setting.to_owned()));
     }
 
     let theirs = apache(bed, "ConfigCommand", "--describe --broker 1 --all").await;
