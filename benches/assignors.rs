@@ -1,9 +1,12 @@
 //! Times the assignors on 10,000 partitions and 1,000 members: `cargo bench --bench assignors`.
 
 use criterion::{Criterion, SamplingMode, criterion_group, criterion_main};
-use ottla::assignor::{
-    Assignor, GroupSubscription, MemberSubscription, RangeAssignor, RoundRobinAssignor,
-    StickyAssignor,
+use ottla::{
+    TopicPartition,
+    assignor::{
+        Assignor, GroupSubscription, MemberSubscription, RangeAssignor, RoundRobinAssignor,
+        StickyAssignor,
+    },
 };
 
 const PARTITIONS: usize = 10_000;
@@ -25,10 +28,12 @@ fn assignors(criterion: &mut Criterion) {
     ];
     let mut timings = criterion.benchmark_group("assign");
     timings.sample_size(10).sampling_mode(SamplingMode::Flat);
-    for (shape, topics, subscribes) in shapes {
+    let with_and_without = |shape| [(shape, false), (shape, true)];
+    for ((shape, topics, subscribes), has_racks) in shapes.into_iter().flat_map(with_and_without) {
+        let racks = if has_racks { ", 3 racks" } else { "" };
         let mut time = |name: String, before, assignor: &mut dyn Assignor| {
-            let group = grown_group(topics, subscribes, before);
-            timings.bench_function(format!("{shape}, {name}"), |bencher| {
+            let group = grown_group(topics, subscribes, before, has_racks);
+            timings.bench_function(format!("{shape}{racks}, {name}"), |bencher| {
                 bencher.iter(|| assignor.assign(&group).unwrap())
             });
         };
@@ -45,19 +50,32 @@ fn assignors(criterion: &mut Criterion) {
 }
 
 /// A group that has just grown from `before` members to its full size.
-fn grown_group(topics: usize, subscribes: Subscribes, before: usize) -> GroupSubscription {
+fn grown_group(
+    topics: usize,
+    subscribes: Subscribes,
+    before: usize,
+    has_racks: bool,
+) -> GroupSubscription {
     let name = |topic| format!("topic-{topic}");
     let counts = || (0..topics).map(|topic| (name(topic), (PARTITIONS / topics) as i32));
+    let rack = |index: usize| ["a", "b", "c"][index % 3];
+    let replica_racks = || {
+        (0..if has_racks { PARTITIONS } else { 0 }).map(|index| {
+            let partition = TopicPartition::new(name(index % topics), (index / topics) as i32);
+            (partition, [rack(index / 7)])
+        })
+    };
     let members = Vec::from_iter((0..MEMBERS).map(|member| {
         let wanted = (0..topics).filter(|&topic| subscribes(member, topic));
         MemberSubscription::new(format!("member-{member}"), wanted.map(name))
+            .with_rack(rack(member))
     }));
     let mut assignor = StickyAssignor::cooperative();
     let earlier = assignor
-        .assign(&GroupSubscription::new(
-            members[..before].to_vec(),
-            counts(),
-        ))
+        .assign(
+            &GroupSubscription::new(members[..before].to_vec(), counts())
+                .with_replica_racks(replica_racks()),
+        )
         .unwrap();
     let members = members
         .into_iter()
@@ -65,7 +83,7 @@ fn grown_group(topics: usize, subscribes: Subscribes, before: usize) -> GroupSub
             Some(share) => member.with_owned(share.partitions().to_vec(), 1),
             None => member,
         });
-    GroupSubscription::new(members, counts())
+    GroupSubscription::new(members, counts()).with_replica_racks(replica_racks())
 }
 
 criterion_group!(benches, assignors);

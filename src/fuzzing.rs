@@ -225,6 +225,14 @@ pub fn groups(input: &[u8]) {
         };
     let members = Vec::from_iter(input.split(|byte| *byte == b',').enumerate().map(member));
     let topics = Assignors::subscribed_topics(&members).unwrap_or_default();
+    let racks = topics.iter().flat_map(|topic| {
+        let in_rack = |(number, rack): (i32, &str)| {
+            let partition = crate::types::TopicPartition::new(topic.as_str(), number);
+            (partition, [rack.to_owned()].into())
+        };
+        (0..).zip(["a", "b", "a"]).map(in_rack)
+    });
+    let racks = crate::group::assignor::ReplicaRacks::from_iter(racks);
     let counts = topics
         .into_iter()
         .zip([3, 0, 7, 1].into_iter().cycle())
@@ -237,7 +245,7 @@ pub fn groups(input: &[u8]) {
                 .is_ok(),
         );
         for share in assignors
-            .assign(name, &members, &counts)
+            .assign(name, &members, &counts, racks.clone())
             .unwrap_or_default()
             .0
         {

@@ -14,7 +14,7 @@ pub(super) const IGNORED: &[(&str, &str)] = &[
         buffer.memory.allocation.strategy interceptor.classes internal. key.deserializer
         key.deserializer. key.serializer key.serializer. metadata.fetch.timeout.ms metric.reporters metrics.
         metadata.recovery.rebootstrap.trigger.ms
-        partitioner.rack.aware share. timeout.ms transaction.two.phase.commit.enable value.deserializer
+        share. timeout.ms transaction.two.phase.commit.enable value.deserializer
         value.deserializer. value.serializer value.serializer. deserializer.encoding serializer.encoding
         ssl.keymanager.algorithm ssl.secure.random.implementation sasl.kerberos. sasl.login.connect.timeout.ms
         sasl.login.read.timeout.ms sasl.login.refresh. sasl.login.retry. sasl.oauthbearer.allow.

@@ -38,7 +38,6 @@ not_honoured! {
     "enable.gapless.guarantee", PRODUCER, OFF, "after a record fails, later records of its partition are still written";
     "transaction.two.phase.commit.enable", PRODUCER, OFF,
         "the broker aborts even a prepared transaction at transaction.timeout.ms";
-    "partitioner.rack.aware", PRODUCER, OFF, "records without a key go to partitions in every rack";
     "queuing.strategy", PRODUCER, "fifo", "a partition's records are sent oldest first";
     "queue.buffering.max.messages", PRODUCER, "0", USE_BUFFER_MEMORY;
     "queue.buffering.max.kbytes", PRODUCER, "", USE_BUFFER_MEMORY;

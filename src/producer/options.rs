@@ -30,6 +30,8 @@ pub(super) struct ProducerOptions {
     pub(super) partitioning: Partitioning,
     pub(super) adaptive_partitioning: bool,
     pub(super) availability_timeout: Option<Duration>,
+    /// The rack whose leaders get the records without a key.
+    pub(super) preferred_rack: Option<String>,
     pub(super) metadata_max_idle: Duration,
     pub(super) transactional_id: Option<String>,
     pub(super) transaction_timeout: Duration,
@@ -78,6 +80,7 @@ impl ProducerOptions {
                 Duration::ZERO => None,
                 timeout => Some(timeout),
             },
+            preferred_rack: preferred_rack(settings),
             metadata_max_idle: settings
                 .get(keys::METADATA_MAX_IDLE_MS)
                 .max(Duration::from_secs(1)),
@@ -118,6 +121,22 @@ fn idempotence(settings: &Settings) -> Result<bool> {
         ErrorKind::Config,
         format_args!("{demand} cannot be combined with {conflict}"),
     ))
+}
+
+/// Java refuses to start without a rack. Here one file of settings can also serve where there is
+/// none.
+fn preferred_rack(settings: &Settings) -> Option<String> {
+    if !settings.get(keys::PARTITIONER_RACK_AWARE) {
+        return None;
+    }
+    let rack = settings.get(keys::CLIENT_RACK);
+    if rack.is_none() {
+        log::warn!(
+            "partitioner.rack.aware has no effect without client.rack, so records without a key \
+             go to partitions in every rack"
+        );
+    }
+    rack
 }
 
 fn delivery_timeout(settings: &Settings) -> Result<Duration> {

@@ -79,6 +79,15 @@ impl Cluster {
         self.configure(|settings| settings.throttle_ms = time.as_millis() as i32);
     }
 
+    /// Gives brokers 1, 2 and so on these racks.
+    pub(crate) fn set_racks<'a>(&self, racks: impl IntoIterator<Item = &'a str>) {
+        self.with(|state| {
+            for (node, rack) in state.nodes.values_mut().zip(racks) {
+                node.rack = Some(rack.into());
+            }
+        });
+    }
+
     pub(crate) fn set_cluster_id(&self, id: &str) {
         self.with(|state| state.cluster_id = id.into());
     }
@@ -160,6 +169,14 @@ impl Cluster {
     /// Starts a new leader epoch, perhaps with no leader.
     pub(crate) fn set_leader(&self, partition: &TopicPartition, leader: Option<i32>) {
         self.with_partition(partition, |partition| partition.elect(leader));
+    }
+
+    /// A reassignment, after which the first of `replicas` leads.
+    pub(crate) fn set_replicas(&self, partition: &TopicPartition, replicas: &[i32]) {
+        self.with_partition(partition, |partition| {
+            partition.replicas = replicas.to_vec();
+            partition.elect(Some(replicas[0]));
+        });
     }
 
     /// The replica that the leader sends readers to.

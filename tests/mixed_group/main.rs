@@ -1,5 +1,6 @@
 //! Our verifiable tools beside Apache's, in one group on Apache's brokers.
 
+mod full_racks;
 mod tools;
 
 use std::collections::{BTreeMap, BTreeSet};

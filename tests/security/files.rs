@@ -106,7 +106,6 @@ fn a_setting_that_decides_what_happens_to_data_says_what_happens_instead() -> Re
             "transaction.two.phase.commit.enable=true",
             "aborts even a prepared transaction",
         ),
-        ("partitioner.rack.aware=true", "every rack"),
     ] {
         let warnings = Config::from_properties(line)?.warnings();
         assert!(

@@ -11,7 +11,7 @@ keys! {
         "The name that brokers use for this client in their logs and quotas."
         differs "Java numbers its clients (`producer-1`). One fixed name is easier to set a quota for.";
     CLIENT_RACK: Option<String> = "client.rack", Text, "",
-        "Where the client runs. A consumer may then fetch from a replica in the same rack.";
+        "Where the client runs. A consumer is then assigned partitions with a replica in that rack, and may fetch from it. A producer also needs `partitioner.rack.aware`.";
     CLIENT_DNS_LOOKUP: &'static str = "client.dns.lookup",
         Choice(&["use_all_dns_ips default", "resolve_canonical_bootstrap_servers_only"]), "use_all_dns_ips",
         "Every address of a name is tried under either value. Under the second, Kerberos knows a bootstrap broker by the name that its IP address resolves to.";

@@ -50,6 +50,8 @@ keys! {
         "Whether faster brokers get more of the records without a key.";
     PARTITIONER_AVAILABILITY_TIMEOUT_MS: Duration = "partitioner.availability.timeout.ms", TIME, "0",
         "A partition that could not be sent to for this long gets no more records without a key. 0 turns this off.";
+    PARTITIONER_RACK_AWARE: bool = "partitioner.rack.aware", Flag, "false",
+        "Whether records without a key go to partitions whose leader is in `client.rack`, while there are any.";
     METADATA_MAX_IDLE_MS: Duration = "metadata.max.idle.ms", TIME, "300000",
         "After this long without a send, a topic's metadata is refreshed only once in each metadata.max.age.ms.";
     TRANSACTIONAL_ID: Option<String> = "transactional.id", Text, "",

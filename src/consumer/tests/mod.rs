@@ -9,6 +9,7 @@ mod membership;
 mod observation;
 mod old_formats;
 mod positions;
+mod racks;
 mod stalls;
 
 use std::{

@@ -7,6 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
+use super::{RackSet, ReplicaRacks};
 use crate::{error::BoxError, types::TopicPartition};
 
 /// Decides which member of a classic group reads which partition.
@@ -86,6 +87,7 @@ pub trait Assignor: Send + 'static {
 pub struct GroupSubscription {
     members: Vec<MemberSubscription>,
     topics: BTreeMap<Arc<str>, i32>,
+    pub(super) replica_racks: ReplicaRacks,
 }
 
 /// What one member said when it joined.
@@ -128,7 +130,31 @@ impl GroupSubscription {
                 .into_iter()
                 .map(|(name, count)| (name.into(), count.max(0)))
                 .collect(),
+            replica_racks: ReplicaRacks::new(),
         }
+    }
+
+    /// Puts the replicas of these partitions in racks.
+    #[must_use]
+    pub fn with_replica_racks(
+        mut self,
+        racks: impl IntoIterator<Item = (TopicPartition, impl IntoIterator<Item = impl Into<String>>)>,
+    ) -> Self {
+        for (partition, racks) in racks {
+            let racks = RackSet::from_iter(racks.into_iter().map(Into::into));
+            self.replica_racks.insert(partition, racks);
+        }
+        self
+    }
+
+    /// The `broker.rack` of each broker that has a replica of `partition`, in sync or not. Each
+    /// rack comes once, in the order of the names.
+    pub fn replica_racks(
+        &self,
+        partition: &TopicPartition,
+    ) -> impl Iterator<Item = &str> + use<'_> {
+        let racks = self.replica_racks.get(partition);
+        racks.into_iter().flatten().map(String::as_str)
     }
 
     /// Static members first, by instance id, so that they keep their places through restarts; then

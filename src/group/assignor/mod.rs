@@ -1,7 +1,10 @@
 //! How the leader of a classic group shares partitions out.
 
+mod exchange;
 mod group;
-mod simple;
+mod racks;
+mod range;
+mod round_robin;
 mod sticky;
 mod task;
 
@@ -12,11 +15,15 @@ use std::{
 
 use bytes::Bytes;
 
-pub(crate) use self::task::{AssignorResult, AssignorTask};
 pub use self::{
     group::{Assignor, GroupSubscription, MemberAssignment, MemberSubscription},
-    simple::{RangeAssignor, RoundRobinAssignor},
+    range::RangeAssignor,
+    round_robin::RoundRobinAssignor,
     sticky::StickyAssignor,
+};
+pub(crate) use self::{
+    racks::{RackSet, ReplicaRacks},
+    task::{AssignorResult, AssignorTask},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -117,6 +124,11 @@ impl Assignors {
         Ok(topics)
     }
 
+    pub(crate) fn has_any_rack(members: &[JoinGroupResponseMember]) -> bool {
+        let mut members = members.iter().flat_map(read_member);
+        members.any(|member| member.rack.is_some())
+    }
+
     /// The leader's part: one assignment for each member, and whether some partitions wait for
     /// their owners to let go.
     pub(crate) fn assign(
@@ -124,13 +136,15 @@ impl Assignors {
         protocol: &str,
         members: &[JoinGroupResponseMember],
         partition_counts: &BTreeMap<String, i32>,
+        replica_racks: ReplicaRacks,
     ) -> Result<(Vec<SyncGroupRequestAssignment>, bool)> {
         let offer = self.chosen(protocol)?;
         let members = members
             .iter()
             .map(read_member)
             .collect::<Result<Vec<_>>>()?;
-        let group = GroupSubscription::new(members, partition_counts.clone());
+        let group = GroupSubscription::new(members, partition_counts.clone())
+            .with_replica_racks(replica_racks);
         let blame = |cause| Error::from_application(format_args!("assignor {protocol}"), cause);
         let mut shares = offer
             .call(|assignor| assignor.assign(&group))?

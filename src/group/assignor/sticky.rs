@@ -9,7 +9,9 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Assignor, GroupSubscription, MemberAssignment, MemberSubscription, assigned_by_topic, flatten,
+    Assignor, GroupSubscription, MemberAssignment, MemberSubscription, assigned_by_topic,
+    exchange::exchange_for_racks,
+    flatten,
     group::{TopicDemand, owners},
 };
 use crate::{
@@ -20,6 +22,9 @@ use crate::{
 
 /// `sticky` and `cooperative-sticky`: as even as the subscriptions allow, with partitions left
 /// where they were.
+///
+/// Where members have a `client.rack`, it gives as many partitions as possible to a member in the
+/// rack of a replica (KIP-881). That comes after evenness and before leaving them where they were.
 #[derive(Clone, Debug)]
 #[doc(alias = "CooperativeStickyAssignor")]
 pub struct StickyAssignor {
@@ -98,9 +103,13 @@ impl Assignor for StickyAssignor {
         // of a cooperative rebalance, which places what the first took away, finds a best plan
         // without taking more.
         let kept = Vec::from_iter(plan.shares.iter().map(Vec::len));
+        let owned = plan.shares.clone();
         plan.deal_unclaimed();
         plan.level(&kept);
         plan.level(&vec![0; kept.len()]);
+        if group.do_racks_matter(&plan.demands) {
+            plan.shares = exchange_for_racks(group, &plan.demands, &owned, &plan.shares);
+        }
         Ok(group.by_member(plan.into_partitions()))
     }
 
@@ -138,9 +147,9 @@ struct StickyPlan<'a> {
 
 /// Sorts by number first, so that a member that sheds partitions sheds some of every topic.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct PlannedPartition {
-    number: i32,
-    topic: usize,
+pub(super) struct PlannedPartition {
+    pub(super) number: i32,
+    pub(super) topic: usize,
 }
 
 /// A member that a search has reached, and the earlier step and place in that step's share that it

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 
-use super::Assignors;
+use super::{Assignors, ReplicaRacks};
 use crate::{
     error::Result,
     protocol::messages::{
@@ -28,6 +28,7 @@ pub(crate) enum AssignorTask {
         assignor: String,
         members: Vec<JoinGroupResponseMember>,
         partition_counts: BTreeMap<String, i32>,
+        replica_racks: ReplicaRacks,
     },
     /// After each SyncGroup.
     Accept {
@@ -68,9 +69,10 @@ impl AssignorTask {
                 assignor,
                 members,
                 partition_counts,
+                replica_racks,
             } => {
                 let (assignments, holds_back) =
-                    assignors.assign(&assignor, &members, &partition_counts)?;
+                    assignors.assign(&assignor, &members, &partition_counts, replica_racks)?;
                 AssignorResult::Assigned {
                     assignments,
                     holds_back,

@@ -340,10 +340,13 @@ impl MembershipProtocol for ClassicProtocol {
         let versions = (cx.subscription.revision(), cx.metadata.version);
         if cx.subscription.has_fresh_metadata() && self.checked != versions {
             self.checked = versions;
+            self.leader.note_broker_racks(cx);
             if *cx.subscription.topics() != self.joined_topics {
                 self.rejoin_reason = Some("the subscription has changed");
             } else if self.leader.has_partition_count_changed(cx) {
                 self.rejoin_reason = Some("the number of partitions has changed");
+            } else if self.leader.have_replica_racks_changed(cx) {
+                self.rejoin_reason = Some("replicas have moved to other racks");
             }
         }
         if self.leader.is_second_rebalance_overdue(cx.clock) {

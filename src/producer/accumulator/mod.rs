@@ -56,6 +56,8 @@ pub(super) struct RecordAccumulator {
     /// `partitioner.adaptive.partitioning.enable` and `partitioner.availability.timeout.ms`.
     adaptive: bool,
     availability_timeout: Option<Duration>,
+    /// `client.rack`, under `partitioner.rack.aware`.
+    preferred_rack: Option<String>,
     rng: StdRng,
     next_batch: u64,
     /// No batch below this one is open.
@@ -159,6 +161,7 @@ impl RecordAccumulator {
             linger: options.linger,
             adaptive: options.adaptive_partitioning,
             availability_timeout: options.availability_timeout,
+            preferred_rack: options.preferred_rack.clone(),
             rng: StdRng::seed_from_u64(seed),
             next_batch: 0,
             sealed_below: BatchId(0, 0),

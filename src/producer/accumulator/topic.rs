@@ -6,9 +6,11 @@ use rand::{Rng, rngs::StdRng};
 
 use super::{AccumulatorPartition, AppendError, RecordAccumulator};
 use crate::{
+    network::Metadata,
     producer::{
         batch::{BATCH_OVERHEAD, PartitionSlot},
         partitioner::PartitionTarget,
+        send::usable_partitions,
     },
     types::{PartitionInfo, TopicPartition},
 };
@@ -24,6 +26,8 @@ pub(super) struct AccumulatorTopic {
     slots: Vec<PartitionSlot>,
     /// The slots of the partitions that have leaders, or all slots if none has.
     available: Vec<PartitionSlot>,
+    /// Those whose leader is in the preferred rack (KIP-1123).
+    local: Vec<PartitionSlot>,
     pub(super) round_robin_turn: usize,
     /// Where records without a key go, and how many bytes have been sealed there (KIP-794).
     pub(super) sticky: Option<PartitionSlot>,
@@ -90,22 +94,22 @@ impl RecordAccumulator {
     }
 
     /// Takes a topic into use, with its partitions as far as they are known.
-    pub(in crate::producer) fn use_topic(&mut self, name: &Arc<str>, partitions: &[PartitionInfo]) {
+    pub(in crate::producer) fn use_topic(&mut self, name: &Arc<str>, metadata: &Metadata) {
         let topic = self.topics.entry(name.clone()).or_default();
         topic.used_lately = true;
         topic.is_idle = false;
+        let partitions = usable_partitions(metadata, name);
         topic.set_partitions(name, partitions, &mut self.partitions, &mut self.free_slots);
+        topic.find_local(metadata, self.preferred_rack.as_deref());
     }
 
     /// Brings the topics in use up to date.
-    pub(in crate::producer) fn update_partitions<'a>(
-        &mut self,
-        usable_partitions: impl Fn(&str) -> &'a [PartitionInfo],
-    ) {
+    pub(in crate::producer) fn update_partitions(&mut self, metadata: &Metadata) {
         for (name, topic) in &mut self.topics {
             if !topic.partitions.is_empty() {
-                let partitions = usable_partitions(name);
+                let partitions = usable_partitions(metadata, name);
                 topic.set_partitions(name, partitions, &mut self.partitions, &mut self.free_slots);
+                topic.find_local(metadata, self.preferred_rack.as_deref());
             }
         }
     }
@@ -180,15 +184,21 @@ impl AccumulatorTopic {
     }
 
     /// Draws the next sticky partition. A partition's chance falls with its backlog, so that a slow
-    /// broker gets fewer records (KIP-794). One to be avoided is drawn only if all are.
+    /// broker gets fewer records (KIP-794). One to be avoided is drawn only if all are, and one in
+    /// another rack only if all in the preferred rack are to be avoided.
     fn draw_sticky(
         &mut self,
         rng: &mut StdRng,
         backlog: impl Fn(PartitionSlot) -> usize,
         is_avoided: impl Fn(PartitionSlot) -> bool,
     ) {
-        let start = rng.next_u64() as usize % self.available.len();
-        let (before, after) = self.available.split_at(start);
+        let slots = if self.local.iter().copied().all(&is_avoided) {
+            &self.available
+        } else {
+            &self.local
+        };
+        let start = rng.next_u64() as usize % slots.len();
+        let (before, after) = slots.split_at(start);
         let sample = after.iter().chain(before).copied().take(STICKY_SAMPLE);
         let are_all_avoided = sample.clone().all(&is_avoided);
         let candidates = sample.filter(|&slot| are_all_avoided || !is_avoided(slot));
@@ -204,6 +214,19 @@ impl AccumulatorTopic {
             draw -= weight(slot);
         }
         self.sticky_bytes = 0;
+    }
+
+    fn find_local(&mut self, metadata: &Metadata, rack: Option<&str>) {
+        self.local.clear();
+        if rack.is_none() {
+            return;
+        }
+        for (info, &slot) in self.partitions.iter().zip(&self.slots) {
+            let leader = info.leader.and_then(|id| metadata.brokers.get(&id));
+            if leader.is_some_and(|leader| leader.rack.as_deref() == rack) {
+                self.local.push(slot);
+            }
+        }
     }
 
     /// Takes in the metadata's partitions, and gives each new one a slot in `table`.

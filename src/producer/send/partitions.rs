@@ -75,9 +75,7 @@ impl ProducerShared {
         // metadata in between.
         self.network.track(&name);
         let metadata = self.network.metadata();
-        state
-            .accumulator
-            .use_topic(&name, usable_partitions(&metadata, topic));
+        state.accumulator.use_topic(&name, &metadata);
         Ok(state.accumulator.partitions_of(topic))
     }
 

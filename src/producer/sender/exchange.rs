@@ -17,7 +17,6 @@ use crate::{
     producer::{
         accumulator::AccumulatorEvent,
         identity::ProducerIdentity,
-        send::usable_partitions,
         shared::{ProducerState, closed},
     },
 };
@@ -34,9 +33,7 @@ impl Sender {
         self.hand_over_txn_response(state, now);
         let has_new_metadata = metadata.version != self.metadata.version;
         if has_new_metadata {
-            state
-                .accumulator
-                .update_partitions(|topic| usable_partitions(&metadata, topic));
+            state.accumulator.update_partitions(&metadata);
             self.metadata = metadata;
             self.ready_set.mark_all_dirty();
         }

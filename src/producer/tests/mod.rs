@@ -6,6 +6,7 @@ mod isolation;
 mod lifecycle;
 mod observation;
 mod ownership;
+mod racks;
 mod sequences;
 mod timeouts;
 mod transactions;

@@ -259,7 +259,7 @@ impl ClusterState {
                 node_id,
                 host: node.host.clone(),
                 port: node.port(),
-                rack: None,
+                rack: node.rack.clone(),
             },
         );
         fetch.reply.send(response);

@@ -68,7 +68,7 @@ impl ClusterState {
                     node_id,
                     host: node.host.clone(),
                     port: node.port(),
-                    rack: None,
+                    rack: node.rack.clone(),
                 }
             }),
             cluster_id: Some(self.cluster_id.clone()),

@@ -77,6 +77,7 @@ pub(crate) struct BrokerNode {
     /// The name that it advertises.
     pub host: String,
     pub address: SocketAddr,
+    pub rack: Option<String>,
     pub is_up: bool,
     pub reply_delay: Duration,
 }
@@ -118,6 +119,7 @@ impl ClusterState {
         let nodes = nodes.into_iter().map(|(host, address)| BrokerNode {
             host,
             address,
+            rack: None,
             is_up: true,
             reply_delay: Duration::ZERO,
         });

@@ -78,7 +78,7 @@ impl ClusterState {
                 node_id,
                 host: node.host.clone(),
                 port: node.port(),
-                rack: None,
+                rack: node.rack.clone(),
             }
         });
         // Without acks, closing the connection is the only way to report a failure.

@@ -134,6 +134,8 @@ impl<'a> Writing<'a> {
                 "max.in.flight.requests.per.connection",
                 dice.pick(&[1, 2, 5, 5]),
             )
+            .set("client.rack", "east")
+            .set("partitioner.rack.aware", kind == WriterKind::Plain)
             .set("enable.idempotence", kind != WriterKind::Plain);
         match world.plan.ordeal {
             Some(Ordeal::QuietSpell) => {

@@ -100,6 +100,7 @@ impl World {
         let plan = Plan::new(&dice);
         let cluster = Cluster::seeded(plan.nodes as usize, seed);
         cluster.act_as(plan.release);
+        cluster.set_racks(["east", "west"].into_iter().cycle());
         cluster.configure(|settings| {
             settings.transaction_version = settings.transaction_version.min(dice.pick(&[1, 2, 2]));
             settings.auto_create_topics = false;

@@ -8,7 +8,10 @@ use std::{
 
 use crate::{
     error::Result,
-    group::{GroupConfig, GroupContext, GroupOutput, assignor::AssignorTask},
+    group::{
+        GroupConfig, GroupContext, GroupOutput,
+        assignor::{AssignorTask, Assignors, RackSet, ReplicaRacks},
+    },
     protocol::{
         consumer_protocol::{decode_assignment, decode_subscription},
         messages::{
@@ -17,12 +20,18 @@ use crate::{
         },
     },
     step_clock::StepClock,
+    types::TopicPartition,
 };
 
 #[derive(Default)]
 pub(super) struct GroupLeader {
     /// What the assignment was made from. It is empty in a follower.
     partition_counts: BTreeMap<String, i32>,
+    /// The same for racks, if a member has one.
+    replica_racks: Option<ReplicaRacks>,
+    /// By broker id. Metadata leaves out a broker that is down, but a restart moves no replica, and
+    /// must cause no rebalance.
+    broker_racks: BTreeMap<i32, String>,
     has_static_members: bool,
     /// A static member is back as the leader, of an assignment that it has not seen (KIP-814).
     has_inherited_assignment: bool,
@@ -45,6 +54,7 @@ impl GroupLeader {
                 .is_some_and(|instance_id| is_member_id_of(&reply.leader, instance_id));
         self.has_inherited_assignment = reply.skip_assignment || was_leader;
         self.second_rebalance_by = None;
+        self.replica_racks = None;
     }
 
     pub(super) fn step_down(&mut self, cx: &mut GroupContext<'_>) {
@@ -68,10 +78,14 @@ impl GroupLeader {
         self.has_static_members = members
             .iter()
             .any(|member| member.group_instance_id.is_some());
+        self.note_broker_racks(cx);
+        let replica_racks = self.current_replica_racks(cx);
+        self.replica_racks = Assignors::has_any_rack(&members).then(|| replica_racks.clone());
         cx.output(GroupOutput::RunAssignor(AssignorTask::Assign {
             assignor: assignor.into(),
             members,
             partition_counts: self.partition_counts.clone(),
+            replica_racks,
         }));
     }
 
@@ -93,6 +107,39 @@ impl GroupLeader {
         self.partition_counts
             .iter()
             .any(|(topic, &count)| partition_count(cx, topic) != count)
+    }
+
+    pub(super) fn note_broker_racks(&mut self, cx: &GroupContext<'_>) {
+        for (&id, broker) in &cx.metadata.brokers {
+            match &broker.rack {
+                Some(rack) => self.broker_racks.insert(id, rack.clone()),
+                None => self.broker_racks.remove(&id),
+            };
+        }
+    }
+
+    pub(super) fn have_replica_racks_changed(&self, cx: &GroupContext<'_>) -> bool {
+        self.replica_racks
+            .as_ref()
+            .is_some_and(|racks| *racks != self.current_replica_racks(cx))
+    }
+
+    fn current_replica_racks(&self, cx: &GroupContext<'_>) -> ReplicaRacks {
+        let mut all = ReplicaRacks::new();
+        for (name, topic) in &cx.metadata.topics {
+            let count = self.partition_counts.get(&**name).copied().unwrap_or(0);
+            for (number, info) in (0..count).zip(&topic.partitions) {
+                let racks = info
+                    .replicas
+                    .iter()
+                    .filter_map(|id| self.broker_racks.get(id));
+                let racks = RackSet::from_iter(racks.cloned());
+                if !racks.is_empty() {
+                    all.insert(TopicPartition::new(name.clone(), number), racks);
+                }
+            }
+        }
+        all
     }
 
     pub(super) fn has_inherited_assignment(&self) -> bool {

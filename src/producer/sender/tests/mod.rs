@@ -15,7 +15,7 @@ use crate::{
     network::TopicMetadata,
     producer::{
         Delivery, Record, RecordMetadata, accumulator::AppendContext, partitioner::PartitionTarget,
-        send::usable_partitions, shared::ProducerState,
+        shared::ProducerState,
     },
     protocol::messages::produce_response::{PartitionProduceResponse, TopicProduceResponse},
     record::RecordBatch,
@@ -69,11 +69,10 @@ impl SteppedSender {
             actions: Vec::new(),
         };
         stepped.set_leader(Some(1));
-        let partitions = usable_partitions(&stepped.metadata, TOPIC);
         stepped
             .state
             .accumulator
-            .use_topic(&TOPIC.into(), partitions);
+            .use_topic(&TOPIC.into(), &stepped.metadata);
         stepped
     }
 

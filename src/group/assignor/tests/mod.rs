@@ -1,3 +1,5 @@
+mod racks;
+
 use proptest::prelude::*;
 
 use super::*;
@@ -71,7 +73,11 @@ fn rebalance(peers: &mut [Peer], counts: &[i32]) -> Result<usize> {
     }));
     let protocol = peers[0].join().name;
     let mut taken = 0;
-    for share in peers[0].assignors.assign(&protocol, &members, &counts)?.0 {
+    for share in peers[0]
+        .assignors
+        .assign(&protocol, &members, &counts, ReplicaRacks::new())?
+        .0
+    {
         let peer = peers
             .iter_mut()
             .find(|peer| peer.id == share.member_id)
