@@ -145,6 +145,15 @@ impl Records {
         Ok(())
     }
 
+    #[cfg(feature = "testing")]
+    pub(crate) fn from_runs(runs: impl Iterator<Item = RecordRun>) -> Self {
+        let mut records = Self::default();
+        for run in runs {
+            records.push(run, None);
+        }
+        records
+    }
+
     /// The first half and the second, for records without acks.
     pub(crate) fn halves(&self) -> [Self; 2] {
         let [mut first, mut second] = [Self::default(), Self::default()];

@@ -110,13 +110,33 @@ impl<'a> Record<'a> {
     }
 
     #[inline]
-    pub(super) fn parts(&self, now_ms: i64) -> RecordParts<'_> {
+    pub(crate) fn parts(&self, now_ms: i64) -> RecordParts<'_> {
         let timestamp = self.timestamp.unwrap_or(now_ms);
         RecordParts {
             timestamp,
             key: self.key,
             value: self.value,
             headers: &self.headers,
+        }
+    }
+}
+
+#[cfg(feature = "testing")]
+impl Record<'_> {
+    pub(crate) fn named_partition(&self) -> Option<i32> {
+        self.partition
+    }
+
+    /// Where a producer with default settings sends it, unless that is left to chance.
+    pub(crate) fn default_partition(&self, partitions: usize) -> Option<i32> {
+        match (
+            self.partition,
+            super::Partitioning::default().target(self.key),
+        ) {
+            (None, super::partitioner::PartitionTarget::Hash(hash)) => {
+                Some((hash as usize % partitions) as i32)
+            }
+            (named, _) => named,
         }
     }
 }

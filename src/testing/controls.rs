@@ -11,7 +11,6 @@ use super::{
         BrokerSettings,
         apis::{self, Api},
         groups::Members,
-        log::visit_records,
         stale::Staleness,
         topics::BrokerPartition,
     },
@@ -67,10 +66,6 @@ impl Cluster {
 
     pub(crate) fn set_transaction_version(&self, version: i16) {
         self.configure(|settings| settings.transaction_version = version);
-    }
-
-    pub(crate) fn auto_create_topics(&self, on: bool) {
-        self.configure(|settings| settings.auto_create_topics = on);
     }
 
     /// Every reply to Produce and Fetch carries this throttle time, and fetches are empty. Zero
@@ -258,44 +253,20 @@ impl Cluster {
     }
 
     fn read(&self, partition: &TopicPartition, isolation_level: i8) -> Vec<LogRecord> {
-        let copy = |bytes: Option<&[u8]>| bytes.map(Bytes::copy_from_slice);
-        let mut records = Vec::new();
-        self.with_partition(partition, |BrokerPartition { log, .. }| {
-            let is_aborted = |batch: &RecordBatch| {
-                let mut own = log
-                    .aborted
-                    .iter()
-                    .filter(|txn| txn.producer_id == batch.stamp().producer_id);
-                isolation_level == 1
-                    && own.any(|txn| {
-                        (txn.first_offset..txn.marker_offset).contains(&batch.base_offset())
-                    })
-            };
-            for batch in log
-                .batches
-                .iter()
-                .filter(|batch| !batch.is_control() && !is_aborted(batch))
-            {
-                let visited = visit_records(batch, |offset, timestamp, record| {
-                    let headers = record
-                        .headers
-                        .map(|header| (header.key().into_owned(), copy(header.value())))
-                        .collect();
-                    records.push(LogRecord {
-                        offset,
-                        timestamp,
-                        key: copy(record.key),
-                        value: copy(record.value),
-                        headers,
-                    });
-                });
-                visited.unwrap();
-            }
-            records.retain(|record| {
-                (log.start..log.readable_end(isolation_level)).contains(&record.offset)
-            });
+        let read = self.with_partition(partition, |it| it.log.records(partition, isolation_level));
+        let records = read.unwrap().into_iter().map(|record| LogRecord {
+            offset: record.offset(),
+            timestamp: record.timestamp(),
+            key: record.key_bytes(),
+            value: record.value_bytes(),
+            headers: Vec::from_iter(record.headers().map(|header| {
+                (
+                    header.key().into_owned(),
+                    header.value().map(Bytes::copy_from_slice),
+                )
+            })),
         });
-        records
+        records.collect()
     }
 
     fn with_partition<T>(

@@ -18,13 +18,16 @@
 //! # }
 //! ```
 //!
-//! It is not a broker to keep data in. Records stay in memory until the cluster is dropped: nothing
+//! To test a handler without a cluster, make its input with [`record`] or [`records`].
+//!
+//! The cluster is not a broker to keep data in. Records stay in memory until it is dropped: nothing
 //! is compacted or expired. Replicas are never behind. There is no TLS, SASL, ACL, quota or
 //! `__consumer_offsets` topic, and the members of one group must all use the same group protocol.
 
 mod broker;
 #[cfg(test)]
 mod captured_log;
+mod contents;
 #[cfg(test)]
 mod cleaner;
 #[cfg(test)]
@@ -33,6 +36,7 @@ mod faults;
 #[cfg(test)]
 mod intercept;
 mod listener;
+mod records;
 #[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
 mod registry;
 mod server;
@@ -43,7 +47,6 @@ mod tests;
 
 use std::{fmt, sync::Arc};
 
-pub use self::faults::RequestKind;
 #[cfg(any(feature = "avro", feature = "protobuf", feature = "json-schema"))]
 pub use self::registry::EmbeddedRegistry;
 use self::{
@@ -56,6 +59,10 @@ pub(crate) use self::{
     controls::Release,
     intercept::{Action, Gate},
 };
+pub use self::{
+    faults::RequestKind,
+    records::{record, records},
+};
 use crate::{
     config::Config,
     error::{Error, ErrorKind, Result},
@@ -67,7 +74,8 @@ const MAX_NODES: usize = 100;
 /// Several brokers in this process. Their ids start at 1.
 ///
 /// Clones control the same brokers, which stop when the last clone is dropped. A topic that a
-/// client asks for is created with one partition, if the client allows that.
+/// client asks for is created with one partition, if the client allows that, and unless
+/// [`auto_create_topics`](Self::auto_create_topics) is off.
 #[derive(Clone)]
 #[doc(alias("MockCluster", "MockProducer", "MockConsumer"))]
 pub struct Cluster(Arc<RunningCluster>);

@@ -8,6 +8,7 @@ mod peers;
 mod progress;
 mod reading;
 mod share;
+mod test_tools;
 
 use std::time::{Duration, UNIX_EPOCH};
 

@@ -7,7 +7,9 @@ use bytes::{BufMut, Bytes};
 use super::{Checked, transactions::TxnProducer};
 use crate::{
     error::ErrorCode,
+    fetch::{BatchOrigin, OwnedRecord},
     record::{ControlType, Decompressor, RecordBatch, RecordView, sequence_after, split_record},
+    types::TopicPartition,
 };
 
 /// A broker recognises a repeat of this many of a producer's last batches.
@@ -171,6 +173,42 @@ impl PartitionLog {
         (bytes.into(), reached)
     }
 
+    /// The batches whose records a reader at this level gets.
+    pub fn visible_batches(
+        &self,
+        isolation_level: i8,
+    ) -> impl DoubleEndedIterator<Item = &RecordBatch> {
+        let end = self.readable_end(isolation_level);
+        let is_aborted = |batch: &RecordBatch| {
+            self.aborted.iter().any(|txn| {
+                txn.producer_id == batch.stamp().producer_id
+                    && (txn.first_offset..txn.marker_offset).contains(&batch.base_offset())
+            })
+        };
+        self.batches.iter().filter(move |batch| {
+            let is_hidden = batch.is_control() || (isolation_level == 1 && is_aborted(batch));
+            !is_hidden && batch.last_offset() >= self.start && batch.base_offset() < end
+        })
+    }
+
+    /// What a reader at this level gets from the whole log.
+    pub fn records(&self, name: &TopicPartition, isolation_level: i8) -> Checked<Vec<OwnedRecord>> {
+        let mut records = Vec::new();
+        for batch in self.visible_batches(isolation_level) {
+            let mut plain = decompressed(batch)?;
+            for _ in 0..batch.count() {
+                let mut rest = &plain[..];
+                split_record(&mut rest).ok_or(ErrorCode::INVALID_RECORD)?;
+                records.push(OwnedRecord {
+                    origin: BatchOrigin::new(name, 0, batch),
+                    encoded: plain.split_to(plain.len() - rest.len()),
+                });
+            }
+        }
+        records.retain(|record| record.offset() >= self.start);
+        Ok(records)
+    }
+
     /// The offset and time of the first record whose time is at least `time`.
     pub fn search(&self, time: i64) -> Option<(i64, i64)> {
         let mut found = None;
@@ -249,9 +287,7 @@ pub(crate) fn visit_records(
     batch: &RecordBatch,
     mut visit: impl FnMut(i64, i64, RecordView<'_>),
 ) -> Checked {
-    let plain = Decompressor::default()
-        .records(batch, MAX_DECOMPRESSED_BYTES)
-        .map_err(|_| ErrorCode::CORRUPT_MESSAGE)?;
+    let plain = decompressed(batch)?;
     let mut rest = &plain[..];
     for _ in 0..batch.count() {
         let record = split_record(&mut rest).ok_or(ErrorCode::INVALID_RECORD)?;
@@ -268,4 +304,10 @@ pub(crate) fn visit_records(
     }
     require!(rest.is_empty(), INVALID_RECORD);
     Ok(())
+}
+
+fn decompressed(batch: &RecordBatch) -> Checked<Bytes> {
+    Decompressor::default()
+        .records(batch, MAX_DECOMPRESSED_BYTES)
+        .map_err(|_| ErrorCode::CORRUPT_MESSAGE)
 }
