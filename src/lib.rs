@@ -53,6 +53,7 @@
 //! | `metrics` | | Export through the `metrics` crate. |
 //! | `telemetry` | | Metrics pushed to brokers that ask for them (KIP-714). |
 //! | `traces` | | `TracePropagator`, which carries a trace in records' headers, and `Consumer::process_span`. |
+//! | `blocking` | | The module `blocking`: every client, for programs without async. |
 //! | `testing` | | `testing::Cluster`, a cluster inside the process. |
 //! | `cli` | | The `ottla` command. |
 #![warn(
@@ -63,6 +64,8 @@
 )]
 
 pub mod admin;
+#[cfg(feature = "blocking")]
+pub mod blocking;
 mod config;
 mod consumer;
 mod error;
@@ -138,6 +141,9 @@ mod manual {
     mod readme {}
     #[doc = include_str!("../docs/admin.md")]
     mod admin {}
+    #[cfg(feature = "blocking")]
+    #[doc = include_str!("../docs/blocking.md")]
+    mod blocking {}
     #[doc = include_str!("../docs/configuration.md")]
     mod configuration {}
     #[doc = include_str!("../docs/consumer.md")]

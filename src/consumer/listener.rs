@@ -76,6 +76,15 @@ pub struct Rebalance {
 }
 
 impl Rebalance {
+    /// For a callback on another thread. It is not `Clone`, so that applications cannot keep one.
+    #[cfg(feature = "blocking")]
+    pub(crate) fn duplicate(&self) -> Self {
+        Self {
+            partitions: self.partitions.clone(),
+            shared: self.shared.clone(),
+        }
+    }
+
     /// The partitions that this call is about, in order.
     pub fn partitions(&self) -> &[TopicPartition] {
         &self.partitions

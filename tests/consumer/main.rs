@@ -1,5 +1,7 @@
 //! The consumer through its public calls, on the embedded cluster and on Apache Kafka.
 
+#[cfg(feature = "blocking")]
+mod blocking;
 #[cfg(feature = "cli")]
 mod command;
 mod examples;
