@@ -47,8 +47,7 @@ async fn a_member_keeps_its_place_while_its_thread_works(bed: Bed) -> Result {
 }
 
 fn work_for_longer_than_a_session(bed: &Bed, topic: &str) -> Result {
-    // The embedded cluster has the lower limit of Apache's defaults.
-    let session = Duration::from_secs(if bed.is_apache() { 4 } else { 6 });
+    let session = Duration::from_secs(4);
     let builder = Producer::builder(&bed.config()).transactional_id(topic);
     let producer = builder.connect().wait()?;
     let transaction = producer.begin_transaction().wait()?;
