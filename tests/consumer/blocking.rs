@@ -7,7 +7,7 @@ use std::{
 };
 
 use ottla::{
-    BoxError, Config, Consumer, ErrorKind, Producer, Rebalance, Record, TopicPartition,
+    Config, Consumer, ErrorKind, Producer, Rebalance, Record, TopicPartition,
     admin::Admin,
     blocking::{Blocking, BlockingListener},
     testing::Cluster,
@@ -115,7 +115,7 @@ fn cluster_with_a_record() -> Result<(Cluster, Config)> {
 fn a_listeners_panic_comes_out_of_poll_which_can_go_on() -> Result {
     struct Panicky;
     impl BlockingListener for Panicky {
-        fn on_partitions_assigned(&mut self, _: &Rebalance) -> Result<(), BoxError> {
+        fn on_partitions_assigned(&mut self, _: &Rebalance) -> Result {
             panic!("boom")
         }
     }

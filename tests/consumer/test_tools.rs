@@ -145,6 +145,7 @@ async fn aborted_records_and_markers_are_neither_read_nor_waited_for() -> Result
         }
         Ok(())
     };
+    let config = config.set("transactional.id", "copier");
     let caught_up = cluster.caught_up("copier", ["orders"]);
     timeout(
         HOUR,

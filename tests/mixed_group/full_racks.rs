@@ -4,7 +4,6 @@ use std::{collections::BTreeSet, fs};
 
 use ottla::{
     TopicPartition,
-    admin::NewTopic,
     assignor::{Assignor, GroupSubscription, MemberSubscription, RangeAssignor, StickyAssignor},
 };
 use proptest::{
@@ -13,7 +12,7 @@ use proptest::{
     strategy::ValueTree,
     test_runner::TestRunner,
 };
-use support::{Bed, Kafka, Process, Result, Signal, example, java, output, wait_for};
+use support::{Bed, Kafka, Process, Result, Signal, example, java, output, tool, wait_for};
 
 use crate::{
     Member, number,
@@ -141,21 +140,18 @@ async fn both_sides_keep_to_their_racks_whoever_leads() -> Result {
         brokers = brokers.set_on(id, "broker.rack", rack);
     }
     let bed = Bed::start(brokers).await;
-    let (admin, topic) = (bed.admin().await, "racks");
-    let new_topic = NewTopic::new(topic).partitions(9).replication_factor(1);
-    admin.create_topics([new_topic]).await.all()?;
+    let topic = "racks";
+    let mut create = tool("TopicCommand");
+    create.args([
+        "--bootstrap-server",
+        bed.bootstrap_servers(),
+        "--create",
+        "--topic",
+        topic,
+    ]);
+    output(create.args(["--replica-assignment", "3,1,2,2,3,1,2,1,3"])).await;
     bed.wait_for_replicas(topic, 1).await;
-    let described = wait_for("the topic", async || {
-        admin.describe_topics([topic]).await.only().ok()
-    })
-    .await;
-    let local = [1, 2, 3].map(|broker| {
-        let on_broker = described
-            .partitions()
-            .iter()
-            .filter(|it| it.replicas() == [broker]);
-        BTreeSet::from_iter(on_broker.map(|it| i64::from(it.partition())))
-    });
+    let local = [[1, 5, 7], [2, 3, 6], [0, 4, 8]].map(BTreeSet::from);
     let folder = tempfile::tempdir()?;
     let file = |rack: &str| folder.path().join(rack);
     for rack in RACKS {

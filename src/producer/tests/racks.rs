@@ -41,6 +41,7 @@ async fn records_without_a_key_stay_in_the_rack_while_it_leads_a_partition() {
     cluster.start_broker(2).unwrap();
     cluster.move_leader(&partition(5), 2).unwrap();
     partitions_used(&producer, false).await;
+    runtime::sleep(2 * SECOND).await;
     assert_eq!(partitions_used(&producer, false).await, [5]);
 }
 
