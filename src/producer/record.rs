@@ -104,6 +104,11 @@ impl<'a> Record<'a> {
         self
     }
 
+    #[cfg(feature = "testing")]
+    pub(crate) fn named_partition(&self) -> Option<i32> {
+        self.partition
+    }
+
     pub(crate) fn relayed(mut self, relay: Relay) -> Self {
         self.relay = Some(relay);
         self
@@ -117,26 +122,6 @@ impl<'a> Record<'a> {
             key: self.key,
             value: self.value,
             headers: &self.headers,
-        }
-    }
-}
-
-#[cfg(feature = "testing")]
-impl Record<'_> {
-    pub(crate) fn named_partition(&self) -> Option<i32> {
-        self.partition
-    }
-
-    /// Where a producer with default settings sends it, unless that is left to chance.
-    pub(crate) fn default_partition(&self, partitions: usize) -> Option<i32> {
-        match (
-            self.partition,
-            super::Partitioning::default().target(self.key),
-        ) {
-            (None, super::partitioner::PartitionTarget::Hash(hash)) => {
-                Some((hash as usize % partitions) as i32)
-            }
-            (named, _) => named,
         }
     }
 }

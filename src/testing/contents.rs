@@ -7,7 +7,7 @@ use super::{Cluster, broker::ClusterState, records::batch_of};
 use crate::{
     error::{ErrorCode, Result},
     fetch::OwnedRecord,
-    producer::Record,
+    producer::{Partitioning, Record},
     runtime,
     types::{OffsetAndMetadata, TopicPartition},
 };
@@ -48,7 +48,10 @@ impl Cluster {
             let mut turn = ends.sum::<i64>() as usize;
             let mut placed = Vec::new();
             for record in &records {
-                let index = match record.default_partition(count) {
+                let key = record.parts(now_ms).key;
+                let by_key =
+                    key.and_then(|key| Partitioning::default().partition_for_key(key, count));
+                let index = match record.named_partition().or(by_key) {
                     Some(number) => usize::try_from(number).unwrap_or(usize::MAX),
                     None => {
                         turn += 1;

@@ -27,9 +27,9 @@
 mod broker;
 #[cfg(test)]
 mod captured_log;
-mod contents;
 #[cfg(test)]
 mod cleaner;
+mod contents;
 #[cfg(test)]
 mod controls;
 mod faults;
