@@ -158,7 +158,6 @@ pub async fn quotas_are_set_listed_and_deleted(bed: &Bed) {
         return;
     }
     let mut entities = vec![
-        ("--user app", "--user app", "producer_byte_rate", "1048576"),
         (
             "--user app --client-defaults",
             "--user app --client-defaults",
@@ -172,6 +171,10 @@ pub async fn quotas_are_set_listed_and_deleted(bed: &Bed) {
             "2048",
         ),
     ];
+    // For a user alone, Apache's tool also asks for SCRAM credentials.
+    if kafka_at_least(2, 7) {
+        entities.push(("--user app", "--user app", "producer_byte_rate", "1048576"));
+    }
     if kafka_at_least(2, 8) {
         entities.push((
             "--ip 127.0.0.9",
