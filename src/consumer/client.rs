@@ -5,10 +5,11 @@ use std::{
     fmt,
     pin::pin,
     sync::{Arc, atomic::Ordering::Relaxed},
+    task::{Poll, ready},
     time::{Duration, Instant},
 };
 
-use futures_util::{Stream, stream};
+use futures_util::{Stream, future::BoxFuture, stream};
 use regex::Regex;
 
 use super::{
@@ -247,7 +248,64 @@ impl Consumer {
 
     /// Waits for one record. It is a [`poll`](Self::poll) for a single record, without a timeout,
     /// so the position moves record by record. It has the same errors, and is as cancel-safe.
+    #[inline]
     pub async fn recv(&mut self) -> Result<OwnedRecord> {
+        match self.poll_open_record() {
+            Some(record) => Ok(record),
+            None => self.wait_for_record().await,
+        }
+    }
+
+    /// The results of [`recv`](Self::recv) as a stream, which ends after a fatal error. Dropping it
+    /// loses nothing.
+    pub fn stream(&mut self) -> impl Stream<Item = Result<OwnedRecord>> + Send + Unpin + '_ {
+        let mut idle = Some(self);
+        let mut waiting: Option<BoxFuture<'_, _>> = None;
+        stream::poll_fn(move |cx| {
+            if let Some(consumer) = idle.take() {
+                if let Some(record) = consumer.poll_open_record() {
+                    idle = Some(consumer);
+                    return Poll::Ready(Some(Ok(record)));
+                }
+                waiting = Some(Box::pin(async move {
+                    (consumer.wait_for_record().await, consumer)
+                }));
+            }
+            let Some(wait) = &mut waiting else {
+                return Poll::Ready(None);
+            };
+            let (next, consumer) = ready!(wait.as_mut().poll(cx));
+            waiting = None;
+            let is_last = next.as_ref().is_err_and(|error| {
+                error.recovery() == Recovery::Fatal || error.kind() == ErrorKind::InvalidUse
+            });
+            if !is_last {
+                idle = Some(consumer);
+            }
+            Poll::Ready(Some(next))
+        })
+    }
+
+    /// The part of `recv` that nearly every record ends in: one lock, and one read of the clock.
+    #[inline]
+    fn poll_open_record(&mut self) -> Option<OwnedRecord> {
+        let shared = &self.shared;
+        let now = runtime::now();
+        if shared.options.acks
+            || !shared.interceptors.is_empty()
+            || shared.is_wakeup_pending.load(Relaxed)
+            || self.next_yield.is_none_or(|due| now > due)
+        {
+            return None;
+        }
+        let record = shared.with_time(now, ConsumerState::poll_open_record)?;
+        if !self.polled_timestamps.is_empty() {
+            self.record_ages();
+        }
+        Some(record)
+    }
+
+    async fn wait_for_record(&mut self) -> Result<OwnedRecord> {
         if self.shared.options.acks {
             return Err(Error::new(
                 ErrorKind::InvalidUse,
@@ -259,19 +317,6 @@ impl Consumer {
                 return Ok(record);
             }
         }
-    }
-
-    /// The results of [`recv`](Self::recv) as a stream, which ends after a fatal error. Dropping it
-    /// loses nothing.
-    pub fn stream(&mut self) -> impl Stream<Item = Result<OwnedRecord>> + Send + Unpin + '_ {
-        Box::pin(stream::unfold(Some(self), async |consumer| {
-            let consumer = consumer?;
-            let next = consumer.recv().await;
-            let is_last = next.as_ref().is_err_and(|error| {
-                error.recovery() == Recovery::Fatal || error.kind() == ErrorKind::InvalidUse
-            });
-            Some((next, (!is_last).then_some(consumer)))
-        }))
     }
 
     async fn next_records(

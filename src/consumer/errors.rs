@@ -46,6 +46,10 @@ impl PendingErrors {
         self.for_poll.push_front(error);
     }
 
+    pub(super) fn has_any_for_poll(&self) -> bool {
+        !self.for_poll.is_empty() || self.fatal.is_some()
+    }
+
     pub(super) fn pop(&mut self) -> Option<Error> {
         self.for_poll.pop_front()
     }

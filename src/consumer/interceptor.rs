@@ -54,6 +54,10 @@ impl ConsumerInterceptors {
         }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.chain.is_empty()
+    }
+
     pub(super) fn on_consume(&self, records: &Records) {
         if records.is_empty() {
             return;

@@ -7,6 +7,7 @@ use std::{
     collections::BTreeMap,
     pin::pin,
     sync::{Arc, Mutex, atomic::AtomicBool},
+    time::Instant,
 };
 
 use tokio::sync::oneshot;
@@ -74,7 +75,16 @@ impl SharedConsumer {
 
     /// Runs one call on the state at the present time, and wakes the driver if that leaves it work.
     pub(super) fn with<T>(&self, call: impl FnOnce(&mut ConsumerState) -> T) -> T {
-        let now = runtime::now();
+        self.with_time(runtime::now(), call)
+    }
+
+    /// [`with`](Self::with) for a caller that has just read the clock.
+    #[inline(always)]
+    pub(super) fn with_time<T>(
+        &self,
+        now: Instant,
+        call: impl FnOnce(&mut ConsumerState) -> T,
+    ) -> T {
         self.with_same_time(|state| {
             state.advance(now);
             call(state)
@@ -82,6 +92,7 @@ impl SharedConsumer {
     }
 
     /// [`with`](Self::with) for a call that follows another at once, and need not read the clock.
+    #[inline(always)]
     pub(super) fn with_same_time<T>(&self, call: impl FnOnce(&mut ConsumerState) -> T) -> T {
         let mut state = lock(&self.state);
         let result = call(&mut state);

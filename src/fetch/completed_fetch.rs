@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use bytes::{Buf, Bytes};
 
 use super::{
-    BatchDecoder, BatchOrigin, FetchPosition, RecordRun, ReplyLease, Room,
+    BatchDecoder, BatchOrigin, FetchPosition, OwnedRecord, RecordRun, ReplyLease, Room,
     open_batch::{OpenBatch, with_next_batch_advice},
 };
 use crate::{
@@ -118,6 +118,24 @@ impl CompletedFetch {
             self.open_batch = Some(open);
         }
         Ok(run)
+    }
+
+    /// Hands out the open batch's next record and moves `position`, if that takes no CRC, no
+    /// decompression and no change of batch.
+    #[inline]
+    pub(crate) fn read_open_record(
+        &mut self,
+        (partition, assignment): (&TopicPartition, u64),
+        position: &mut FetchPosition,
+    ) -> Option<OwnedRecord> {
+        let open = self.open_batch.as_mut()?;
+        let (encoded, offset) = open.split_off_record(position.offset)?;
+        let origin = BatchOrigin::new(partition, assignment, open.batch());
+        *position = FetchPosition {
+            offset: offset.saturating_add(1),
+            epoch: origin.leader_epoch,
+        };
+        Some(OwnedRecord { origin, encoded })
     }
 
     fn open_first_batch(&mut self, decoder: &mut BatchDecoder, from: i64) -> Result<OpenBatch> {

@@ -181,6 +181,25 @@ impl OpenBatch {
         ))
     }
 
+    /// Checks and splits off the record that follows the last one handed out, at offset `from` or
+    /// later. Returns its bytes and its offset. The batch's last record, and any fault, is left for
+    /// [`split_off_records`](Self::split_off_records).
+    #[inline]
+    pub(super) fn split_off_record(&mut self, from: i64) -> Option<(Bytes, i64)> {
+        if self.records_left < 2 {
+            return None;
+        }
+        let mut input = &self.rest[..];
+        let delta = split_record(&mut input)?.offset_delta;
+        let offset = self.batch.base_offset().checked_add(delta.into())?;
+        if offset < from || delta >= self.batch.last_offset_delta() {
+            return None;
+        }
+        let size = self.rest.len() - input.len();
+        self.records_left -= 1;
+        Some((self.rest.split_to(size), offset))
+    }
+
     #[inline(always)]
     fn next_offset_delta(&self, input: &mut &[u8]) -> Result<i64> {
         match split_record(input) {

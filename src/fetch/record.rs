@@ -23,6 +23,7 @@ pub(crate) struct BatchOrigin {
 }
 
 impl BatchOrigin {
+    #[inline]
     pub(crate) fn new(partition: &TopicPartition, assignment: u64, batch: &RecordBatch) -> Self {
         let has_log_append_time = batch.has_log_append_time();
         Self {

@@ -98,6 +98,12 @@ impl ProducerBuilder {
         self.set(keys::LINGER_MS.name(), linger.as_millis())
     }
 
+    /// `linger.only.while.busy`: whether a batch lingers only while its broker has a request in
+    /// flight. Turn it on if tasks await their deliveries, since each would wait out the linger.
+    pub fn linger_only_while_busy(self, enabled: bool) -> Self {
+        self.set(keys::LINGER_ONLY_WHILE_BUSY.name(), enabled)
+    }
+
     /// `batch.size`: the bytes, before compression, at which a partition's batch is full.
     pub fn batch_size(self, bytes: usize) -> Self {
         self.set(keys::BATCH_SIZE.name(), bytes)

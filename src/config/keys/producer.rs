@@ -22,6 +22,8 @@ keys! {
         "Whether brokers drop the copies that retries would otherwise write.";
     LINGER_MS: Duration = "linger.ms" | "queue.buffering.max.ms", TIME, "5",
         "How long a batch that is not full waits for more records.";
+    LINGER_ONLY_WHILE_BUSY: bool = "linger.only.while.busy", Flag, "false",
+        "Whether a batch lingers only while its broker has a request in flight, and otherwise goes at once.";
     BATCH_SIZE: usize = "batch.size", Number(0..=INT_MAX), "16384",
         "The size in bytes at which a partition's batch is full.";
     BUFFER_MEMORY: usize = "buffer.memory", Number(1..=isize::MAX as usize), "33554432",

@@ -120,6 +120,10 @@ impl ConsumerCoordinator {
         self.reconciler.is_listener_behind()
     }
 
+    pub(crate) fn has_news_for_listener(&self) -> bool {
+        self.reconciler.has_news_for_listener()
+    }
+
     pub(crate) fn is_announced(&self, name: &TopicPartition) -> bool {
         self.reconciler.is_announced(name)
     }

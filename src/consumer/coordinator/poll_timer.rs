@@ -57,13 +57,15 @@ impl PollTimer {
         let away = self
             .away_since
             .map_or(Duration::ZERO, |since| cx.now() - since);
-        self.longest_away = self.longest_away.max(away);
         cx.meter.add(Metric::Polls, 1);
-        cx.meter.add_time(Metric::BetweenPollsMicros, away);
-        cx.meter.set(
-            Metric::LongestBetweenPollsMicros,
-            self.longest_away.as_micros() as u64,
-        );
+        if away >= Duration::from_micros(1) {
+            cx.meter.add_time(Metric::BetweenPollsMicros, away);
+        }
+        if away > self.longest_away {
+            self.longest_away = away;
+            cx.meter
+                .set(Metric::LongestBetweenPollsMicros, away.as_micros() as u64);
+        }
     }
 
     /// Since when the application has been away, if that is too long. Time in a callback counts as

@@ -308,6 +308,11 @@ impl Reconciler {
         !self.lost.is_empty() || self.running.is_some()
     }
 
+    /// Whether a callback runs, or is yet to.
+    pub(super) fn has_news_for_listener(&self) -> bool {
+        self.is_listener_behind() || !self.revoking.is_empty() || self.unannounced.is_some()
+    }
+
     pub(super) fn has_unreported_loss(&self) -> bool {
         !self.lost.is_empty()
             || self

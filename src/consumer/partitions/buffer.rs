@@ -100,6 +100,15 @@ impl FetchBuffer {
         mem::take(&mut self.is_in_ready_queue)
     }
 
+    /// `None` while it is lent.
+    #[inline]
+    pub(super) fn first_fetch(&mut self) -> Option<&mut CompletedFetch> {
+        if self.is_lent {
+            return None;
+        }
+        self.fetches.front_mut()
+    }
+
     pub(super) fn close_batch(&mut self) {
         if let Some(fetch) = self.fetches.front_mut() {
             fetch.close_batch();

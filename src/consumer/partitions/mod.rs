@@ -27,6 +27,7 @@ pub(super) use self::{
 use super::{ConsumerEvent, context::ConsumerContext, signals::PollLoop};
 use crate::{
     error::{Error, ErrorKind, Result},
+    fetch::OwnedRecord,
     group::OwnedPartitions,
     network::Metadata,
     protocol::Uuid,
@@ -237,6 +238,15 @@ impl AssignedPartitions {
                 return Some(loan);
             }
         }
+    }
+
+    /// The next record of the batch that is open in the partition whose turn it is.
+    #[inline]
+    pub(crate) fn poll_open_record(&mut self) -> Option<OwnedRecord> {
+        let name = self.ready.front()?;
+        let record = self.held.get_mut(name)?.poll_open_record(name)?;
+        self.note_move(record.topic_partition());
+        Some(record)
     }
 
     /// Puts back what is left of a loan that is still current. A partition with an open batch keeps

@@ -19,7 +19,7 @@ use crate::{
         signals::PollLoop,
     },
     error::Error,
-    fetch::{FetchPosition, Room, age},
+    fetch::{FetchPosition, OwnedRecord, Room, age},
     network::{Metadata, RetryState},
     types::{OffsetAndMetadata, TopicPartition},
 };
@@ -316,7 +316,26 @@ impl PartitionState {
             .lend(name, self.tag, self.read_position()?, stop)
     }
 
-    /// A position moves forward only here, and past a read-ahead's records in `hand_out`.
+    /// Makes a whole poll of the open batch's next record, if there is one to be had.
+    #[inline]
+    pub(super) fn poll_open_record(&mut self, name: &TopicPartition) -> Option<OwnedRecord> {
+        if !self.is_flowing() {
+            return None;
+        }
+        let start = self.position.get()?;
+        let mut next = start;
+        let fetch = self.buffer.first_fetch()?;
+        let record = fetch.read_open_record((name, self.tag.assignment), &mut next)?;
+        self.progress.poll_loop().finish_last_poll();
+        let timestamp = record.timestamp();
+        self.progress
+            .note_delivery(start, (timestamp >= 0).then_some(timestamp));
+        self.position.advance(next);
+        Some(record)
+    }
+
+    /// A position moves forward only here, in `poll_open_record`, and past a read-ahead's records in
+    /// `hand_out`.
     pub(super) fn take_back(&mut self, loan: BufferLoan) -> TopicPartition {
         if self.read_ahead().and_then(ReadAhead::end).is_none() {
             self.position.advance(loan.position);

@@ -11,8 +11,9 @@ use crate::{
         partitions::{BufferLoan, CopiedTurn, CopyOrder},
     },
     error::{Error, ErrorKind, Result},
-    fetch::Room,
+    fetch::{OwnedRecord, Room},
     group::SubscriptionType,
+    metrics::Metric,
 };
 
 /// What a poll has found to do.
@@ -80,6 +81,24 @@ impl ConsumerState {
             }
         }
         Ok(work)
+    }
+
+    /// A whole poll for one record, from presence to absence, if the record lies in an open batch
+    /// and nothing has to come before it. Otherwise it changes nothing.
+    #[inline]
+    pub(crate) fn poll_open_record(&mut self) -> Option<OwnedRecord> {
+        if self.cx.errors.has_any_for_poll()
+            || self.coordinator.has_news_for_listener()
+            || self.coordinator.waits_for_start_commits(&self.cx)
+            || self.cx.options.watches_ends
+        {
+            return None;
+        }
+        let record = self.partitions.poll_open_record()?;
+        self.coordinator.note_presence(&self.cx, true);
+        self.coordinator.note_absence(&self.cx);
+        self.cx.meter.add(Metric::RecordsPolled, 1);
+        Some(record)
     }
 
     fn find_records(&mut self, room: Room) -> Result<PollWork> {

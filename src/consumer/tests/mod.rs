@@ -10,6 +10,7 @@ mod observation;
 mod old_formats;
 mod positions;
 mod racks;
+mod recv;
 mod stalls;
 
 use std::{

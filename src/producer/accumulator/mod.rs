@@ -53,6 +53,8 @@ pub(super) struct RecordAccumulator {
     /// No batch of several records is larger.
     batch_limit: usize,
     linger: Duration,
+    /// Only the sender knows whether a broker is busy, so it must then hear of each new batch.
+    lingers_only_while_busy: bool,
     /// `partitioner.adaptive.partitioning.enable` and `partitioner.availability.timeout.ms`.
     adaptive: bool,
     availability_timeout: Option<Duration>,
@@ -159,6 +161,7 @@ impl RecordAccumulator {
                 .min(options.max_request_size)
                 .min(affordable),
             linger: options.linger,
+            lingers_only_while_busy: options.lingers_only_while_busy,
             adaptive: options.adaptive_partitioning,
             availability_timeout: options.availability_timeout,
             preferred_rack: options.preferred_rack.clone(),
@@ -278,7 +281,7 @@ impl RecordAccumulator {
             linger_until,
         };
         self.events.push(AccumulatorEvent::Opened(opening.clone()));
-        if self.sender_wakes_at.is_none_or(|at| at > linger_until) {
+        if self.lingers_only_while_busy || self.sender_wakes_at.is_none_or(|at| at > linger_until) {
             self.sender_needed = true;
         }
         let builder = BatchBuilder::new(&self.pool, capacity);

@@ -168,7 +168,8 @@ impl LeaderNode {
         if pressure >= BufferPressure::High && self.has_batch_older_than(oldest) {
             return None;
         }
-        if now < linger_until && pressure < BufferPressure::Full {
+        let may_linger = !options.lingers_only_while_busy || !self.requests.is_empty();
+        if may_linger && now < linger_until && pressure < BufferPressure::Full {
             return Some(linger_until);
         }
         for (_, id, slot) in mem::take(&mut self.lingering) {

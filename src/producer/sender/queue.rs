@@ -429,7 +429,11 @@ impl PartitionQueue {
         }
     }
 
+    /// A reply is nearly always for the first batch, and a search of a backlog misses the cache.
     fn position(&self, id: BatchId) -> Option<usize> {
+        if self.batches.front()?.id == id {
+            return Some(0);
+        }
         self.batches
             .binary_search_by_key(&id, |batch| batch.id)
             .ok()

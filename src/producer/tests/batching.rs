@@ -38,6 +38,51 @@ async fn a_batch_lingers_unless_it_is_full_or_flushed() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_batch_that_lingers_only_while_busy_waits_for_the_reply_or_the_linger() {
+    let cluster = cluster(2, 2);
+    let producer = Producer::builder(&cluster.config())
+        .linger(5 * SECOND)
+        .linger_only_while_busy(true)
+        .connect()
+        .await
+        .unwrap();
+    let sizes = || Vec::from_iter(cluster.batches(&partition(0)).iter().map(|it| it.count()));
+    for quiet_spell in [Duration::ZERO, HOUR] {
+        runtime::sleep(quiet_spell).await;
+        let start = runtime::now();
+        send(&producer, "alone").await.await.unwrap();
+        assert!(runtime::now() - start < SECOND);
+    }
+
+    // Ten records arrive while one request is in flight, and another broker is idle.
+    cluster.delay_replies(1, 2 * SECOND).unwrap();
+    let (start, mut deliveries) = (runtime::now(), Vec::new());
+    for _ in 0..11 {
+        deliveries.push(send(&producer, "busy").await);
+        runtime::sleep(SECOND / 10).await;
+    }
+    let elsewhere = producer.send(TOPIC, Record::new("idle").partition(1)).await;
+    elsewhere.unwrap().await.unwrap();
+    assert_eq!((runtime::now() - start).as_secs(), 1);
+    offsets(deliveries).await;
+    assert_eq!(
+        ((runtime::now() - start).as_secs(), sizes()),
+        (4, vec![1, 1, 1, 10])
+    );
+
+    // A reply that takes longer than the linger is not waited for.
+    cluster.delay_replies(1, 20 * SECOND).unwrap();
+    drop(send(&producer, "slow").await);
+    runtime::sleep(SECOND).await;
+    drop(send(&producer, "behind it").await);
+    let sent = || producer.metrics().get(Metric::BytesSent);
+    runtime::sleep(4 * SECOND).await;
+    let before = sent();
+    runtime::sleep(2 * SECOND).await;
+    assert!(sent() > before);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_request_carries_every_ready_partition_up_to_its_size_limit() {
     for (limit, expected) in [(1 << 20, vec![6]), (2500, vec![2, 2, 2])] {
         let cluster = cluster(1, 6);

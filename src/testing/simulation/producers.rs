@@ -125,6 +125,7 @@ impl<'a> Writing<'a> {
             .buffer_memory(buffer_memory as usize)
             .batch_size(dice.pick(&[0, 200, 2000]))
             .linger(Duration::from_millis(dice.pick(&[0, 5, 100])))
+            .linger_only_while_busy(dice.pick(&[false, false, true]))
             .compression(if dice.one_in(4) {
                 dice.pick(&Vec::from_iter(codecs))
             } else {
