@@ -3,13 +3,20 @@
 use std::{
     collections::{HashMap, VecDeque},
     ops::Range,
-    sync::Arc,
-    time::{Duration, Instant},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use cpu_time::ProcessTime;
-use ottla::{BoxError, Config, Consumer, Producer, Record, TopicPartition};
-use tokio::{runtime, task::JoinSet};
+use futures_util::TryStreamExt;
+use ottla::{
+    BoxError, Config, Consumer, Header, Order, OwnedRecord, Processor, Producer, Record,
+    TopicPartition,
+};
+use tokio::{runtime, sync::Notify, task::JoinSet};
 
 const BUFFER_BYTES: usize = 64 << 20;
 const BULK_RECORDS: usize = 1000;
@@ -20,6 +27,13 @@ struct Job {
     partitions: i32,
     bulk: bool,
     tasks: usize,
+    /// Each task awaits a delivery before its next send.
+    awaits_each: bool,
+    records_per_transaction: Option<usize>,
+    header_keys: Vec<String>,
+    in_group: bool,
+    /// `poll`, `recv`, `stream` or `processor`.
+    read: String,
     values: Vec<Vec<u8>>,
     keys: Vec<String>,
 }
@@ -49,12 +63,29 @@ pub fn main() -> Result<(), BoxError> {
             .set("security.protocol", "SSL")
             .set("ssl.truststore.location", certificate);
     }
+    if let Some((user, password)) = arg("login").unwrap_or_default().split_once(':') {
+        config = config
+            .set("security.protocol", "SASL_SSL")
+            .set("sasl.mechanism", "PLAIN")
+            .set("sasl.username", user)
+            .set("sasl.password", password);
+    }
+    if let Some((key, value)) = arg("set").unwrap_or_default().split_once('=') {
+        config = config.set(key, value);
+    }
     let job = Arc::new(Job {
         config,
         topic: arg("topic")?.into(),
         partitions: arg("partitions")?.parse()?,
         bulk: arg("send") == Ok("bulk"),
-        tasks: arg("tasks").unwrap_or("1").parse()?,
+        tasks: arg("awaiting").or(arg("tasks")).unwrap_or("1").parse()?,
+        awaits_each: arg("awaiting").is_ok(),
+        records_per_transaction: arg("transaction").ok().map(str::parse).transpose()?,
+        header_keys: (0..arg("headers").unwrap_or("0").parse::<u32>()?)
+            .map(|number| format!("header-{number}"))
+            .collect(),
+        in_group: arg("group").is_ok(),
+        read: arg("read").unwrap_or("poll").into(),
         values: std::fs::read(arg("corpus")?)?
             .chunks_exact(arg("size")?.parse()?)
             .map(Vec::from)
@@ -73,6 +104,8 @@ pub fn main() -> Result<(), BoxError> {
     let pass = |count| {
         if producing {
             runtime.block_on(produce(&job, count))
+        } else if job.read == "processor" {
+            runtime.block_on(process(&job, count))
         } else {
             runtime.block_on(consume(&job, count))
         }
@@ -87,6 +120,9 @@ pub fn main() -> Result<(), BoxError> {
 }
 
 async fn produce(job: &Arc<Job>, count: usize) -> Result<(usize, u64), BoxError> {
+    if let Some(size) = job.records_per_transaction {
+        return transact(job, count, size).await;
+    }
     let (producer, mut tasks) = (
         Producer::builder(&job.config).connect().await?,
         JoinSet::new(),
@@ -109,7 +145,12 @@ async fn produce(job: &Arc<Job>, count: usize) -> Result<(usize, u64), BoxError>
 
 /// Awaits every delivery, with as many outstanding as the other drivers allow.
 async fn send(job: Arc<Job>, producer: Producer, numbers: Range<usize>) -> ottla::Result<()> {
-    let window = (BUFFER_BYTES / 2 / job.values[0].len()).min(100_000) / job.tasks;
+    let window = match job.awaits_each {
+        true => 0,
+        false => (BUFFER_BYTES / 2 / job.values[0].len()).min(100_000) / job.tasks,
+    };
+    let headers = job.header_keys.iter().zip(&job.values);
+    let headers = Vec::from_iter(headers.map(|(key, value)| Header::new(key, &value[..32])));
     let mut keys = job.keys.iter().cycle().skip(numbers.start);
     let values = job
         .values
@@ -117,8 +158,9 @@ async fn send(job: Arc<Job>, producer: Producer, numbers: Range<usize>) -> ottla
         .cycle()
         .skip(numbers.start)
         .take(numbers.len());
-    let mut records =
-        values.map(|value| Record::from_parts(keys.next().map(String::as_bytes), Some(value)));
+    let mut records = values.map(|value| {
+        Record::from_parts(keys.next().map(String::as_bytes), Some(value)).headers(&headers[..])
+    });
     let (mut pending, mut run, mut deliveries) = (VecDeque::new(), Vec::new(), Vec::new());
     while let Some(record) = records.next() {
         if job.bulk {
@@ -145,18 +187,89 @@ async fn send(job: Arc<Job>, producer: Producer, numbers: Range<usize>) -> ottla
     Ok(())
 }
 
-async fn consume(job: &Job, count: usize) -> Result<(usize, u64), BoxError> {
-    let mut consumer = Consumer::builder(&job.config).connect().await?;
-    consumer.assign((0..job.partitions).map(|number| TopicPartition::new(&*job.topic, number)))?;
-    let (mut seen, mut sum) = (0, 0);
-    while seen < count {
-        let records = consumer.poll(Duration::from_secs(1)).await?;
-        for record in &records {
-            let value = record.value().unwrap_or_default();
-            sum += value.len() as u64 + value.last().copied().map_or(0, u64::from);
+async fn transact(job: &Job, count: usize, size: usize) -> Result<(usize, u64), BoxError> {
+    let builder = Producer::builder(&job.config).transactional_id(new_name()?);
+    let producer = builder.connect().await?;
+    let mut values = job.values.iter().cycle().take(count).peekable();
+    while values.peek().is_some() {
+        let transaction = producer.begin_transaction().await?;
+        for value in values.by_ref().take(size) {
+            drop(transaction.send(&job.topic, Record::new(value)).await?);
         }
-        seen += records.len();
+        transaction.commit().await?;
+    }
+    producer.close().await?;
+    Ok((count, 0))
+}
+
+async fn consume(job: &Job, count: usize) -> Result<(usize, u64), BoxError> {
+    let builder = Consumer::builder(&job.config);
+    let mut consumer;
+    if job.in_group {
+        consumer = builder.group(new_name()?).connect().await?;
+        consumer.subscribe([&job.topic])?;
+    } else {
+        consumer = builder.connect().await?;
+        let numbers = 0..job.partitions;
+        consumer.assign(numbers.map(|number| TopicPartition::new(&*job.topic, number)))?;
+    }
+    let (mut seen, mut sum) = (0, 0);
+    match &*job.read {
+        "recv" => {
+            while seen < count {
+                sum += touch(consumer.recv().await?.value());
+                seen += 1;
+            }
+        }
+        "stream" => {
+            let mut stream = consumer.stream();
+            while seen < count
+                && let Some(record) = stream.try_next().await?
+            {
+                sum += touch(record.value());
+                seen += 1;
+            }
+        }
+        _ => {
+            while seen < count {
+                let records = consumer.poll(Duration::from_secs(1)).await?;
+                for record in &records {
+                    sum += touch(record.value());
+                }
+                seen += records.len();
+            }
+        }
     }
     consumer.close().await?;
     Ok((seen, sum))
+}
+
+/// By key, with a handler that yields once.
+async fn process(job: &Job, count: usize) -> Result<(usize, u64), BoxError> {
+    let tally: &(AtomicUsize, AtomicU64, Notify) = Box::leak(Box::default());
+    let (seen, sum, finished) = tally;
+    let handler = move |record: OwnedRecord| async move {
+        tokio::task::yield_now().await;
+        sum.fetch_add(touch(record.value()), Relaxed);
+        if seen.fetch_add(1, Relaxed) + 1 == count {
+            finished.notify_one();
+        }
+        Ok(())
+    };
+    if count > 0 {
+        let processor = Processor::new(&job.config, new_name()?, [&job.topic]).order(Order::Key);
+        processor.run(handler, finished.notified()).await?;
+    }
+    Ok((seen.load(Relaxed), sum.load(Relaxed)))
+}
+
+#[inline]
+fn touch(value: Option<&[u8]>) -> u64 {
+    let value = value.unwrap_or_default();
+    value.len() as u64 + value.last().copied().map_or(0, u64::from)
+}
+
+/// For the group or the transactional id of one pass.
+fn new_name() -> Result<String, BoxError> {
+    Ok(format!("pass-{}", UNIX_EPOCH.elapsed()?.as_nanos()))
 }

@@ -22,8 +22,12 @@ async fn main() -> Result<(), BoxError> {
             .copied()
             .ok_or_else(|| format!("{name}= is missing"))
     };
+    let (linger, value) = match arg("linger") {
+        Ok("while-busy") => ("linger.only.while.busy", "true"),
+        _ => ("linger.ms", "0"),
+    };
     let config = Config::new(arg("bootstrap")?)
-        .set("linger.ms", 0)
+        .set(linger, value)
         .set("auto.offset.reset", "earliest")
         .set("partition.assignment.strategy", "cooperative-sticky");
     let (topic, partitions, start) = (arg("topic")?, arg("partitions")?.parse()?, Instant::now());

@@ -19,19 +19,15 @@ use xtask::{
 };
 
 pub const OTTLA: &str = "ottla";
-pub const BULK: &str = "ottla-bulk";
 /// `OTTLA` with every figure going to the exporter for Prometheus.
 pub const METERED: &str = "ottla-metered";
-/// The first two drivers, as the last release has them, or the commit in `OTTLA_BENCH_BASELINE`.
+/// `OTTLA` as the last release has them, or the commit in `OTTLA_BENCH_BASELINE`.
 pub const RELEASE: &str = "release";
-pub const RELEASE_BULK: &str = "release-bulk";
 pub const FLOOR: &str = "floor";
-pub const CLIENTS: [&str; 12] = [
+pub const CLIENTS: [&str; 10] = [
     OTTLA,
-    BULK,
     METERED,
     RELEASE,
-    RELEASE_BULK,
     FLOOR,
     "franz-go",
     "rdkafka",
@@ -47,6 +43,7 @@ const RUN_LIMIT: Duration = Duration::from_secs(60);
 pub type Figures = BTreeMap<String, f64>;
 
 /// A program and its first arguments.
+#[derive(Clone)]
 pub struct Driver(Vec<OsString>);
 
 impl Driver {
@@ -56,11 +53,6 @@ impl Driver {
         let words = match client {
             OTTLA | RELEASE => return Self::example(client, "yardstick"),
             METERED => return Self::example(client, "metered_yardstick"),
-            BULK | RELEASE_BULK => [
-                Self::example(client, "yardstick")?.0,
-                vec!["send=bulk".into()],
-            ]
-            .concat(),
             "franz-go" => {
                 run(Command::new("go")
                     .args(["build", "-o"])
@@ -111,7 +103,7 @@ impl Driver {
 
     pub fn example(client: &str, name: &str) -> Result<Self> {
         let tree = match client {
-            RELEASE | RELEASE_BULK => unpack_last_release()?,
+            RELEASE => unpack_last_release()?,
             _ => root().into(),
         };
         let package = if client == METERED {
@@ -134,6 +126,10 @@ impl Driver {
         Ok(Self(vec![
             tree.join("target/release/examples").join(name).into(),
         ]))
+    }
+
+    pub fn with(&self, argument: &str) -> Self {
+        Self([&self.0[..], &[argument.into()]].concat())
     }
 
     pub fn run(&self, arguments: &[String]) -> Result<Figures> {
@@ -191,9 +187,7 @@ fn unpack_last_release() -> Result<PathBuf> {
 /// A client on tokio gets the better of its two runtimes.
 pub fn runtimes(client: &str) -> &'static [&'static str] {
     match client {
-        OTTLA | BULK | METERED | RELEASE | RELEASE_BULK | "krafka" | "kacrab" | "confluent" => {
-            &["current", "multi"]
-        }
-        _ => &["multi"],
+        FLOOR | "franz-go" | "rdkafka" | "java" => &["multi"],
+        _ => &["current", "multi"],
     }
 }

@@ -14,20 +14,40 @@ pub struct Job {
     pub keys: usize,
     pub partitions: i32,
     pub records: usize,
-    pub twist: Twist,
+    pub modes: &'static [&'static str],
+    pub route: Route,
+    /// More of the drivers' arguments.
+    pub arguments: &'static str,
+    pub peers: Peers,
+    pub variants: &'static [Variant],
 }
 
-/// Only ottla and franz-go have drivers for the jobs with one.
+/// Another way in which ottla does a job: a name, the mode, and an argument of its driver.
+pub type Variant = (&'static str, &'static str, &'static str);
+
+/// How clients reach which brokers.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Twist {
-    None,
-    Delay,
-    EightTasks,
+pub enum Route {
+    Direct,
+    Delayed,
     Tls,
-    Defaults,
-    Latency,
-    Group,
+    TlsAndSasl,
+    ThreeBrokers,
 }
+
+/// Whose drivers can do a job.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peers {
+    AllAndTheFloor,
+    All,
+    FranzGo,
+}
+
+const BUSY_LINGER: Variant = (
+    "ottla-busy-linger",
+    "produce",
+    "set=linger.only.while.busy=true",
+);
 
 const SMALL: Job = Job {
     name: "small",
@@ -36,10 +56,25 @@ const SMALL: Job = Job {
     keys: 0,
     partitions: 6,
     records: 3_000_000,
-    twist: Twist::None,
+    modes: &["produce", "consume"],
+    route: Route::Direct,
+    arguments: "",
+    peers: Peers::AllAndTheFloor,
+    variants: &[("ottla-bulk", "produce", "send=bulk")],
 };
 
-pub const JOBS: [Job; 12] = [
+const BESIDE_ALL: Job = Job {
+    peers: Peers::All,
+    variants: &[],
+    ..SMALL
+};
+
+const BESIDE_FRANZ_GO: Job = Job {
+    peers: Peers::FranzGo,
+    ..BESIDE_ALL
+};
+
+pub const JOBS: [Job; 18] = [
     SMALL,
     Job {
         name: "large",
@@ -71,54 +106,102 @@ pub const JOBS: [Job; 12] = [
         ..SMALL
     },
     Job {
-        name: "distant",
-        partitions: 1,
-        records: 600_000,
-        twist: Twist::Delay,
-        ..SMALL
-    },
-    Job {
-        name: "tasks",
-        twist: Twist::EightTasks,
-        ..SMALL
-    },
-    Job {
-        name: "tls",
-        twist: Twist::Tls,
-        ..SMALL
-    },
-    Job {
         name: "defaults",
-        twist: Twist::Defaults,
-        ..SMALL
+        modes: &["produce"],
+        arguments: "settings=default",
+        ..BESIDE_ALL
     },
     Job {
         name: "defaults-keyed",
         keys: 10_000,
-        twist: Twist::Defaults,
-        ..SMALL
+        modes: &["produce"],
+        arguments: "settings=default",
+        variants: &[BUSY_LINGER],
+        ..BESIDE_ALL
+    },
+    Job {
+        name: "defaults-group",
+        keys: 10_000,
+        modes: &["consume"],
+        arguments: "settings=default group=new",
+        variants: &[
+            ("ottla-recv", "consume", "read=recv"),
+            ("ottla-stream", "consume", "read=stream"),
+            ("ottla-processor", "consume", "read=processor"),
+        ],
+        ..BESIDE_ALL
+    },
+    Job {
+        name: "awaiting",
+        records: 120_000,
+        modes: &["produce"],
+        arguments: "settings=default awaiting=256",
+        variants: &[
+            BUSY_LINGER,
+            ("ottla-no-linger", "produce", "set=linger.ms=0"),
+        ],
+        ..BESIDE_ALL
+    },
+    Job {
+        name: "replicated",
+        records: 1_500_000,
+        route: Route::ThreeBrokers,
+        ..BESIDE_ALL
+    },
+    Job {
+        name: "distant",
+        partitions: 1,
+        records: 600_000,
+        route: Route::Delayed,
+        ..BESIDE_FRANZ_GO
+    },
+    Job {
+        name: "tasks",
+        modes: &["produce"],
+        arguments: "tasks=8",
+        ..BESIDE_FRANZ_GO
+    },
+    Job {
+        name: "tls",
+        route: Route::Tls,
+        ..BESIDE_FRANZ_GO
+    },
+    Job {
+        name: "tls-sasl",
+        route: Route::TlsAndSasl,
+        ..BESIDE_FRANZ_GO
+    },
+    Job {
+        name: "transactions",
+        records: 6000,
+        modes: &["produce"],
+        arguments: "transaction=10",
+        ..BESIDE_FRANZ_GO
+    },
+    Job {
+        name: "headers",
+        records: 1_500_000,
+        arguments: "headers=3",
+        ..BESIDE_FRANZ_GO
     },
     Job {
         name: "latency",
         records: 4500,
-        twist: Twist::Latency,
-        ..SMALL
+        modes: &["latency"],
+        variants: &[("ottla-busy-linger", "latency", "linger=while-busy")],
+        ..BESIDE_FRANZ_GO
     },
     Job {
         name: "group",
-        twist: Twist::Group,
-        ..SMALL
+        modes: &["group"],
+        ..BESIDE_FRANZ_GO
     },
 ];
 
 impl Job {
-    pub fn modes(&self) -> &'static [&'static str] {
-        match self.twist {
-            Twist::Latency => &["latency"],
-            Twist::Group => &["group"],
-            Twist::EightTasks => &["produce"],
-            _ => &["produce", "consume"],
-        }
+    /// Whether it is about tasks that run side by side.
+    pub fn needs_threads(&self) -> bool {
+        self.arguments.contains("tasks=") || matches!(self.modes, ["latency" | "group"])
     }
 
     /// JSON events, cut to the job's size, so that the last byte of a value varies.

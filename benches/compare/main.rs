@@ -1,4 +1,4 @@
-//! Gives ottla and other clients the same work against one Apache broker: `cargo xtask bench`.
+//! Gives ottla and other clients the same work against Apache's brokers: `cargo xtask bench`.
 //!
 //! docs/performance.md has the method. Run nothing beside it.
 
@@ -9,12 +9,14 @@ mod report;
 use std::{collections::BTreeMap, fs, path::PathBuf, process::Command, time::Duration};
 
 use clap::{Parser, builder::PossibleValuesParser};
-use drivers::{BULK, CLIENTS, Driver, FLOOR, Figures, OTTLA, RELEASE, RELEASE_BULK};
-use jobs::{JOBS, Job, Twist};
+use drivers::{CLIENTS, Driver, FLOOR, Figures, METERED, OTTLA, RELEASE};
+use jobs::{JOBS, Job, Peers, Route};
 use ottla::{IsolationLevel, TopicPartition};
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
 use support::{Kafka, Proxied, Result, output};
 use tempfile::TempDir;
+
+const LOGIN: (&str, &str) = ("bench", "bench-secret");
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
@@ -39,9 +41,11 @@ struct Stage {
     cluster: Proxied,
     folder: TempDir,
     drivers: Vec<(&'static str, Driver)>,
-    filler: Driver,
+    /// These two fill the topics that consumers read.
+    floor: Driver,
+    ottla: Driver,
     /// ottla measures latency and rebalances with a program of its own.
-    waits: BTreeMap<&'static str, Driver>,
+    waits: Driver,
     rounds: usize,
 }
 
@@ -50,30 +54,38 @@ async fn main() -> Result {
     let options = Options::parse();
     let is_chosen =
         |chosen: &[String], name: &str| chosen.is_empty() || chosen.iter().any(|it| it == name);
-    let (mut drivers, mut waits) = (Vec::new(), BTreeMap::new());
+    let mut drivers = Vec::new();
     for client in CLIENTS
         .into_iter()
         .filter(|client| is_chosen(&options.clients, client))
     {
         drivers.push((client, Driver::build(client)?));
-        if [OTTLA, RELEASE].contains(&client) {
-            waits.insert(client, Driver::example(client, "yardstick_waits")?);
-        }
     }
-    let filler = Driver::build(FLOOR)?;
+    let (floor, ottla) = (Driver::build(FLOOR)?, Driver::build(OTTLA)?);
+    let waits = Driver::example(OTTLA, "yardstick_waits")?;
     let folder = tempfile::tempdir()?;
-    let stage = Stage {
-        cluster: start_broker(&folder).await?,
+    let mut stage = Stage {
+        cluster: start_brokers(&folder, 1).await?,
         folder,
         drivers,
-        filler,
+        floor,
+        ottla,
         waits,
         rounds: options.rounds,
     };
 
     let mut rows = Vec::new();
     for job in JOBS.iter().filter(|job| is_chosen(&options.jobs, job.name)) {
-        for mode in job.modes() {
+        // Idle brokers take CPU too, so only one cluster runs at a time.
+        let brokers = if job.route == Route::ThreeBrokers {
+            3
+        } else {
+            1
+        };
+        if stage.cluster.bed.kafka().ids().count() != brokers as usize {
+            stage.cluster = start_brokers(&stage.folder, brokers).await?;
+        }
+        for mode in job.modes {
             let row = report::Row {
                 name: format!("{mode} {}", job.name),
                 clients: stage.measure(job, mode).await?,
@@ -87,7 +99,7 @@ async fn main() -> Result {
         .map_or(Ok(()), |file| Ok(fs::write(file, report::chart(&rows))?))
 }
 
-async fn start_broker(folder: &TempDir) -> Result<Proxied> {
+async fn start_brokers(folder: &TempDir, count: i32) -> Result<Proxied> {
     let request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=broker -addext subjectAltName=IP:127.0.0.1 -out cert.pem";
     let key = output(
         Command::new("openssl")
@@ -101,17 +113,22 @@ async fn start_broker(folder: &TempDir) -> Result<Proxied> {
         &store,
         key + &fs::read_to_string(folder.path().join("cert.pem"))?,
     )?;
+    let module = "org.apache.kafka.common.security.plain.PlainLoginModule";
+    let users = format!(r#"{module} required user_{}="{}";"#, LOGIN.0, LOGIN.1);
     let kafka = Kafka::builder()
         .steady()
         .jvm_flag("-XX:TieredStopAtLevel=4")
         .jvm_flag("-Xmx1g")
         .listener("SSL", "SSL")
+        .listener("SASL", "SASL_SSL")
+        .set("sasl.enabled.mechanisms", "PLAIN")
+        .set("listener.name.sasl.plain.sasl.jaas.config", users)
         .set("ssl.keystore.type", "PEM")
         .set("ssl.keystore.location", store.display())
         .set("auto.create.topics.enable", false)
         .set("socket.send.buffer.bytes", -1)
         .set("socket.receive.buffer.bytes", -1);
-    Ok(Proxied::start(kafka, 1, Duration::from_millis(20)).await)
+    Ok(Proxied::start(kafka, count, Duration::from_millis(20)).await)
 }
 
 impl Stage {
@@ -122,43 +139,17 @@ impl Stage {
         fs::write(self.folder.path().join("corpus"), job.corpus())?;
         let source = bed.topic("source", job.partitions).await;
         if mode == "consume" {
-            self.filler.run(&self.arguments(
-                &Job {
-                    twist: Twist::None,
-                    ..*job
-                },
-                "produce",
-                &source,
-                0,
-                "multi",
-            ))?;
+            self.fill(job, &source)?;
         }
-        let takes_part = |client| match client {
-            OTTLA | RELEASE | "franz-go" => true,
-            BULK | RELEASE_BULK => job.twist == Twist::None && mode == "produce",
-            _ => job.twist == Twist::None,
-        };
-        let is_threaded = matches!(job.twist, Twist::EightTasks | Twist::Latency | Twist::Group);
         let mut runs = Vec::new();
-        for (client, driver) in self
-            .drivers
-            .iter()
-            .filter(|(client, _)| takes_part(*client))
-        {
-            let driver = match self.waits.get(client) {
-                Some(waits) if ["latency", "group"].contains(&mode) => waits,
-                _ => driver,
+        for (client, driver) in self.entrants(job, mode) {
+            let runtimes = match job.needs_threads() {
+                true => &["multi"],
+                false => drivers::runtimes(client),
             };
-            let runtimes = if is_threaded {
-                &["multi"]
-            } else {
-                drivers::runtimes(client)
-            };
-            runs.extend(
-                runtimes
-                    .iter()
-                    .map(|runtime| (*client, driver, *runtime, Some(Vec::new()))),
-            );
+            for runtime in runtimes {
+                runs.push((client, driver.clone(), *runtime, Some(Vec::new())));
+            }
         }
         let mut order = Vec::from_iter(0..runs.len());
         let mut rng = StdRng::seed_from_u64(0);
@@ -192,6 +183,48 @@ impl Stage {
             .collect())
     }
 
+    /// The floor's batches are full, and the same in every run. It has no headers and no replicas.
+    fn fill(&self, job: &Job, topic: &str) -> Result {
+        let is_plain = !job.arguments.contains("headers=") && job.route != Route::ThreeBrokers;
+        let (driver, arguments) = match is_plain {
+            true => (&self.floor, ""),
+            false => (&self.ottla, job.arguments),
+        };
+        let direct = Job {
+            route: Route::Direct,
+            arguments,
+            ..*job
+        };
+        driver.run(&self.arguments(&direct, "produce", topic, 0, "multi"))?;
+        Ok(())
+    }
+
+    fn entrants(&self, job: &Job, mode: &str) -> Vec<(&'static str, Driver)> {
+        let mut entrants = Vec::new();
+        for &(client, ref driver) in &self.drivers {
+            let takes_part = match client {
+                OTTLA | METERED | "franz-go" => true,
+                // The last release's driver would pass over the arguments that it does not know.
+                FLOOR | RELEASE => job.peers == Peers::AllAndTheFloor,
+                _ => job.peers != Peers::FranzGo,
+            };
+            let driver = match mode {
+                "latency" | "group" if client == METERED => continue,
+                "latency" | "group" if client == OTTLA => &self.waits,
+                _ => driver,
+            };
+            if takes_part {
+                entrants.push((client, driver.clone()));
+            }
+            for &(name, own_mode, argument) in job.variants {
+                if client == OTTLA && own_mode == mode {
+                    entrants.push((name, driver.with(argument)));
+                }
+            }
+        }
+        entrants
+    }
+
     async fn run_once(
         &self,
         job: &Job,
@@ -215,10 +248,15 @@ impl Stage {
             .end_offsets(&partitions, IsolationLevel::ReadUncommitted)
             .await
             .all()?;
+        // Markers take offsets too.
+        let stored = match job.arguments.contains("transaction=") {
+            true => bed.read_all(&topic, "read_committed").await.len(),
+            false => ends.values().sum::<i64>() as usize,
+        };
         if topic != source {
             bed.delete_topic(&topic).await;
         }
-        let (mut figures, stored) = (outcome?, ends.values().sum::<i64>() as usize);
+        let mut figures = outcome?;
         match mode {
             "produce" if stored != warmup + job.records => {
                 return Err(format!("the broker holds {stored} records").into());
@@ -252,18 +290,15 @@ impl Stage {
             ..
         } = job;
         let (bed, folder) = (&self.cluster.bed, self.folder.path().display());
-        let (bootstrap, twist) = match job.twist {
-            Twist::Delay => (self.cluster.bootstrap_servers.clone(), None),
-            Twist::Tls => (
-                bed.kafka().listener("SSL"),
-                Some(format!("tls={folder}/cert.pem")),
-            ),
-            Twist::EightTasks => (bed.bootstrap_servers().into(), Some("tasks=8".into())),
-            Twist::Defaults => (
-                bed.bootstrap_servers().into(),
-                Some("settings=default".into()),
-            ),
-            _ => (bed.bootstrap_servers().into(), None),
+        let tls = format!("tls={folder}/cert.pem");
+        let (bootstrap, security) = match job.route {
+            Route::Direct | Route::ThreeBrokers => (bed.bootstrap_servers().into(), vec![]),
+            Route::Delayed => (self.cluster.bootstrap_servers.clone(), vec![]),
+            Route::Tls => (bed.kafka().listener("SSL"), vec![tls]),
+            Route::TlsAndSasl => {
+                let login = format!("login={}:{}", LOGIN.0, LOGIN.1);
+                (bed.kafka().listener("SASL"), vec![tls, login])
+            }
         };
         let words = format!(
             "mode={mode} bootstrap={bootstrap} topic={topic} partitions={partitions} codec={codec} size={size} \
@@ -271,9 +306,10 @@ impl Stage {
         );
         words
             .split(' ')
+            .chain(job.arguments.split_whitespace())
             .map(Into::into)
             .chain([format!("corpus={folder}/corpus")])
-            .chain(twist)
+            .chain(security)
             .collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::drivers::{BULK, FLOOR, Figures, METERED, OTTLA, RELEASE, RELEASE_BULK};
+use crate::drivers::{FLOOR, Figures, METERED, OTTLA, RELEASE};
 
 pub struct Row {
     pub name: String,
@@ -14,15 +14,15 @@ impl Row {
         println!("{}", self.name);
         for (client, figures) in &self.clients {
             let Some(cpu) = figures.get("cpu_ns") else {
-                println!("  {client:12} {figures:.2?}");
+                println!("  {client:17} {figures:.2?}");
                 continue;
             };
             let (rate, mib) = (1e3 / figures["wall_ns"], figures["mib"]);
             println!(
-                "  {client:12} {cpu:6.0} ns of CPU per record {rate:6.2} M records/s {mib:5.0} MiB"
+                "  {client:17} {cpu:6.0} ns of CPU per record {rate:7.3} M records/s {mib:5.0} MiB"
             );
         }
-        for (ours, released) in [(OTTLA, RELEASE), (BULK, RELEASE_BULK), (METERED, RELEASE)] {
+        for (ours, released) in [(OTTLA, RELEASE), (METERED, RELEASE)] {
             let change =
                 |figure| Some(100.0 * (self.of(ours, figure)? / self.of(released, figure)? - 1.0));
             if let [Some(cpu), Some(time)] = ["cpu_ns", "wall_ns"].map(change) {
@@ -47,9 +47,10 @@ impl Row {
     }
 
     fn best_peer(&self, figure: &str) -> Option<(&'static str, f64)> {
-        let peers = self.clients.iter().filter(|(client, _)| {
-            ![OTTLA, BULK, METERED, RELEASE, RELEASE_BULK, FLOOR].contains(client)
-        });
+        let peers = self
+            .clients
+            .iter()
+            .filter(|(client, _)| !client.starts_with(OTTLA) && ![RELEASE, FLOOR].contains(client));
         peers
             .filter_map(|(client, figures)| Some((*client, *figures.get(figure)?)))
             .min_by(|a, b| a.1.total_cmp(&b.1))

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/sasl/plain"
 )
 
 var (
@@ -33,6 +34,13 @@ func must[T any](v T, err error) T {
 
 func number(name string) int { return must(strconv.Atoi(args[name])) }
 
+func optional(name string, otherwise int) int {
+	if args[name] == "" {
+		return otherwise
+	}
+	return number(name)
+}
+
 // newClient leaves the tuning out under settings=default.
 func newClient(tuning []kgo.Opt, options ...kgo.Opt) *kgo.Client {
 	options = append(options, kgo.SeedBrokers(args["bootstrap"]), kgo.DefaultProduceTopic(args["topic"]))
@@ -44,8 +52,16 @@ func newClient(tuning []kgo.Opt, options ...kgo.Opt) *kgo.Client {
 		roots.AppendCertsFromPEM(must(os.ReadFile(args["tls"])))
 		options = append(options, kgo.DialTLSConfig(&tls.Config{RootCAs: roots}))
 	}
+	if user, password, found := strings.Cut(args["login"], ":"); found {
+		options = append(options, kgo.SASL(plain.Auth{User: user, Pass: password}.AsMechanism()))
+	}
+	if args["transaction"] != "" {
+		options = append(options, kgo.TransactionalID(newName()))
+	}
 	return must(kgo.NewClient(options...))
 }
+
+func newName() string { return fmt.Sprint("pass-", time.Now().UnixNano()) }
 
 func allPartitions() kgo.Opt {
 	offsets := map[int32]kgo.Offset{}
@@ -72,20 +88,33 @@ func produce(n int) (int, uint64) {
 		}
 		pool.Put(r)
 	}
-	tasks := 1
-	if args["tasks"] != "" {
-		tasks = number("tasks")
+	var headers []kgo.RecordHeader
+	for h := range optional("headers", 0) {
+		headers = append(headers, kgo.RecordHeader{Key: fmt.Sprint("header-", h), Value: values[h][:32]})
 	}
+	awaits, perTransaction := args["awaiting"] != "", optional("transaction", 0)
+	tasks := optional("awaiting", optional("tasks", 1))
 	var senders sync.WaitGroup
 	for task := range tasks {
 		senders.Go(func() {
 			for i := n * task / tasks; i < n*(task+1)/tasks; i++ {
 				r := pool.Get().(*kgo.Record)
-				*r = kgo.Record{Value: values[i%len(values)]}
+				*r = kgo.Record{Value: values[i%len(values)], Headers: headers}
 				if len(keys) > 0 {
 					r.Key = keys[i%len(keys)]
 				}
-				client.Produce(ctx, r, done)
+				if perTransaction > 0 && i%perTransaction == 0 {
+					must(0, client.BeginTransaction())
+				}
+				if awaits {
+					done(r, client.ProduceSync(ctx, r).FirstErr())
+				} else {
+					client.Produce(ctx, r, done)
+				}
+				if perTransaction > 0 && ((i+1)%perTransaction == 0 || i+1 == n) {
+					must(0, client.Flush(ctx))
+					must(0, client.EndTransaction(ctx, kgo.TryCommit))
+				}
 			}
 		})
 	}
@@ -95,7 +124,11 @@ func produce(n int) (int, uint64) {
 }
 
 func consume(n int) (records int, sum uint64) {
-	client := newClient(nil, allPartitions())
+	source := []kgo.Opt{allPartitions()}
+	if args["group"] != "" {
+		source = []kgo.Opt{kgo.ConsumerGroup(newName()), kgo.ConsumeTopics(args["topic"])}
+	}
+	client := newClient(nil, source...)
 	defer client.Close()
 	for records < n {
 		fetches := client.PollFetches(ctx)

@@ -2,6 +2,7 @@ import java.nio.ByteBuffer;
 import java.nio.file.*;
 import java.time.Duration;
 import java.util.*;
+import java.util.concurrent.*;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.stream.IntStream;
 import org.apache.kafka.clients.consumer.*;
@@ -19,32 +20,55 @@ public class Yardstick {
         return Integer.parseInt(ARGS.get(name));
     }
 
-    static long produce(int n) {
-        Map<String, Object> config = Map.of(
-            "bootstrap.servers", ARGS.get("bootstrap"), "acks", "all", "enable.idempotence", true,
-            "linger.ms", 5, "batch.size", 256 << 10, "buffer.memory", 64 << 20,
-            "compression.type", ARGS.get("codec"), "send.buffer.bytes", -1);
+    /** The tuning is left out under settings=default. */
+    static Map<String, Object> config(Map<String, Object> always, Map<String, Object> tuning) {
+        var config = new HashMap<>(always);
+        config.put("bootstrap.servers", ARGS.get("bootstrap"));
+        if (!ARGS.containsKey("settings")) config.putAll(tuning);
+        return config;
+    }
+
+    static ProducerRecord<byte[], byte[]> record(String topic, int i) {
+        byte[] key = keys.length == 0 ? null : keys[i % keys.length];
+        return new ProducerRecord<>(topic, key, values[i % values.length]);
+    }
+
+    static long produce(int n) throws Exception {
+        var config = config(Map.of("compression.type", ARGS.get("codec")), Map.of(
+            "acks", "all", "enable.idempotence", true, "linger.ms", 5, "batch.size", 256 << 10,
+            "buffer.memory", 64 << 20, "send.buffer.bytes", -1));
         var acked = new AtomicLong();
         Callback count = (metadata, error) -> acked.addAndGet(error == null ? 1 : 0);
         String topic = ARGS.get("topic");
         try (var producer = new KafkaProducer<>(config, new ByteArraySerializer(), new ByteArraySerializer())) {
-            for (int i = 0; i < n; i++) {
-                byte[] key = keys.length == 0 ? null : keys[i % keys.length];
-                producer.send(new ProducerRecord<>(topic, key, values[i % values.length]), count);
+            if (ARGS.containsKey("awaiting")) {
+                int senders = number("awaiting");
+                var threads = Executors.newFixedThreadPool(senders);
+                threads.invokeAll(IntStream.range(0, senders).<Callable<Void>>mapToObj(first -> () -> {
+                    for (int i = first; i < n; i += senders) producer.send(record(topic, i), count).get();
+                    return null;
+                }).toList());
+                threads.shutdown();
+            } else {
+                for (int i = 0; i < n; i++) producer.send(record(topic, i), count);
             }
         }
         return acked.get();
     }
 
     static long consume(int n) {
-        Map<String, Object> config = Map.of(
-            "bootstrap.servers", ARGS.get("bootstrap"), "auto.offset.reset", "earliest",
-            "max.poll.records", 10_000, "check.crcs", true, "receive.buffer.bytes", -1);
+        var config = config(Map.of("auto.offset.reset", "earliest"), Map.of(
+            "max.poll.records", 10_000, "check.crcs", true, "receive.buffer.bytes", -1));
+        if (ARGS.containsKey("group")) config.put("group.id", UUID.randomUUID().toString());
         long records = 0;
         sum = 0;
         try (var consumer = new KafkaConsumer<>(config, new ByteBufferDeserializer(), new ByteBufferDeserializer())) {
-            consumer.assign(IntStream.range(0, number("partitions"))
-                .mapToObj(p -> new TopicPartition(ARGS.get("topic"), p)).toList());
+            if (ARGS.containsKey("group")) {
+                consumer.subscribe(List.of(ARGS.get("topic")));
+            } else {
+                consumer.assign(IntStream.range(0, number("partitions"))
+                    .mapToObj(p -> new TopicPartition(ARGS.get("topic"), p)).toList());
+            }
             while (records < n) {
                 for (var record : consumer.poll(Duration.ofSeconds(1))) {
                     ByteBuffer value = record.value();
@@ -56,7 +80,7 @@ public class Yardstick {
         return records;
     }
 
-    static long pass(int n) {
+    static long pass(int n) throws Exception {
         return ARGS.get("mode").equals("produce") ? produce(n) : consume(n);
     }
 

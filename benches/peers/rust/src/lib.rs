@@ -1,10 +1,14 @@
 //! The part of the driver contract (see docs/performance.md) that every Rust client shares.
 
-use std::{collections::HashMap, time::Instant};
+use std::{
+    collections::HashMap,
+    time::{Instant, UNIX_EPOCH},
+};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use cpu_time::ProcessTime;
+use futures_util::future::try_join_all;
 
 pub const LINGER_MS: u64 = 5;
 pub const BATCH_BYTES: usize = 256 << 10;
@@ -16,6 +20,11 @@ pub struct Job {
     pub topic: String,
     pub partitions: i32,
     pub codec: String,
+    /// `false` under `settings=default`.
+    pub is_tuned: bool,
+    pub in_group: bool,
+    /// How many senders each await a delivery before their next send, if any do.
+    pub awaiting: Option<usize>,
     values: Vec<Bytes>,
     keys: Vec<Bytes>,
 }
@@ -34,29 +43,67 @@ impl Job {
         (BUFFER_BYTES / 2 / self.values[0].len()).min(100_000)
     }
 
-    pub fn producer_properties(&self) -> Vec<(String, String)> {
-        properties(&[
-            ("bootstrap.servers", &self.bootstrap),
-            ("acks", &"all"),
-            ("enable.idempotence", &true),
-            ("linger.ms", &LINGER_MS),
-            ("batch.size", &BATCH_BYTES),
-            ("compression.type", &self.codec),
-        ])
+    /// A new group for each pass, if the job has one.
+    pub fn group(&self) -> Option<String> {
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.in_group.then(|| format!("pass-{}", now.as_nanos()))
     }
 
-    pub fn consumer_properties(&self) -> Vec<(String, String)> {
-        properties(&[
+    /// Sends records 0 to `n` from `senders` loops at once.
+    pub async fn await_each(
+        &self,
+        senders: usize,
+        n: usize,
+        send: impl AsyncFn(usize) -> Result<()>,
+    ) -> Result<Tally> {
+        let send = &send;
+        let sender = |first| async move {
+            for i in (first..n).step_by(senders) {
+                send(i).await?;
+            }
+            anyhow::Ok(())
+        };
+        try_join_all((0..senders).map(sender)).await?;
+        Ok(Tally { records: n, sum: 0 })
+    }
+
+    /// `tuning` is the client's own, and is left out with the common one.
+    pub fn producer_properties(&self, tuning: &[(&str, &dyn ToString)]) -> Vec<(String, String)> {
+        let mut all = properties(&[
+            ("bootstrap.servers", &self.bootstrap),
+            ("compression.type", &self.codec),
+        ]);
+        if self.is_tuned {
+            all.extend(properties(&[
+                ("acks", &"all"),
+                ("enable.idempotence", &true),
+                ("linger.ms", &LINGER_MS),
+                ("batch.size", &BATCH_BYTES),
+            ]));
+            all.extend(properties(tuning));
+        }
+        all
+    }
+
+    pub fn consumer_properties(&self, tuning: &[(&str, &dyn ToString)]) -> Vec<(String, String)> {
+        let mut all = properties(&[
             ("bootstrap.servers", &self.bootstrap),
             ("auto.offset.reset", &"earliest"),
-            ("enable.auto.commit", &false),
-            ("check.crcs", &true),
-            ("isolation.level", &"read_uncommitted"),
-        ])
+        ]);
+        all.extend(self.group().map(|group| ("group.id".to_owned(), group)));
+        if self.is_tuned {
+            all.extend(properties(&[
+                ("enable.auto.commit", &false),
+                ("check.crcs", &true),
+                ("isolation.level", &"read_uncommitted"),
+            ]));
+            all.extend(properties(tuning));
+        }
+        all
     }
 }
 
-pub fn properties(pairs: &[(&str, &dyn ToString)]) -> Vec<(String, String)> {
+fn properties(pairs: &[(&str, &dyn ToString)]) -> Vec<(String, String)> {
     pairs
         .iter()
         .map(|(k, v)| (k.to_string(), v.to_string()))
@@ -91,6 +138,9 @@ pub fn run(
         topic: arg("topic")?.clone(),
         partitions: arg("partitions")?.parse()?,
         codec: arg("codec")?.clone(),
+        is_tuned: !args.contains_key("settings"),
+        in_group: args.contains_key("group"),
+        awaiting: args.get("awaiting").map(|it| it.parse()).transpose()?,
         values: corpus
             .chunks_exact(arg("size")?.parse()?)
             .map(Bytes::copy_from_slice)
