@@ -25,7 +25,8 @@ fn main() -> Result<(), BoxError> {
     let config = Config::new(servers);
 
     let admin = Admin::builder(&config).connect().wait()?;
-    admin.create_topics([NewTopic::new(topic)]).wait()?.all()?;
+    let new_topic = NewTopic::new(topic).partitions(2).replication_factor(1);
+    admin.create_topics([new_topic]).wait()?.all()?;
 
     let producer = Producer::builder(&config).connect().wait()?;
     for value in VALUES {
