@@ -90,6 +90,18 @@ const _: fn(Config, String, Vec<TopicPartition>) = |config, name, all| {
             .reset_group_offsets(&name, &all, ResetTo::Earliest)
             .await;
         admin.lag(&name).await?;
+        _ = admin.describe_share_groups(names).await;
+        _ = admin.list_share_group_offsets(&name).await?;
+        _ = admin
+            .alter_share_group_offsets(&name, [(one.clone(), 1)])
+            .await;
+        _ = admin
+            .plan_share_group_reset(&name, &all, ResetTo::Latest)
+            .await;
+        _ = admin
+            .reset_share_group_offsets(&name, &all, ResetTo::Latest)
+            .await;
+        _ = admin.delete_share_group_offsets(&name, names).await;
         let resource = || ConfigResource::Group(name.clone());
         _ = admin.describe_configs([resource()]).await;
         _ = admin

@@ -208,7 +208,7 @@ impl AdminCall<'_> {
         outcomes
     }
 
-    async fn plan_reset(
+    pub(super) async fn plan_reset(
         &self,
         group: &str,
         partitions: BTreeSet<TopicPartition>,
@@ -259,6 +259,18 @@ impl AdminCall<'_> {
                         .collect(),
                 )
             }
+        };
+        self.within_logs(wanted).await
+    }
+
+    /// Moves each offset that lies outside its log to the log's start or end.
+    pub(super) async fn within_logs(
+        &self,
+        wanted: Outcomes<TopicPartition, i64>,
+    ) -> Outcomes<TopicPartition, i64> {
+        let at = |time| {
+            let times = wanted.iter().map(|(key, _)| (key.clone(), time));
+            self.offsets(times.collect(), ReadUncommitted)
         };
         let starts = at(EARLIEST).await.try_map(boundary);
         let ends = at(LATEST).await.try_map(boundary);

@@ -322,7 +322,7 @@ fn from_consumer_group(
     })
 }
 
-fn by_id(members: impl Iterator<Item = Member>) -> Vec<Member> {
+pub(super) fn by_id(members: impl Iterator<Item = Member>) -> Vec<Member> {
     let mut members: Vec<_> = members.collect();
     members.sort_by(|a, b| a.member_id.cmp(&b.member_id));
     members

@@ -19,6 +19,7 @@ mod quorum;
 mod quotas;
 mod replicas;
 mod report;
+mod share_groups;
 #[cfg(test)]
 mod tests;
 mod topics;
@@ -46,6 +47,7 @@ pub use self::{
     quorum::{QuorumInfo, QuorumReplica},
     quotas::QuotaEntity,
     replicas::{ElectionType, PartitionReassignment},
+    share_groups::{ShareGroupDescription, SharePartitionOffset},
     topics::{NewTopic, TopicDescription},
     transactions::{ActiveProducer, TransactionDescription, TransactionListing},
     users::{ScramCredential, ScramMechanism},

@@ -12,7 +12,7 @@ use crate::{
     lag,
     output::Printer,
     records,
-    reset::ResetArgs,
+    reset::{GroupKind, ResetArgs},
     topics::confirm,
 };
 
@@ -93,11 +93,7 @@ impl GroupsCommand {
     pub async fn run(self, admin: &Admin, out: &mut Printer) -> Result {
         match self {
             Self::List => {
-                let by_broker = out.successes(admin.list_groups().await?).into_iter();
-                let mut groups = Vec::from_iter(by_broker.flat_map(|(_, groups)| groups));
-                groups.sort_by(|a, b| a.id().cmp(b.id()));
-                // Two brokers list a group while it moves from one to the other.
-                groups.dedup_by(|a, b| a.id() == b.id());
+                let groups = all_groups(admin, out).await?;
                 let row = |it: &GroupListing| json!({ "group": it.id(), "type": it.group_type(), "protocol": it.protocol_type(), "state": it.state() });
                 out.rows(
                     &["GROUP", "TYPE", "PROTOCOL", "STATE"],
@@ -112,7 +108,7 @@ impl GroupsCommand {
             Self::Describe {
                 group, interval, ..
             } => lag::watch(admin, group.id(), interval, out).await?,
-            Self::ResetOffsets(reset) => reset.run(admin, out).await?,
+            Self::ResetOffsets(reset) => reset.run(admin, GroupKind::Consumer, out).await?,
             Self::Delete { positional, group } => {
                 confirm(
                     admin.delete_groups([positional, group].concat()).await,
@@ -134,6 +130,16 @@ impl GroupsCommand {
         }
         Ok(())
     }
+}
+
+/// By id. A broker that fails is reported.
+pub async fn all_groups(admin: &Admin, out: &mut Printer) -> Result<Vec<GroupListing>> {
+    let by_broker = out.successes(admin.list_groups().await?).into_iter();
+    let mut groups = Vec::from_iter(by_broker.flat_map(|(_, groups)| groups));
+    groups.sort_by(|a, b| a.id().cmp(b.id()));
+    // Two brokers list a group while it moves from one to the other.
+    groups.dedup_by(|a, b| a.id() == b.id());
+    Ok(groups)
 }
 
 async fn delete_offsets(

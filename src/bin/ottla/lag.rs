@@ -173,7 +173,7 @@ fn show(group: &str, lag: &GroupLag, trends: Option<Trends>, out: &mut Printer) 
 }
 
 /// The table of partitions leaves out the members that have none.
-fn show_members(members: &[Member], out: &mut Printer) {
+pub fn show_members(members: &[Member], out: &mut Printer) {
     if members.is_empty() {
         return;
     }

@@ -22,6 +22,7 @@ mod records;
 mod redrive;
 mod reset;
 mod schemas;
+mod share_groups;
 mod time;
 mod topics;
 mod transactions;
@@ -61,6 +62,9 @@ enum Command {
     Redrive(redrive::RedriveArgs),
     #[command(flatten)]
     Admin(AdminCommand),
+    /// List, describe and reset share groups, and consume from one
+    #[command(subcommand)]
+    ShareGroups(Box<share_groups::ShareGroupsCommand>),
     /// Try every bootstrap and advertised address, stage by stage
     Doctor,
     /// Print a script that completes this command's arguments in a shell
@@ -141,6 +145,7 @@ async fn run() -> Result {
             .await
             .unwrap_or(Ok(())),
         Command::Admin(command) => interrupt.cancels(command.run(&config()?, out)).await?,
+        Command::ShareGroups(command) => command.run(&config()?, out, interrupt).await,
         Command::Doctor => interrupt.cancels(doctor::run(&config()?, out)).await?,
         Command::Completions { shell } => {
             clap_complete::generate(shell, &mut parser(), "ottla", out.buffer());

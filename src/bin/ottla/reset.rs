@@ -1,8 +1,13 @@
-//! `ottla groups reset-offsets`.
+//! `reset-offsets`, for `ottla groups` and `ottla share-groups`.
+
+use std::collections::BTreeMap;
 
 use clap::{ArgGroup, Args, value_parser};
 use jiff::Timestamp;
-use ottla::admin::{Admin, ResetTo};
+use ottla::{
+    TopicPartition,
+    admin::{Admin, ResetTo},
+};
 use serde_json::json;
 
 use crate::{
@@ -55,30 +60,77 @@ pub struct ResetArgs {
     dry_run: bool,
 }
 
+#[derive(Clone, Copy)]
+pub enum GroupKind {
+    Consumer,
+    Share,
+}
+
+impl GroupKind {
+    /// Every partition that the group has an offset for, with that offset if it can be read.
+    async fn offsets(
+        self,
+        admin: &Admin,
+        group: &str,
+    ) -> Result<BTreeMap<TopicPartition, Option<i64>>> {
+        Ok(match self {
+            Self::Consumer => {
+                let offsets = admin.list_group_offsets(group).await?.into_iter();
+                offsets
+                    .map(|(key, it)| (key, it.ok().map(|it| it.offset())))
+                    .collect()
+            }
+            Self::Share => {
+                let offsets = admin.list_share_group_offsets(group).await?.into_iter();
+                offsets
+                    .map(|(key, it)| (key, it.ok().and_then(|it| it.start_offset())))
+                    .collect()
+            }
+        })
+    }
+
+    async fn has_members(self, admin: &Admin, group: &str) -> bool {
+        match self {
+            Self::Consumer => {
+                let described = admin.describe_groups([group]).await.only();
+                described.is_ok_and(|group| !group.members().is_empty())
+            }
+            Self::Share => {
+                let described = admin.describe_share_groups([group]).await.only();
+                described.is_ok_and(|group| !group.members().is_empty())
+            }
+        }
+    }
+}
+
 impl ResetArgs {
-    pub async fn run(self, admin: &Admin, out: &mut Printer) -> Result {
+    pub async fn run(self, admin: &Admin, kind: GroupKind, out: &mut Printer) -> Result {
         let group = self.group.id();
-        let current = admin.list_group_offsets(group).await?;
+        let current = kind.offsets(admin, group).await?;
         let mut partitions = selected(admin, &self.topic).await?;
         if self.all_topics {
-            partitions.extend(current.iter().map(|(partition, _)| partition.clone()));
+            partitions.extend(current.keys().cloned());
         }
         if partitions.is_empty() {
             return Err(format!("group {group} has no offsets; name a --topic").into());
         }
-        let moved = if self.execute {
-            admin
-                .reset_group_offsets(group, &partitions, self.target())
-                .await
-        } else {
-            admin.plan_reset(group, &partitions, self.target()).await
+        let to = self.target();
+        let moved = match (kind, self.execute) {
+            (GroupKind::Consumer, true) => admin.reset_group_offsets(group, &partitions, to).await,
+            (GroupKind::Consumer, false) => admin.plan_reset(group, &partitions, to).await,
+            (GroupKind::Share, true) => {
+                admin
+                    .reset_share_group_offsets(group, &partitions, to)
+                    .await
+            }
+            (GroupKind::Share, false) => admin.plan_share_group_reset(group, &partitions, to).await,
         };
         let rows = moved.into_iter().filter_map(|(partition, offset)| {
             Some(json!({
                 "group": group,
                 "topic": partition.topic(),
                 "partition": partition.partition(),
-                "current_offset": current.get(&partition).and_then(|it| it.as_ref().ok()).map(|it| it.offset()),
+                "current_offset": current.get(&partition).copied().flatten(),
                 "new_offset": out.or_report(offset)?,
                 "executed": self.execute,
             }))
@@ -95,12 +147,7 @@ impl ResetArgs {
             rows,
         );
         if !self.execute {
-            let is_active = admin
-                .describe_groups([group])
-                .await
-                .only()
-                .is_ok_and(|group| !group.members().is_empty());
-            let first = if is_active {
+            let first = if kind.has_members(admin, group).await {
                 "stop the group's members and "
             } else {
                 ""

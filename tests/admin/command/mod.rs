@@ -5,6 +5,7 @@ mod full_on_call;
 mod operating;
 mod reading;
 mod records;
+mod share_groups;
 mod signals;
 
 use std::process::Command;

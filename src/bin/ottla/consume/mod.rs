@@ -15,12 +15,8 @@ use ottla::{
 };
 use regex::Regex;
 
-use self::{
-    filter::FilterArgs,
-    group::GroupMember,
-    range::RangeArgs,
-    show::{RecordPrinter, ShowArgs},
-};
+pub use self::show::{RecordPrinter, ShowArgs};
+use self::{filter::FilterArgs, group::GroupMember, range::RangeArgs};
 use crate::{
     Result,
     arguments::TopicNames,
@@ -203,7 +199,7 @@ async fn partitions_of(consumer: &Consumer, topics: &[String]) -> Result<Vec<Top
     Ok(partitions)
 }
 
-async fn print_stalls(mut events: Events) {
+pub async fn print_stalls(mut events: Events) {
     while let Some(event) = events.recv().await {
         if let ConsumerEvent::Stalled {
             duration, error, ..
