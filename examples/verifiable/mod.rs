@@ -1,4 +1,4 @@
-//! What the two verifiable tools share.
+//! What the verifiable tools share.
 
 use std::{io, path::Path, time::SystemTime};
 

@@ -1,6 +1,7 @@
 //! Our verifiable tools beside Apache's, in one group on Apache's brokers.
 
 mod full_racks;
+mod share_group;
 mod tools;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -28,6 +28,10 @@ impl Side {
         self.command(bed, "verifiable_consumer", "VerifiableConsumer")
     }
 
+    pub fn share_consumer(self, bed: &Bed) -> Command {
+        self.command(bed, "verifiable_share_consumer", "VerifiableShareConsumer")
+    }
+
     fn command(self, bed: &Bed, ours: &str, apaches: &str) -> Command {
         let mut command = if self == Self::Java {
             tool(apaches)
