@@ -17,8 +17,6 @@ use ottla::{
     TopicPartition,
 };
 use tokio::{runtime, sync::Notify, task::JoinSet};
-use ottla::{BoxError, Config, Consumer, Producer, Record, ShareConsumer, TopicPartition};
-use tokio::{runtime, task::JoinSet};
 
 const BUFFER_BYTES: usize = 64 << 20;
 const BULK_RECORDS: usize = 1000;
@@ -111,15 +109,11 @@ pub fn main() -> Result<(), BoxError> {
         } else {
             runtime.block_on(consume(&job, count))
         }
-    let pass = |count, group| match arg("mode")? {
-        "produce" => runtime.block_on(produce(&job, count)),
-        "share" => runtime.block_on(share(&job, count, arg(group)?)),
-        _ => runtime.block_on(consume(&job, count)),
     };
 
-    pass(arg("warmup")?.parse()?, "warmup_group")?;
+    pass(arg("warmup")?.parse()?)?;
     let (wall, cpu) = (Instant::now(), ProcessTime::now());
-    let (records, sum) = pass(arg("records")?.parse()?, "group")?;
+    let (records, sum) = pass(arg("records")?.parse()?)?;
     let (wall_s, cpu_s) = (wall.elapsed().as_secs_f64(), cpu.elapsed().as_secs_f64());
     println!(r#"{{"records":{records},"sum":{sum},"wall_s":{wall_s},"cpu_s":{cpu_s}}}"#);
     Ok(())
@@ -244,14 +238,6 @@ async fn consume(job: &Job, count: usize) -> Result<(usize, u64), BoxError> {
                 }
                 seen += records.len();
             }
-async fn consume(job: &Job, count: usize) -> Result<(usize, u64), BoxError> {
-    let mut consumer = Consumer::builder(&job.config).connect().await?;
-    consumer.assign((0..job.partitions).map(|number| TopicPartition::new(&*job.topic, number)))?;
-    let (mut seen, mut sum) = (0, 0);
-    while seen < count {
-        let records = consumer.poll(Duration::from_secs(1)).await?;
-        for record in &records {
-            sum += checksum(record.value());
         }
     }
     consumer.close().await?;
@@ -286,27 +272,4 @@ fn touch(value: Option<&[u8]>) -> u64 {
 /// For the group or the transactional id of one pass.
 fn new_name() -> Result<String, BoxError> {
     Ok(format!("pass-{}", UNIX_EPOCH.elapsed()?.as_nanos()))
-}
-/// Each poll accepts the records of the one before it.
-async fn share(job: &Job, count: usize, group: &str) -> Result<(usize, u64), BoxError> {
-    let builder = ShareConsumer::builder(&job.config).group(group);
-    let mut consumer = builder.connect().await?;
-    consumer.subscribe([&job.topic])?;
-    let (mut seen, mut sum) = (0, 0);
-    while seen < count {
-        let records = consumer.poll(Duration::from_secs(1)).await?;
-        for record in &records {
-            sum += checksum(record.value());
-        }
-        seen += records.len();
-    }
-    consumer.commit_sync().await?;
-    consumer.close().await?;
-    Ok((seen, sum))
-}
-
-#[inline]
-fn checksum(value: Option<&[u8]>) -> u64 {
-    let value = value.unwrap_or_default();
-    value.len() as u64 + value.last().copied().map_or(0, u64::from)
 }

@@ -26,7 +26,6 @@ pub struct Job {
 pub type Variant = (&'static str, &'static str, &'static str);
 
 /// How clients reach which brokers.
-/// Only ottla and franz-go have drivers for the jobs with one, and Java for `Share`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Direct,
@@ -34,10 +33,6 @@ pub enum Route {
     Tls,
     TlsAndSasl,
     ThreeBrokers,
-    Defaults,
-    Latency,
-    Group,
-    Share,
 }
 
 /// Whose drivers can do a job.
@@ -80,7 +75,6 @@ const BESIDE_FRANZ_GO: Job = Job {
 };
 
 pub const JOBS: [Job; 18] = [
-pub const JOBS: [Job; 13] = [
     SMALL,
     Job {
         name: "large",
@@ -202,25 +196,12 @@ pub const JOBS: [Job; 13] = [
         modes: &["group"],
         ..BESIDE_FRANZ_GO
     },
-    Job {
-        name: "queue",
-        twist: Twist::Share,
-        ..SMALL
-    },
 ];
 
 impl Job {
     /// Whether it is about tasks that run side by side.
     pub fn needs_threads(&self) -> bool {
         self.arguments.contains("tasks=") || matches!(self.modes, ["latency" | "group"])
-    pub fn modes(&self) -> &'static [&'static str] {
-        match self.twist {
-            Twist::Latency => &["latency"],
-            Twist::Group => &["group"],
-            Twist::Share => &["share"],
-            Twist::EightTasks => &["produce"],
-            _ => &["produce", "consume"],
-        }
     }
 
     /// JSON events, cut to the job's size, so that the last byte of a value varies.

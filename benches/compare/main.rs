@@ -5,7 +5,6 @@
 mod drivers;
 mod jobs;
 mod report;
-mod share;
 
 use std::{collections::BTreeMap, fs, path::PathBuf, process::Command, time::Duration};
 
@@ -142,26 +141,6 @@ impl Stage {
         if mode == "consume" {
             self.fill(job, &source)?;
         }
-        if reads_source(mode) {
-            self.filler.run(&self.arguments(
-                &Job {
-                    twist: Twist::None,
-                    ..*job
-                },
-                "produce",
-                &source,
-                0,
-                "multi",
-            ))?;
-        }
-        let takes_part = |client| match client {
-            OTTLA | "franz-go" => true,
-            RELEASE => job.twist != Twist::Share,
-            "java" => matches!(job.twist, Twist::None | Twist::Share),
-            BULK | RELEASE_BULK => job.twist == Twist::None && mode == "produce",
-            _ => job.twist == Twist::None,
-        };
-        let is_threaded = matches!(job.twist, Twist::EightTasks | Twist::Latency | Twist::Group);
         let mut runs = Vec::new();
         for (client, driver) in self.entrants(job, mode) {
             let runtimes = match job.needs_threads() {
@@ -255,18 +234,14 @@ impl Stage {
         runtime: &str,
     ) -> Result<Figures> {
         let (bed, warmup) = (&self.cluster.bed, job.records / 3);
-        let topic = if reads_source(mode) {
+        let topic = if mode == "consume" {
             source.into()
         } else {
             bed.topic("sink", job.partitions).await
         };
+        let outcome = driver.run(&self.arguments(job, mode, &topic, warmup, runtime));
         let partitions =
             Vec::from_iter((0..job.partitions).map(|number| TopicPartition::new(&*topic, number)));
-        let arguments = self.arguments(job, mode, &topic, warmup, runtime);
-        let outcome = match mode {
-            "share" => share::run(bed, driver, arguments, &partitions).await,
-            _ => driver.run(&arguments),
-        };
         let ends = bed
             .admin()
             .await
@@ -286,10 +261,10 @@ impl Stage {
             "produce" if stored != warmup + job.records => {
                 return Err(format!("the broker holds {stored} records").into());
             }
-            "consume" | "share" if figures["sum"] != job.sum() => {
+            "consume" if figures["sum"] != job.sum() => {
                 return Err("it read other bytes than were written".into());
             }
-            "produce" | "consume" | "share" => {}
+            "produce" | "consume" => {}
             _ => return Ok(figures),
         }
         for (total, per_record) in [("cpu_s", "cpu_ns"), ("wall_s", "wall_ns")] {
@@ -337,10 +312,6 @@ impl Stage {
             .chain(security)
             .collect()
     }
-}
-
-fn reads_source(mode: &str) -> bool {
-    ["consume", "share"].contains(&mode)
 }
 
 /// For each figure, the lower of the runtimes' medians. `None` if the client failed on both.

@@ -22,7 +22,6 @@ import (
 var (
 	args         = map[string]string{}
 	values, keys [][]byte
-	shareGroup   string
 	ctx          = context.Background()
 )
 
@@ -130,23 +129,7 @@ func consume(n int) (records int, sum uint64) {
 		source = []kgo.Opt{kgo.ConsumerGroup(newName()), kgo.ConsumeTopics(args["topic"])}
 	}
 	client := newClient(nil, source...)
-func consume(n int) (int, uint64) {
-	client := newClient(nil, allPartitions())
 	defer client.Close()
-	return poll(client, n)
-}
-
-// share relies on each poll to accept the records of the one before it.
-func share(n int) (records int, sum uint64) {
-	client := newClient([]kgo.Opt{kgo.ShareMaxRecords(10_000)}, kgo.ShareGroup(shareGroup), kgo.ConsumeTopics(args["topic"]))
-	defer client.Close()
-	records, sum = poll(client, n)
-	client.MarkAcks(kgo.AckAccept)
-	must(0, client.FlushAcks(ctx))
-	return records, sum
-}
-
-func poll(client *kgo.Client, n int) (records int, sum uint64) {
 	for records < n {
 		fetches := client.PollFetches(ctx)
 		must(0, fetches.Err())
@@ -180,11 +163,9 @@ func main() {
 	for k := range number("keys") {
 		keys = append(keys, fmt.Appendf(nil, "key-%08d", k))
 	}
-	pass := map[string]func(int) (int, uint64){"produce": produce, "consume": consume, "share": share}[args["mode"]]
+	pass := map[string]func(int) (int, uint64){"produce": produce, "consume": consume}[args["mode"]]
 
-	shareGroup = args["warmup_group"]
 	pass(number("warmup"))
-	shareGroup = args["group"]
 	n, start, cpu := number("records"), time.Now(), cpuSeconds()
 	records, sum := pass(n)
 	if records != n {
