@@ -14,7 +14,7 @@ use cpu_time::ProcessTime;
 use futures_util::TryStreamExt;
 use ottla::{
     BoxError, Config, Consumer, Header, Order, OwnedRecord, Processor, Producer, Record,
-    TopicPartition,
+    ShareConsumer, TopicPartition,
 };
 use tokio::{runtime, sync::Notify, task::JoinSet};
 
@@ -100,20 +100,16 @@ pub fn main() -> Result<(), BoxError> {
             .build()?,
         _ => runtime::Runtime::new()?,
     };
-    let producing = arg("mode")? == "produce";
-    let pass = |count| {
-        if producing {
-            runtime.block_on(produce(&job, count))
-        } else if job.read == "processor" {
-            runtime.block_on(process(&job, count))
-        } else {
-            runtime.block_on(consume(&job, count))
-        }
+    let pass = |count, share_group| match arg("mode")? {
+        "produce" => runtime.block_on(produce(&job, count)),
+        "share" => runtime.block_on(share(&job, count, arg(share_group)?)),
+        _ if job.read == "processor" => runtime.block_on(process(&job, count)),
+        _ => runtime.block_on(consume(&job, count)),
     };
 
-    pass(arg("warmup")?.parse()?)?;
+    pass(arg("warmup")?.parse()?, "warmup_share_group")?;
     let (wall, cpu) = (Instant::now(), ProcessTime::now());
-    let (records, sum) = pass(arg("records")?.parse()?)?;
+    let (records, sum) = pass(arg("records")?.parse()?, "share_group")?;
     let (wall_s, cpu_s) = (wall.elapsed().as_secs_f64(), cpu.elapsed().as_secs_f64());
     println!(r#"{{"records":{records},"sum":{sum},"wall_s":{wall_s},"cpu_s":{cpu_s}}}"#);
     Ok(())
@@ -240,6 +236,24 @@ async fn consume(job: &Job, count: usize) -> Result<(usize, u64), BoxError> {
             }
         }
     }
+    consumer.close().await?;
+    Ok((seen, sum))
+}
+
+/// Each poll accepts the records of the one before it.
+async fn share(job: &Job, count: usize, group: &str) -> Result<(usize, u64), BoxError> {
+    let builder = ShareConsumer::builder(&job.config).group(group);
+    let mut consumer = builder.connect().await?;
+    consumer.subscribe([&job.topic])?;
+    let (mut seen, mut sum) = (0, 0);
+    while seen < count {
+        let records = consumer.poll(Duration::from_secs(1)).await?;
+        for record in &records {
+            sum += touch(record.value());
+        }
+        seen += records.len();
+    }
+    consumer.commit_sync().await?;
     consumer.close().await?;
     Ok((seen, sum))
 }

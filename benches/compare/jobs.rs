@@ -40,6 +40,7 @@ pub enum Route {
 pub enum Peers {
     AllAndTheFloor,
     All,
+    FranzGoAndJava,
     FranzGo,
 }
 
@@ -74,7 +75,14 @@ const BESIDE_FRANZ_GO: Job = Job {
     ..BESIDE_ALL
 };
 
-pub const JOBS: [Job; 18] = [
+const QUEUE: Job = Job {
+    name: "queue",
+    modes: &["share"],
+    peers: Peers::FranzGoAndJava,
+    ..BESIDE_ALL
+};
+
+pub const JOBS: [Job; 20] = [
     SMALL,
     Job {
         name: "large",
@@ -183,6 +191,12 @@ pub const JOBS: [Job; 18] = [
         records: 1_500_000,
         arguments: "headers=3",
         ..BESIDE_FRANZ_GO
+    },
+    QUEUE,
+    Job {
+        name: "queue-defaults",
+        arguments: "settings=default",
+        ..QUEUE
     },
     Job {
         name: "latency",

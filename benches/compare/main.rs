@@ -5,6 +5,7 @@
 mod drivers;
 mod jobs;
 mod report;
+mod share;
 
 use std::{collections::BTreeMap, fs, path::PathBuf, process::Command, time::Duration};
 
@@ -138,7 +139,7 @@ impl Stage {
         let bed = &self.cluster.bed;
         fs::write(self.folder.path().join("corpus"), job.corpus())?;
         let source = bed.topic("source", job.partitions).await;
-        if mode == "consume" {
+        if reads_source(mode) {
             self.fill(job, &source)?;
         }
         let mut runs = Vec::new();
@@ -206,7 +207,8 @@ impl Stage {
                 OTTLA | METERED | "franz-go" => true,
                 // The last release's driver would pass over the arguments that it does not know.
                 FLOOR | RELEASE => job.peers == Peers::AllAndTheFloor,
-                _ => job.peers != Peers::FranzGo,
+                "java" => job.peers != Peers::FranzGo,
+                _ => matches!(job.peers, Peers::All | Peers::AllAndTheFloor),
             };
             let driver = match mode {
                 "latency" | "group" if client == METERED => continue,
@@ -234,14 +236,18 @@ impl Stage {
         runtime: &str,
     ) -> Result<Figures> {
         let (bed, warmup) = (&self.cluster.bed, job.records / 3);
-        let topic = if mode == "consume" {
+        let topic = if reads_source(mode) {
             source.into()
         } else {
             bed.topic("sink", job.partitions).await
         };
-        let outcome = driver.run(&self.arguments(job, mode, &topic, warmup, runtime));
         let partitions =
             Vec::from_iter((0..job.partitions).map(|number| TopicPartition::new(&*topic, number)));
+        let arguments = self.arguments(job, mode, &topic, warmup, runtime);
+        let outcome = match mode {
+            "share" => share::run(bed, driver, arguments, &partitions).await,
+            _ => driver.run(&arguments),
+        };
         let ends = bed
             .admin()
             .await
@@ -261,10 +267,10 @@ impl Stage {
             "produce" if stored != warmup + job.records => {
                 return Err(format!("the broker holds {stored} records").into());
             }
-            "consume" if figures["sum"] != job.sum() => {
+            "consume" | "share" if figures["sum"] != job.sum() => {
                 return Err("it read other bytes than were written".into());
             }
-            "produce" | "consume" => {}
+            "produce" | "consume" | "share" => {}
             _ => return Ok(figures),
         }
         for (total, per_record) in [("cpu_s", "cpu_ns"), ("wall_s", "wall_ns")] {
@@ -312,6 +318,10 @@ impl Stage {
             .chain(security)
             .collect()
     }
+}
+
+fn reads_source(mode: &str) -> bool {
+    ["consume", "share"].contains(&mode)
 }
 
 /// For each figure, the lower of the runtimes' medians. `None` if the client failed on both.

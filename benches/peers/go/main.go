@@ -22,6 +22,7 @@ import (
 var (
 	args         = map[string]string{}
 	values, keys [][]byte
+	shareGroup   string
 	ctx          = context.Background()
 )
 
@@ -130,6 +131,20 @@ func consume(n int) (records int, sum uint64) {
 	}
 	client := newClient(nil, source...)
 	defer client.Close()
+	return poll(client, n)
+}
+
+// share relies on each poll to accept the records of the one before it.
+func share(n int) (records int, sum uint64) {
+	client := newClient([]kgo.Opt{kgo.ShareMaxRecords(10_000)}, kgo.ShareGroup(shareGroup), kgo.ConsumeTopics(args["topic"]))
+	defer client.Close()
+	records, sum = poll(client, n)
+	client.MarkAcks(kgo.AckAccept)
+	must(0, client.FlushAcks(ctx))
+	return records, sum
+}
+
+func poll(client *kgo.Client, n int) (records int, sum uint64) {
 	for records < n {
 		fetches := client.PollFetches(ctx)
 		must(0, fetches.Err())
@@ -163,9 +178,11 @@ func main() {
 	for k := range number("keys") {
 		keys = append(keys, fmt.Appendf(nil, "key-%08d", k))
 	}
-	pass := map[string]func(int) (int, uint64){"produce": produce, "consume": consume}[args["mode"]]
+	pass := map[string]func(int) (int, uint64){"produce": produce, "consume": consume, "share": share}[args["mode"]]
 
+	shareGroup = args["warmup_share_group"]
 	pass(number("warmup"))
+	shareGroup = args["share_group"]
 	n, start, cpu := number("records"), time.Now(), cpuSeconds()
 	records, sum := pass(n)
 	if records != n {

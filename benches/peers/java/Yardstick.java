@@ -69,19 +69,39 @@ public class Yardstick {
                 consumer.assign(IntStream.range(0, number("partitions"))
                     .mapToObj(p -> new TopicPartition(ARGS.get("topic"), p)).toList());
             }
-            while (records < n) {
-                for (var record : consumer.poll(Duration.ofSeconds(1))) {
-                    ByteBuffer value = record.value();
-                    sum += value.remaining() + (value.get(value.limit() - 1) & 0xff);
-                    records++;
-                }
-            }
+            while (records < n) records += touch(consumer.poll(Duration.ofSeconds(1)));
         }
         return records;
     }
 
-    static long pass(int n) throws Exception {
-        return ARGS.get("mode").equals("produce") ? produce(n) : consume(n);
+    /** Each poll accepts the records of the one before it. */
+    static long share(int n, String group) {
+        var config = config(Map.of("group.id", group), Map.of(
+            "max.poll.records", 10_000, "check.crcs", true, "receive.buffer.bytes", -1));
+        long records = 0;
+        sum = 0;
+        try (var consumer = new KafkaShareConsumer<>(config, new ByteBufferDeserializer(), new ByteBufferDeserializer())) {
+            consumer.subscribe(List.of(ARGS.get("topic")));
+            while (records < n) records += touch(consumer.poll(Duration.ofSeconds(1)));
+            consumer.commitSync();
+        }
+        return records;
+    }
+
+    static int touch(ConsumerRecords<ByteBuffer, ByteBuffer> records) {
+        for (var record : records) {
+            ByteBuffer value = record.value();
+            sum += value.remaining() + (value.get(value.limit() - 1) & 0xff);
+        }
+        return records.count();
+    }
+
+    static long pass(int n, String shareGroup) throws Exception {
+        return switch (ARGS.get("mode")) {
+            case "produce" -> produce(n);
+            case "share" -> share(n, shareGroup);
+            default -> consume(n);
+        };
     }
 
     static double cpuSeconds() {
@@ -97,10 +117,10 @@ public class Yardstick {
         keys = IntStream.range(0, number("keys"))
             .mapToObj(k -> "key-%08d".formatted(k).getBytes()).toArray(byte[][]::new);
 
-        pass(number("warmup"));
+        pass(number("warmup"), ARGS.get("warmup_share_group"));
         long start = System.nanoTime();
         double cpu = cpuSeconds();
-        long records = pass(n);
+        long records = pass(n, ARGS.get("share_group"));
         if (records != n) throw new IllegalStateException(records + " of " + n + " records");
         System.out.printf(Locale.ROOT, "{\"records\":%d,\"sum\":%d,\"wall_s\":%f,\"cpu_s\":%f}%n",
             n, sum, (System.nanoTime() - start) / 1e9, cpuSeconds() - cpu);
