@@ -6,6 +6,8 @@
 //! | Write records | [`Producer`], and [`Transaction`] |
 //! | Read records in a loop of your own | [`Consumer`], and [`RebalanceListener`] |
 //! | Read a topic as a queue | [`ShareConsumer`] |
+//! | Read a part of a topic, and stop | [`TopicReader`] |
+//! | Keep a compacted topic in memory | [`Table`] |
 //! | Run a slow async handler on each record | [`Processor`] |
 //! | Read, transform and write exactly once | [`ExactlyOnce`] |
 //! | Manage topics and groups, or measure lag | [`admin`] |
@@ -90,6 +92,7 @@ mod runtime;
 mod security;
 mod share;
 mod step_clock;
+mod table;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod trace;
@@ -130,6 +133,7 @@ pub use crate::{
     record::*,
     security::{SaslError, SaslLogin, SaslMechanism, Token, TokenProvider},
     share::*,
+    table::*,
     typed::*,
     types::*,
 };
@@ -156,6 +160,8 @@ mod manual {
     mod processing {}
     #[doc = include_str!("../docs/producer.md")]
     mod producer {}
+    #[doc = include_str!("../docs/reading.md")]
+    mod reading {}
     #[cfg(feature = "avro")]
     #[doc = include_str!("../docs/registry.md")]
     mod registry {}

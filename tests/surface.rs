@@ -56,6 +56,23 @@ const _: fn(Config, String, Vec<TopicPartition>) = |config, name, all| {
         consumer.unsubscribe().await?;
         consumer.close().await?;
 
+        let mut reader = TopicReader::builder(&config).connect().await?;
+        reader.next_records().await?;
+        reader.close().await?;
+        let table: Table<String, i64> = Table::builder(&config, &name).connect().await?;
+        table.ready().await?;
+        table.catch_up().await?;
+        table.wait_for_offset(0, 0).await?;
+        table.changes().recv().await;
+        let mut streams = Consumer::builder(&config)
+            .build()?
+            .into_partition_streams()?;
+        if let Some(mut stream) = streams.next_stream().await? {
+            stream.next_records().await?;
+            stream.recv().await?;
+        }
+        streams.close().await?;
+
         let transaction = producer.begin_transaction().await?;
         transaction.send(&name, Record::new(&name)).await?;
         transaction

@@ -28,6 +28,7 @@ mod shared;
 mod signals;
 mod stalls;
 mod state;
+mod streams;
 mod tails;
 #[cfg(test)]
 mod tests;
@@ -42,6 +43,7 @@ pub use self::{
     interceptor::ConsumerInterceptor,
     listener::{Rebalance, RebalanceListener},
     records::{AckedRecords, OwnedRecords, PartitionEof, Records, RecordsIter},
+    streams::{PartitionStream, PartitionStreams},
 };
 pub(crate) use self::{
     builder::random_member_id,
@@ -50,5 +52,6 @@ pub(crate) use self::{
     listener::{AnyListener, Callback},
     shared::not_negative,
     stalls::is_rebalance_wait,
+    state::LogPosition,
 };
 pub use crate::fetch::{ConsumerRecord, OwnedRecord};

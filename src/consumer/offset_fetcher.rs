@@ -221,6 +221,10 @@ fn apply_listed_offset(
         return;
     }
     partition.jump(StartPoint::At(position));
+    // What is gone from the log's front is a gap too. The next fetch says where the log ends.
+    if time == EARLIEST && position.offset > 0 {
+        partition.end.note_gaps(i64::MAX);
+    }
     if let TimeLookupCause::Reset { from } = cause {
         cx.meter.add(Metric::OffsetResets, 1);
         cx.emit(ConsumerEvent::OffsetReset {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    Commit, Consumer,
+    Commit, Consumer, LogPosition,
     shared::{not_negative, present},
 };
 use crate::{
@@ -291,6 +291,19 @@ impl Consumer {
     /// and have no acks.
     pub(crate) fn stop_at(&mut self, partition: &TopicPartition, stop: FetchPosition) {
         self.shared.with(|state| state.set_stop(partition, stop));
+    }
+
+    /// `None` unless the position is known to be in the present leader's log.
+    pub(crate) fn log_position(&self, partition: &TopicPartition) -> Option<LogPosition> {
+        self.shared
+            .with_same_time(|state| state.log_position(partition))
+    }
+
+    /// From this position on, each record that the cleaner removed before it could be read has been
+    /// made up for by a later one of its key.
+    pub(crate) fn gaps_filled_at(&self, partition: &TopicPartition) -> i64 {
+        self.shared
+            .with_same_time(|state| state.gaps_filled_at(partition))
     }
 
     pub(crate) fn offsets_before_stops(&self) -> u64 {

@@ -171,6 +171,36 @@ impl Records {
         [first, second]
     }
 
+    /// Takes the first record off, with its claim. There are more than that.
+    pub(super) fn split_first(&mut self) -> Self {
+        let PolledRun { run, claim } = match &mut self.runs[0] {
+            PolledRun { run, claim } if run.count > 1 => PolledRun {
+                run: run.split_to(1),
+                claim: claim.as_mut().map(AckClaim::split_first),
+            },
+            _ => self.runs.remove(0),
+        };
+        self.len -= 1;
+        let mut first = Self::default();
+        first.push(run, claim);
+        first
+    }
+
+    pub(super) fn append(&mut self, later: Self) {
+        self.len += later.len;
+        self.runs.extend(later.runs);
+        self.eofs.extend(later.eofs);
+    }
+
+    pub(super) fn without_claims(&self) -> Self {
+        let mut copy = Self::default();
+        for polled in &self.runs {
+            copy.push(polled.run.clone(), None);
+        }
+        copy.set_eofs(self.eofs.clone());
+        copy
+    }
+
     /// The timestamp of the first record of each batch that these records open.
     pub(super) fn batch_timestamps(&self) -> impl Iterator<Item = i64> {
         let opening = self.runs.iter().filter(|polled| polled.run.opens_batch);

@@ -19,6 +19,7 @@ pub(crate) struct CompletedFetch {
     /// Whole batches only. The open batch stays at the front until all of it is handed out.
     log: Bytes,
     largest_batch: usize,
+    has_gaps: bool,
     /// What is wrong with the bytes that followed them.
     fault: Option<Error>,
     aborted: AbortedTransactions,
@@ -46,10 +47,14 @@ impl CompletedFetch {
         let requested_offset = *fetch_offset;
         let mut rest = log.clone();
         let mut largest_batch = 0;
+        let mut has_gaps = false;
         let fault = loop {
             let size_before = rest.len();
             match LogEntry::split_from(&mut rest) {
                 Ok(Some(entry)) => {
+                    if !follows_whole(&entry, *fetch_offset) {
+                        has_gaps = true;
+                    }
                     *fetch_offset = entry.last_offset().saturating_add(1).max(*fetch_offset);
                     largest_batch = largest_batch.max(size_before - rest.len());
                 }
@@ -73,6 +78,7 @@ impl CompletedFetch {
         Some(Self {
             log: log.slice(..log.len() - rest.len()),
             largest_batch,
+            has_gaps,
             fault,
             aborted: AbortedTransactions {
                 upcoming: aborted,
@@ -210,6 +216,11 @@ impl CompletedFetch {
         self.largest_batch
     }
 
+    /// Whether the cleaner may have removed records from the offsets that it covers.
+    pub(crate) fn has_gaps(&self) -> bool {
+        self.has_gaps
+    }
+
     pub(crate) fn ends_in_fault(&self) -> bool {
         self.fault.is_some()
     }
@@ -221,6 +232,17 @@ impl CompletedFetch {
     /// Drops it, and returns whether that has freed its reply's place in the budget.
     pub(crate) fn release(self) -> bool {
         self.lease.release()
+    }
+}
+
+/// Whether `entry` has a record at each of its offsets from `offset` on. A message set of the old
+/// formats does not say.
+fn follows_whole(entry: &LogEntry, offset: i64) -> bool {
+    match entry {
+        LogEntry::Batch(batch) => {
+            batch.base_offset() <= offset && batch.count() > batch.last_offset_delta()
+        }
+        LogEntry::Legacy(_) => false,
     }
 }
 

@@ -49,7 +49,7 @@ pub(crate) use self::{
     fan_out::{LeaderRouting, fan_out, split_by_leader, topics_of},
     group_offsets::PerPartition,
     metadata::{Address, Metadata},
-    offsets::{EARLIEST, EARLIEST_LOCAL, LATEST},
+    offsets::{EARLIEST, EARLIEST_LOCAL, LATEST, no_log_end},
     pool::Lane,
     retry::{ItemResults, RetryState, within},
     topic_metadata::TopicMetadata,

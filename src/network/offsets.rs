@@ -9,7 +9,7 @@ use super::{
     within,
 };
 use crate::{
-    error::Error,
+    error::{Error, ErrorKind},
     protocol::messages::{
         ListOffsetsRequest, OffsetForLeaderEpochRequest,
         list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic},
@@ -154,6 +154,12 @@ impl NetworkClient {
         }
         results_for(epochs.keys(), results)
     }
+}
+
+/// For a leader that has answered `LATEST` with no offset.
+pub(crate) fn no_log_end(partition: &TopicPartition) -> Error {
+    let fault = format_args!("the leader of {partition} did not say where its log ends");
+    Error::new(ErrorKind::Protocol, fault).with_partition(partition)
 }
 
 /// The leader epoch by which a broker fences a request from stale metadata (KIP-320), or -1.

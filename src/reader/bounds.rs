@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::{
     consumer::{Consumer, not_negative},
-    error::{Error, ErrorKind, Result},
+    error::Result,
     fetch::FetchPosition,
-    network::{EARLIEST, LATEST},
+    network::{EARLIEST, LATEST, no_log_end},
     types::{OffsetAndTimestamp, TopicPartition},
 };
 
@@ -148,10 +148,7 @@ pub(super) async fn look_up_offsets(
         let found = match ends.get(name) {
             Some(&end) => range.offsets(end, offset_in(&starts), offset_in(&stops)),
             None if range.end_to_look_up().is_none() => OffsetRange::default(),
-            None => {
-                let fault = format_args!("the leader of {name} did not say where its log ends");
-                return Err(Error::new(ErrorKind::Protocol, fault).with_partition(name));
-            }
+            None => return Err(no_log_end(name)),
         };
         offsets.insert(name.clone(), found);
     }

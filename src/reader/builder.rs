@@ -13,6 +13,7 @@ use crate::{
     config::{Config, keys},
     consumer::{Consumer, check_topic_name, not_negative},
     error::{Error, ErrorCode, ErrorKind, Recovery, Result},
+    protocol::Uuid,
     runtime,
     types::{IsolationLevel, OffsetAndMetadata, OffsetReset, TopicPartition},
 };
@@ -139,7 +140,10 @@ impl TopicReaderBuilder {
             is_endless: bounded.len() < offsets.len() || !counts.is_empty(),
             unfinished: bounded.clone(),
             bounded,
-            followed_topics: counts,
+            followed_topics: counts
+                .into_iter()
+                .map(|(topic, count)| (topic, (Uuid::default(), count)))
+                .collect(),
             next_refresh: runtime::now() + REFRESH_TOPICS_EVERY,
             standstill: None,
         })

@@ -24,16 +24,17 @@ pub use self::{
 use crate::{
     config::Config,
     consumer::{Consumer, Events, OwnedRecord, Records},
-    error::{Error, Recovery, Result},
+    error::{Error, ErrorCode, Recovery, Result},
     health::ClientProbe,
     log::PartitionList,
     metrics::Metrics,
+    protocol::Uuid,
     runtime,
     types::TopicPartition,
 };
 
 /// How often a reader that gets no records looks at its progress and at the metadata.
-const IDLE_POLL: Duration = Duration::from_secs(1);
+pub(crate) const IDLE_POLL: Duration = Duration::from_secs(1);
 
 /// How often a reader that follows topics asks whether they have new partitions.
 const REFRESH_TOPICS_EVERY: Duration = Duration::from_secs(10);
@@ -63,8 +64,9 @@ pub struct TopicReader {
     unfinished: BTreeSet<TopicPartition>,
     /// Whether any partition has no stop.
     is_endless: bool,
-    /// The topics whose new partitions are read too, with the number that they have so far.
-    followed_topics: BTreeMap<Arc<str>, usize>,
+    /// The topics whose new partitions are read too, with the id and the number of partitions that
+    /// each was last seen with.
+    followed_topics: BTreeMap<Arc<str>, (Uuid, usize)>,
     next_refresh: Instant,
     /// `enable.partition.eof`.
     shows_eofs: bool,
@@ -96,7 +98,7 @@ impl TopicReader {
     /// Dropping the future loses nothing.
     pub async fn next_records(&mut self) -> Result<Option<Records>> {
         while self.is_endless || !self.unfinished.is_empty() {
-            let mut records = self.poll().await?;
+            let mut records = self.poll(IDLE_POLL).await?;
             if !self.shows_eofs {
                 records.set_eofs(Vec::new());
             }
@@ -108,10 +110,10 @@ impl TopicReader {
         Ok(None)
     }
 
-    /// One poll, with every end that it reports. It returns within a second.
-    pub(crate) async fn poll(&mut self) -> Result<Records> {
-        self.assign_new_partitions()?;
-        let records = self.consumer.poll(IDLE_POLL).await?;
+    /// One poll, with every end that it reports.
+    pub(crate) async fn poll(&mut self, timeout: Duration) -> Result<Records> {
+        self.follow_partitions()?;
+        let records = self.consumer.poll(timeout).await?;
         for eof in records.partition_eofs() {
             if eof.is_stop {
                 self.unfinished.remove(eof.partition());
@@ -177,12 +179,18 @@ impl TopicReader {
         self.consumer.close().await
     }
 
+    /// Goes back to the beginning of every partition, in a read without an end.
+    pub(crate) fn restart(&mut self) -> Result<()> {
+        let partitions = self.consumer.assignment();
+        self.consumer.seek_to_beginning(&partitions)
+    }
+
     pub(crate) fn consumer(&self) -> &Consumer {
         &self.consumer
     }
 
     /// A new partition starts at its oldest record, by the reset policy.
-    fn assign_new_partitions(&mut self) -> Result<()> {
+    fn follow_partitions(&mut self) -> Result<()> {
         if self.followed_topics.is_empty() {
             return Ok(());
         }
@@ -193,18 +201,32 @@ impl TopicReader {
             network.refresh_metadata();
         }
         let metadata = network.metadata();
-        let mut partitions = Vec::new();
-        for (topic, count) in &mut self.followed_topics {
-            let present = metadata.topic(topic).map_or(0, |it| it.partitions.len());
-            for number in *count..present {
-                partitions.push(TopicPartition::new(topic.clone(), number as i32));
+        let mut changed = BTreeMap::new();
+        for (name, (id, count)) in &mut self.followed_topics {
+            let Some(topic) = metadata
+                .topic(name)
+                .filter(|it| it.error == ErrorCode::NONE)
+            else {
+                continue;
+            };
+            // Only a recreated topic can have fewer partitions than it had.
+            let is_recreated = !id.is_zero() && !topic.id.is_zero() && *id != topic.id;
+            if !topic.id.is_zero() {
+                *id = topic.id;
             }
-            *count = present.max(*count);
+            if is_recreated || topic.partitions.len() > *count {
+                *count = topic.partitions.len();
+                changed.insert(name.clone(), *count as i32);
+            }
         }
-        if partitions.is_empty() {
+        if changed.is_empty() {
             return Ok(());
         }
-        partitions.extend(self.consumer.assignment());
+        let mut partitions = self.consumer.assignment();
+        partitions.retain(|name| !changed.contains_key(name.topic()));
+        for (topic, count) in changed {
+            partitions.extend((0..count).map(|number| TopicPartition::new(topic.clone(), number)));
+        }
         self.consumer.assign(partitions)
     }
 

@@ -17,7 +17,15 @@ async fn ctrl_c_leaves_everything_committed(bed: Bed) -> Result {
             .count(),
         260
     );
-    for name in ["async_commits", "commit_on_revoke"] {
+    let range = [bed.bootstrap_servers(), &topic, "1000"];
+    assert_eq!(
+        output(example("read_range").args(range))
+            .await
+            .lines()
+            .count(),
+        260
+    );
+    for name in ["async_commits", "commit_on_revoke", "partition_streams"] {
         let group = bed.unique(name);
         let mut member =
             Process::spawn(example(name).args([bed.bootstrap_servers(), &topic, &group]));

@@ -17,7 +17,7 @@ support::behaviour!(
 );
 
 /// A way to make members for each protocol that the broker has, with the group's id.
-fn kinds(bed: &Bed) -> impl Iterator<Item = (String, impl Fn() -> ConsumerBuilder)> {
+pub fn kinds(bed: &Bed) -> impl Iterator<Item = (String, impl Fn() -> ConsumerBuilder)> {
     let kinds = ["range", "cooperative-sticky"]
         .map(Some)
         .into_iter()

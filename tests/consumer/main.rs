@@ -5,11 +5,14 @@ mod blocking;
 #[cfg(feature = "cli")]
 mod command;
 mod examples;
+mod full_compaction;
 mod groups;
 mod peers;
 mod progress;
 mod reading;
 mod share;
+mod streams;
+mod table;
 mod test_tools;
 
 use std::time::{Duration, UNIX_EPOCH};

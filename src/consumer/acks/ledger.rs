@@ -293,6 +293,10 @@ impl AckLedger {
         self.is_revoked.store(true, SeqCst);
     }
 
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.is_revoked.load(SeqCst)
+    }
+
     pub(crate) fn retire(&self) {
         self.revoke();
         let mut book = lock(&self.book);
@@ -402,7 +406,7 @@ impl RunLabel {
 
 impl AckClaim {
     pub(super) fn is_revoked(&self) -> bool {
-        self.ledger.is_revoked.load(SeqCst)
+        self.ledger.is_revoked()
     }
 
     /// Whether its partition is being handed over. A recreated topic's is revoked with no handover.

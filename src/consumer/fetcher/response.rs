@@ -200,7 +200,7 @@ fn handle_records(
         IsolationLevel::ReadUncommitted => (data.high_watermark, Vec::new()),
     };
     partition.source.update_end_offset(end_offset);
-    partition.end.note_answered();
+    partition.end.note_answered(end_offset);
     let log = data.records.unwrap_or_default();
     let has_bytes = !log.is_empty();
     let replica = data.preferred_read_replica;
@@ -216,6 +216,9 @@ fn handle_records(
     let is_replica_unknown = replica >= 0 && !cx.metadata.brokers.contains_key(&replica);
     if partition.buffer.push(log, aborted, lease) {
         cx.wake(partition.progress.poll_loop());
+        if partition.buffer.has_gaps() {
+            partition.end.note_gaps(end_offset);
+        }
     } else if has_bytes || is_replica_unknown {
         // A broker that answers at once, and yet gives nothing new, must not be asked in a tight
         // loop.

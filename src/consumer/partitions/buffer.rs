@@ -78,6 +78,11 @@ impl FetchBuffer {
         self.fetches.back().map(CompletedFetch::largest_batch)
     }
 
+    /// Of the newest fetch.
+    pub(crate) fn has_gaps(&self) -> bool {
+        self.fetches.back().is_some_and(CompletedFetch::has_gaps)
+    }
+
     pub(crate) fn fetch_offset(&self) -> i64 {
         self.fetch_offset
     }

@@ -11,6 +11,9 @@ pub(crate) struct EndState {
     reported_at: Option<i64>,
     /// A fetch has been answered since the position last jumped.
     is_answered: bool,
+    /// The log's end when a fetch last had gaps. Whatever the cleaner removed there, it removed for a
+    /// later record of the same key, which lies before this offset.
+    gaps_filled_at: i64,
 }
 
 impl EndState {
@@ -26,13 +29,23 @@ impl EndState {
         self.stop = Some(stop);
     }
 
-    pub(crate) fn note_answered(&mut self) {
+    pub(crate) fn note_answered(&mut self, log_end: i64) {
         self.is_answered = true;
+        self.gaps_filled_at = self.gaps_filled_at.min(log_end);
+    }
+
+    pub(crate) fn note_gaps(&mut self, log_end: i64) {
+        self.gaps_filled_at = log_end;
+    }
+
+    pub(crate) fn gaps_filled_at(&self) -> i64 {
+        self.gaps_filled_at
     }
 
     pub(super) fn note_jump(&mut self) {
         self.reported_at = None;
         self.is_answered = false;
+        self.gaps_filled_at = 0;
     }
 
     /// The records before the stop went with the topic's former life.

@@ -6,6 +6,7 @@ use super::ConsumerState;
 use crate::{
     consumer::{ConsumerEvent, PartitionEof, partitions::PartitionTag},
     fetch::FetchPosition,
+    protocol::Uuid,
     types::{OffsetAndTimestamp, TopicPartition},
 };
 
@@ -19,7 +20,42 @@ pub(crate) struct ShortOfEnd {
     tag: PartitionTag,
 }
 
+/// An offset, and the log that it is known to lie in.
+#[derive(Clone, Copy)]
+pub(crate) struct LogPosition {
+    /// Zero on brokers without topic ids.
+    pub(crate) topic_id: Uuid,
+    /// Of the leader that has that log.
+    pub(crate) leader_epoch: Option<i32>,
+    pub(crate) offset: i64,
+}
+
+impl LogPosition {
+    /// An offset under an earlier leader may lie in a part that the log has lost since (KIP-320).
+    pub(crate) fn has_reached(self, end: Self) -> bool {
+        let is_same_topic = self.topic_id == end.topic_id || end.topic_id.is_zero();
+        let is_current = self.leader_epoch.is_none() || self.leader_epoch >= end.leader_epoch;
+        is_same_topic && is_current && self.offset >= end.offset
+    }
+}
+
 impl ConsumerState {
+    pub(crate) fn log_position(&self, name: &TopicPartition) -> Option<LogPosition> {
+        let partition = self.partitions.get(name)?;
+        let position = partition.position.get()?;
+        partition.has_valid_position().then(|| LogPosition {
+            topic_id: partition.source.topic_id(),
+            leader_epoch: partition.source.leader_epoch(),
+            offset: position.offset,
+        })
+    }
+
+    pub(crate) fn gaps_filled_at(&self, name: &TopicPartition) -> i64 {
+        self.partitions
+            .get(name)
+            .map_or(0, |it| it.end.gaps_filled_at())
+    }
+
     pub(crate) fn take_eofs(&mut self) -> Vec<PartitionEof> {
         let eofs = self.partitions.take_eofs();
         if self.cx.options.partition_eof {

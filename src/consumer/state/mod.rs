@@ -11,10 +11,12 @@ mod calls;
 mod ends;
 mod observation;
 mod poll;
+mod streams;
 mod transactional;
 
 use std::{sync::Arc, time::Instant};
 
+pub(crate) use self::ends::LogPosition;
 pub(super) use self::{ends::ShortOfEnd, poll::PollWork};
 use super::{
     MemberState,

@@ -12,6 +12,7 @@ mod positions;
 mod racks;
 mod recv;
 mod stalls;
+mod streams;
 
 use std::{
     sync::{Arc, Mutex},

@@ -8,6 +8,7 @@ use super::{
     dice::Dice,
     faults::Fault,
     hindrances::{ClientId, Reach},
+    partition_streams,
     plan::Start,
     poll_loops,
     process::{Process, supervise},
@@ -33,6 +34,7 @@ pub(super) enum Readers {
     CommitAsync,
     CommitOffsets,
     Acks,
+    PartitionStreams,
     Processor,
     ExactlyOnce,
 }
@@ -54,6 +56,7 @@ impl Readers {
             CommitAsync,
             CommitOffsets,
             Acks,
+            PartitionStreams,
             Processor,
             Processor,
         ];
@@ -91,6 +94,9 @@ pub(super) fn all(world: &World) -> impl Iterator<Item = impl Future<Output = ()
                 match world.plan.readers {
                     Readers::Processor => process_records(&world, process, &config).await,
                     Readers::ExactlyOnce => copy_records(&world, process, &config).await,
+                    Readers::PartitionStreams => {
+                        partition_streams::run(&world, process, &config).await
+                    }
                     _ => poll_loops::run(&world, process, &config).await,
                 }
             };

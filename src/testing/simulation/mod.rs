@@ -11,19 +11,23 @@
 
 mod bystanders;
 mod commits;
+mod compacted;
 mod consumers;
 mod dice;
 mod faults;
 mod hindrances;
 mod network;
 mod ordeals;
+mod partition_streams;
 mod plan;
 mod poll_loops;
 mod process;
 mod processors;
 mod producers;
+mod ranges;
 mod stages;
 mod story;
+mod tables;
 mod transactions;
 mod world;
 

@@ -23,13 +23,13 @@ use crate::{
     runtime::{self, AbortOnDrop, lock},
 };
 
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(20);
+pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The application's state, which its loop and its listener share.
 #[derive(Clone)]
-struct Application {
-    world: World,
-    client: ClientId,
+pub(super) struct Application {
+    pub world: World,
+    pub client: ClientId,
     /// Of the partitions that it holds.
     progress: Arc<Mutex<Progress>>,
 }
@@ -43,11 +43,7 @@ struct PollingMember {
 
 pub(super) async fn run(world: &World, process: &Process, config: &Config) -> Result<()> {
     let (dice, style, id) = (&world.dice, world.plan.readers, process.id);
-    let application = Application {
-        world: world.clone(),
-        client: process.client.clone(),
-        progress: Arc::default(),
-    };
+    let application = Application::new(world, process);
     let builder = Consumer::builder(config)
         .group(GROUP)
         .listener(application.clone());
@@ -262,6 +258,14 @@ impl PollingMember {
 }
 
 impl Application {
+    pub fn new(world: &World, process: &Process) -> Self {
+        Self {
+            world: world.clone(),
+            client: process.client.clone(),
+            progress: Arc::default(),
+        }
+    }
+
     fn commits_by_hand(&self) -> bool {
         matches!(
             self.world.plan.readers,
@@ -286,7 +290,7 @@ impl Application {
             .collect()
     }
 
-    fn note_polled(&self, record: &OwnedRecord) {
+    pub fn note_polled(&self, record: &OwnedRecord) {
         let (consumer, partition, offset) = (
             self.client.process,
             record.topic_partition(),

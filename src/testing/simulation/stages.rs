@@ -7,7 +7,7 @@ use support::history::{Event, History, Partition};
 use tokio::task::spawn_local;
 
 use super::{
-    GROUP, OUTPUT, PRELUDE, RECOVERY, bystanders, commits,
+    GROUP, OUTPUT, PRELUDE, RECOVERY, bystanders, commits, compacted,
     consumers::{self, Readers},
     faults,
     plan::Start,
@@ -37,11 +37,22 @@ pub(super) async fn run(world: &World) -> History {
     if world.dice.one_in(5) {
         producers.push(spawn_local(bystanders::operate(world.clone())));
     }
+    let compacted = world
+        .dice
+        .one_in(3)
+        .then(|| spawn_local(compacted::run(world.clone())));
     faults::rage(world, STORM).await;
 
     world.enter(RunStage::Calm);
     // Requests that were held up are still on their way.
     runtime::sleep(faults::LONGEST_DELAY).await;
+    if let Some(compacted) = compacted
+        && let Some(ended) = world
+            .within(RECOVERY, "reading the compacted topic", compacted)
+            .await
+    {
+        ended.unwrap();
+    }
     if let Some(ordeal) = world.plan.ordeal {
         outlast_hindrances(world).await;
         catch_up(world).await;
@@ -132,7 +143,10 @@ fn history(world: &World, first_partitions: &[TopicPartition]) -> History {
     let mut history = History {
         starts: starts(world, &events, first_partitions),
         events,
-        skips_finished: world.plan.readers == Readers::Acks,
+        skips_finished: matches!(
+            world.plan.readers,
+            Readers::Acks | Readers::PartitionStreams
+        ),
         hindrances: lock(&world.hindrances).of_groups(),
         logs: partitions
             .iter()

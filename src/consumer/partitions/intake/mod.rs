@@ -377,6 +377,13 @@ impl AssignedPartitions {
         cap.unwrap_or(usize::MAX) / self.held.len().max(1) / 4
     }
 
+    /// No partition may pass its share, however long all work stands still.
+    pub(crate) fn keep_to_shares(&mut self) {
+        if let Some(intake) = &mut self.intake {
+            intake.limits.may_waive_shares = false;
+        }
+    }
+
     /// For a broker that refuses the notes of finished offsets.
     pub(crate) fn stop_noting_finished(&mut self) {
         if let Some(intake) = &mut self.intake {
