@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ottla::{
     PartitionInfo, TopicPartition,
-    admin::{Admin, ConfigChange, ConfigResource},
+    admin::{Admin, ConfigChange, ConfigEntry, ConfigResource},
 };
 
 use super::plan::Plan;
@@ -17,6 +17,7 @@ const RATES: [&str; 2] = [
 ];
 const SOURCES: &str = "leader.replication.throttled.replicas";
 const TARGETS: &str = "follower.replication.throttled.replicas";
+const EVERY_REPLICA: &str = "*";
 
 /// Adds the plan's replicas to those that are throttled, so that other moves keep their limits.
 pub async fn set(
@@ -45,15 +46,30 @@ pub async fn set(
         let rates = RATES.map(|rate| ConfigChange::set(rate, bytes_per_second));
         changes.push((ConfigResource::Broker(broker), rates));
     }
+    let configs = admin.describe_topic_configs(lists.keys()).await.all()?;
     for (topic, (sources, targets)) in lists {
+        let entries = &configs[topic];
         let replicas = [
-            ConfigChange::append(SOURCES, sources.join(",")),
-            ConfigChange::append(TARGETS, targets.join(",")),
+            extended(entries, SOURCES, sources),
+            extended(entries, TARGETS, targets),
         ];
         changes.push((ConfigResource::Topic(topic.to_owned()), replicas));
     }
     admin.alter_configs(changes).await.all()?;
     Ok(())
+}
+
+/// Appending will not do: Kafka 2.6 keeps an empty list's empty item, and then throttles nothing.
+fn extended(entries: &[ConfigEntry], name: &str, replicas: Vec<String>) -> ConfigChange {
+    let entry = entries.iter().find(|entry| entry.name() == name);
+    let listed = entry.and_then(ConfigEntry::value).unwrap_or_default();
+    if listed == EVERY_REPLICA {
+        return ConfigChange::set(name, EVERY_REPLICA);
+    }
+    let mut items = BTreeSet::from_iter(listed.split(',').map(str::trim));
+    items.remove("");
+    items.extend(replicas.iter().map(String::as_str));
+    ConfigChange::set(name, Vec::from_iter(items).join(","))
 }
 
 /// Lifts the limits of these topics and of every live broker. It says whether there were any.
