@@ -91,7 +91,7 @@ impl Records {
     }
 
     /// Splits the records by partition, so that each part can go to a task of its own. Nothing is
-    /// copied.
+    /// copied. A partition that has only its [end](Self::partition_eofs) to report gets an empty part.
     pub fn into_partitions(self) -> BTreeMap<TopicPartition, Records> {
         let mut parts = BTreeMap::<_, Records>::new();
         for PolledRun { run, claim } in self.runs {
