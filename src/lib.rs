@@ -165,6 +165,8 @@ mod manual {
     #[cfg(feature = "avro")]
     #[doc = include_str!("../docs/registry.md")]
     mod registry {}
+    #[doc = include_str!("../docs/share-groups.md")]
+    mod share_groups {}
     #[doc = include_str!("../docs/testing.md")]
     mod testing {}
 }

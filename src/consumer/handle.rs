@@ -104,7 +104,7 @@ impl ConsumerHandle {
 
     /// See [`Consumer::health_probe`](crate::Consumer::health_probe).
     pub fn health_probe(&self) -> ClientProbe {
-        self.watch_reachability();
+        self.0.network.watch_reachability();
         let shared = self.0.clone();
         ClientProbe::new(move || {
             let unreachable = shared.network.unreachable();
@@ -112,12 +112,8 @@ impl ConsumerHandle {
         })
     }
 
-    pub(crate) fn watch_reachability(&self) {
-        self.0.network.watch_reachability();
-    }
-
-    pub(crate) fn unreachable(&self) -> Option<Error> {
-        self.0.network.unreachable()
+    pub(crate) fn network(&self) -> &NetworkClient {
+        &self.0.network
     }
 
     /// See [`Consumer::process_span`](crate::Consumer::process_span).

@@ -11,7 +11,7 @@ use super::{
     dead_letter::{FailureRoute, LetterForm},
     health::HealthState,
     pool::{Interruption, RecordHandler, WorkerSeat},
-    throttle::CallFinding,
+    throttle::{CallFinding, CallPermit},
 };
 use crate::{
     consumer::OwnedRecord,
@@ -71,9 +71,27 @@ pub(super) struct RetryingHandler<H> {
     pub(super) runtime: Runtime,
 }
 
-struct HandlerFailure {
-    error: Error,
-    verdict: Verdict,
+/// A call's way to the throttle.
+pub(super) trait CallSeat: Sync {
+    /// Waits until an attempt with this many records may start.
+    fn admit(
+        &self,
+        records: usize,
+    ) -> impl Future<Output = Result<CallPermit<'_>, Interruption>> + Send;
+}
+
+impl CallSeat for WorkerSeat<'_> {
+    fn admit(
+        &self,
+        records: usize,
+    ) -> impl Future<Output = Result<CallPermit<'_>, Interruption>> + Send {
+        WorkerSeat::admit(self, records)
+    }
+}
+
+pub(super) struct HandlerFailure {
+    pub(super) error: Error,
+    pub(super) verdict: Verdict,
     /// Whether the breaker or the probe has taken it for a sign of an outage.
     is_suspect: bool,
     /// How many outages had begun before the call.
@@ -124,7 +142,7 @@ impl<H: ClassifiedHandler> RecordHandler for RetryingHandler<H> {
 
 impl<H: ClassifiedHandler> RetryingHandler<H> {
     /// It covers the retries, and the write to a retry topic or the dead-letter topic.
-    fn span(&self, records: &[OwnedRecord]) -> Span {
+    pub(super) fn span(&self, records: &[OwnedRecord]) -> Span {
         match &self.tracer {
             Some(tracer) => tracer.process_span(records.iter().map(OwnedRecord::as_record)),
             None => Span::none(),
@@ -175,13 +193,26 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
         seat: &WorkerSeat<'_>,
     ) -> Result<(), Interruption> {
         let alone = slice::from_ref(record);
-        if let Err(failure) = self.attempt(alone, seat, BreakerCounts::default()).await?
-            && let Err(failure) = self.retry(alone, seat, failure).await?
-        {
-            self.mark_span(&failure);
+        if let Err(failure) = self.call_until_verdict(alone, seat).await? {
             self.give_up(record, failure).await?;
         }
         Ok(())
+    }
+
+    /// Calls the handler until it succeeds or its retries are used up. Outages are waited out.
+    pub(super) async fn call_until_verdict(
+        &self,
+        records: &[OwnedRecord],
+        seat: &impl CallSeat,
+    ) -> Result<Result<(), HandlerFailure>, Interruption> {
+        let first = self.attempt(records, seat, BreakerCounts::default());
+        if let Err(failure) = first.await?
+            && let Err(failure) = self.retry(records, seat, failure).await?
+        {
+            self.mark_span(&failure);
+            return Ok(Err(failure));
+        }
+        Ok(Ok(()))
     }
 
     fn mark_span(&self, last_failure: &HandlerFailure) {
@@ -193,7 +224,7 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
     async fn retry(
         &self,
         records: &[OwnedRecord],
-        seat: &WorkerSeat<'_>,
+        seat: &impl CallSeat,
         mut failure: HandlerFailure,
     ) -> Result<Result<(), HandlerFailure>, Interruption> {
         let throttle = &self.health_state.throttle;
@@ -234,7 +265,7 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
         }
     }
 
-    async fn back_off(&self, earlier_retries: u32) {
+    pub(super) async fn back_off(&self, earlier_retries: u32) {
         let random = self.runtime.random();
         runtime::sleep(self.policy.backoff.wait(earlier_retries, random)).await;
     }
@@ -242,7 +273,7 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
     async fn attempt(
         &self,
         records: &[OwnedRecord],
-        seat: &WorkerSeat<'_>,
+        seat: &impl CallSeat,
         counted: BreakerCounts,
     ) -> Result<Result<(), HandlerFailure>, Interruption> {
         let throttle = &self.health_state.throttle;
@@ -307,7 +338,7 @@ impl<H: ClassifiedHandler> RetryingHandler<H> {
         }))
     }
 
-    async fn give_up(
+    pub(super) async fn give_up(
         &self,
         record: &OwnedRecord,
         HandlerFailure { error, verdict, .. }: HandlerFailure,

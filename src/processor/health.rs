@@ -10,14 +10,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{pool::WorkerPool, throttle::Throttle};
+use super::{pool::WorkerPool, share::ShareCalls, throttle::Throttle};
 use crate::{
     consumer::{Callback, Consumer, ConsumerHandle, MemberState, is_rebalance_wait},
     error::Error,
     health::first_line,
     metrics::{Meter, Metric, Metrics},
+    network::NetworkClient,
     producer::Producer,
     runtime::{self, lock},
+    share::ShareConsumerHandle,
     types::TopicPartition,
 };
 
@@ -41,8 +43,13 @@ pub(super) struct HealthState {
     pub(super) stopping: AtomicBool,
 }
 
+pub(super) enum WatchedConsumer {
+    Group(ConsumerHandle),
+    Share(ShareConsumerHandle, Arc<ShareCalls>),
+}
+
 struct WatchedClients {
-    consumer: ConsumerHandle,
+    consumer: WatchedConsumer,
     producer: Option<Meter>,
     /// The running time from which a call counts as stalled.
     stall_after: Duration,
@@ -75,12 +82,22 @@ impl HealthState {
         producer: Option<&Producer>,
         stall_after: Duration,
     ) {
-        let handle = consumer.handle();
-        handle.watch_reachability();
-        let meter = handle.meter();
+        let watched = WatchedConsumer::Group(consumer.handle());
+        self.watch_consumer(watched, producer, stall_after);
+    }
+
+    pub(super) fn watch_consumer(
+        self: &Arc<Self>,
+        consumer: WatchedConsumer,
+        producer: Option<&Producer>,
+        stall_after: Duration,
+    ) {
+        let network = consumer.network();
+        network.watch_reachability();
+        let meter = network.meter();
         meter.extend_to_processor();
         self.throttle
-            .report_to(meter.clone(), consumer.runtime().client().clone());
+            .report_to(meter.clone(), network.runtime().client().clone());
         let weak = Arc::downgrade(self);
         meter.add_sampler(move |meter| {
             if let Some(health_state) = weak.upgrade() {
@@ -88,7 +105,7 @@ impl HealthState {
             }
         });
         self.clients.get_or_init(|| WatchedClients {
-            consumer: handle,
+            consumer,
             producer: producer.map(|producer| producer.meter().clone()),
             stall_after,
         });
@@ -121,6 +138,12 @@ impl HealthState {
             let outage = self.throttle.outage().filter(|_| pool.has_calls());
             return (pool.running(), outage);
         }
+        if let Some(clients) = self.clients.get()
+            && let WatchedConsumer::Share(_, calls) = &clients.consumer
+        {
+            let outage = self.throttle.outage().filter(|_| !calls.is_empty());
+            return (calls.running(), outage);
+        }
         let status = lock(&self.transaction);
         let call = |(partition, offset, since): &(TopicPartition, i64, Instant)| StalledRecord {
             partition: partition.clone(),
@@ -131,6 +154,15 @@ impl HealthState {
             status.open.iter().map(call).collect(),
             status.outage.clone(),
         )
+    }
+}
+
+impl WatchedConsumer {
+    fn network(&self) -> &NetworkClient {
+        match self {
+            Self::Group(consumer) => consumer.network(),
+            Self::Share(consumer, _) => consumer.network(),
+        }
     }
 }
 
@@ -169,7 +201,7 @@ impl HealthProbe {
             } else {
                 MemberState::NotJoined
             },
-            in_service: health_state.in_group.load(Relaxed) && !stopping,
+            in_service: false,
             running: 0,
             stalled: Vec::new(),
             consumer_stalls: Arc::default(),
@@ -180,15 +212,24 @@ impl HealthProbe {
             producer_metrics: None,
         };
         if let Some(clients) = health_state.clients.get() {
-            let consumer = &clients.consumer;
-            health.state = consumer.member_state();
-            health.metrics = Some(consumer.metrics());
+            let (state, in_service, mut stalls) = match &clients.consumer {
+                WatchedConsumer::Group(consumer) => (
+                    consumer.member_state(),
+                    health_state.in_group.load(Relaxed) && consumer.has_started(),
+                    consumer.stalls(),
+                ),
+                WatchedConsumer::Share(consumer, _) => (
+                    consumer.member_state(),
+                    consumer.is_in_service(),
+                    consumer.stalls(),
+                ),
+            };
+            let network = clients.consumer.network();
+            health.state = state;
+            health.in_service = in_service && !stopping;
+            health.metrics = Some(network.meter().snapshot());
             health.producer_metrics = clients.producer.as_ref().map(Meter::snapshot);
-            if !consumer.has_started() {
-                health.in_service = false;
-            }
-            health.unreachable = Arc::new(AssertUnwindSafe(consumer.unreachable()));
-            let mut stalls = consumer.stalls();
+            health.unreachable = Arc::new(AssertUnwindSafe(network.unreachable()));
             stalls.extend(lock(&health_state.start_failure).clone());
             health.consumer_stalls = Arc::new(AssertUnwindSafe(stalls));
             let (calls, outage) = health_state.calls_and_outage();

@@ -3,7 +3,7 @@
 //! [`Processor`] has one poll loop (`run`), which hands each poll to the workers (`pool`). Each
 //! attempt of a call passes the `throttle`, and `handler` applies the time limit and the retries.
 //! What still fails goes the way of `dead_letter`. Commits follow from the consumer's acks.
-//! [`ExactlyOnce`] is one loop without tasks.
+//! On a share group, `share` takes the place of `run` and `pool`. [`ExactlyOnce`] is one loop without tasks.
 
 mod dead_letter;
 mod exactly_once;
@@ -14,6 +14,7 @@ mod input;
 mod policy;
 mod pool;
 mod run;
+mod share;
 mod start;
 mod throttle;
 
@@ -78,6 +79,10 @@ pub struct Processor {
     on_event: EventCallback,
     listener: Option<Box<dyn AnyListener>>,
     health_state: Arc<HealthState>,
+    is_share_group: bool,
+    /// A share group has other defaults, so it must know what the application has chosen.
+    chosen_order: Option<Order>,
+    has_failure_action: bool,
 }
 
 impl Processor {
@@ -126,7 +131,27 @@ impl Processor {
             on_event: Box::new(drop),
             listener: None,
             health_state: Arc::new(HealthState::new(64)),
+            is_share_group: false,
+            chosen_order: None,
+            has_failure_action: false,
         }
+    }
+
+    /// Runs on a share group (KIP-932), so that any number of instances can share a partition.
+    /// `docs/share-groups.md` says what changes. It needs Kafka 4.2 to renew locks.
+    ///
+    /// The processor acquires only as many records as it can start, and keeps their locks until
+    /// their calls end. A success accepts the record. After [`Verdict::Retry`] it is released for
+    /// another delivery, up to [`retries`](Self::retries) times. Then, and after
+    /// [`Verdict::BadRecord`], it is rejected, unless [`on_failure`](Self::on_failure) is set to
+    /// stop.
+    ///
+    /// The run fails with `Config` if an [`order`](Self::order), a retry topic or a listener is
+    /// asked for.
+    #[doc(alias = "queue")]
+    pub fn share_group(mut self) -> Self {
+        self.is_share_group = true;
+        self
     }
 
     /// The most calls of the handler that run at once. The default is 64.
@@ -145,6 +170,7 @@ impl Processor {
     /// Which records wait for each other. The default is [`Order::Partition`].
     pub fn order(mut self, order: Order) -> Self {
         self.options.order = order;
+        self.chosen_order = Some(order);
         self
     }
 
@@ -208,9 +234,11 @@ impl Processor {
         self
     }
 
-    /// What follows the last retry. The default is [`OnFailure::Stop`].
+    /// What follows the last retry. The default is [`OnFailure::Stop`], and on a
+    /// [share group](Self::share_group) it is [`OnFailure::Skip`].
     pub fn on_failure(mut self, action: OnFailure) -> Self {
         self.policy.on_failure = action;
+        self.has_failure_action = true;
         self
     }
 

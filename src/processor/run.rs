@@ -31,6 +31,14 @@ impl Processor {
     ) -> Result<()> {
         let _stop = StopOnDrop(self.health_state.clone());
         let mut shutdown = pin!(shutdown);
+        if self.is_share_group {
+            let running = tokio::select! {
+                biased;
+                running = self.start_on_share_group(handler) => running?,
+                _ = &mut shutdown => return Ok(()),
+            };
+            return running.run(shutdown).await;
+        }
         let running = tokio::select! {
             biased;
             running = self.start(handler) => running?,

@@ -98,7 +98,7 @@ impl Processor {
         })
     }
 
-    fn check(&self) -> Result<()> {
+    pub(super) fn check(&self) -> Result<()> {
         let refuse = |message: &str| Err(Error::new(ErrorKind::Config, message));
         if self.most_running_records() == 0 {
             return refuse("a processor's concurrency and batch size must be at least 1");

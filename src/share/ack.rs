@@ -66,8 +66,8 @@ pub struct ShareAck {
 
 /// An acknowledgement under way. Await it for the result; dropping it cancels nothing.
 ///
-/// `Ok` means that the broker has stored it while this member held the lock. After an accept or a
-/// reject, the group then never delivers the record again.
+/// `Ok` means that the broker has confirmed it within the lock's time. After an accept or a reject,
+/// no member acquires the record again.
 ///
 /// An error has the kind `NotAssigned` if the lock is lost, or `Closed` if the consumer had closed
 /// and released the record. The record may be delivered again, or may have been already. If

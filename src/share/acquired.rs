@@ -107,9 +107,11 @@ impl AcquiredFetch {
                 break;
             }
         }
-        for AcquiredRun { run, .. } in &mut reading.runs {
+        for acquired in &mut reading.runs {
+            let run = &mut acquired.run;
             self.read_bytes += run.bytes.len();
-            if copies {
+            // Records that come again are scattered, and each would keep a decompressed batch alive.
+            if copies || acquired.delivery_count > 1 {
                 run.bytes = bytes::Bytes::copy_from_slice(&run.bytes);
             }
         }

@@ -125,11 +125,16 @@ impl ShareConsumer {
     /// No record is lost. Once the future has been polled, the last poll's records are accepted.
     pub async fn poll(&mut self, timeout: Duration) -> Result<ShareRecords> {
         let limit = self.shared.options.max_poll_records;
-        self.next_records(runtime::deadline_after(timeout), limit)
+        self.poll_up_to(runtime::deadline_after(timeout), limit)
             .await
     }
 
-    async fn next_records(&mut self, deadline: Instant, limit: usize) -> Result<ShareRecords> {
+    /// With a `limit` of zero it acquires nothing, and only keeps the member in its group.
+    pub(crate) async fn poll_up_to(
+        &mut self,
+        deadline: Instant,
+        limit: usize,
+    ) -> Result<ShareRecords> {
         let shared = &self.shared;
         shared.with(|state| {
             accept(&mut self.last_poll, state);
@@ -199,7 +204,7 @@ impl ShareConsumer {
         self.close_within(CLOSE_TIMEOUT).await
     }
 
-    /// [`close`](Self::close) with a time limit of your own.
+    /// [`close`](Self::close) with a time limit of your own. It is cancel-safe in the same way.
     pub async fn close_within(self, timeout: Duration) -> Result<()> {
         let shared = &self.shared;
         shared.with(|state| state.start_closing(timeout.min(FOR_EVER)));

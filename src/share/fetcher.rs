@@ -70,6 +70,11 @@ impl ShareFetcher {
             self.route(cx, assignment);
         }
         self.review(cx);
+        for session in self.sessions.values_mut() {
+            if session.needs_own_request() {
+                session.send_without_fetch(cx, is_closing);
+            }
+        }
         if !is_closing {
             self.fetch(cx, demand);
         }

@@ -20,6 +20,7 @@ mod context;
 mod demand;
 mod driver;
 mod fetcher;
+mod handle;
 mod ledger;
 mod locks;
 mod member;
@@ -33,6 +34,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::handle::ShareConsumerHandle;
 pub use self::{
     ack::{AckOutcome, ShareAck},
     builder::ShareConsumerBuilder,

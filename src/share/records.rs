@@ -178,8 +178,7 @@ impl<'a> Iterator for ShareRecordsIter<'a> {
     }
 }
 
-/// The iterator of [`ShareRecords::with_acks`]. Each record is
-/// [shared](ConsumerRecord::share), and not copied.
+/// The iterator of [`ShareRecords::with_acks`]. Each record is [shared](ConsumerRecord::share).
 pub struct AckedShareRecords {
     runs: vec::IntoIter<ClaimedRun>,
     left: usize,

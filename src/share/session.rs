@@ -270,7 +270,7 @@ impl ShareSession {
         self.ledgers.values().any(LockLedger::has_queued_acks)
     }
 
-    fn needs_own_request(&self) -> bool {
+    pub(super) fn needs_own_request(&self) -> bool {
         self.ledgers.values().any(LockLedger::needs_own_request)
     }
 

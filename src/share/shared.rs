@@ -18,7 +18,6 @@ pub(super) struct SharedShareConsumer {
     state: Mutex<ShareState>,
     pub(super) network: NetworkClient,
     pub(super) options: Arc<ShareOptions>,
-    #[cfg_attr(not(feature = "traces"), allow(dead_code))]
     pub(super) tracer: Option<Tracer>,
     /// The driver has something to act on.
     pub(super) wake_driver: Notify,

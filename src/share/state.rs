@@ -19,8 +19,8 @@ use super::{
     stalls::ShareStalls,
 };
 use crate::{
-    consumer::MemberState,
-    error::{Error, ErrorKind, Result},
+    consumer::{EventSubscribers, MemberState},
+    error::{Error, ErrorCode, ErrorKind, Result},
     group::{GroupReply, SubscriptionType},
     health::ClientHealth,
     metrics::Metric,
@@ -38,6 +38,7 @@ pub(super) struct ShareState {
     demand: Demand,
     stalls: ShareStalls,
     has_polled: bool,
+    has_found_topics: bool,
     closing: Option<ShareClosing>,
     /// Why the driver has ended.
     stopped: Option<Error>,
@@ -77,6 +78,7 @@ impl ShareState {
             demand: Demand::default(),
             stalls: ShareStalls::default(),
             has_polled: false,
+            has_found_topics: false,
             closing: None,
             stopped: None,
             needs_step: false,
@@ -317,7 +319,7 @@ impl ShareState {
     pub(super) fn stop(&mut self, cause: Error) {
         self.fetcher.end_sessions(&mut self.cx, &cause);
         self.member.assignment.clear();
-        self.cx.subscribers = crate::consumer::EventSubscribers::ended();
+        self.cx.subscribers = EventSubscribers::ended();
         self.stopped = Some(cause);
     }
 
@@ -342,6 +344,18 @@ impl ShareState {
             Some(_) => MemberState::Closed,
             None => self.member.state(),
         }
+    }
+
+    pub(super) fn is_in_service(&mut self) -> bool {
+        let exists = |name: &String| {
+            let topic = self.cx.metadata.topic(name);
+            topic.is_some_and(|topic| topic.error == ErrorCode::NONE)
+        };
+        let is_joined = self.member_state() == MemberState::Joined;
+        if is_joined && self.member.subscription.topics().iter().all(exists) {
+            self.has_found_topics = true;
+        }
+        is_joined && self.has_found_topics
     }
 
     pub(super) fn stalls(&self) -> Vec<Error> {

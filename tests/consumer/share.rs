@@ -9,7 +9,7 @@ use ottla::{
     Consumer, ConsumerEvent, ErrorCode, ErrorKind, MemberState, Metric, OwnedRecord, Producer,
     Record, ShareAck, ShareConsumer, ShareConsumerBuilder,
 };
-use support::{Bed, PATIENCE, Result, wait_until};
+use support::{Bed, Kafka, PATIENCE, Result, wait_until};
 
 use crate::{GLANCE, fill, has_release};
 
@@ -271,4 +271,34 @@ async fn a_consumer_group_cannot_be_joined(bed: Bed) -> Result {
     let error = consumer.poll(PATIENCE).await.unwrap_err();
     assert_eq!(error.code(), Some(ErrorCode::GROUP_ID_NOT_FOUND), "{error}");
     Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs brokers of its own: cargo xtask test --full"]
+async fn full_kafka_4_1_needs_its_feature_and_cannot_renew() -> Result {
+    let bed = Bed::start(Kafka::builder().version("4.1.1")).await;
+    let name = bed.topic("off", 1).await;
+    let mut consumer = join(member(&bed, &name), &name).await?;
+    let error = consumer.poll(PATIENCE).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains("share.version=1"), "{error}");
+    drop((consumer, bed));
+
+    // This release's share coordinator waits for a change of the metadata after it has loaded.
+    let builder = Kafka::builder().version("4.1.1");
+    let builder = builder.set("metadata.max.idle.interval.ms", 500);
+    let bed = Bed::start(builder.format_args(["--feature", "share.version=1"])).await;
+    let name = bed.queue("on", 1, &[]).await;
+    fill(&bed, &name, 1, 2).await?;
+    let mut consumer = join(member(&bed, &name).manual_acks().record_limit(), &name).await?;
+    let mut jobs = take(&mut consumer, 2).await?;
+    let (_, ack) = jobs.remove(0);
+    assert_eq!(
+        ack.renew().await.unwrap_err().kind(),
+        ErrorKind::Unsupported
+    );
+    ack.accept().await?;
+    drop(jobs);
+    assert_eq!(deliveries(&take(&mut consumer, 1).await?), [(1, 2)]);
+    Ok(consumer.close().await?)
 }

@@ -7,6 +7,7 @@ mod load;
 mod member;
 mod monitoring;
 mod postgres;
+mod share;
 mod starts;
 mod state;
 

@@ -6,6 +6,7 @@ mod failures;
 mod handovers;
 mod load;
 mod observation;
+mod share;
 mod workers;
 
 use std::sync::{Arc, Mutex};

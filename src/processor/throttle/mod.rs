@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, futures::Notified};
 
 pub(super) use self::state::CallFinding;
 use self::state::{Admission, ThrottleState};
@@ -131,6 +131,16 @@ impl Throttle {
             }
             None => log::info!("the outage has ended, and work ramps up"),
         });
+    }
+
+    /// See [`ThrottleState::capacity`].
+    pub(super) fn capacity(&self) -> (usize, Option<usize>) {
+        lock(&self.state).capacity()
+    }
+
+    /// Ends at the first change after this call, even if it is awaited later.
+    pub(super) fn changed(&self) -> Notified<'_> {
+        self.changed.notified()
     }
 
     pub(super) fn concurrency(&self) -> usize {

@@ -22,6 +22,9 @@ const RAMP_STEP: Duration = Duration::from_millis(250);
 /// Timers fire late, so a rate limit makes up for this much lost time.
 const RATE_SLACK: Duration = Duration::from_millis(10);
 
+/// Under a rate limit, records are acquired from a share group this long before they can start.
+const RATE_LOOKAHEAD: Duration = Duration::from_millis(100);
+
 pub(super) struct ThrottleState {
     pub(super) concurrency: usize,
     pub(super) is_paused: bool,
@@ -107,15 +110,29 @@ impl ThrottleState {
         });
     }
 
-    pub(super) fn admit(&mut self, records: usize, now: Instant) -> Admission {
-        let (most_calls, next_probe) = match self.dependency {
-            Dependency::Up => (self.concurrency, None),
-            Dependency::Down { next_probe, .. } => (1, Some(next_probe)),
-            Dependency::Recovering { calls, .. } => (calls.min(self.concurrency), None),
+    /// How many calls may run at once now, and under a rate limit, how many records may start soon.
+    pub(super) fn capacity(&self) -> (usize, Option<usize>) {
+        let calls = match self.dependency {
+            _ if self.is_paused => 0,
+            Dependency::Up => self.concurrency,
+            Dependency::Down { .. } => 1,
+            Dependency::Recovering { calls, .. } => calls.min(self.concurrency),
         };
-        if self.is_paused || self.running >= most_calls {
+        let records_soon = |rate: &RateLimit| {
+            let interval = rate.time_for(1).as_nanos().max(1);
+            (RATE_LOOKAHEAD.as_nanos() / interval) as usize
+        };
+        (calls, self.rate.as_ref().map(records_soon))
+    }
+
+    pub(super) fn admit(&mut self, records: usize, now: Instant) -> Admission {
+        if self.running >= self.capacity().0 {
             return Admission::WaitForChange;
         }
+        let next_probe = match self.dependency {
+            Dependency::Down { next_probe, .. } => Some(next_probe),
+            _ => None,
+        };
         let next_call = self.rate.as_ref().and_then(|rate| rate.next_call);
         if let Some(due) = next_probe.max(next_call)
             && now < due

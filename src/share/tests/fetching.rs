@@ -236,6 +236,7 @@ async fn a_silent_broker_is_a_stall_and_holds_up_no_other() {
 #[tokio::test(start_paused = true)]
 async fn a_late_topic_a_new_partition_and_a_quiet_spell_are_no_obstacle() {
     let cluster = cluster(2, 1);
+    cluster.configure(|settings| settings.heartbeat_interval = 5 * SECOND);
     cluster.delete_topic(TOPIC);
     cluster.auto_create_topics(false);
     let mut consumer = subscribed(builder(&cluster));
@@ -246,8 +247,8 @@ async fn a_late_topic_a_new_partition_and_a_quiet_spell_are_no_obstacle() {
     assert_eq!(drain(&mut consumer).await, [(0, 1)]);
 
     let before = cluster.seen::<ShareFetchRequest>().len();
-    assert!(consumer.poll(15 * MINUTE).await.unwrap().is_empty());
-    assert!(cluster.seen::<ShareFetchRequest>().len() - before <= 2 * 15 * 60 + 1);
+    assert!(consumer.poll(10 * MINUTE).await.unwrap().is_empty());
+    assert!(cluster.seen::<ShareFetchRequest>().len() - before <= 2 * 10 * 60 + 1);
     cluster.add_partitions(TOPIC, 2).unwrap();
     append(&cluster, 1, 1);
     assert_eq!(drain(&mut consumer).await, [(0, 1)]);

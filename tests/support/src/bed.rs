@@ -9,7 +9,7 @@ use std::{
 
 use ottla::{
     Config, Consumer, ErrorCode, OffsetReset, OwnedRecord, TopicPartition,
-    admin::{Admin, NewTopic, Outcomes},
+    admin::{Admin, ConfigChange, ConfigResource, NewTopic, Outcomes},
     testing::Cluster,
 };
 use tokio::task::spawn_blocking;
@@ -136,11 +136,11 @@ impl Bed {
                 }
             }
             None => {
-                let pairs = Vec::from_iter(configs.iter().map(|(k, v)| format!("{k}={v}")));
-                let mut tool = crate::tool("ConfigCommand");
-                tool.args(["--bootstrap-server", &self.bootstrap_servers, "--alter"]);
-                tool.args(["--group", &name, "--add-config", &pairs.join(",")]);
-                crate::output(&mut tool).await;
+                let changes = configs.iter().map(|it| ConfigChange::set(it.0, it.1));
+                let group = ConfigResource::Group(name.clone());
+                let admin = self.admin().await;
+                let altered = admin.alter_configs([(group, changes)]).await;
+                altered.only().unwrap();
             }
         }
         // A broker that knows of the topic has seen the earlier change too.
