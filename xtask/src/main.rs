@@ -108,6 +108,7 @@ fn main() -> Result<()> {
         Command::Simulate { seeds } => {
             run(
                 optimised_test(&["--lib", "simulation", "--", "--nocapture"])
+                    .arg("--include-ignored")
                     .env(variables::SEEDS, seeds),
             )
         }

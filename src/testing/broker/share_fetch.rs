@@ -204,7 +204,7 @@ impl ClusterState {
             let state = group.and_then(|group| group.partitions.get_mut(&id));
             let state = state.ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)?;
             state.advance(log, config, call.now);
-            state.acknowledge(config, (member, call.now), &batches, may_renew)
+            state.acknowledge(config, call, member, &batches, may_renew)
         };
         let codes = named.into_iter();
         codes

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use bytes::Bytes;
 
-use super::{Checked, log::PartitionLog, share_group::ShareGroupConfig};
+use super::{Checked, RequestContext, log::PartitionLog, share_group::ShareGroupConfig};
 use crate::{
     error::ErrorCode, protocol::messages::share_fetch_response::AcquiredRecords,
     record::RecordBatch,
@@ -23,6 +23,9 @@ pub(crate) struct SharePartitionState {
     leader_epoch: i32,
     /// No lock ends before this.
     next_expiry: Option<Instant>,
+    /// The client whose ack has finished each record.
+    #[cfg(test)]
+    pub finished_by: BTreeMap<i64, String>,
 }
 
 #[derive(Default)]
@@ -59,6 +62,8 @@ impl SharePartitionState {
             in_flight: BTreeMap::new(),
             leader_epoch: log.epoch(),
             next_expiry: None,
+            #[cfg(test)]
+            finished_by: BTreeMap::new(),
         }
     }
 
@@ -186,7 +191,8 @@ impl SharePartitionState {
     pub(super) fn acknowledge(
         &mut self,
         config: ShareGroupConfig,
-        (member, now): (&str, Instant),
+        call: &RequestContext,
+        member: &str,
         batches: &[ReceivedAckBatch],
         may_renew: bool,
     ) -> Checked {
@@ -210,10 +216,12 @@ impl SharePartitionState {
             for (offset, record) in self.in_flight.range_mut(first..=last) {
                 match *types.get((offset - first) as usize).unwrap_or(&types[0]) {
                     RELEASE => record.release(config),
-                    RENEW => record.lock = Some((member.into(), now + config.lock_duration)),
+                    RENEW => record.lock = Some((member.into(), call.now + config.lock_duration)),
                     _ => {
                         record.lock = None;
                         record.is_finished = true;
+                        #[cfg(test)]
+                        self.finished_by.insert(*offset, call.client_id.clone());
                     }
                 }
             }

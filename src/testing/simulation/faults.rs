@@ -217,7 +217,7 @@ pub(super) fn spoil_requests(world: &World) {
 
 /// A broker gives the codes `before` to a request that had no effect, and those `after` to one that
 /// had.
-fn spoil<R: Api>(world: &World, before: &[&[Code]], after: &'static [Code]) {
+pub(super) fn spoil<R: Api>(world: &World, before: &[&[Code]], after: &'static [Code]) {
     let (world, before) = (world.clone(), before.concat());
     let rarity = if world.plan.mild {
         25

@@ -25,6 +25,7 @@ mod process;
 mod processors;
 mod producers;
 mod ranges;
+mod share;
 mod stages;
 mod story;
 mod tables;
@@ -41,7 +42,7 @@ use std::{
 
 use tokio::task::LocalSet;
 
-use self::{story::Warnings, world::World};
+use self::{dice::Dice, plan::Plan, story::Warnings, world::World};
 use crate::runtime::{self, lock};
 
 const FIXED_SEEDS: Range<u64> = 0..300;
@@ -57,11 +58,15 @@ const OUTPUT: &str = "out";
 const RETRIES: &str = "retries";
 const DEAD_LETTERS: &str = "dead";
 
-/// With `OTTLA_TEST_UNTIL` it stops at the first seed that has a violation with that text, and
-/// ignores others.
 #[test]
 fn every_seed_keeps_the_invariants() {
-    let seeds = env::var("OTTLA_TEST_SEEDS").map_or(FIXED_SEEDS, |range| {
+    check_seeds(FIXED_SEEDS, run);
+}
+
+/// With `OTTLA_TEST_UNTIL` it stops at the first seed that has a violation with that text, and
+/// ignores others.
+fn check_seeds(fixed_seeds: Range<u64>, run: fn(u64) -> Report) {
+    let seeds = env::var("OTTLA_TEST_SEEDS").map_or(fixed_seeds, |range| {
         let bounds = range
             .split_once("..")
             .and_then(|(from, to)| Some(from.parse().ok()?..to.parse().ok()?));
@@ -72,7 +77,7 @@ fn every_seed_keeps_the_invariants() {
     let wanted = env::var("OTTLA_TEST_UNTIL").ok();
     let mut failed = Vec::new();
     let mut traces = 0;
-    for (seed, mut report) in run_all(seeds.clone()) {
+    for (seed, mut report) in run_all(seeds.clone(), run) {
         traces = crc32c::crc32c_append(traces, &report.trace.to_be_bytes());
         report.violations.retain(|violation| {
             wanted
@@ -105,7 +110,8 @@ fn every_seed_keeps_the_invariants() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    let traces = || BTreeSet::from_iter(run_all(0..10).map(|(seed, report)| (report.trace, seed)));
+    let traces =
+        || BTreeSet::from_iter(run_all(0..10, run).map(|(seed, report)| (report.trace, seed)));
     let first = traces();
     assert_eq!(first, traces());
     assert_eq!(
@@ -126,7 +132,7 @@ struct Report {
 /// Uses every core, and gives the reports in the order of their seeds. A client that spins stops
 /// the paused clock, so only the real one can notice it.
 #[allow(clippy::disallowed_methods)]
-fn run_all(seeds: Range<u64>) -> impl Iterator<Item = (u64, Report)> {
+fn run_all(seeds: Range<u64>, run: fn(u64) -> Report) -> impl Iterator<Item = (u64, Report)> {
     let waiting = Arc::new(Mutex::new(seeds.clone()));
     let (reports, received) = mpsc::channel();
     for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
@@ -162,6 +168,18 @@ fn run_all(seeds: Range<u64>) -> impl Iterator<Item = (u64, Report)> {
 }
 
 fn run(seed: u64) -> Report {
+    run_in_world(seed, Plan::new, async |world| {
+        let history = stages::run(world).await;
+        [lock(&world.commits).false_denials(), history.violations()].concat()
+    })
+}
+
+/// `scenario` returns the violations that it has not told the world of.
+fn run_in_world(
+    seed: u64,
+    choose_plan: fn(&Dice) -> Plan,
+    scenario: impl AsyncFnOnce(&World) -> Vec<String>,
+) -> Report {
     let tasks = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .start_paused(true)
@@ -170,14 +188,9 @@ fn run(seed: u64) -> Report {
     let mut report = LocalSet::new().block_on(&tasks, async {
         let warnings = Warnings::default();
         let _listening = warnings.listen();
-        let world = World::new(seed, warnings);
-        let history = stages::run(&world).await;
-        let violations = [
-            world.take_complaints(),
-            lock(&world.commits).false_denials(),
-            history.violations(),
-        ]
-        .concat();
+        let world = World::new(seed, choose_plan, warnings);
+        let found = scenario(&world).await;
+        let violations = [world.take_complaints(), found].concat();
         // These hold the world, which holds the cluster.
         world.cluster.with(|state| state.on_commit = None);
         world.cluster.0.server.shut_down();

@@ -95,9 +95,9 @@ pub(super) struct ClientNotes {
 }
 
 impl World {
-    pub fn new(seed: u64, warnings: Warnings) -> Self {
+    pub fn new(seed: u64, choose_plan: fn(&Dice) -> Plan, warnings: Warnings) -> Self {
         let dice = Dice::new(seed);
-        let plan = Plan::new(&dice);
+        let plan = choose_plan(&dice);
         let cluster = Cluster::seeded(plan.nodes as usize, seed);
         cluster.act_as(plan.release);
         cluster.set_racks(["east", "west"].into_iter().cycle());
