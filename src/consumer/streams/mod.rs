@@ -62,7 +62,7 @@ impl Consumer {
     ///         while let Some(record) = stream.recv().await? {
     ///             println!("{} at {}", stream.partition(), record.offset());
     ///         }
-    ///         ottla::Result::Ok(())
+    ///         Ok::<(), ottla::Error>(())
     ///     });
     /// #   break;
     /// }
