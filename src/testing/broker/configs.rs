@@ -1,16 +1,19 @@
-//! Describing and changing the settings of topics.
+//! Describing and changing the settings of topics, and setting those of share groups.
 
 use std::collections::BTreeMap;
 
 use super::{Checked, ClusterState, RequestContext, code_of, each, topics::CONFIGS};
-use crate::error::ErrorCode;
-use crate::protocol::messages::{
-    describe_configs_request::DescribeConfigsResource, describe_configs_response::*,
-    incremental_alter_configs_request::AlterConfigsResource,
-    incremental_alter_configs_response::AlterConfigsResourceResponse, *,
+use crate::{
+    error::ErrorCode,
+    protocol::messages::{
+        describe_configs_request::DescribeConfigsResource, describe_configs_response::*,
+        incremental_alter_configs_request::AlterConfigsResource,
+        incremental_alter_configs_response::AlterConfigsResourceResponse, *,
+    },
 };
 
 const TOPIC_RESOURCE: i8 = 2;
+const GROUP_RESOURCE: i8 = 32;
 const SET_FOR_TOPIC: i8 = 1;
 const DEFAULT: i8 = 5;
 
@@ -40,6 +43,14 @@ impl ClusterState {
     }
 
     fn alter_configs(&mut self, resource: &AlterConfigsResource) -> Checked {
+        if resource.resource_type == GROUP_RESOURCE {
+            return resource.configs.iter().try_for_each(|change| {
+                require!(change.config_operation == SET, INVALID_REQUEST);
+                let value = change.value.as_deref().unwrap_or_default();
+                self.share
+                    .set_config(&resource.resource_name, &change.name, value)
+            });
+        }
         require!(resource.resource_type == TOPIC_RESOURCE, INVALID_REQUEST);
         let topic = self.topics.named_mut(&resource.resource_name)?;
         for change in &resource.configs {
