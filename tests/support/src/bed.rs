@@ -129,20 +129,10 @@ impl Bed {
     pub async fn queue(&self, prefix: &str, partitions: i32, configs: &[(&str, &str)]) -> String {
         let name = self.unique(prefix);
         let configs = [&[("share.auto.offset.reset", "earliest")], configs].concat();
-        match self.embedded() {
-            Some(cluster) => {
-                for (key, value) in configs {
-                    cluster.set_group_config(&name, key, value).unwrap();
-                }
-            }
-            None => {
-                let changes = configs.iter().map(|it| ConfigChange::set(it.0, it.1));
-                let group = ConfigResource::Group(name.clone());
-                let admin = self.admin().await;
-                let altered = admin.alter_configs([(group, changes)]).await;
-                altered.only().unwrap();
-            }
-        }
+        let changes = configs.iter().map(|it| ConfigChange::set(it.0, it.1));
+        let group = ConfigResource::Group(name.clone());
+        let altered = self.admin().await.alter_configs([(group, changes)]).await;
+        altered.only().unwrap();
         // A broker that knows of the topic has seen the earlier change too.
         self.create_topic(&name, partitions, &[]).await;
         name
