@@ -77,7 +77,6 @@ pub fn run(options: &Options) -> Result<()> {
     if options.full && options.is_whole_suite() {
         check_each_feature_alone()?;
         crate::cross::run()?;
-        run_command(cargo().args(["bench", "--bench", "instructions"]))?;
     }
     job::clear_logs()?;
     match options.repeat {
