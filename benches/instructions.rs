@@ -1,5 +1,5 @@
 //! Counts the instructions that each path takes for a record, and fails if one takes too many:
-//! `cargo bench --bench instructions`. `cargo xtask test --full` runs it.
+//! `cargo bench --bench instructions`.
 //!
 //! A count is the same in every run, where a time is not. So each path runs under Valgrind's
 //! Cachegrind on a paused clock, in one process with the embedded cluster. It runs with two numbers
@@ -16,12 +16,12 @@ const VALUE: &[u8] = &[b'v'; 100];
 
 /// Each path, the path that it includes, and its instructions on x86-64 when it was last tuned.
 const PATHS: [(&str, Option<&str>, u64); 6] = [
-    ("send_all", None, 1),
-    ("send", None, 1),
-    ("send with keys", None, 1),
-    ("poll", Some("send_all"), 1),
-    ("recv", Some("send_all"), 1),
-    ("stream", Some("send_all"), 1),
+    ("send_all", None, 1259),
+    ("send", None, 1611),
+    ("send with keys", None, 1782),
+    ("poll", Some("send_all"), 977),
+    ("recv", Some("send_all"), 2283),
+    ("stream", Some("send_all"), 2297),
 ];
 
 /// Room for another compiler, and for a CPU with other instructions for CRCs and copies.

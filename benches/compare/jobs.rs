@@ -115,14 +115,12 @@ pub const JOBS: [Job; 20] = [
     },
     Job {
         name: "defaults",
-        modes: &["produce"],
         arguments: "settings=default",
         ..BESIDE_ALL
     },
     Job {
         name: "defaults-keyed",
         keys: 10_000,
-        modes: &["produce"],
         arguments: "settings=default",
         variants: &[BUSY_LINGER],
         ..BESIDE_ALL
