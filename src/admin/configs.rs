@@ -12,7 +12,7 @@ use super::{
     wire_enum::wire_enum,
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorCode, ErrorKind, Result},
     network::{ItemResults, fan_out},
     protocol::{
         Request,
@@ -247,12 +247,26 @@ impl AdminCall<'_> {
         let mut results = Vec::new();
         for row in self.ask(broker, &request).await?.responses {
             if let Some(&resource) = asked.get(&(row.resource_type, row.resource_name)) {
+                let code = self.refusal_of(resource, row.error_code).await;
                 let action = format_args!("cannot change the settings of {resource}");
-                let result = check_change(row.error_code, row.error_message, action);
+                let result = check_change(code, row.error_message, action);
                 results.push((resource.clone(), result));
             }
         }
         Ok(results)
+    }
+
+    /// Kafka 2.6 answers UNKNOWN_SERVER_ERROR for a topic that does not exist.
+    async fn refusal_of(&self, resource: &ConfigResource, code: ErrorCode) -> ErrorCode {
+        if let ConfigResource::Topic(name) = resource
+            && code == ErrorCode::UNKNOWN_SERVER_ERROR
+            && let Ok(metadata) = self.look_up(Some(&[name.as_str().into()])).await
+            && let Some(topic) = metadata.topic(name)
+            && topic.error == ErrorCode::UNKNOWN_TOPIC_OR_PARTITION
+        {
+            return topic.error;
+        }
+        code
     }
 }
 
