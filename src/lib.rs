@@ -152,6 +152,8 @@ mod manual {
     mod configuration {}
     #[doc = include_str!("../docs/consumer.md")]
     mod consumer {}
+    #[doc = include_str!("../docs/guide.md")]
+    mod guide {}
     #[doc = include_str!("../docs/metrics.md")]
     mod metrics {}
     #[doc = include_str!("../docs/observability.md")]
