@@ -1,5 +1,5 @@
 //! Counts the instructions that each path takes for a record, and fails if one takes too many:
-//! `cargo bench --bench instructions`.
+//! `cargo bench --bench instructions`, which `cargo xtask test --full` runs.
 //!
 //! A count is the same in every run, where a time is not. So each path runs under Valgrind's
 //! Cachegrind on a paused clock, in one process with the embedded cluster. It runs with two numbers

@@ -13,8 +13,9 @@ use std::{
 
 use support::Result;
 use xtask::{
-    KAFKA_VERSION,
+    KAFKA_VERSION, git,
     process::{cargo, run},
+    releases::Release,
     root,
 };
 
@@ -103,7 +104,7 @@ impl Driver {
 
     pub fn example(client: &str, name: &str) -> Result<Self> {
         let tree = match client {
-            RELEASE => unpack_last_release()?,
+            RELEASE => unpack_baseline()?,
             _ => root().into(),
         };
         let package = if client == METERED {
@@ -164,24 +165,12 @@ impl Driver {
     }
 }
 
-fn unpack_last_release() -> Result<PathBuf> {
-    let releases = fs::read_to_string(root().join(".ci/releases"))?;
-    let last = releases.lines().last().unwrap_or_default();
-    let baseline = std::env::var("OTTLA_BENCH_BASELINE").ok();
-    let commit = baseline.as_deref().or(last.split(' ').nth(1));
-    let commit = commit.ok_or("nothing has been released")?;
-    let tree = root().join("target/peers").join(commit);
-    let archive = tree.with_extension("tar");
-    fs::create_dir_all(&tree)?;
-    run(Command::new("git")
-        .args(["archive", commit, "--output"])
-        .arg(&archive)
-        .current_dir(root()))?;
-    run(Command::new("tar")
-        .arg("-xf")
-        .arg(&archive)
-        .current_dir(&tree))?;
-    Ok(tree)
+fn unpack_baseline() -> Result<PathBuf> {
+    let commit = match std::env::var("OTTLA_BENCH_BASELINE") {
+        Ok(commit) => commit,
+        Err(_) => Release::last()?.commit,
+    };
+    Ok(git::unpack(&commit)?)
 }
 
 /// A client on tokio gets the better of its two runtimes.

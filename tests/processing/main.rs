@@ -2,6 +2,7 @@
 //! stalls and kills.
 
 mod failures;
+mod full_upgrade;
 mod instance;
 mod load;
 mod member;
@@ -11,7 +12,7 @@ mod share;
 mod starts;
 mod state;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use futures_util::future::try_join_all;
 use member::{CAP, CONCURRENCY, Member};
@@ -277,11 +278,7 @@ async fn db_sink_inserts_each_record_once_through_a_restart(bed: Bed) -> Result 
             .arg(&file);
         Process::spawn(&mut command)
     };
-    let rows = || -> rusqlite::Result<Vec<(i64, i64)>> {
-        let db = rusqlite::Connection::open(&file)?;
-        let mut query = db.prepare(r#"SELECT "partition", "offset" FROM records ORDER BY 1, 2"#)?;
-        query.query_map([], |row| row.try_into())?.collect()
-    };
+    let rows = || sink_rows(&file);
     let load = Load::start(&bed, &topic).await?;
     let mut first = spawn();
     wait_until("some rows", async || {
@@ -308,6 +305,13 @@ async fn db_sink_inserts_each_record_once_through_a_restart(bed: Bed) -> Result 
 }
 
 support::behaviour!(db_sink_inserts_each_record_once_through_a_restart);
+
+/// The partition and offset of each row that `db_sink` has inserted, sorted.
+fn sink_rows(file: &Path) -> rusqlite::Result<Vec<(i64, i64)>> {
+    let db = rusqlite::Connection::open(file)?;
+    let mut query = db.prepare(r#"SELECT "partition", "offset" FROM records ORDER BY 1, 2"#)?;
+    query.query_map([], |row| row.try_into())?.collect()
+}
 
 /// The protocols run side by side, since the scenarios mostly wait.
 async fn under_protocols(

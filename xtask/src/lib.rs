@@ -2,11 +2,14 @@
 //! never outlive us.
 
 pub mod codegen;
+pub mod git;
 pub mod jars;
 pub mod java;
 pub mod kafka;
 pub mod packages;
 pub mod process;
+pub mod released_programs;
+pub mod releases;
 
 use std::path::Path;
 

@@ -2,8 +2,8 @@
 
 mod api;
 mod background;
+mod builds;
 mod cross;
-mod git;
 mod planted;
 mod suite;
 
@@ -64,6 +64,9 @@ enum Command {
         #[arg(long)]
         check: bool,
     },
+    /// Check each feature alone, the oldest Rust, other systems, the released examples, and the
+    /// counts of crates and of instructions
+    Builds,
     /// Type-check for Windows and macOS; this adds their standard libraries with rustup
     Cross,
     /// Before a release: compare with the last one by cargo-semver-checks, which is installed if it
@@ -129,6 +132,7 @@ fn main() -> Result<()> {
                 .envs(memory))
         }
         Command::Api { check } => api::run(check),
+        Command::Builds => builds::check(),
         Command::Cross => cross::run(),
         Command::Semver => api::check_semver(),
         Command::RecordRelease { version, commit } => api::record_release(&version, &commit),

@@ -10,11 +10,10 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use xtask::{
+    git,
     process::{self, cargo},
     root, variables,
 };
-
-use crate::git;
 
 const PATCHES: &str = "tests/planted";
 const SEEDS: &str = "0..5000";

@@ -11,12 +11,8 @@ mod schedule;
 
 use std::{collections::BTreeMap, env, num::NonZero, panic, sync::Arc, thread, time::Instant};
 
-use anyhow::{Context, Result, ensure};
-use xtask::{
-    KAFKA_VERSION, kafka_version,
-    process::{cargo, run as run_command},
-    variables,
-};
+use anyhow::{Result, ensure};
+use xtask::{KAFKA_VERSION, kafka_version, variables};
 
 use self::{binaries::Binary, brokers::Brokers, job::Job, schedule::run_side_by_side};
 
@@ -25,8 +21,8 @@ const FOR_OLD_BROKERS: [&str; 3] = ["producer", "consumer", "admin"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Add the tests named `full_`, the long matrices, more seeds, every old broker, and checks of
-    /// each feature alone and of other systems
+    /// Add the tests named `full_`, the long matrices, more seeds, every old broker, and all that
+    /// `cargo xtask builds` checks
     #[arg(long)]
     full: bool,
     /// The release that brokers run: 4.4.0, 3.9.1, 2.6.0 or 2.1.1
@@ -75,8 +71,7 @@ pub fn run(options: &Options) -> Result<()> {
         binaries.retain(|binary| FOR_OLD_BROKERS.contains(&&*binary.name));
     }
     if options.full && options.is_whole_suite() {
-        check_each_feature_alone()?;
-        crate::cross::run()?;
+        crate::builds::check()?;
     }
     job::clear_logs()?;
     match options.repeat {
@@ -170,35 +165,4 @@ fn run_repeatedly(options: &Options, binaries: &[Binary], rounds: u32) -> Result
         }
     }
     report::conclude_rounds(&failures, rounds)
-}
-
-fn check_each_feature_alone() -> Result<()> {
-    let metadata = cargo()
-        .args(["metadata", "--no-deps", "--format-version", "1"])
-        .output()?;
-    let metadata: serde_json::Value = serde_json::from_slice(&metadata.stdout)?;
-    let ottla = metadata["packages"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .find(|package| package["name"] == "ottla");
-    let features = ottla
-        .and_then(|ottla| ottla["features"].as_object())
-        .context("cargo lists no features of ottla")?;
-    for feature in features.keys() {
-        let alone = [
-            "--package",
-            "ottla",
-            "--no-default-features",
-            "--features",
-            feature,
-        ];
-        run_command(
-            cargo()
-                .args(["clippy", "--locked"])
-                .args(alone)
-                .args(["--", "-Dwarnings"]),
-        )?;
-    }
-    Ok(())
 }

@@ -1,23 +1,15 @@
 //! The listing of the public API, which makes every change to it show in a diff, and the guard of
 //! what was released.
 
-mod releases;
-
-use std::{
-    collections::BTreeSet,
-    fs,
-    path::Path,
-    process::{Command, Stdio},
-};
+use std::{collections::BTreeSet, fs, path::Path, process::Stdio};
 
 use anyhow::{Context, Result, ensure};
 use xtask::{
+    git,
     process::{self, cargo},
+    releases::Release,
     root,
 };
-
-use self::releases::Release;
-use crate::git;
 
 const LISTING: &str = "docs/public-api.txt";
 
@@ -45,24 +37,8 @@ pub fn run(check: bool) -> Result<()> {
 
 /// Lists the API of `commit` itself, so that nothing in the checkout can get into a baseline.
 pub fn record_release(version: &str, commit: &str) -> Result<()> {
-    let commit =
-        git::commit_id(commit).with_context(|| format!("this clone has no commit {commit}"))?;
-    let (tree, archive) = (
-        root().join("target/released").join(&commit),
-        root().join("target/released/tree.tar"),
-    );
-    fs::create_dir_all(&tree)?;
-    process::run(
-        git::command()
-            .args(["archive", &commit, "--output"])
-            .arg(&archive),
-    )?;
-    process::run(
-        Command::new("tar")
-            .arg("-xf")
-            .arg(&archive)
-            .current_dir(&tree),
-    )?;
+    let tree = git::unpack(commit)?;
+    let commit = git::commit_id(commit)?;
     let manifest = fs::read_to_string(tree.join("Cargo.toml"))?;
     ensure!(
         manifest.contains(&format!("\nversion = \"{version}\"\n")),
@@ -73,7 +49,7 @@ pub fn record_release(version: &str, commit: &str) -> Result<()> {
 
 /// The listing does not show that a trait has gained a required method, or that a feature is gone.
 pub fn check_semver() -> Result<()> {
-    let release = Release::all()?.pop().context("nothing has been released")?;
+    let release = Release::last()?;
     git::commit_id(&release.commit)
         .context("this clone lacks the last release: run git fetch --unshallow")?;
     if process::run(

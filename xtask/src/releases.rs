@@ -7,9 +7,8 @@
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
-use xtask::{process::stdout, root};
 
-use crate::git;
+use crate::{git, process::stdout, root};
 
 const RELEASES: &str = ".ci/releases";
 const HEADER: &str = "# Version, commit, and git's hash of .ci/released/VERSION.txt. Written by `cargo xtask record-release`.\n";
@@ -26,6 +25,10 @@ impl Release {
         let releases = Self::read()?;
         ensure!(!releases.is_empty(), "{RELEASES} names no release");
         Ok(releases)
+    }
+
+    pub fn last() -> Result<Self> {
+        Self::all()?.pop().context("nothing has been released")
     }
 
     fn read() -> Result<Vec<Self>> {
