@@ -115,8 +115,9 @@ impl ConsumerBuilder {
                 || !options.notes_finished,
             notes_finished: options.notes_finished,
             // The processor, which alone commits its starts with acks on, never collects.
-            may_waive_shares: settings.is_set(keys::ACK_MAX_UNFINISHED_RECORDS)
-                && !self.commits_starts,
+            may_collect: !self.commits_starts,
+            is_record_cap_set: settings.is_set(keys::ACK_MAX_UNFINISHED_RECORDS),
+            is_byte_cap_set: settings.is_set(keys::ACK_MAX_UNFINISHED_BYTES),
         };
         let intake = self.acks.then(|| {
             let (meter, runtime) = (network.meter().clone(), network.runtime().clone());

@@ -166,6 +166,30 @@ async fn a_program_may_collect_its_whole_cap_from_one_partition_among_idle_ones(
 }
 
 #[tokio::test(start_paused = true)]
+async fn at_the_default_caps_a_program_may_collect_them_and_a_stuck_partition_starves_no_other() {
+    for (value_bytes, collected) in [(1, 10_000), (100_000, 600)] {
+        let cluster = cluster(1, 12, 0);
+        for _ in 0..collected / 5 {
+            cluster.append(&partition(0), vec![vec![0; value_bytes]; 5]);
+        }
+        let mut consumer = subscribed(member(&cluster, Kind::Eager).manual_acks());
+        let mut held = Vec::new();
+        let mut collect = async |count: usize| {
+            while held.len() < count {
+                let more = acks(&mut consumer).await;
+                assert!(!more.is_empty(), "it stops at {}", held.len());
+                held.extend(more);
+            }
+        };
+        collect(collected).await;
+        for _ in 0..collected / 50 {
+            cluster.append(&partition(1), vec![vec![0; value_bytes]; 5]);
+        }
+        collect(collected + collected / 10).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_seek_past_the_end_of_the_log_notes_nothing_there_as_finished() {
     let cluster = cluster(1, 1, 2);
     let mut first = subscribed(member(&cluster, Kind::Eager).manual_acks());

@@ -40,7 +40,7 @@ const RUN_OVERHEAD: usize = 256;
 /// One stuck record keeps its run alive.
 const LARGEST_RUN: usize = 64 * 1024;
 
-/// How long all work stands still before shares are [waived](AckLimits::may_waive_shares).
+/// How long all work stands still before it counts as [collecting](AckLimits::may_collect).
 const STANDSTILL: Duration = Duration::from_secs(1);
 
 type HeldPartitions = BTreeMap<TopicPartition, PartitionState>;
@@ -52,9 +52,13 @@ pub(crate) struct AckLimits {
     pub(crate) counts_done: bool,
     /// `ack.commit.finished.offsets`.
     pub(crate) notes_finished: bool,
-    /// The application may be collecting as many records as its cap before it finishes any. So
-    /// after a standstill, partitions may pass their shares until one is left without room.
-    pub(crate) may_waive_shares: bool,
+    /// The application may be collecting as much as its caps before it finishes any record. So after
+    /// a standstill, a cap that it has left at the default [stretches](SharedCap::stretch). One on
+    /// records that it has set is a promise, so the shares are waived instead, until a partition is
+    /// left without room.
+    pub(crate) may_collect: bool,
+    pub(crate) is_record_cap_set: bool,
+    pub(crate) is_byte_cap_set: bool,
 }
 
 pub(crate) struct AckIntake {
@@ -137,8 +141,8 @@ impl AckIntake {
     }
 
     fn recount(&mut self, held: &mut HeldPartitions) {
-        self.records = SharedCap::new(self.limits.cap.records, held.len());
-        self.bytes = SharedCap::new(self.limits.cap.bytes, held.len());
+        self.records.reset(held.len());
+        self.bytes.reset(held.len());
         for read_ahead in held.values().filter_map(PartitionState::read_ahead) {
             self.records.change(0, read_ahead.counted.records);
             self.bytes.change(0, read_ahead.counted.bytes);
@@ -344,20 +348,31 @@ impl AssignedPartitions {
         Ok(records)
     }
 
-    /// For a poll that has found nothing to hand out. Returns when it should try again, if a
-    /// [waiver](AckLimits::may_waive_shares) may help.
+    /// For a poll that has found nothing to hand out. Returns when it should try again, if the
+    /// application may be [collecting](AckLimits::may_collect).
     pub(crate) fn watch_standstill(&mut self, now: Instant) -> Option<Instant> {
         let intake = self.intake.as_mut()?;
-        let may_help = intake.limits.may_waive_shares
-            && !intake.waives_shares
-            && !intake.blocked.is_empty()
-            && intake.left().records > 0;
-        if !may_help {
+        let limits = intake.limits;
+        if !limits.may_collect || intake.blocked.is_empty() || intake.left().records == 0 {
+            return None;
+        }
+        let waives_shares = limits.is_record_cap_set && !intake.waives_shares;
+        let stretches_records = !limits.is_record_cap_set && intake.records.can_stretch();
+        let stretches_bytes = !limits.is_byte_cap_set && intake.bytes.can_stretch();
+        if !(waives_shares || stretches_records || stretches_bytes) {
             return None;
         }
         let due = *intake.still_since.get_or_insert(now) + STANDSTILL;
         if due <= now {
-            intake.waives_shares = true;
+            if waives_shares {
+                intake.waives_shares = true;
+            }
+            if stretches_records {
+                intake.records.stretch();
+            }
+            if stretches_bytes {
+                intake.bytes.stretch();
+            }
             intake.recount(&mut self.held);
         }
         Some(due)
@@ -380,7 +395,7 @@ impl AssignedPartitions {
     /// No partition may pass its share, however long all work stands still.
     pub(crate) fn keep_to_shares(&mut self) {
         if let Some(intake) = &mut self.intake {
-            intake.limits.may_waive_shares = false;
+            intake.limits.may_collect = false;
         }
     }
 
