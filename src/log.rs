@@ -28,7 +28,7 @@ impl ClientName {
     pub(crate) fn new(client_id: &str, role: Role) -> Self {
         static CLIENTS: AtomicU64 = AtomicU64::new(0);
         let number = CLIENTS.fetch_add(1, Relaxed) + 1;
-        let role = format!("{role:?}").to_lowercase();
+        let role = role.name();
         let name = format!("{}/{role}-{number}", client_id.escape_debug());
         Self(Some(name.into()))
     }

@@ -204,6 +204,22 @@ impl Decode<'_> for bool {
 pub struct Json<T>(pub T);
 
 #[cfg(feature = "serde")]
+impl<T> std::ops::Deref for Json<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+#[cfg(feature = "serde")]
+impl<T> std::ops::DerefMut for Json<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+#[cfg(feature = "serde")]
 impl<T: serde::Serialize> Encode for Json<T> {
     fn encode(&self) -> Result<Option<Cow<'_, [u8]>>, BoxError> {
         Ok(Some(serde_json::to_vec(&self.0)?.into()))

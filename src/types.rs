@@ -297,6 +297,18 @@ pub(crate) enum Role {
     Admin,
 }
 
+impl Role {
+    /// In logs, and as a label of metrics.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Producer => "producer",
+            Self::Consumer => "consumer",
+            Self::ShareConsumer => "share-consumer",
+            Self::Admin => "admin",
+        }
+    }
+}
+
 /// Stands for any longer time, such as `Duration::MAX`. A few of these can be added to an `Instant`
 /// without overflow.
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);

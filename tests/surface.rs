@@ -138,7 +138,7 @@ const _: fn(Config, String, Vec<TopicPartition>) = |config, name, all| {
             .await;
         admin.list_quotas().await?;
         _ = admin
-            .alter_quotas([(QuotaEntity::user(None), &name, None)])
+            .alter_quotas([(QuotaEntity::user(None), [(&name, None)])])
             .await;
         _ = admin.list_transactions().await?;
         _ = admin.describe_transactions(names).await;

@@ -44,6 +44,10 @@ pub enum Peers {
     FranzGo,
 }
 
+const BULK: Variant = ("ottla-bulk", "produce", "send=bulk");
+
+const SMALL_BUFFER: Variant = ("ottla-8-mib", "produce", "set=buffer.memory=8388608");
+
 const BUSY_LINGER: Variant = (
     "ottla-busy-linger",
     "produce",
@@ -61,7 +65,7 @@ const SMALL: Job = Job {
     route: Route::Direct,
     arguments: "",
     peers: Peers::AllAndTheFloor,
-    variants: &[("ottla-bulk", "produce", "send=bulk")],
+    variants: &[BULK],
 };
 
 const BESIDE_ALL: Job = Job {
@@ -75,6 +79,18 @@ const BESIDE_FRANZ_GO: Job = Job {
     ..BESIDE_ALL
 };
 
+const AWAITING: Job = Job {
+    name: "awaiting",
+    records: 120_000,
+    modes: &["produce"],
+    arguments: "settings=default awaiting=256",
+    variants: &[
+        BUSY_LINGER,
+        ("ottla-no-linger", "produce", "set=linger.ms=0"),
+    ],
+    ..BESIDE_ALL
+};
+
 const QUEUE: Job = Job {
     name: "queue",
     modes: &["share"],
@@ -82,12 +98,13 @@ const QUEUE: Job = Job {
     ..BESIDE_ALL
 };
 
-pub const JOBS: [Job; 20] = [
+pub const JOBS: [Job; 21] = [
     SMALL,
     Job {
         name: "large",
         size: 1000,
         records: 600_000,
+        variants: &[BULK, SMALL_BUFFER],
         ..SMALL
     },
     Job {
@@ -111,6 +128,7 @@ pub const JOBS: [Job; 20] = [
         keys: 100_000,
         partitions: 120,
         records: 2_000_000,
+        variants: &[BULK, SMALL_BUFFER],
         ..SMALL
     },
     Job {
@@ -137,16 +155,13 @@ pub const JOBS: [Job; 20] = [
         ],
         ..BESIDE_ALL
     },
+    AWAITING,
+    // No batch fills, so each waits out the linger.
     Job {
-        name: "awaiting",
-        records: 120_000,
-        modes: &["produce"],
-        arguments: "settings=default awaiting=256",
-        variants: &[
-            BUSY_LINGER,
-            ("ottla-no-linger", "produce", "set=linger.ms=0"),
-        ],
-        ..BESIDE_ALL
+        name: "awaiting-keyed",
+        keys: 10_000,
+        records: 60_000,
+        ..AWAITING
     },
     Job {
         name: "replicated",

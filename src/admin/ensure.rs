@@ -13,7 +13,6 @@ use crate::{
 
 report! {
     /// What [`Admin::ensure_topics`] did to a topic. Nothing, if it was as declared.
-    #[derive(Default)]
     EnsuredTopic {
         /// Whether this call created it.
         was_created: bool => bool,
@@ -23,6 +22,12 @@ report! {
         changed_configs: Vec<String> => &[String],
     }
 }
+
+const UNCHANGED: EnsuredTopic = EnsuredTopic {
+    was_created: false,
+    added_partitions: 0,
+    changed_configs: Vec::new(),
+};
 
 type DeclaredTopics = BTreeMap<String, CreatableTopic>;
 
@@ -51,7 +56,7 @@ impl Admin {
             match description.and_then(|topic| check_replicas(topic, &declared[&name])) {
                 Ok(topic) => {
                     existing.push(topic);
-                    ensured.insert(name, Ok(EnsuredTopic::default()));
+                    ensured.insert(name, Ok(UNCHANGED));
                 }
                 Err(error) => _ = ensured.insert(name, Err(error)),
             }
@@ -83,7 +88,7 @@ impl Admin {
             found.remove(&name);
             let report = EnsuredTopic {
                 was_created: true,
-                ..Default::default()
+                ..UNCHANGED
             };
             ensured.insert(name, created.map(|()| report));
         }
@@ -106,7 +111,7 @@ impl Admin {
         let mut changes = BTreeMap::<_, Vec<_>>::new();
         for (name, entries) in self.describe_topic_configs(names).await {
             let report = entries.map(|entries| {
-                let mut report = EnsuredTopic::default();
+                let mut report = UNCHANGED;
                 for config in &declared[&name].configs {
                     let value = config.value.as_deref().unwrap_or_default();
                     let change = ConfigChange::set(&config.name, value);

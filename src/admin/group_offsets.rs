@@ -157,10 +157,7 @@ impl AdminCall<'_> {
             self.network
                 .at_coordinator(&self.coordinators, CoordinatorKind::Group, group, read)
         };
-        let offsets = self
-            .network
-            .retry(self.deadline, "cannot read the group's offsets", fetch)
-            .await?;
+        let offsets = self.retry("cannot read the group's offsets", fetch).await?;
         Ok(Outcomes(
             offsets
                 .into_iter()

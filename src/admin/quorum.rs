@@ -46,7 +46,7 @@ report! {
 }
 
 impl Admin {
-    /// The controllers' quorum. It needs Kafka 3.0 in KRaft mode.
+    /// The controllers' quorum. It needs Kafka 3.0 in KRaft mode, and is `Unsupported` otherwise.
     #[doc(alias = "describeMetadataQuorum")]
     pub async fn describe_quorum(&self) -> Result<QuorumInfo> {
         const ACTION: &str = "cannot describe the quorum";

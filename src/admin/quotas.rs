@@ -85,13 +85,20 @@ impl Admin {
     #[doc(alias = "alterClientQuotas")]
     pub async fn alter_quotas(
         &self,
-        changes: impl IntoIterator<Item = (QuotaEntity, impl AsRef<str>, Option<f64>)>,
+        changes: impl IntoIterator<
+            Item = (
+                QuotaEntity,
+                impl IntoIterator<Item = (impl AsRef<str>, Option<f64>)>,
+            ),
+        >,
     ) -> Outcomes<QuotaEntity, ()> {
         let call = &AdminCall::new(self);
         let mut by_entity = BTreeMap::<_, BTreeMap<String, Option<f64>>>::new();
-        for (entity, quota, limit) in changes {
+        for (entity, quotas) in changes {
             let limits = by_entity.entry(entity).or_default();
-            limits.insert(quota.as_ref().to_owned(), limit);
+            for (quota, limit) in quotas {
+                limits.insert(quota.as_ref().to_owned(), limit);
+            }
         }
         let changes = &by_entity;
         let alter = |entities: Vec<QuotaEntity>| async move {

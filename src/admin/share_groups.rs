@@ -185,9 +185,7 @@ impl AdminCall<'_> {
                 .at_coordinator(&self.coordinators, CoordinatorKind::Group, group, read)
         };
         let action = "cannot read the share group's offsets";
-        let mut offsets = Outcomes(BTreeMap::from_iter(
-            self.network.retry(self.deadline, action, ask).await?,
-        ));
+        let mut offsets = Outcomes(BTreeMap::from_iter(self.retry(action, ask).await?));
         // Each partition has a share coordinator and a leader of its own, which may be moving.
         let unsettled = offsets
             .iter()

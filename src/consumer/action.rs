@@ -21,6 +21,10 @@ pub(crate) enum ConsumerAction {
         endpoints: Vec<NodeEndpoint>,
         hints: Vec<(TopicPartition, i32, i32)>,
     },
+    /// Open the connection for fetches, ahead of the first.
+    Connect {
+        node: i32,
+    },
     /// Close this connection, on which a request is stuck.
     Disconnect {
         node: i32,

@@ -149,6 +149,10 @@ fn perform<'a>(
     let group = options.group.group_id.as_str();
     let metadata = metadata.clone();
     Some(match action {
+        ConsumerAction::Connect { node } => {
+            network.connection(node, Lane::Data);
+            return None;
+        }
         ConsumerAction::Disconnect { node, lane } => {
             network
                 .connection(node, lane)
@@ -200,7 +204,7 @@ fn perform<'a>(
                 if let Ok(rows) = &reply {
                     let is_stored = |name| rows.get(name).is_some_and(Result::is_ok);
                     let stored = offsets.iter().filter(|&(name, _)| is_stored(name));
-                    shared.interceptors.on_commit(stored);
+                    shared.interceptors.on_commit(group, stored);
                 }
                 ActionResult::OffsetCommit {
                     node,

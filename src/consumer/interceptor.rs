@@ -21,13 +21,13 @@ pub trait ConsumerInterceptor: Send + Sync + 'static {
         _ = records;
     }
 
-    /// Runs when the group's coordinator has stored these offsets, whoever asked for it, and when
+    /// Runs when the coordinator of `group` has stored these offsets, whoever asked for it, and when
     /// [`ExactlyOnce`](crate::ExactlyOnce) has committed them in a transaction.
     ///
     /// It runs on the task that sends the heartbeats, so it must be quick.
     #[doc(alias = "onCommit")]
-    fn on_commit(&self, offsets: &BTreeMap<TopicPartition, OffsetAndMetadata>) {
-        _ = offsets;
+    fn on_commit(&self, group: &str, offsets: &BTreeMap<TopicPartition, OffsetAndMetadata>) {
+        _ = (group, offsets);
     }
 }
 
@@ -39,6 +39,7 @@ pub(super) struct ConsumerInterceptors {
 impl Config {
     /// Adds an interceptor for every consumer that is built from these settings. That includes
     /// those of a [`Processor`](crate::Processor) and of [`ExactlyOnce`](crate::ExactlyOnce).
+    /// Members of a share group call no interceptors.
     #[must_use]
     #[doc(alias = "interceptor.classes")]
     pub fn consumer_interceptor(self, interceptor: impl ConsumerInterceptor) -> Self {
@@ -71,6 +72,7 @@ impl ConsumerInterceptors {
 
     pub(super) fn on_commit<'a>(
         &self,
+        group: &str,
         stored: impl Iterator<Item = (&'a TopicPartition, &'a OffsetAndMetadata)>,
     ) {
         if self.chain.is_empty() {
@@ -83,7 +85,7 @@ impl ConsumerInterceptors {
         }
         for interceptor in &self.chain {
             self.catcher.call("an interceptor's on_commit", || {
-                interceptor.on_commit(&offsets)
+                interceptor.on_commit(group, &offsets)
             });
         }
     }

@@ -20,7 +20,7 @@ use crate::{
 ///
 /// A callback starts only inside `poll`, `unsubscribe` or `close`, and one at a time. No records
 /// are handed out until it ends, while heartbeats go on. It may take up to `max.poll.interval.ms`.
-/// Its error or panic comes out of `poll`, and the rebalance completes all the same.
+/// Its error or panic comes out of that call, and the rebalance completes all the same.
 ///
 /// ```
 /// use ottla::{BoxError, Rebalance, RebalanceListener};

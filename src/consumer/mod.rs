@@ -11,6 +11,7 @@ mod client;
 mod collector;
 mod context;
 mod coordinator;
+mod cursor_gate;
 mod driver;
 mod errors;
 mod events;

@@ -4,7 +4,7 @@
 //! The work follows from the partitions' state alone, so no rebalance or seek can make any get
 //! lost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     ConsumerEvent,
@@ -36,6 +36,7 @@ pub(super) fn send_lookups(
     let mut committed = PartitionTags::new();
     let mut times = LeaderQuestions(BTreeMap::new());
     let mut epochs = LeaderQuestions(BTreeMap::new());
+    let mut leaders_to_fetch_from = BTreeSet::new();
     for (name, partition) in partitions.edit_all() {
         if partition.stage() != PartitionStage::Active && !partition.position.is_awaited() {
             continue;
@@ -59,6 +60,10 @@ pub(super) fn send_lookups(
                     .subscription()
                     .is_new(name, partition.source.topic_id());
             apply_reset_policy(cx, name, partition, from, is_new && from.is_none());
+        }
+
+        if partition.position.get().is_none() && partition.is_flowing() {
+            leaders_to_fetch_from.extend(partition.source.leader());
         }
 
         let start = partition.position.start();
@@ -101,6 +106,10 @@ pub(super) fn send_lookups(
     }
     for (node, (tags, epochs)) in epochs.0 {
         cx.act(ConsumerAction::OffsetForLeaderEpoch { node, tags, epochs });
+    }
+    // TCP, TLS and a login take several round trips, which can pass during the look-ups.
+    for node in leaders_to_fetch_from {
+        cx.act(ConsumerAction::Connect { node });
     }
 }
 

@@ -6,7 +6,7 @@ use super::{Ack, acks::AckClaim};
 use crate::{
     error::{Error, ErrorKind, Result},
     fetch::{ConsumerRecord, FetchPosition, OwnedRecord, RecordRun},
-    record::split_record,
+    record::split_checked_record,
     types::{OffsetAndMetadata, TopicPartition},
 };
 
@@ -83,8 +83,8 @@ impl Records {
         let mut offsets = BTreeMap::new();
         for PolledRun { run, .. } in &self.runs {
             offsets.insert(
-                run.origin.partition.clone(),
-                run.origin.to_commit(run.next.offset, run.next.epoch),
+                run.origin().partition.clone(),
+                run.origin().to_commit(run.next.offset, run.next.epoch),
             );
         }
         offsets
@@ -96,7 +96,7 @@ impl Records {
         let mut parts = BTreeMap::<_, Records>::new();
         for PolledRun { run, claim } in self.runs {
             parts
-                .entry(run.origin.partition.clone())
+                .entry(run.origin().partition.clone())
                 .or_default()
                 .push(run, claim);
         }
@@ -222,7 +222,7 @@ impl Records {
         if let Some(last) = self
             .runs
             .iter_mut()
-            .rfind(|polled| polled.run.origin.partition == *partition)
+            .rfind(|polled| polled.run.origin().partition == *partition)
         {
             last.run.next = next;
         }
@@ -287,12 +287,11 @@ impl<'a> Iterator for RecordsIter<'a> {
         }
         let run = self.current?;
         let start = self.rest;
-        let view = split_record(&mut self.rest)?;
+        let view = split_checked_record(&mut self.rest)?;
         self.left -= 1;
         let encoded = &start[..start.len() - self.rest.len()];
         Some(ConsumerRecord {
-            origin: &run.origin,
-            buffer: &run.bytes,
+            run: &run.bytes,
             encoded,
             view,
         })
@@ -311,28 +310,22 @@ pub struct OwnedRecords {
 
 impl OwnedRecords {
     /// The next record, and the claim of the run that it is from.
+    #[inline]
     fn split_next(&mut self) -> Option<(OwnedRecord, &mut Option<AckClaim>)> {
         if self.runs.as_slice().first()?.run.bytes.is_empty() {
             self.runs.next();
         }
         let PolledRun { run, claim } = self.runs.as_mut_slice().first_mut()?;
-        let mut rest = &run.bytes[..];
-        split_record(&mut rest)?;
-        let encoded = run.bytes.split_to(run.bytes.len() - rest.len());
+        let record = run.bytes.split_off_checked_record()?;
         self.left -= 1;
-        Some((
-            OwnedRecord {
-                origin: run.origin.clone(),
-                encoded,
-            },
-            claim,
-        ))
+        Some((record, claim))
     }
 }
 
 impl Iterator for OwnedRecords {
     type Item = OwnedRecord;
 
+    #[inline]
     fn next(&mut self) -> Option<OwnedRecord> {
         self.split_next().map(|(record, _)| record)
     }

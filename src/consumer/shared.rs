@@ -7,13 +7,13 @@ use std::{
     collections::BTreeMap,
     pin::pin,
     sync::{Arc, Mutex, atomic::AtomicBool},
-    time::Instant,
 };
 
 use tokio::sync::oneshot;
 
 use super::{
     Commit,
+    cursor_gate::CursorGate,
     events::LogLine,
     interceptor::ConsumerInterceptors,
     listener::AnyListener,
@@ -33,6 +33,7 @@ use crate::{
 
 pub(super) struct SharedConsumer {
     state: Mutex<ConsumerState>,
+    pub(super) cursor_gate: CursorGate,
     pub(super) network: NetworkClient,
     pub(super) options: Arc<ConsumerOptions>,
     pub(super) signals: Arc<ConsumerSignals>,
@@ -55,6 +56,7 @@ impl SharedConsumer {
     ) -> Arc<Self> {
         let shared = Arc::new(Self {
             state: state.into(),
+            cursor_gate: CursorGate::closed(),
             network,
             options,
             signals,
@@ -75,16 +77,7 @@ impl SharedConsumer {
 
     /// Runs one call on the state at the present time, and wakes the driver if that leaves it work.
     pub(super) fn with<T>(&self, call: impl FnOnce(&mut ConsumerState) -> T) -> T {
-        self.with_time(runtime::now(), call)
-    }
-
-    /// [`with`](Self::with) for a caller that has just read the clock.
-    #[inline(always)]
-    pub(super) fn with_time<T>(
-        &self,
-        now: Instant,
-        call: impl FnOnce(&mut ConsumerState) -> T,
-    ) -> T {
+        let now = runtime::now();
         self.with_same_time(|state| {
             state.advance(now);
             call(state)
@@ -92,9 +85,11 @@ impl SharedConsumer {
     }
 
     /// [`with`](Self::with) for a call that follows another at once, and need not read the clock.
-    #[inline(always)]
     pub(super) fn with_same_time<T>(&self, call: impl FnOnce(&mut ConsumerState) -> T) -> T {
         let mut state = lock(&self.state);
+        if let count @ 1.. = self.cursor_gate.close() {
+            state.follow_cursor(count);
+        }
         let result = call(&mut state);
         let needs_step = state.needs_step();
         let log = state.take_log();

@@ -17,7 +17,8 @@ impl Consumer {
 
     pub(crate) fn note_committed(&self, offsets: &Offsets) {
         self.shared.with(|state| state.note_committed(offsets));
-        self.shared.interceptors.on_commit(offsets.iter());
+        let group = &self.shared.options.group.group_id;
+        self.shared.interceptors.on_commit(group, offsets.iter());
     }
 
     /// The metadata of the group's offset, as of the assignment or of the last commit since.

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use bytes::{Buf, Bytes};
 
 use super::{
-    BatchDecoder, BatchOrigin, FetchPosition, OwnedRecord, RecordRun, ReplyLease, Room,
+    BatchCursor, BatchDecoder, FetchPosition, RecordRun, ReplyLease, Room,
     open_batch::{OpenBatch, with_next_batch_advice},
 };
 use crate::{
@@ -95,7 +95,7 @@ impl CompletedFetch {
     pub(crate) fn read_batch(
         &mut self,
         decoder: &mut BatchDecoder,
-        (partition, assignment): (&TopicPartition, u64),
+        origin: (&TopicPartition, u64),
         position: &mut FetchPosition,
         room: &mut Room,
     ) -> Result<Option<RecordRun>> {
@@ -104,20 +104,10 @@ impl CompletedFetch {
             Some(open) => decoder.resume(open, position.offset)?,
             None => self.open_first_batch(decoder, position.offset)?,
         };
-        let (bytes, count, next_offset) = open.split_off_records(position.offset, room)?;
-        if next_offset > position.offset {
-            *position = FetchPosition {
-                offset: next_offset,
-                epoch: open.batch().leader_epoch(),
-            };
+        let mut run = open.read_run(origin, position, room)?;
+        if let Some(run) = &mut run {
+            run.opens_batch = opens_batch;
         }
-        let run = (count > 0).then(|| RecordRun {
-            origin: BatchOrigin::new(partition, assignment, open.batch()),
-            bytes,
-            count,
-            next: *position,
-            opens_batch,
-        });
         if open.is_finished() {
             self.log.advance(open.size_in_log());
         } else {
@@ -126,22 +116,24 @@ impl CompletedFetch {
         Ok(run)
     }
 
-    /// Hands out the open batch's next record and moves `position`, if that takes no CRC, no
-    /// decompression and no change of batch.
-    #[inline]
-    pub(crate) fn read_open_record(
+    pub(crate) fn cursor(&self, origin: (&TopicPartition, u64), from: i64) -> Option<BatchCursor> {
+        self.open_batch.as_ref()?.cursor(origin, from)
+    }
+
+    /// Moves `position` past `count` records that a [`cursor`](Self::cursor) has checked and handed
+    /// out, and returns them.
+    pub(crate) fn follow_cursor(
         &mut self,
-        (partition, assignment): (&TopicPartition, u64),
+        origin: (&TopicPartition, u64),
         position: &mut FetchPosition,
-    ) -> Option<OwnedRecord> {
-        let open = self.open_batch.as_mut()?;
-        let (encoded, offset) = open.split_off_record(position.offset)?;
-        let origin = BatchOrigin::new(partition, assignment, open.batch());
-        *position = FetchPosition {
-            offset: offset.saturating_add(1),
-            epoch: origin.leader_epoch,
+        count: usize,
+    ) -> Option<RecordRun> {
+        let mut room = Room {
+            records: count,
+            bytes: usize::MAX,
         };
-        Some(OwnedRecord { origin, encoded })
+        let open = self.open_batch.as_mut()?;
+        open.read_run(origin, position, &mut room).ok()?
     }
 
     fn open_first_batch(&mut self, decoder: &mut BatchDecoder, from: i64) -> Result<OpenBatch> {

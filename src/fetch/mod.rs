@@ -7,21 +7,22 @@
 
 mod budget;
 mod completed_fetch;
+mod cursor;
 mod open_batch;
 mod record;
+mod record_bytes;
 
 use std::time::Duration;
-
-use bytes::Bytes;
 
 pub use self::record::{ConsumerRecord, OwnedRecord};
 pub(crate) use self::{
     budget::{FetchBudget, ReplyLease},
     completed_fetch::CompletedFetch,
+    cursor::BatchCursor,
     open_batch::BatchDecoder,
-    record::BatchOrigin,
+    record_bytes::{BatchOrigin, RecordBytes},
 };
-use crate::{record::split_record, types::OffsetAndMetadata};
+use crate::{record::split_checked_record, types::OffsetAndMetadata};
 
 /// The next offset to hand out, and the leader epoch of the record before it (KIP-320).
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,8 +43,7 @@ impl From<&OffsetAndMetadata> for FetchPosition {
 /// Consecutive records of one batch, all of which have been checked.
 #[derive(Clone)]
 pub(crate) struct RecordRun {
-    pub(crate) origin: BatchOrigin,
-    pub(crate) bytes: Bytes,
+    pub(crate) bytes: RecordBytes,
     pub(crate) count: usize,
     /// The partition's position after them.
     pub(crate) next: FetchPosition,
@@ -52,19 +52,24 @@ pub(crate) struct RecordRun {
 }
 
 impl RecordRun {
+    #[inline]
+    pub(crate) fn origin(&self) -> &BatchOrigin {
+        self.bytes.origin()
+    }
+
     /// The timestamp of its first record, if that has one.
     pub(crate) fn first_timestamp(&self) -> Option<i64> {
-        let first = split_record(&mut &self.bytes[..])?;
-        let timestamp = self.origin.timestamp_of(&first);
+        let first = split_checked_record(&mut &self.bytes[..])?;
+        let timestamp = self.origin().timestamp_of(&first);
         (timestamp >= 0).then_some(timestamp)
     }
 
     /// The records before `offset`, if there are any.
     pub(crate) fn before(mut self, offset: i64) -> Option<Self> {
         let mut rest = &self.bytes[..];
-        let records = std::iter::from_fn(|| split_record(&mut rest));
+        let records = std::iter::from_fn(|| split_checked_record(&mut rest));
         match records
-            .take_while(|record| self.origin.offset_of(record) < offset)
+            .take_while(|record| self.origin().offset_of(record) < offset)
             .count()
         {
             0 => None,
@@ -76,17 +81,18 @@ impl RecordRun {
     /// Takes the first `count` records off. There are more than that.
     pub(crate) fn split_to(&mut self, count: usize) -> Self {
         let mut rest = &self.bytes[..];
-        let last = (0..count).map_while(|_| split_record(&mut rest)).last();
+        let last = (0..count)
+            .map_while(|_| split_checked_record(&mut rest))
+            .last();
         let next = FetchPosition {
-            offset: last.map_or(self.origin.base_offset, |last| {
-                self.origin.offset_of(&last).saturating_add(1)
+            offset: last.map_or(self.origin().base_offset, |last| {
+                self.origin().offset_of(&last).saturating_add(1)
             }),
-            epoch: self.origin.leader_epoch,
+            epoch: self.origin().leader_epoch,
         };
         let length = self.bytes.len() - rest.len();
         self.count -= count;
         Self {
-            origin: self.origin.clone(),
             bytes: self.bytes.split_to(length),
             count,
             next,

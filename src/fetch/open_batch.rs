@@ -2,10 +2,11 @@
 
 use bytes::{Buf, Bytes};
 
-use super::Room;
+use super::{BatchCursor, BatchOrigin, FetchPosition, RecordBytes, RecordRun, Room};
 use crate::{
     error::{Error, ErrorKind, Result},
     record::{BATCH_HEADER_LEN, Decompressor, MessageSet, RecordBatch, Upconverter, split_record},
+    types::TopicPartition,
 };
 
 /// Opens batches. Each loop that reads has its own, with buffers that it recycles.
@@ -113,10 +114,6 @@ impl OpenBatch {
         }
     }
 
-    pub(super) fn batch(&self) -> &RecordBatch {
-        &self.batch
-    }
-
     pub(super) fn size_in_log(&self) -> usize {
         self.size_in_log
     }
@@ -125,14 +122,34 @@ impl OpenBatch {
         self.records_left == 0 && self.legacy_rest.is_none()
     }
 
+    /// Hands out what fits from `position` on, and moves `position` and `room`. An error moves
+    /// nothing.
+    #[inline]
+    pub(super) fn read_run(
+        &mut self,
+        (partition, assignment): (&TopicPartition, u64),
+        position: &mut FetchPosition,
+        room: &mut Room,
+    ) -> Result<Option<RecordRun>> {
+        let (bytes, count, next_offset) = self.split_off_records(position.offset, room)?;
+        if next_offset > position.offset {
+            *position = FetchPosition {
+                offset: next_offset,
+                epoch: self.batch.leader_epoch(),
+            };
+        }
+        Ok((count > 0).then(|| RecordRun {
+            bytes: RecordBytes::new(BatchOrigin::new(partition, assignment, &self.batch), bytes),
+            count,
+            next: *position,
+            opens_batch: false,
+        }))
+    }
+
     /// Checks and splits off the next records from offset `from` on. Returns their bytes, their
     /// number, and the offset after them. Compaction leaves gaps, so that offset comes from the
     /// records, and at the batch's end from its header.
-    pub(super) fn split_off_records(
-        &mut self,
-        from: i64,
-        room: &mut Room,
-    ) -> Result<(Bytes, usize, i64)> {
+    fn split_off_records(&mut self, from: i64, room: &mut Room) -> Result<(Bytes, usize, i64)> {
         let base_offset = self.batch.base_offset();
         let last_delta = i64::from(self.batch.last_offset_delta());
         let mut next_delta = from.saturating_sub(base_offset).max(0);
@@ -181,23 +198,22 @@ impl OpenBatch {
         ))
     }
 
-    /// Checks and splits off the record that follows the last one handed out, at offset `from` or
-    /// later. Returns its bytes and its offset. The batch's last record, and any fault, is left for
-    /// [`split_off_records`](Self::split_off_records).
-    #[inline]
-    pub(super) fn split_off_record(&mut self, from: i64) -> Option<(Bytes, i64)> {
+    /// `None` if it would give no record.
+    pub(super) fn cursor(
+        &self,
+        (partition, assignment): (&TopicPartition, u64),
+        from: i64,
+    ) -> Option<BatchCursor> {
         if self.records_left < 2 {
             return None;
         }
-        let mut input = &self.rest[..];
-        let delta = split_record(&mut input)?.offset_delta;
-        let offset = self.batch.base_offset().checked_add(delta.into())?;
-        if offset < from || delta >= self.batch.last_offset_delta() {
-            return None;
-        }
-        let size = self.rest.len() - input.len();
-        self.records_left -= 1;
-        Some((self.rest.split_to(size), offset))
+        let origin = BatchOrigin::new(partition, assignment, &self.batch);
+        Some(BatchCursor {
+            rest: RecordBytes::new(origin, self.rest.clone()),
+            records_left: self.records_left,
+            next_offset: from,
+            last_offset: self.batch.last_offset(),
+        })
     }
 
     #[inline(always)]

@@ -4,73 +4,20 @@ use std::fmt;
 
 use bytes::Bytes;
 
+use super::{BatchOrigin, RecordBytes};
 use crate::{
     error::Result,
-    record::{Headers, RecordBatch, RecordView, split_record},
+    record::{Headers, RecordView, split_checked_record},
     typed::{Decode, decode_part},
     types::{OffsetAndMetadata, TopicPartition},
 };
-
-/// What the records of one batch have in common.
-#[derive(Clone)]
-pub(crate) struct BatchOrigin {
-    pub(crate) partition: TopicPartition,
-    pub(crate) assignment: u64,
-    pub(crate) base_offset: i64,
-    pub(crate) leader_epoch: Option<i32>,
-    base_timestamp: i64,
-    has_log_append_time: bool,
-}
-
-impl BatchOrigin {
-    #[inline]
-    pub(crate) fn new(partition: &TopicPartition, assignment: u64, batch: &RecordBatch) -> Self {
-        let has_log_append_time = batch.has_log_append_time();
-        Self {
-            partition: partition.clone(),
-            assignment,
-            base_offset: batch.base_offset(),
-            leader_epoch: batch.leader_epoch(),
-            base_timestamp: if has_log_append_time {
-                batch.max_timestamp()
-            } else {
-                batch.base_timestamp()
-            },
-            has_log_append_time,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn offset_of(&self, record: &RecordView<'_>) -> i64 {
-        self.base_offset.saturating_add(record.offset_delta.into())
-    }
-
-    #[inline]
-    pub(super) fn timestamp_of(&self, record: &RecordView<'_>) -> i64 {
-        if self.has_log_append_time {
-            self.base_timestamp
-        } else {
-            self.base_timestamp.wrapping_add(record.timestamp_delta)
-        }
-    }
-
-    /// An offset that can be committed only under the assignment in which this batch was read.
-    pub(crate) fn to_commit(&self, offset: i64, leader_epoch: Option<i32>) -> OffsetAndMetadata {
-        OffsetAndMetadata {
-            leader_epoch,
-            assignment: Some(self.assignment),
-            ..offset.into()
-        }
-    }
-}
 
 /// A view of one record in the [`Records`](crate::Records) of a poll. Nothing is copied to make it.
 #[doc(alias = "BorrowedMessage", alias = "Message")]
 #[derive(Clone)]
 pub struct ConsumerRecord<'a> {
-    pub(crate) origin: &'a BatchOrigin,
-    /// The buffer that the record lies in, and the record's own bytes.
-    pub(crate) buffer: &'a Bytes,
+    /// The run that the record lies in, and the record's own bytes.
+    pub(crate) run: &'a RecordBytes,
     pub(crate) encoded: &'a [u8],
     pub(crate) view: RecordView<'a>,
 }
@@ -79,8 +26,7 @@ pub struct ConsumerRecord<'a> {
 #[doc(alias = "OwnedMessage")]
 #[derive(Clone)]
 pub struct OwnedRecord {
-    pub(crate) origin: BatchOrigin,
-    pub(crate) encoded: Bytes,
+    pub(crate) encoded: RecordBytes,
 }
 
 impl<'a> ConsumerRecord<'a> {
@@ -89,8 +35,7 @@ impl<'a> ConsumerRecord<'a> {
     #[inline]
     pub fn share(&self) -> OwnedRecord {
         OwnedRecord {
-            origin: self.origin.clone(),
-            encoded: self.buffer.slice_ref(self.encoded),
+            encoded: self.run.share(self.encoded),
         }
     }
 
@@ -98,8 +43,7 @@ impl<'a> ConsumerRecord<'a> {
     /// long.
     pub fn copy(&self) -> OwnedRecord {
         OwnedRecord {
-            origin: self.origin.clone(),
-            encoded: Bytes::copy_from_slice(self.encoded),
+            encoded: self.run.copy(self.encoded),
         }
     }
 
@@ -109,8 +53,8 @@ impl<'a> ConsumerRecord<'a> {
     }
 
     #[inline]
-    fn origin(&self) -> &'a BatchOrigin {
-        self.origin
+    pub(crate) fn origin(&self) -> &'a BatchOrigin {
+        self.run.origin()
     }
 }
 
@@ -133,8 +77,7 @@ impl OwnedRecord {
     #[inline]
     pub fn as_record(&self) -> ConsumerRecord<'_> {
         ConsumerRecord {
-            origin: &self.origin,
-            buffer: &self.encoded,
+            run: &self.encoded,
             encoded: &self.encoded,
             view: self.view(),
         }
@@ -142,22 +85,23 @@ impl OwnedRecord {
 
     /// The key, sharing the record's buffer.
     pub fn key_bytes(&self) -> Option<Bytes> {
-        self.key().map(|key| self.encoded.slice_ref(key))
+        self.key().map(|key| self.encoded.share_as_bytes(key))
     }
 
     /// The value, sharing the record's buffer.
     pub fn value_bytes(&self) -> Option<Bytes> {
-        self.value().map(|value| self.encoded.slice_ref(value))
+        self.value().map(|value| self.encoded.share_as_bytes(value))
     }
 
-    #[inline]
+    #[inline(always)]
     fn view(&self) -> RecordView<'_> {
-        split_record(&mut &self.encoded[..]).expect("a record is checked before it is handed out")
+        split_checked_record(&mut &self.encoded[..])
+            .expect("a record is checked before it is handed out")
     }
 
     #[inline]
     fn origin(&self) -> &BatchOrigin {
-        &self.origin
+        self.encoded.origin()
     }
 }
 

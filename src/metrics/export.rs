@@ -36,13 +36,13 @@ pub(super) struct PartitionSeries {
 
 struct PartitionGauges {
     lag: Gauge,
-    time_lag: Gauge,
+    lag_time: Gauge,
 }
 
 impl SeriesLabels {
     pub(super) fn of_client(role: Role, client_id: &str) -> Self {
         Self(Vec::new())
-            .with("role", format!("{role:?}").to_lowercase())
+            .with("role", role.name())
             .with("client_id", client_id)
     }
 
@@ -132,7 +132,7 @@ impl PartitionSeries {
                 .entry(row.partition.clone())
                 .or_insert_with(|| PartitionGauges::register(client, &row.partition));
             gauges.lag.set(lag as f64);
-            gauges.time_lag.set(row.time_lag.unwrap_or_default());
+            gauges.lag_time.set(row.lag_time.unwrap_or_default());
         }
     }
 }
@@ -152,7 +152,7 @@ impl PartitionGauges {
         );
         Self {
             lag: metrics::gauge!(PARTITION_LAG, labels.clone()),
-            time_lag: metrics::gauge!(PARTITION_TIME_LAG, labels),
+            lag_time: metrics::gauge!(PARTITION_TIME_LAG, labels),
         }
     }
 }
@@ -162,6 +162,6 @@ impl Drop for PartitionGauges {
     /// must not add to the lag that the partition's next owner reports.
     fn drop(&mut self) {
         self.lag.set(0.0);
-        self.time_lag.set(0.0);
+        self.lag_time.set(0.0);
     }
 }

@@ -44,8 +44,8 @@ pub struct TopicMetrics {
 #[derive(Clone, Debug)]
 pub struct PartitionMetrics {
     pub(crate) partition: TopicPartition,
-    pub(crate) lag: Option<u64>,
-    pub(crate) time_lag: Option<Duration>,
+    pub(crate) lag: Option<i64>,
+    pub(crate) lag_time: Option<Duration>,
 }
 
 impl Metrics {
@@ -153,7 +153,7 @@ impl PartitionMetrics {
 
     /// The offsets from the first unfinished record to the end of the log. `None` until both are
     /// known.
-    pub fn lag(&self) -> Option<u64> {
+    pub fn lag(&self) -> Option<i64> {
         self.lag
     }
 
@@ -163,8 +163,8 @@ impl PartitionMetrics {
     /// it, or since the consumer had caught up, whichever is shorter. Failing both, it is the time
     /// since the lag was first seen, and `None` for a few seconds before that. In a processor's retry
     /// topic, the topic's delay does not count.
-    pub fn time_lag(&self) -> Option<Duration> {
-        self.time_lag
+    pub fn lag_time(&self) -> Option<Duration> {
+        self.lag_time
     }
 }
 

@@ -200,8 +200,12 @@ impl Processor {
         self
     }
 
-    /// Cancels a call that runs for longer, which counts as a failure. By default there is no
-    /// limit.
+    /// Cancels a call that runs for longer, which counts as [`Verdict::Retry`]. By default there is
+    /// no limit.
+    ///
+    /// While a dependency hangs, good records so use up their retries. To wait instead, time the call
+    /// out in the handler and classify that as an outage, or set a
+    /// [`circuit_breaker`](Self::circuit_breaker).
     pub fn time_limit(mut self, limit: Duration) -> Self {
         self.policy.time_limit = Some(limit);
         self
@@ -254,7 +258,8 @@ impl Processor {
         self
     }
 
-    /// `ack.max.unfinished.bytes`: the same cap in bytes. The default is 64 MiB.
+    /// `ack.max.unfinished.bytes`: the memory for records that are unfinished or ready to be handed
+    /// out. The default is 64 MiB.
     pub fn max_unfinished_bytes(mut self, bytes: usize) -> Self {
         self.config = self
             .config
@@ -321,6 +326,10 @@ impl Processor {
 
     /// Calls `handler` for each record until `shutdown` ends, then drains, commits and leaves the
     /// group.
+    ///
+    /// To give the calls something to share, clone it in a plain closure, as in
+    /// `move |record| save(pool.clone(), record)`. An `async` closure that captures it does not
+    /// implement `Fn`.
     ///
     /// # Errors
     ///

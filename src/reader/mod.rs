@@ -30,7 +30,7 @@ use crate::{
     metrics::Metrics,
     protocol::Uuid,
     runtime,
-    types::TopicPartition,
+    types::{OffsetAndMetadata, TopicPartition},
 };
 
 /// How often a reader that gets no records looks at its progress and at the metadata.
@@ -143,7 +143,11 @@ impl TopicReader {
     /// # Errors
     ///
     /// `NotAssigned` for a partition that is not read, or `InvalidUse` for a negative offset.
-    pub fn seek(&mut self, partition: &TopicPartition, offset: i64) -> Result<()> {
+    pub fn seek(
+        &mut self,
+        partition: &TopicPartition,
+        offset: impl Into<OffsetAndMetadata>,
+    ) -> Result<()> {
         self.consumer.seek(partition, offset)?;
         self.consumer.resume([partition])?;
         if self.bounded.contains(partition) {

@@ -84,15 +84,19 @@ impl<'a> Headers<'a> {
             .value
     }
 
-    /// `None` unless `encoded` is exactly `count` headers.
     #[inline(always)]
-    pub(super) fn validate(count: usize, encoded: &'a [u8]) -> Option<Self> {
-        let valid = if count == 0 {
-            encoded.is_empty()
+    pub(super) fn new(count: usize, encoded: &'a [u8]) -> Self {
+        Self { count, encoded }
+    }
+
+    /// Whether the bytes are exactly as many headers as the count says.
+    #[inline(always)]
+    pub(super) fn are_well_formed(&self) -> bool {
+        if self.count == 0 {
+            self.encoded.is_empty()
         } else {
-            holds_exactly(count, encoded)
-        };
-        valid.then_some(Self { count, encoded })
+            holds_exactly(self.count, self.encoded)
+        }
     }
 }
 

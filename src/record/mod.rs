@@ -25,7 +25,7 @@ pub(crate) use self::{
     codec::{Compressor, Decompressor},
     entry::LogEntry,
     legacy::{MessageSet, Upconverter},
-    view::{RecordView, split_record},
+    view::{RecordView, checked_record_size, split_checked_record, split_record},
 };
 pub use self::{
     codec::Compression,

@@ -73,7 +73,6 @@ pub struct ShareAck {
 /// and released the record. The record may be delivered again, or may have been already. If
 /// [`may_have_been_written`](Error::may_have_been_written), the broker may yet have stored the ack.
 #[doc(alias = "AcknowledgementCommitCallback")]
-#[derive(Default)]
 pub struct AckOutcome {
     first: Option<AckReceipt>,
     others: Vec<AckReceipt>,
@@ -205,7 +204,7 @@ impl ShareAck {
     }
 
     fn settle(mut self, kind: AcknowledgeType) -> AckOutcome {
-        let mut outcome = AckOutcome::default();
+        let mut outcome = AckOutcome::new();
         for claim in self.first.iter_mut().chain(&mut self.others) {
             let offsets = mem::take(&mut claim.offsets);
             let (shared, acquisition) = &*claim.source;
@@ -221,6 +220,14 @@ impl ShareAck {
 }
 
 impl AckOutcome {
+    pub(super) fn new() -> Self {
+        Self {
+            first: None,
+            others: Vec::new(),
+            failure: None,
+        }
+    }
+
     pub(super) fn add(&mut self, receipt: &AckReceipt) {
         self.others.extend(self.first.replace(receipt.clone()));
     }

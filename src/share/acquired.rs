@@ -14,7 +14,7 @@ use crate::{
     error::{Error, Result},
     fetch::{BatchDecoder, CompletedFetch, FetchPosition, RecordRun, ReplyLease, Room},
     protocol::messages::share_fetch_response::AcquiredRecords,
-    record::split_record,
+    record::split_checked_record,
 };
 
 pub(super) struct AcquiredFetch {
@@ -112,7 +112,7 @@ impl AcquiredFetch {
             self.read_bytes += run.bytes.len();
             // Records that come again are scattered, and each would keep a decompressed batch alive.
             if copies || acquired.delivery_count > 1 {
-                run.bytes = bytes::Bytes::copy_from_slice(&run.bytes);
+                run.bytes = run.bytes.copy(&run.bytes);
             }
         }
         self.acquisition.memory.set(if copies && self.is_drained() {
@@ -161,8 +161,8 @@ impl AcquiredFetch {
     }
 
     fn take_single(&mut self, run: RecordRun, room: &mut Room, reading: &mut ShareReading) {
-        if let Some(record) = split_record(&mut &run.bytes[..]) {
-            let offset = run.origin.offset_of(&record);
+        if let Some(record) = split_checked_record(&mut &run.bytes[..]) {
+            let offset = run.origin().offset_of(&record);
             self.pass_over(offset, AcknowledgeType::Gap, reading);
             if self.unread().next().is_some_and(|it| it.start == offset) {
                 self.take(run, offset, room, reading);

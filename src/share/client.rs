@@ -173,7 +173,7 @@ impl ShareConsumer {
     /// The acks are still sent, and the next call reports their failures.
     #[doc(alias = "commitSync")]
     pub async fn commit_sync(&mut self) -> Result<()> {
-        let mut outcome = AckOutcome::default();
+        let mut outcome = AckOutcome::new();
         self.shared.with(|state| {
             accept(&mut self.last_poll, state);
             for receipt in state.receipts_of_final_acks() {

@@ -6,7 +6,8 @@ use super::{ShareAck, ack::ShareClaim, acquired::AcquiredRun};
 use crate::{
     error::{Error, ErrorKind, Result},
     fetch::{ConsumerRecord, OwnedRecord},
-    record::split_record,
+    producer::{ProducerRecord, Record},
+    record::split_checked_record,
 };
 
 /// What one poll of a [`ShareConsumer`](crate::ShareConsumer) returns. It does not borrow the
@@ -141,6 +142,20 @@ impl<'a> From<&ShareRecord<'a>> for ConsumerRecord<'a> {
     }
 }
 
+/// The key, the value, the headers and the timestamp. The partition is left to the partitioner.
+impl<'a> From<&ShareRecord<'a>> for Record<'a> {
+    fn from(consumed: &ShareRecord<'a>) -> Self {
+        Self::from(&consumed.record)
+    }
+}
+
+/// A copy of the key, the value, the headers and the timestamp.
+impl From<&ShareRecord<'_>> for ProducerRecord {
+    fn from(consumed: &ShareRecord<'_>) -> Self {
+        Self::from(&consumed.record)
+    }
+}
+
 /// The iterator of [`ShareRecords::iter`].
 #[derive(Clone)]
 pub struct ShareRecordsIter<'a> {
@@ -160,12 +175,11 @@ impl<'a> Iterator for ShareRecordsIter<'a> {
             self.rest = &self.current?.run.bytes;
         }
         let (acquired, start) = (self.current?, self.rest);
-        let view = split_record(&mut self.rest)?;
+        let view = split_checked_record(&mut self.rest)?;
         self.left -= 1;
         Some(ShareRecord {
             record: ConsumerRecord {
-                origin: &acquired.run.origin,
-                buffer: &acquired.run.bytes,
+                run: &acquired.run.bytes,
                 encoded: &start[..start.len() - self.rest.len()],
                 view,
             },
@@ -192,13 +206,7 @@ impl Iterator for AckedShareRecords {
             self.runs.next();
         }
         let ClaimedRun { acquired, claim } = self.runs.as_mut_slice().first_mut()?;
-        let run = &mut acquired.run;
-        let mut rest = &run.bytes[..];
-        split_record(&mut rest)?;
-        let record = OwnedRecord {
-            encoded: run.bytes.split_to(run.bytes.len() - rest.len()),
-            origin: run.origin.clone(),
-        };
+        let record = acquired.run.bytes.split_off_checked_record()?;
         self.left -= 1;
         let claim = claim.as_mut().map(ShareClaim::split_first);
         Some((record, ShareAck::of(claim, acquired.delivery_count)))

@@ -21,6 +21,16 @@ pub struct TableBuilder<K, V> {
     types: PhantomData<fn() -> (K, V)>,
 }
 
+impl<K, V> Clone for TableBuilder<K, V> {
+    fn clone(&self) -> Self {
+        Self {
+            config: self.config.clone(),
+            topic: self.topic.clone(),
+            ..*self
+        }
+    }
+}
+
 impl<K, V> TableBuilder<K, V> {
     pub(super) fn new(config: &Config, topic: String) -> Self {
         Self {

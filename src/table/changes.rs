@@ -23,6 +23,15 @@ pub struct TableChange<K, V> {
     value: Option<TableValue<V>>,
 }
 
+impl<K: Clone, V> Clone for TableChange<K, V> {
+    fn clone(&self) -> Self {
+        Self {
+            key: self.key.clone(),
+            value: self.value.clone(),
+        }
+    }
+}
+
 /// The changes of a [`Table`](crate::Table), from [`Table::changes`](crate::Table::changes). It does
 /// not keep the table open.
 ///

@@ -101,7 +101,7 @@ impl Cluster {
     /// Ends once `topics` exist, and `group` has committed every record that
     /// [`read_records`](Self::read_records) shows in them. Give it to
     /// [`Processor::run`](crate::Processor::run) as the shutdown, with any retry topics among
-    /// `topics`.
+    /// `topics`. A share group must have accepted, rejected or given up on every record.
     ///
     /// Commits come every `auto.commit.interval.ms`, so lower that if the clock is not paused.
     ///
@@ -136,8 +136,11 @@ fn has_finished(state: &ClusterState, group: &str, name: &str) -> bool {
     (0..).zip(&topic.partitions).all(|(number, partition)| {
         let name = TopicPartition::new(name, number);
         let stored = state.groups.get(group).and_then(|it| it.offsets.get(&name));
-        let next = stored.map_or(0, |stored| stored.offset.offset());
+        let next = match state.share.groups.get(group) {
+            Some(share) => share.partitions.get(&(topic.id, number)).map(|it| it.start),
+            None => stored.map(|stored| stored.offset.offset()),
+        };
         let last = partition.log.visible_batches(READ_COMMITTED).next_back();
-        last.is_none_or(|batch| batch.last_offset() < next)
+        last.is_none_or(|batch| batch.last_offset() < next.unwrap_or(0))
     })
 }

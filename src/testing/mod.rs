@@ -1,8 +1,8 @@
 //! A Kafka cluster inside the process, for tests and examples. It needs the feature `testing`.
 //!
 //! [`Cluster`] speaks the protocol of Kafka 4.4: idempotent and transactional producers, groups of
-//! both protocols, share groups, and the admin requests of this crate. It starts in milliseconds,
-//! and breaks when a test tells it to:
+//! both protocols, share groups, and the admin requests for topics, consumer groups and offsets. It
+//! starts in milliseconds, and breaks when a test tells it to:
 //!
 //! ```
 //! use ottla::{ErrorCode, TopicPartition, testing::{Cluster, RequestKind}};

@@ -2,7 +2,7 @@
 
 use crate::{
     consumer::Records,
-    fetch::{BatchOrigin, FetchPosition, OwnedRecord, RecordRun},
+    fetch::{BatchOrigin, FetchPosition, OwnedRecord, RecordBytes, RecordRun},
     producer::Record,
     record::{BATCH_HEADER_LEN, BatchBuilder, BufferPool, RecordBatch, Stamp},
     types::TopicPartition,
@@ -22,9 +22,9 @@ use crate::{
 pub fn record(topic: &str, offset: i64, record: Record<'_>) -> OwnedRecord {
     let partition = TopicPartition::new(topic, record.named_partition().unwrap_or(0));
     let batch = batch_of(&record, 0).placed(offset, 0, None);
+    let origin = BatchOrigin::new(&partition, 0, &batch);
     OwnedRecord {
-        origin: BatchOrigin::new(&partition, 0, &batch),
-        encoded: batch.bytes().slice(BATCH_HEADER_LEN..),
+        encoded: RecordBytes::new(origin, batch.bytes().slice(BATCH_HEADER_LEN..)),
     }
 }
 
@@ -39,7 +39,6 @@ pub fn record(topic: &str, offset: i64, record: Record<'_>) -> OwnedRecord {
 pub fn records(records: impl IntoIterator<Item = OwnedRecord>) -> Records {
     Records::from_runs(records.into_iter().map(|record| RecordRun {
         next: FetchPosition::from(&record.next_offset()),
-        origin: record.origin,
         bytes: record.encoded,
         count: 1,
         opens_batch: false,

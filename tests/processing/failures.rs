@@ -119,7 +119,7 @@ async fn through_an_outage(bed: &Bed, start: impl Fn(Processor, Database) -> Ins
 
 async fn origins(bed: &Bed, topic: &str) -> Vec<Provenance> {
     let letters = bed.read_all(topic, "read_committed").await;
-    let origin = |letter: &OwnedRecord| Provenance::of(&letter.as_record()).unwrap();
+    let origin = |letter: &OwnedRecord| Provenance::of(letter).unwrap();
     letters.iter().map(origin).collect()
 }
 

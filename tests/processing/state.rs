@@ -151,8 +151,7 @@ async fn a_count_in_memory_is_right_with_hooks_and_a_bad_record_becomes_a_dead_l
         Vec::from_iter(1..=58)
     );
     let letters = bed.read_all(&dead, "read_committed").await;
-    let offset =
-        |letter: &ottla::OwnedRecord| Provenance::of(&letter.as_record()).unwrap().offset();
+    let offset = |letter: &ottla::OwnedRecord| Provenance::of(letter).unwrap().offset();
     assert_eq!(Vec::from_iter(letters.iter().map(offset)), [17, 17]);
     Ok(())
 }

@@ -30,8 +30,9 @@ async fn json_lines_go_in_and_come_out_in_every_format() -> Result {
         Registry::new(&registry.config())?
             .register(format, &schema("order", format))
             .await?;
-        let words =
-            format!("produce -t {format} --subject {format} --message Order --key-separator =");
+        let words = format!(
+            "produce -t {format} --subject {format} --message-type Order --key-separator ="
+        );
         let (is_ok, produce) = run(
             &registry,
             &words,
@@ -51,7 +52,7 @@ async fn json_lines_go_in_and_come_out_in_every_format() -> Result {
     }
 
     let words = format!(
-        "produce -t files --schema-file {} --message Order",
+        "produce -t files --schema-file {} --message-type Order",
         path("order.proto")
     );
     let (is_ok, produce) = run(&registry, &words, &format!("{order}\n{{\"idd\": 1}}\n")).await;

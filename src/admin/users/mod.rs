@@ -41,7 +41,7 @@ report! {
         /// Its hash.
         mechanism: ScramMechanism => ScramMechanism,
         /// How many rounds of the hash a login takes.
-        iterations: i32 => i32,
+        iterations: u32 => u32,
     }
 }
 
@@ -55,10 +55,10 @@ impl Admin {
         let call = &AdminCall::new(self);
         let list = || async { read_credentials(call.ask_any(&ALL_USERS).await?) };
         let listed = call.retry("cannot list the SCRAM users", list).await?;
-        let credential = |((user, mechanism), iterations)| ScramCredential {
+        let credential = |((user, mechanism), iterations): (CredentialKey, i32)| ScramCredential {
             user,
             mechanism,
-            iterations,
+            iterations: iterations.unsigned_abs(),
         };
         Ok(listed.into_iter().map(credential).collect())
     }

@@ -78,10 +78,11 @@ impl QuotasCommand {
             }
             Self::Set { entity, limits } => {
                 let entity = entity.entity();
-                let changes = limits
-                    .iter()
-                    .map(|(name, limit)| (entity.clone(), name, Some(*limit)));
-                admin.alter_quotas(changes).await.only()?;
+                let changes = limits.iter().map(|(name, limit)| (name, Some(*limit)));
+                admin
+                    .alter_quotas([(entity.clone(), changes)])
+                    .await
+                    .only()?;
                 let rows = limits
                     .iter()
                     .map(|(name, limit)| row(&entity, name, *limit));
@@ -101,8 +102,11 @@ impl QuotasCommand {
                 }
                 limits.retain(|name, _| names.is_empty() || names.contains(name));
                 if mode.execute {
-                    let changes = limits.keys().map(|name| (entity.clone(), name, None));
-                    admin.alter_quotas(changes).await.only()?;
+                    let changes = limits.keys().map(|name| (name, None));
+                    admin
+                        .alter_quotas([(entity.clone(), changes)])
+                        .await
+                        .only()?;
                 }
                 let rows = limits
                     .iter()

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Result,
-    arguments::TopicArg,
+    arguments::{ExecuteArgs, TopicArg},
     interrupt::{Interrupt, Interrupted},
     output::{Printer, complain, progress},
     time::moment,
@@ -50,12 +50,8 @@ pub struct RedriveArgs {
     /// The group that keeps the progress, in place of one named after the topic and the filters
     #[arg(long, value_name = "GROUP")]
     progress_group: Option<String>,
-    /// Send the letters
-    #[arg(long)]
-    execute: bool,
-    /// Only count them, which is the default
-    #[arg(long, conflicts_with = "execute")]
-    dry_run: bool,
+    #[command(flatten)]
+    mode: ExecuteArgs,
 }
 
 /// For each outcome, origin topic and group: how many letters, and the first one's error.
@@ -81,20 +77,20 @@ impl RedriveArgs {
 
         let tally = tally.lock().unwrap_or_else(PoisonError::into_inner).take();
         let header = ["OUTCOME", "TOPIC", "GROUP", "LETTERS", "FIRST-ERROR"];
-        out.rows(&header, tally.rows(self.execute));
+        out.rows(&header, tally.rows(self.mode.execute));
         out.flush().await?;
         let report = report?;
         if was_interrupted {
             return Err(Interrupted.into());
         }
-        if self.execute && report.count(RedriveOutcome::RedrivenTooOften) > 0 {
+        if self.mode.execute && report.count(RedriveOutcome::RedrivenTooOften) > 0 {
             complain(
                 &"the progress has passed the letters that were redriven too often; a higher \
                   --max-redrives reaches them only with a new --progress-group, which starts at \
                   the oldest letter",
             );
         }
-        if !self.execute {
+        if !self.mode.execute {
             complain(&"this is a dry run; to send these letters, add --execute");
         } else if !report.is_complete() {
             complain(&"more letters wait; the same command goes on from here");
@@ -131,7 +127,7 @@ impl RedriveArgs {
         if let Some(group) = &self.progress_group {
             redrive = redrive.progress_group(group);
         }
-        if self.execute {
+        if self.mode.execute {
             redrive
         } else {
             redrive.dry_run()

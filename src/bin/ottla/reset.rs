@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::{
     Result,
-    arguments::{Selection, selected, selection},
+    arguments::{ExecuteArgs, Selection, selected, selection},
     groups::GroupArg,
     output::{Printer, complain},
     time::{date_time, time_ago},
@@ -52,12 +52,8 @@ pub struct ResetArgs {
         allow_negative_numbers = true
     )]
     shift_by: Option<i64>,
-    /// Commit the new offsets
-    #[arg(long)]
-    execute: bool,
-    /// Only show them, which is the default
-    #[arg(long, conflicts_with = "execute")]
-    dry_run: bool,
+    #[command(flatten)]
+    mode: ExecuteArgs,
 }
 
 #[derive(Clone, Copy)]
@@ -115,7 +111,7 @@ impl ResetArgs {
             return Err(format!("group {group} has no offsets; name a --topic").into());
         }
         let to = self.target();
-        let moved = match (kind, self.execute) {
+        let moved = match (kind, self.mode.execute) {
             (GroupKind::Consumer, true) => admin.reset_group_offsets(group, &partitions, to).await,
             (GroupKind::Consumer, false) => admin.plan_reset(group, &partitions, to).await,
             (GroupKind::Share, true) => {
@@ -132,7 +128,7 @@ impl ResetArgs {
                 "partition": partition.partition(),
                 "current_offset": current.get(&partition).copied().flatten(),
                 "new_offset": out.or_report(offset)?,
-                "executed": self.execute,
+                "executed": self.mode.execute,
             }))
         });
         let rows = rows.collect();
@@ -146,7 +142,7 @@ impl ResetArgs {
             ],
             rows,
         );
-        if !self.execute {
+        if !self.mode.execute {
             let first = if kind.has_members(admin, group).await {
                 "stop the group's members and "
             } else {

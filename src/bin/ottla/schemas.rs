@@ -26,7 +26,7 @@ pub struct EncodeArgs {
     schema_file: Option<PathBuf>,
     /// The Protobuf message, if it is not the schema's first
     #[arg(long, value_name = "NAME")]
-    message: Option<String>,
+    message_type: Option<String>,
     #[command(flatten)]
     registry: RegistryArgs,
 }
@@ -72,17 +72,17 @@ impl EncodeArgs {
         let mut encoder = match (&self.schema_file, &self.subject) {
             (Some(path), _) => self.registry.connect(config)?.encoder(read_schema(path)?),
             (None, Some(_)) => self.registry.connect(config)?.latest_encoder(),
-            (None, None) if self.message.is_none() && self.registry.registry.is_none() => {
+            (None, None) if self.message_type.is_none() && self.registry.registry.is_none() => {
                 return Ok(None);
             }
             (None, None) => {
-                return Err("--registry and --message need --subject or --schema-file".into());
+                return Err("--registry and --message-type need --subject or --schema-file".into());
             }
         };
         if let Some(subject) = &self.subject {
             encoder = encoder.subject(subject);
         }
-        if let Some(message) = &self.message {
+        if let Some(message) = &self.message_type {
             encoder = encoder.message(message);
         }
         Ok(Some(encoder))

@@ -65,7 +65,7 @@ impl UsersCommand {
                     let set = admin.set_scram_passwords([password.iterations(iterations)]);
                     set.await.only()?;
                 }
-                let rows = vec![row(&user, mechanism, iterations.into())];
+                let rows = vec![row(&user, mechanism, iterations)];
                 out.changes(&COLUMNS, rows, &mode, "replace this password");
             }
             Self::Delete {
@@ -123,10 +123,10 @@ fn listed(credential: &ScramCredential) -> Value {
     row(
         credential.user(),
         credential.mechanism(),
-        credential.iterations().into(),
+        credential.iterations(),
     )
 }
 
-fn row(user: &str, mechanism: ScramMechanism, iterations: i64) -> Value {
+fn row(user: &str, mechanism: ScramMechanism, iterations: u32) -> Value {
     json!({ "user": user, "mechanism": mechanism.to_string(), "iterations": iterations })
 }

@@ -62,7 +62,7 @@ keys! {
         "With acks on: how long a revoke or `close` waits for the open ones.";
     CHECK_CRCS: bool = "check.crcs", Flag, "true", "Whether each batch's checksum is verified. In message formats 0 and 1 it is each record's.";
     ALLOW_AUTO_CREATE_TOPICS: bool = "allow.auto.create.topics", Flag, "true",
-        "Whether subscribing to a missing topic may create it, if the broker allows that. A producer honours it too, but not the one inside a processor.";
+        "Whether subscribing to a missing topic may create it, if the broker allows that. A producer honours it too. A processor's producer ignores it, so a broker may create its dead-letter topic.";
     EXCLUDE_INTERNAL_TOPICS: bool = "exclude.internal.topics", Flag, "true",
         "Whether a pattern passes over Kafka's own topics.";
 }

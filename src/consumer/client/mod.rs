@@ -23,7 +23,7 @@ use super::{
 use crate::{
     config::Config,
     error::{Error, ErrorKind, Result},
-    fetch::BatchDecoder,
+    fetch::{BatchCursor, BatchDecoder},
     group::SubscriptionType,
     health::ClientProbe,
     metrics::Metrics,
@@ -76,6 +76,8 @@ pub struct Consumer {
     callback: Option<AbortOnDrop<()>>,
     /// `None` while a poll makes way, and so after one was dropped there.
     next_yield: Option<Instant>,
+    /// Where `recv` goes on, and until when.
+    cursor: Option<(BatchCursor, Instant)>,
     /// One for each batch that the last poll opened. Without acks, the next poll finishes those.
     polled_timestamps: Vec<i64>,
 }
@@ -98,6 +100,7 @@ impl Consumer {
             shared,
             collector: FetchCollector::new(decoder),
             callback: None,
+            cursor: None,
             polled_timestamps: Vec::new(),
             next_yield: Some(runtime::now() + YIELD_EVERY),
         }

@@ -112,23 +112,44 @@ impl Consumer {
         })
     }
 
-    /// The part of `recv` that nearly every record ends in: one lock, and one read of the clock.
+    /// The part of `recv` that nearly every record ends in: one read of the clock, and no lock.
     #[inline]
     fn poll_open_record(&mut self) -> Option<OwnedRecord> {
-        let shared = &self.shared;
         let now = runtime::now();
-        if shared.options.acks
-            || !shared.interceptors.is_empty()
-            || shared.is_wakeup_pending.load(Relaxed)
-            || self.next_yield.is_none_or(|due| now > due)
-        {
-            return None;
+        if self.cursor.is_none() {
+            self.open_cursor(now);
         }
-        let record = shared.with_time(now, ConsumerState::poll_open_record)?;
+        let (cursor, until) = self.cursor.as_mut()?;
+        if now <= *until
+            && !self.shared.is_wakeup_pending.load(Relaxed)
+            && let Some(record) = cursor.next()
+            && self.shared.cursor_gate.pass()
+        {
+            return Some(record);
+        }
+        self.cursor = None;
+        None
+    }
+
+    /// The cursor lasts so briefly that its polls may count as made now, and that no timer of the
+    /// membership needs a look meanwhile.
+    #[inline(never)]
+    fn open_cursor(&mut self, now: Instant) {
+        let shared = &self.shared;
+        let Some(next_yield) = self.next_yield.filter(|&due| now <= due) else {
+            return;
+        };
+        if shared.options.acks || !shared.interceptors.is_empty() {
+            return;
+        }
+        self.cursor = shared.with(|state| {
+            let cursor = state.cursor()?;
+            shared.cursor_gate.open();
+            Some((cursor, next_yield.min(now + YIELD_EVERY)))
+        });
         if !self.polled_timestamps.is_empty() {
             self.record_ages();
         }
-        Some(record)
     }
 
     async fn wait_for_record(&mut self) -> Result<OwnedRecord> {
@@ -150,6 +171,7 @@ impl Consumer {
         deadline: Option<Instant>,
         max_records: usize,
     ) -> Result<Records> {
+        self.cursor = None;
         if !self.polled_timestamps.is_empty() {
             self.record_ages();
         }

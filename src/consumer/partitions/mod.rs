@@ -27,7 +27,7 @@ pub(super) use self::{
 use super::{ConsumerEvent, context::ConsumerContext, signals::PollLoop};
 use crate::{
     error::{Error, ErrorKind, Result},
-    fetch::OwnedRecord,
+    fetch::BatchCursor,
     group::OwnedPartitions,
     network::Metadata,
     protocol::Uuid,
@@ -240,13 +240,22 @@ impl AssignedPartitions {
         }
     }
 
-    /// The next record of the batch that is open in the partition whose turn it is.
-    #[inline]
-    pub(crate) fn poll_open_record(&mut self) -> Option<OwnedRecord> {
+    /// On the batch that is open in the partition whose turn it is.
+    pub(crate) fn cursor(&mut self) -> Option<BatchCursor> {
         let name = self.ready.front()?;
-        let record = self.held.get_mut(name)?.poll_open_record(name)?;
-        self.note_move(record.topic_partition());
-        Some(record)
+        self.held.get_mut(name)?.cursor(name)
+    }
+
+    /// The [`cursor`](Self::cursor) has handed out `count` records, of which all but the last are
+    /// finished. Nothing else has changed since it was made.
+    pub(crate) fn follow_cursor(&mut self, count: usize) {
+        if let Some(name) = self.ready.front().cloned()
+            && let Some(partition) = self.held.get_mut(&name)
+        {
+            partition.follow_cursor(&name, count - 1);
+            partition.follow_cursor(&name, 1);
+            self.note_move(&name);
+        }
     }
 
     /// Puts back what is left of a loan that is still current. A partition with an open batch keeps

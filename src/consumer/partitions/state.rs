@@ -19,7 +19,7 @@ use crate::{
         signals::PollLoop,
     },
     error::Error,
-    fetch::{FetchPosition, OwnedRecord, Room, age},
+    fetch::{BatchCursor, FetchPosition, Room, age},
     network::{Metadata, RetryState},
     types::{OffsetAndMetadata, TopicPartition},
 };
@@ -316,25 +316,30 @@ impl PartitionState {
             .lend(name, self.tag, self.read_position()?, stop)
     }
 
-    /// Makes a whole poll of the open batch's next record, if there is one to be had.
-    #[inline]
-    pub(super) fn poll_open_record(&mut self, name: &TopicPartition) -> Option<OwnedRecord> {
+    pub(super) fn cursor(&mut self, name: &TopicPartition) -> Option<BatchCursor> {
         if !self.is_flowing() {
             return None;
         }
-        let start = self.position.get()?;
-        let mut next = start;
+        let from = self.position.get()?.offset;
         let fetch = self.buffer.first_fetch()?;
-        let record = fetch.read_open_record((name, self.tag.assignment), &mut next)?;
-        self.progress.poll_loop().finish_last_poll();
-        let timestamp = record.timestamp();
-        self.progress
-            .note_delivery(start, (timestamp >= 0).then_some(timestamp));
-        self.position.advance(next);
-        Some(record)
+        fetch.cursor((name, self.tag.assignment), from)
     }
 
-    /// A position moves forward only here, in `poll_open_record`, and past a read-ahead's records in
+    /// Makes one whole poll of the next `count` records, which a cursor has handed out.
+    pub(super) fn follow_cursor(&mut self, name: &TopicPartition, count: usize) {
+        let origin = (name, self.tag.assignment);
+        if let Some(start) = self.position.get()
+            && let mut next = start
+            && let Some(fetch) = self.buffer.first_fetch()
+            && let Some(run) = fetch.follow_cursor(origin, &mut next, count)
+        {
+            self.progress.poll_loop().finish_last_poll();
+            self.progress.note_delivery(start, run.first_timestamp());
+            self.position.advance(next);
+        }
+    }
+
+    /// A position moves forward only here, in `follow_cursor`, and past a read-ahead's records in
     /// `hand_out`.
     pub(super) fn take_back(&mut self, loan: BufferLoan) -> TopicPartition {
         if self.read_ahead().and_then(ReadAhead::end).is_none() {
@@ -382,7 +387,7 @@ impl PartitionState {
     }
 
     /// The age of the first unfinished record, given the [lag](Self::lag_of_work) in offsets.
-    pub(crate) fn time_lag(&self, lag: i64, wall_clock_ms: i64) -> Option<Duration> {
+    pub(crate) fn lag_time(&self, lag: i64, wall_clock_ms: i64) -> Option<Duration> {
         if lag == 0 {
             return Some(Duration::ZERO);
         }

@@ -41,16 +41,16 @@ impl ConsumerState {
         self.update_gauges();
         let rows = Vec::from_iter(self.partitions.iter().map(|(name, partition)| {
             let lag = partition.lag_of_work();
-            let age = lag.and_then(|lag| partition.time_lag(lag, wall_clock_ms));
+            let age = lag.and_then(|lag| partition.lag_time(lag, wall_clock_ms));
             let delay = self.cx.options.retry_topics.get(name.topic()).copied();
             PartitionMetrics {
                 partition: name.clone(),
-                lag: lag.map(|lag| lag as u64),
-                time_lag: age.map(|age| age.saturating_sub(delay.unwrap_or_default())),
+                lag,
+                lag_time: age.map(|age| age.saturating_sub(delay.unwrap_or_default())),
             }
         }));
         let meter = &self.cx.meter;
-        let longest = rows.iter().filter_map(|row| row.time_lag).max();
+        let longest = rows.iter().filter_map(|row| row.lag_time).max();
         meter.set(Metric::LagSeconds, longest.unwrap_or_default().as_secs());
         self.forget_former_topics();
         meter.set_partitions(&self.cx.options.group.group_id, rows);

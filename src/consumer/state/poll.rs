@@ -11,7 +11,7 @@ use crate::{
         partitions::{BufferLoan, CopiedTurn, CopyOrder},
     },
     error::{Error, ErrorKind, Result},
-    fetch::{OwnedRecord, Room},
+    fetch::{BatchCursor, Room},
     group::SubscriptionType,
     metrics::Metric,
 };
@@ -83,10 +83,8 @@ impl ConsumerState {
         Ok(work)
     }
 
-    /// A whole poll for one record, from presence to absence, if the record lies in an open batch
-    /// and nothing has to come before it. Otherwise it changes nothing.
-    #[inline]
-    pub(crate) fn poll_open_record(&mut self) -> Option<OwnedRecord> {
+    /// A cursor on the open batch, if nothing has to come before its records.
+    pub(crate) fn cursor(&mut self) -> Option<BatchCursor> {
         if self.cx.errors.has_any_for_poll()
             || self.coordinator.has_news_for_listener()
             || self.coordinator.waits_for_start_commits(&self.cx)
@@ -94,11 +92,16 @@ impl ConsumerState {
         {
             return None;
         }
-        let record = self.partitions.poll_open_record()?;
+        self.partitions.cursor()
+    }
+
+    /// Counts a poll for each record that the cursor has handed out, at the time when it was made.
+    pub(crate) fn follow_cursor(&mut self, count: usize) {
+        self.partitions.follow_cursor(count);
         self.coordinator.note_presence(&self.cx, true);
         self.coordinator.note_absence(&self.cx);
-        self.cx.meter.add(Metric::RecordsPolled, 1);
-        Some(record)
+        self.cx.meter.add(Metric::Polls, count - 1);
+        self.cx.meter.add(Metric::RecordsPolled, count);
     }
 
     fn find_records(&mut self, room: Room) -> Result<PollWork> {

@@ -59,15 +59,11 @@ impl ConsumerState {
         &mut self,
         name: &TopicPartition,
         assignment: u64,
-        offset: i64,
+        to: FetchPosition,
     ) -> bool {
         let is_current = self.partitions.get(name).is_some_and(|partition| {
             partition.stage() == PartitionStage::Active && partition.tag().assignment == assignment
         });
-        let start = StartPoint::At(FetchPosition {
-            offset,
-            epoch: None,
-        });
-        is_current && self.seek(&[name], start).is_ok()
+        is_current && self.seek(&[name], StartPoint::At(to)).is_ok()
     }
 }

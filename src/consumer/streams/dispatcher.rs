@@ -92,7 +92,7 @@ impl StreamDispatcher {
     fn deal_out(&mut self, records: Records) {
         for (name, records) in records.into_partitions() {
             // A batch has no assignment if it only tells of the partition's end.
-            let assignment = records.iter().next().map(|first| first.origin.assignment);
+            let assignment = records.iter().next().map(|first| first.origin().assignment);
             match self.queue_of(&name) {
                 Some(queue) if assignment.is_none_or(|it| it == queue.assignment) => {
                     queue.push(records)
@@ -122,12 +122,12 @@ impl StreamDispatcher {
 
     fn make_seeks(&self) {
         for (name, queue) in &self.queues {
-            if let Some(offset) = queue.requested_seek()
+            if let Some(to) = queue.requested_seek()
                 && self
                     .shared
-                    .with(|state| state.seek_in_assignment(name, queue.assignment, offset))
+                    .with(|state| state.seek_in_assignment(name, queue.assignment, to))
             {
-                queue.finish_seek(offset);
+                queue.finish_seek(to);
             }
         }
     }

@@ -16,8 +16,9 @@ use self::queue::{StreamInbox, StreamQueue};
 use super::{Consumer, ConsumerHandle, OwnedRecord, Records, not_negative, shared::SharedConsumer};
 use crate::{
     error::{Error, ErrorKind, Result},
+    fetch::FetchPosition,
     runtime::AbortOnDrop,
-    types::TopicPartition,
+    types::{OffsetAndMetadata, TopicPartition},
 };
 
 /// Gives a [`PartitionStream`] for each partition that a consumer gets. From
@@ -188,8 +189,10 @@ impl PartitionStream {
     /// # Errors
     ///
     /// `InvalidUse` for a negative offset.
-    pub fn seek(&mut self, offset: i64) -> Result<()> {
-        self.queue.request_seek(not_negative("offset", offset)?);
+    pub fn seek(&mut self, offset: impl Into<OffsetAndMetadata>) -> Result<()> {
+        let position = FetchPosition::from(&offset.into());
+        not_negative("offset", position.offset)?;
+        self.queue.request_seek(position);
         self.inbox.seek_requested.notify_one();
         Ok(())
     }

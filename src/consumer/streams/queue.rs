@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 use crate::{
     consumer::{Ack, Records, acks::AckLedger},
     error::{Error, ErrorKind, Result},
+    fetch::FetchPosition,
     runtime::lock,
     types::TopicPartition,
 };
@@ -39,7 +40,7 @@ struct StreamBatches {
     /// Why the partition has stopped after the waiting records.
     error: Option<Error>,
     /// Only the dispatcher seeks, since it may have polled records that are not queued yet.
-    seek_to: Option<i64>,
+    seek_to: Option<FetchPosition>,
 }
 
 #[derive(Default)]
@@ -141,21 +142,21 @@ impl StreamQueue {
         self.changed.notify_waiters();
     }
 
-    /// The held records stay unfinished until the seek is made, so no commit passes `offset` first.
-    pub(super) fn request_seek(&self, offset: i64) {
+    /// The held records stay unfinished until the seek is made, so no commit passes `to` first.
+    pub(super) fn request_seek(&self, to: FetchPosition) {
         self.put_held_back();
-        lock(&self.batches).seek_to = Some(offset);
+        lock(&self.batches).seek_to = Some(to);
     }
 
-    pub(super) fn requested_seek(&self) -> Option<i64> {
+    pub(super) fn requested_seek(&self) -> Option<FetchPosition> {
         lock(&self.batches).seek_to
     }
 
-    /// Each waiting record now either comes again, or lies before `offset`.
-    pub(super) fn finish_seek(&self, offset: i64) {
+    /// Each waiting record now either comes again, or lies before `to`.
+    pub(super) fn finish_seek(&self, to: FetchPosition) {
         let mut batches = lock(&self.batches);
         // The stream has asked for another seek meanwhile, perhaps to a lower offset.
-        if batches.seek_to != Some(offset) {
+        if batches.seek_to != Some(to) {
             return;
         }
         let StreamBatches { waiting, .. } = mem::take(&mut *batches);

@@ -15,10 +15,10 @@ async fn write(cluster: &Cluster, number: i32) {
 }
 
 /// Each partition's lag in records and in whole minutes.
-fn lags(consumer: &Consumer) -> Vec<(u64, u64)> {
+fn lags(consumer: &Consumer) -> Vec<(i64, u64)> {
     let metrics = consumer.metrics();
     let rows = metrics.partitions().iter();
-    rows.map(|row| (row.lag().unwrap(), row.time_lag().unwrap().as_secs() / 60))
+    rows.map(|row| (row.lag().unwrap(), row.lag_time().unwrap().as_secs() / 60))
         .collect()
 }
 
@@ -209,8 +209,9 @@ impl ConsumerInterceptor for Witness {
         panic!("no");
     }
 
-    fn on_commit(&self, offsets: &BTreeMap<TopicPartition, OffsetAndMetadata>) {
-        lock(&self.0).push(format!("committed {}", offsets[&partition(0)].offset()));
+    fn on_commit(&self, group: &str, offsets: &BTreeMap<TopicPartition, OffsetAndMetadata>) {
+        let offset = offsets[&partition(0)].offset();
+        lock(&self.0).push(format!("{group} committed {offset}"));
         panic!("no");
     }
 }
@@ -226,7 +227,8 @@ async fn an_interceptor_sees_polls_and_stored_offsets_and_its_panics_lose_nothin
     consumer.commit_sync().await.unwrap_err();
     assert_eq!(read_for(&mut consumer, MINUTE).await, [(0, 1), (0, 2)]);
     consumer.commit_sync().await.unwrap();
-    assert_eq!(*lock(&witness.0), ["polled 1", "polled 2", "committed 3"]);
+    let commit = format!("{GROUP} committed 3");
+    assert_eq!(*lock(&witness.0), ["polled 1", "polled 2", &commit]);
     assert_eq!(consumer.metrics().get(Metric::InterceptorPanics), 3);
     assert_eq!(committed(&cluster, 0), Some(3));
 }

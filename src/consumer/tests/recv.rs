@@ -65,6 +65,38 @@ async fn a_seek_a_pause_and_a_wakeup_count_at_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn it_takes_turns_with_poll_and_what_is_committed_between_covers_its_records() {
+    let cluster = cluster(1, 1, 10);
+    let member = member(&cluster, Kind::Cooperative).max_poll_records(2);
+    let mut consumer = in_a_batch(subscribed(member)).await;
+    consumer.commit_sync().await.unwrap();
+    assert_eq!(committed(&cluster, 0), Some(3));
+    assert_eq!(next(&mut consumer).await, (0, 3));
+    assert_eq!(next(&mut consumer).await, (0, 4));
+    let polled = consumer.poll(SECOND).await.unwrap();
+    assert_eq!(Vec::from_iter(polled.iter().map(|it| it.offset())), [5, 6]);
+    assert_eq!(next(&mut consumer).await, (0, 7));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_record_is_skipped_or_repeated_while_another_thread_takes_the_lock() {
+    let cluster = cluster(1, 1, 50_000);
+    let mut consumer = assigned(builder(&cluster), 1);
+    let handle = consumer.handle();
+    let meddler = consumer.runtime().spawn(async move {
+        loop {
+            handle.stalls();
+            tokio::task::yield_now().await;
+        }
+    });
+    for offset in 0..50_000 {
+        assert_eq!(next(&mut consumer).await, (0, offset));
+    }
+    meddler.abort();
+    assert_eq!(consumer.metrics().get(Metric::RecordsPolled), 50_000);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_listener_is_called_before_the_next_record_of_a_partition_that_stays() {
     let (cluster, diary) = (cluster(1, 1, 100_000), Diary::default());
     cluster.create_topic("other", 1).unwrap();

@@ -16,7 +16,7 @@ const SPRING_PREFIXES: [&str; 2] = ["kafka_dlt-", "kafka_"];
 ///
 /// /// The same for a record in its own topic and in every retry topic.
 /// fn id_of(record: &OwnedRecord) -> (i32, i64) {
-///     match Provenance::of(&record.as_record()) {
+///     match Provenance::of(record) {
 ///         Some(first) => (first.topic_partition().partition(), first.offset()),
 ///         None => (record.partition(), record.offset()),
 ///     }
@@ -36,8 +36,8 @@ pub struct Provenance {
 impl Provenance {
     /// Reads the headers that ottla writes, or those of Spring's `DeadLetterPublishingRecoverer`.
     /// It is `None` if they are missing, damaged, or of a newer version.
-    pub fn of(record: &ConsumerRecord<'_>) -> Option<Self> {
-        let headers = record.headers();
+    pub fn of<'a>(record: impl Into<ConsumerRecord<'a>>) -> Option<Self> {
+        let headers = record.into().headers();
         let mut provenance = match headers.get(VERSION) {
             Some(version) => Self::from_ours(&headers, version)?,
             None => SPRING_PREFIXES

@@ -63,7 +63,7 @@ struct LetterFilter {
 }
 
 /// What a [`Redrive`] has done with one dead letter. Only `Sent` ones are sent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum RedriveOutcome {
     /// A broker has acknowledged it, or in a dry run, it would have been sent.

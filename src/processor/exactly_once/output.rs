@@ -54,6 +54,10 @@ impl Output {
     }
 
     /// Encodes a record that owns its parts, and [`send`](Self::send)s it.
+    ///
+    /// # Errors
+    ///
+    /// `Serialization`, or those of `send`.
     pub async fn send_record<K: Encode, V: Encode>(
         &self,
         topic: &str,

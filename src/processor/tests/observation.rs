@@ -26,7 +26,7 @@ async fn a_stuck_handler_shows_in_the_lag_and_in_the_longest_call() {
     assert!(health.is_live() && !health.is_ready());
     let metrics = health.metrics().unwrap();
     let lags = metrics.partitions().iter();
-    let lags = Vec::from_iter(lags.map(|row| (row.lag(), row.time_lag().unwrap().as_secs() / 60)));
+    let lags = Vec::from_iter(lags.map(|row| (row.lag(), row.lag_time().unwrap().as_secs() / 60)));
     assert_eq!(lags, [(Some(2003), 10), (Some(0), 0)]);
     assert_eq!(metrics.get(Metric::LongestCallMicros) / 60_000_000, 10);
     assert_eq!(metrics.get(Metric::RunningCalls), 1);

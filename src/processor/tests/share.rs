@@ -80,6 +80,22 @@ async fn it_takes_only_what_it_can_start_and_keeps_the_locks() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_test_can_stop_it_once_the_group_has_caught_up() {
+    let cluster = queue(2);
+    write(&cluster, 0, "abc").await;
+    write(&cluster, 1, "de").await;
+    let handler = async |_: OwnedRecord| {
+        sleep(SECOND).await;
+        Ok(())
+    };
+    let processor = workers(&cluster).concurrency(1);
+    let run = processor.run(handler, cluster.caught_up(GROUP, [TOPIC]));
+    let ended = tokio::time::timeout(60 * SECOND, run).await;
+    ended.unwrap().unwrap();
+    assert_eq!(left_over(&cluster).await, []);
+}
+
+#[tokio::test(start_paused = true)]
 async fn verdicts_become_accept_release_and_reject() {
     let (cluster, calls) = (queue(1), Log::new());
     write(&cluster, 0, "abfo").await;
@@ -113,7 +129,7 @@ async fn a_failure_can_write_a_dead_letter_or_stop_the_processor() {
     let mut reader = Consumer::builder(&config(&cluster)).build().unwrap();
     reader.assign([dead]).unwrap();
     let letter = reader.recv().await.unwrap();
-    assert_eq!(Provenance::of(&letter.as_record()).unwrap().offset(), 1);
+    assert_eq!(Provenance::of(&letter).unwrap().offset(), 1);
 
     write(&cluster, 0, "b").await;
     let instance = failing(workers(&cluster).on_failure(OnFailure::Stop), &Log::new());

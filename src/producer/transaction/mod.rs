@@ -252,8 +252,8 @@ impl Transaction {
     ///   it.
     /// - `Retry`: the outcome is not known after `max.block.ms`. Call `commit` again, or close the
     ///   producer.
-    /// - `Fatal`: the producer is fenced or closed. [`Error::may_have_been_written`] says whether
-    ///   it may have committed.
+    /// - `Fatal`: the producer cannot go on, as when it is fenced or closed.
+    ///   [`Error::may_have_been_written`] says whether it may have committed.
     ///
     /// # Cancel safety
     /// Once polled, the commit goes on, even if the transaction is dropped. Call it again for the

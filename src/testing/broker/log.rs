@@ -7,7 +7,7 @@ use bytes::{BufMut, Bytes};
 use super::{Checked, transactions::TxnProducer};
 use crate::{
     error::ErrorCode,
-    fetch::{BatchOrigin, OwnedRecord},
+    fetch::{BatchOrigin, OwnedRecord, RecordBytes},
     record::{ControlType, Decompressor, RecordBatch, RecordView, sequence_after, split_record},
     types::TopicPartition,
 };
@@ -195,12 +195,12 @@ impl PartitionLog {
     pub fn records(&self, name: &TopicPartition, isolation_level: i8) -> Checked<Vec<OwnedRecord>> {
         let mut records = Vec::new();
         for batch in self.visible_batches(isolation_level) {
-            let mut plain = decompressed(batch)?;
+            let plain = decompressed(batch)?;
+            let mut plain = RecordBytes::new(BatchOrigin::new(name, 0, batch), plain);
             for _ in 0..batch.count() {
                 let mut rest = &plain[..];
                 split_record(&mut rest).ok_or(ErrorCode::INVALID_RECORD)?;
                 records.push(OwnedRecord {
-                    origin: BatchOrigin::new(name, 0, batch),
                     encoded: plain.split_to(plain.len() - rest.len()),
                 });
             }

@@ -2,8 +2,6 @@
 
 use std::{ops::Range, sync::Arc};
 
-use bytes::Bytes;
-
 use crate::{
     consumer::{
         acks::{FinishedOffsets, RunLabel},
@@ -11,7 +9,7 @@ use crate::{
     },
     error::Error,
     fetch::{BatchDecoder, FetchPosition, RecordRun, Room},
-    record::split_record,
+    record::split_checked_record,
 };
 
 pub(crate) struct CopyOrder {
@@ -71,7 +69,7 @@ impl CopyOrder {
             let offset = self.loan.position.offset;
             match self.loan.read_batch(decoder, &mut room) {
                 Ok(Some(run)) => {
-                    let epoch = run.origin.leader_epoch;
+                    let epoch = run.origin().leader_epoch;
                     if epochs.last().is_none_or(|last| last.epoch != epoch) {
                         epochs.push(FetchPosition { offset, epoch });
                     }
@@ -95,13 +93,12 @@ impl CopyOrder {
 
     /// Leaves out the records that are finished. Returns the memory that the copies take.
     fn copy(&self, run: &RecordRun, copies: &mut Vec<CopiedRun>) -> usize {
-        let epoch = run.origin.leader_epoch;
+        let epoch = run.origin().leader_epoch;
         let mut copied_bytes = 0;
         let mut copy_piece = |piece: RunPiece| {
             let size = piece.bytes.len();
             let copy = RecordRun {
-                origin: run.origin.clone(),
-                bytes: Bytes::copy_from_slice(&run.bytes[piece.bytes]),
+                bytes: run.bytes.copy(&run.bytes[piece.bytes]),
                 count: piece.records.count_ones() as usize,
                 next: FetchPosition {
                     offset: piece.last.saturating_add(1),
@@ -130,8 +127,8 @@ impl CopyOrder {
         let mut open = None::<RunPiece>;
         let mut rest = &run.bytes[..];
         let mut start = 0;
-        while let Some(record) = split_record(&mut rest) {
-            let offset = run.origin.offset_of(&record);
+        while let Some(record) = split_checked_record(&mut rest) {
+            let offset = run.origin().offset_of(&record);
             let end = run.bytes.len() - rest.len();
             let is_finished = self
                 .finished
@@ -173,7 +170,7 @@ impl CopiedRun {
         let all = self.records;
         let mut rest = &self.run.bytes[..];
         for _ in 0..count {
-            split_record(&mut rest);
+            split_checked_record(&mut rest);
             self.records &= self.records - 1;
         }
         let size = self.run.bytes.len() - rest.len();
@@ -181,7 +178,6 @@ impl CopiedRun {
         let last = self.label.highest(records);
         self.run.count -= count;
         let first = RecordRun {
-            origin: self.run.origin.clone(),
             bytes: self.run.bytes.split_to(size),
             count,
             next: FetchPosition {
