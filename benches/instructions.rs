@@ -16,12 +16,12 @@ const VALUE: &[u8] = &[b'v'; 100];
 
 /// Each path, the path that it includes, and its instructions on x86-64 when it was last tuned.
 const PATHS: [(&str, Option<&str>, u64); 6] = [
-    ("send_all", None, 1259),
-    ("send", None, 1611),
-    ("send with keys", None, 1782),
-    ("poll", Some("send_all"), 977),
-    ("recv", Some("send_all"), 2283),
-    ("stream", Some("send_all"), 2297),
+    ("send_all", None, 1255),
+    ("send", None, 1602),
+    ("send with keys", None, 1774),
+    ("poll", Some("send_all"), 967),
+    ("recv", Some("send_all"), 1329),
+    ("stream", Some("send_all"), 1353),
 ];
 
 /// Room for another compiler, and for a CPU with other instructions for CRCs and copies.
