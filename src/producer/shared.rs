@@ -1,6 +1,7 @@
 //! What the handles and the sender task share: [`ProducerState`], its lock, and the two signals.
 
 use std::{
+    hint,
     pin::pin,
     sync::{Arc, Mutex, MutexGuard},
     time::Instant,
@@ -26,6 +27,9 @@ use crate::{
     network::NetworkClient,
     runtime::lock,
 };
+
+/// About two microseconds on x86-64.
+const SPINS_AFTER_COLLISION: u32 = 100;
 
 pub(super) struct ProducerShared {
     pub(super) options: ProducerOptions,
@@ -130,6 +134,19 @@ impl ProducerShared {
 
     #[inline]
     pub(super) fn state(&self) -> MutexGuard<'_, ProducerState> {
+        if let Ok(state) = self.state.try_lock() {
+            return state;
+        }
+        self.wait_for_state()
+    }
+
+    /// Threads that take turns record by record spend their time moving the state between their
+    /// caches. One that stays away for a moment lets the other append a run of records.
+    #[cold]
+    fn wait_for_state(&self) -> MutexGuard<'_, ProducerState> {
+        for _ in 0..SPINS_AFTER_COLLISION {
+            hint::spin_loop();
+        }
         lock(&self.state)
     }
 

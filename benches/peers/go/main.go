@@ -44,7 +44,7 @@ func optional(name string, otherwise int) int {
 
 // newClient leaves the tuning out under settings=default.
 func newClient(tuning []kgo.Opt, options ...kgo.Opt) *kgo.Client {
-	options = append(options, kgo.SeedBrokers(args["bootstrap"]), kgo.DefaultProduceTopic(args["topic"]))
+	options = append(options, kgo.SeedBrokers(strings.Split(args["bootstrap"], ",")...), kgo.DefaultProduceTopic(args["topic"]))
 	if args["settings"] != "default" {
 		options = append(options, tuning...)
 	}
