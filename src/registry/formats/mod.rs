@@ -93,8 +93,7 @@ impl ParsedSchema {
             Self::Protobuf(file) => match file.find_message(name) {
                 Some((message, path)) => Ok((SchemaType::Protobuf(message), path)),
                 None => {
-                    let cause =
-                        format_args!("the schema has no message {}", name.unwrap_or("at all"));
+                    let cause = format!("the schema has no message {}", name.unwrap_or("at all"));
                     Err(Error::new(ErrorKind::Serialization, cause))
                 }
             },
