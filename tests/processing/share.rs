@@ -19,8 +19,8 @@ support::behaviour!(
 const LOCK: Duration = Duration::from_secs(2);
 
 /// A share group and a topic of one name, with this many records in its one partition.
-async fn queue(bed: &Bed, records: usize) -> Result<String> {
-    let lock = LOCK.as_millis().to_string();
+async fn queue(bed: &Bed, records: usize, lock: Duration) -> Result<String> {
+    let lock = lock.as_millis().to_string();
     let configs = [("share.record.lock.duration.ms", &*lock)];
     let name = bed.queue("jobs", 1, &configs).await;
     let producer = Producer::builder(&bed.config()).connect().await?;
@@ -37,7 +37,7 @@ async fn twenty_slow_workers_on_one_partition_handle_each_record_once(bed: Bed) 
     }
     // In the full run each worker has several turns.
     let records = if support::full() { 100 } else { 20 };
-    let name = queue(&bed, records).await?;
+    let name = queue(&bed, records, LOCK).await?;
     let started = Arc::new(Mutex::new(Vec::new()));
     // No call ends until twenty run at once.
     let twenty_run = Arc::new(Semaphore::new(0));
@@ -83,7 +83,7 @@ async fn failed_records_are_delivered_again_and_then_rejected(bed: Bed) -> Resul
     if bed.is_apache() && !kafka_at_least(4, 2) {
         return Ok(());
     }
-    let name = queue(&bed, 3).await?;
+    let name = queue(&bed, 3, LOCK).await?;
     let calls = Arc::new(Mutex::new([0; 3]));
     let counts = calls.clone();
     let handler = move |record: OwnedRecord| {
@@ -115,7 +115,8 @@ async fn the_example_finishes_its_records_and_ends_at_ctrl_c(bed: Bed) -> Result
     if bed.is_apache() && !kafka_at_least(4, 2) {
         return Ok(());
     }
-    let name = queue(&bed, 5).await?;
+    // The broker's default. The example fails if its last ack is answered after the lock's end.
+    let name = queue(&bed, 5, Duration::from_secs(30)).await?;
     let arguments = [bed.bootstrap_servers(), &name, &name];
     let mut workers = Process::spawn(example("share_workers").args(arguments));
     workers.wait_for_line("done").await;
