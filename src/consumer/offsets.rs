@@ -9,7 +9,8 @@ use super::{
 use crate::{
     error::{ErrorCode, Recovery, Result},
     fetch::FetchPosition,
-    network::{EARLIEST, LATEST},
+    network::{EARLIEST, LATEST, TopicMetadata},
+    protocol::Uuid,
     types::{OffsetAndMetadata, OffsetAndTimestamp, PartitionInfo, TopicPartition},
 };
 
@@ -293,6 +294,13 @@ impl Consumer {
         self.shared.with(|state| state.set_stop(partition, stop));
     }
 
+    /// Says which life of its topic the partition's position and stop are from. ListOffsets names no
+    /// topic id, and the consumer's first metadata may already be that of the next life.
+    pub(crate) fn bind_to_topic(&mut self, partition: &TopicPartition, topic_id: Uuid) {
+        self.shared
+            .with(|state| state.bind_to_topic(partition, topic_id));
+    }
+
     /// `None` unless the position is known to be in the present leader's log.
     pub(crate) fn log_position(&self, partition: &TopicPartition) -> Option<LogPosition> {
         self.shared
@@ -318,6 +326,10 @@ impl Consumer {
     /// `Timeout`.
     #[doc(alias = "partitionsFor", alias = "fetch_metadata")]
     pub async fn partitions_for(&self, topic: &str) -> Result<Vec<PartitionInfo>> {
+        Ok(self.look_up_topic(topic).await?.partitions)
+    }
+
+    pub(crate) async fn look_up_topic(&self, topic: &str) -> Result<TopicMetadata> {
         let (network, names) = (&self.shared.network, [Arc::from(topic)]);
         let action = format!("cannot look up topic {topic:?}");
         let attempt = || async {
@@ -331,7 +343,7 @@ impl Consumer {
                     error
                 }
             })?;
-            Ok(found.partitions)
+            Ok(found)
         };
         network
             .retry(network.api_deadline(), &action, attempt)

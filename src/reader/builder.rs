@@ -6,14 +6,13 @@ use std::{
 };
 
 use super::{
-    REFRESH_TOPICS_EVERY, ReadFrom, ReadUntil, TopicReader,
+    REFRESH_TOPICS_EVERY, ReadFrom, ReadUntil, SeenTopic, SeenTopics, TopicReader,
     bounds::{ReadRange, look_up_offsets},
 };
 use crate::{
     config::{Config, keys},
     consumer::{Consumer, check_topic_name, not_negative},
     error::{Error, ErrorCode, ErrorKind, Recovery, Result},
-    protocol::Uuid,
     runtime,
     types::{IsolationLevel, OffsetAndMetadata, OffsetReset, TopicPartition},
 };
@@ -115,8 +114,8 @@ impl TopicReaderBuilder {
             .watch_ends()
             .connect()
             .await?;
-        let mut counts = self.count_partitions(&consumer).await?;
-        let offsets = look_up_offsets(&consumer, &self.ranges(&counts)?).await?;
+        let mut topics = self.look_up_topics(&consumer).await?;
+        let offsets = look_up_offsets(&consumer, &self.ranges(&topics)?).await?;
 
         consumer.assign(offsets.keys().cloned())?;
         let mut bounded = BTreeSet::new();
@@ -131,19 +130,19 @@ impl TopicReaderBuilder {
                 let start = OffsetAndMetadata::new(start.offset).with_leader_epoch(start.epoch);
                 consumer.seek(name, start)?;
             }
+            if range.start.is_some() {
+                consumer.bind_to_topic(name, topics[name.topic()].id);
+            }
         }
         let follows = self.range.until == ReadUntil::Forever;
-        counts.retain(|topic, _| follows && self.topics.contains(topic));
+        topics.retain(|topic, _| follows && self.topics.contains(topic));
         Ok(TopicReader {
             shows_eofs: consumer.has_partition_eof(),
             consumer,
-            is_endless: bounded.len() < offsets.len() || !counts.is_empty(),
+            is_endless: bounded.len() < offsets.len() || !topics.is_empty(),
             unfinished: bounded.clone(),
             bounded,
-            followed_topics: counts
-                .into_iter()
-                .map(|(topic, count)| (topic, (Uuid::default(), count)))
-                .collect(),
+            followed_topics: topics,
             next_refresh: runtime::now() + REFRESH_TOPICS_EVERY,
             standstill: None,
         })
@@ -165,24 +164,22 @@ impl TopicReaderBuilder {
         self.range.check()
     }
 
-    async fn count_partitions(&self, consumer: &Consumer) -> Result<BTreeMap<Arc<str>, usize>> {
-        let mut topics = self.topics.clone();
-        topics.extend(self.partitions.keys().map(|name| name.topic.clone()));
-        let mut counts = BTreeMap::new();
-        for topic in topics {
-            let count = consumer.partitions_for(&topic).await?.len();
-            counts.insert(topic, count);
+    async fn look_up_topics(&self, consumer: &Consumer) -> Result<SeenTopics> {
+        let mut names = self.topics.clone();
+        names.extend(self.partitions.keys().map(|name| name.topic.clone()));
+        let mut topics = SeenTopics::new();
+        for name in names {
+            let found = consumer.look_up_topic(&name).await?;
+            let (id, partitions) = (found.id, found.partitions.len());
+            topics.insert(name, SeenTopic { id, partitions });
         }
-        Ok(counts)
+        Ok(topics)
     }
 
-    fn ranges(
-        &self,
-        counts: &BTreeMap<Arc<str>, usize>,
-    ) -> Result<BTreeMap<TopicPartition, ReadRange>> {
+    fn ranges(&self, topics: &SeenTopics) -> Result<BTreeMap<TopicPartition, ReadRange>> {
         let mut ranges = BTreeMap::new();
         for topic in &self.topics {
-            for number in 0..counts[topic] {
+            for number in 0..topics[topic].partitions {
                 ranges.insert(
                     TopicPartition::new(topic.clone(), number as i32),
                     self.range,
@@ -190,7 +187,7 @@ impl TopicReaderBuilder {
             }
         }
         for (name, range) in &self.partitions {
-            let count = counts[name.topic()];
+            let count = topics[name.topic()].partitions;
             if name.partition as usize >= count {
                 let action = format_args!("cannot read {name}: its topic has {count} partitions");
                 return Err(

@@ -64,15 +64,22 @@ pub struct TopicReader {
     unfinished: BTreeSet<TopicPartition>,
     /// Whether any partition has no stop.
     is_endless: bool,
-    /// The topics whose new partitions are read too, with the id and the number of partitions that
-    /// each was last seen with.
-    followed_topics: BTreeMap<Arc<str>, (Uuid, usize)>,
+    /// The topics whose new partitions are read too.
+    followed_topics: SeenTopics,
     next_refresh: Instant,
     /// `enable.partition.eof`.
     shows_eofs: bool,
     /// The offsets that were left when the reader last got further without records, and when it
     /// gives up unless they become fewer.
     standstill: Option<(u64, Instant)>,
+}
+
+type SeenTopics = BTreeMap<Arc<str>, SeenTopic>;
+
+/// A topic as the metadata last showed it.
+struct SeenTopic {
+    id: Uuid,
+    partitions: usize,
 }
 
 impl TopicReader {
@@ -206,7 +213,7 @@ impl TopicReader {
         }
         let metadata = network.metadata();
         let mut changed = BTreeMap::new();
-        for (name, (id, count)) in &mut self.followed_topics {
+        for (name, seen) in &mut self.followed_topics {
             let Some(topic) = metadata
                 .topic(name)
                 .filter(|it| it.error == ErrorCode::NONE)
@@ -214,13 +221,13 @@ impl TopicReader {
                 continue;
             };
             // Only a recreated topic can have fewer partitions than it had.
-            let is_recreated = !id.is_zero() && !topic.id.is_zero() && *id != topic.id;
+            let is_recreated = !seen.id.is_zero() && !topic.id.is_zero() && seen.id != topic.id;
             if !topic.id.is_zero() {
-                *id = topic.id;
+                seen.id = topic.id;
             }
-            if is_recreated || topic.partitions.len() > *count {
-                *count = topic.partitions.len();
-                changed.insert(name.clone(), *count as i32);
+            if is_recreated || topic.partitions.len() > seen.partitions {
+                seen.partitions = topic.partitions.len();
+                changed.insert(name.clone(), seen.partitions as i32);
             }
         }
         if changed.is_empty() {

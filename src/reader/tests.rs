@@ -7,7 +7,7 @@ use crate::{
     consumer::ConsumerEvent,
     error::{ErrorCode, ErrorKind},
     protocol::messages::{FetchRequest, FetchResponse, ListOffsetsRequest, ListOffsetsResponse},
-    testing::{Action, Cluster},
+    testing::{Action, Cluster, Gate},
     types::OffsetReset,
 };
 
@@ -166,6 +166,32 @@ async fn a_deleted_topic_is_a_timeout_and_a_recreated_one_ends_the_read() {
     cluster.create_topic(TOPIC, 1).unwrap();
     append(&cluster, 0, 20);
     assert_eq!(rest(&mut reader).await, [0; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_offsets_of_a_topic_that_is_recreated_during_connect_are_not_used_for_the_new_one() {
+    for (from, until, expected) in [
+        (ReadFrom::Beginning, ReadUntil::Now, None),
+        (
+            ReadFrom::End,
+            ReadUntil::Forever,
+            Some(Vec::from_iter(0..5)),
+        ),
+    ] {
+        let (cluster, gate) = (cluster(1, 1, 1), Gate::new());
+        cluster.set_leader(&partition(0), Some(1));
+        cluster.on_next::<ListOffsetsRequest>(Action::HoldReply(gate.clone()));
+        let recreate = async {
+            gate.reached().await;
+            cluster.delete_topic(TOPIC);
+            cluster.create_topic(TOPIC, 1).unwrap();
+            append(&cluster, 0, 2);
+            gate.release();
+        };
+        let connect = slow_reader(&cluster).from(from).until(until).connect();
+        let (reader, ()) = tokio::join!(connect, recreate);
+        assert_eq!(next_offsets(&mut reader.unwrap()).await.unwrap(), expected);
+    }
 }
 
 #[tokio::test(start_paused = true)]

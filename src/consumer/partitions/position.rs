@@ -110,6 +110,10 @@ impl PositionState {
         self.has_uncommitted_start = false;
     }
 
+    pub(super) fn forget_seek(&mut self) {
+        self.is_sought = false;
+    }
+
     pub(super) fn is_sought(&self) -> bool {
         self.is_sought
     }
@@ -163,8 +167,11 @@ impl PositionState {
     }
 
     pub(super) fn forget_epoch(&mut self) {
-        if let StartPoint::At(position) = &mut self.start {
-            position.epoch = None;
+        match &mut self.start {
+            StartPoint::At(position) => position.epoch = None,
+            // The end is from the same log as the epoch, so it is looked up again.
+            StartPoint::Time { log_end, .. } => *log_end = None,
+            StartPoint::Committed | StartPoint::Reset { .. } => {}
         }
     }
 

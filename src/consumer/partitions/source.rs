@@ -53,9 +53,7 @@ impl FetchSource {
         is_deleted: bool,
     ) -> bool {
         let present = Self::new(name, metadata);
-        if !present.topic_id.is_zero() {
-            self.topic_id = present.topic_id;
-        }
+        self.set_topic_id(present.topic_id);
         if is_deleted {
             self.end_offset = None;
             self.listed_end = None;
@@ -72,6 +70,12 @@ impl FetchSource {
 
     pub(crate) fn topic_id(&self) -> Uuid {
         self.topic_id
+    }
+
+    pub(super) fn set_topic_id(&mut self, topic_id: Uuid) {
+        if !topic_id.is_zero() {
+            self.topic_id = topic_id;
+        }
     }
 
     pub(crate) fn leader(&self) -> Option<i32> {

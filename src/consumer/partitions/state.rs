@@ -21,6 +21,7 @@ use crate::{
     error::Error,
     fetch::{BatchCursor, FetchPosition, Room, age},
     network::{Metadata, RetryState},
+    protocol::Uuid,
     types::{OffsetAndMetadata, TopicPartition},
 };
 
@@ -109,8 +110,16 @@ impl PartitionState {
             StartPoint::Committed
         };
         self.jump(start);
+        // A leader epoch of the old topic may never come in the new one.
+        self.position.forget_epoch();
         self.is_paused = former.is_paused;
         self.end.take_over_from(&former.end);
+    }
+
+    /// The position is one of this topic, so it does not outlive it as a seek would.
+    pub(crate) fn bind_to_topic(&mut self, topic_id: Uuid) {
+        self.source.set_topic_id(topic_id);
+        self.position.forget_seek();
     }
 
     pub(super) fn handle_metadata(&mut self, cx: &ConsumerContext, name: &TopicPartition) {

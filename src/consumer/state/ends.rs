@@ -50,6 +50,12 @@ impl ConsumerState {
         })
     }
 
+    pub(crate) fn bind_to_topic(&mut self, name: &TopicPartition, topic_id: Uuid) {
+        if let Some(partition) = self.partitions.get_mut(name) {
+            partition.bind_to_topic(topic_id);
+        }
+    }
+
     pub(crate) fn gaps_filled_at(&self, name: &TopicPartition) -> i64 {
         self.partitions
             .get(name)

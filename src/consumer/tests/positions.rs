@@ -355,6 +355,21 @@ async fn a_seek_on_assignment_outlives_the_news_that_the_topic_was_recreated_bef
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_seek_in_a_topic_that_is_then_recreated_does_not_wait_for_the_old_leader_epoch() {
+    let cluster = cluster(1, 1, 5);
+    cluster.set_leader(&partition(0), Some(1));
+    let mut consumer = assigned(builder(&cluster), 1);
+    consumer.pause([&partition(0)]).unwrap();
+    consumer.seek_to_end([&partition(0)]).unwrap();
+    assert_eq!(consumer.position(&partition(0)).await.unwrap(), 5);
+    cluster.delete_topic(TOPIC);
+    cluster.create_topic(TOPIC, 1).unwrap();
+    append(&cluster, 0, 2);
+    consumer.resume([&partition(0)]).unwrap();
+    assert_eq!(read_for(&mut consumer, 20 * SECOND).await, [(0, 0), (0, 1)]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_topic_that_comes_back_long_after_its_deletion_counts_as_new() {
     for kind in KINDS {
         let cluster = cluster(1, 1, 3);
