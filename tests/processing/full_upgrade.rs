@@ -1,4 +1,4 @@
-//! Programs of the last release beside those of the checkout: one group, and what they have stored.
+//! Programs of each release beside those of the checkout: one group, and what they have stored.
 
 use std::{
     collections::BTreeSet,
@@ -14,25 +14,33 @@ use xtask::released_programs;
 
 use crate::{Load, Protocol, under_protocols, values};
 
-fn released(program: &str) -> Command {
-    static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| released_programs::build().unwrap());
-    Command::new(DIRECTORY.join(program))
+/// The program as each release builds it.
+fn released(program: &str) -> Vec<PathBuf> {
+    static RELEASES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| released_programs::build().unwrap());
+    RELEASES.iter().map(|it| it.join(program)).collect()
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "builds the last release: cargo xtask test --full"]
+#[ignore = "builds each release: cargo xtask test --full"]
 async fn a_group_is_upgraded_and_rolled_back_with_each_record_done_once() -> Result {
+    for sink in released("db_sink") {
+        upgrade_and_roll_back(&sink).await?;
+    }
+    Ok(())
+}
+
+async fn upgrade_and_roll_back(released_sink: &Path) -> Result {
     under_protocols(Protocol::Cooperative, async |bed, protocol| {
         let folder = tempfile::tempdir()?;
         let mut group = Sinks::new(bed, protocol, folder.path()).await;
         let load = Load::start(bed, &group.topic).await?;
         for _ in 0..2 {
-            group.join(released("db_sink")).await?;
+            group.join(Command::new(released_sink)).await?;
         }
         for is_upgrade in [true, true, false, false] {
             let program = match is_upgrade {
                 true => example("db_sink"),
-                false => released("db_sink"),
+                false => Command::new(released_sink),
             };
             group.join(program).await?;
             group.stop_oldest().await?;
@@ -42,15 +50,22 @@ async fn a_group_is_upgraded_and_rolled_back_with_each_record_done_once() -> Res
             bed.committed(&group.topic).await == written.len() as i64
         })
         .await;
-        assert_eq!(group.rows(), written, "{protocol:?}");
+        assert_eq!(group.rows(), written, "{released_sink:?} {protocol:?}");
         Ok(())
     })
     .await
 }
 
 #[tokio::test]
-#[ignore = "builds the last release: cargo xtask test --full"]
-async fn transactions_that_the_last_release_prepared_are_committed() -> Result {
+#[ignore = "builds each release: cargo xtask test --full"]
+async fn transactions_that_a_release_prepared_are_committed() -> Result {
+    for sink in released("two_phase_sink") {
+        recover_after(&sink).await?;
+    }
+    Ok(())
+}
+
+async fn recover_after(released_sink: &Path) -> Result {
     let (bed, folder) = (Bed::apache().await, tempfile::tempdir()?);
     let topic = bed.topic("upgraded", 1).await;
     let checkpoint = folder.path().join("checkpoint");
@@ -60,7 +75,7 @@ async fn transactions_that_the_last_release_prepared_are_committed() -> Result {
         checkpoint.to_str().unwrap(),
     ];
 
-    let mut old = Process::spawn(released("two_phase_sink").args(arguments).arg("600000"));
+    let mut old = Process::spawn(Command::new(released_sink).args(arguments).arg("600000"));
     old.wait_for_line("prepared up to 200").await;
     old.signal(Signal::Kill);
     old.wait().await;
@@ -73,14 +88,21 @@ async fn transactions_that_the_last_release_prepared_are_committed() -> Result {
 }
 
 #[tokio::test]
-#[ignore = "builds the last release: cargo xtask test --full"]
-async fn a_dead_letter_of_the_last_release_is_read_and_sent_back() -> Result {
+#[ignore = "builds each release: cargo xtask test --full"]
+async fn a_dead_letter_of_a_release_is_read_and_sent_back() -> Result {
+    for writer in released("dead_letters") {
+        send_back_the_letter_of(&writer).await?;
+    }
+    Ok(())
+}
+
+async fn send_back_the_letter_of(released_writer: &Path) -> Result {
     let bed = Bed::apache().await;
     let (topic, dead) = (bed.topic("orders", 1).await, bed.topic("dead", 1).await);
     let producer = Producer::builder(&bed.config()).connect().await?;
     let order = Record::new("paid").key("order-7").header("source", "web");
     let written = producer.send(&topic, order).await?.await?;
-    output(released("dead_letters").args([bed.bootstrap_servers(), &topic, &dead])).await;
+    output(Command::new(released_writer).args([bed.bootstrap_servers(), &topic, &dead])).await;
 
     let letters = bed.read_all(&dead, "read_committed").await;
     let origin = Provenance::of(&letters[0]).ok_or("no origin")?;

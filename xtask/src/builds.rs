@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, process::Command};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 use xtask::{
+    manifest::Manifest,
     process::{cargo, run, stdout},
     released_programs, root,
 };
@@ -12,7 +12,7 @@ use xtask::{
 const MAX_DEFAULT_CRATES: usize = 73;
 
 pub fn check() -> Result<()> {
-    let package = describe_package()?;
+    let package = Manifest::of_ottla_in(root())?;
     count_default_crates()?;
     check_each_feature_alone(&package)?;
     check_oldest_rust(&package)?;
@@ -21,14 +21,6 @@ pub fn check() -> Result<()> {
     // The tests would build these while others wait for their brokers.
     released_programs::build()?;
     run(cargo().args(["bench", "--locked", "--bench", "instructions"]))
-}
-
-fn describe_package() -> Result<Value> {
-    let metadata = stdout(cargo().args(["metadata", "--no-deps", "--format-version", "1"]))?;
-    let metadata: Value = serde_json::from_str(&metadata)?;
-    let mut packages = metadata["packages"].as_array().into_iter().flatten();
-    let ottla = packages.find(|package| package["name"] == "ottla");
-    ottla.cloned().context("cargo does not list ottla")
 }
 
 fn count_default_crates() -> Result<()> {
@@ -42,9 +34,8 @@ fn count_default_crates() -> Result<()> {
     Ok(())
 }
 
-fn check_each_feature_alone(package: &Value) -> Result<()> {
-    let features = package["features"].as_object();
-    for feature in features.context("ottla has no features")?.keys() {
+fn check_each_feature_alone(package: &Manifest) -> Result<()> {
+    for feature in package.features.keys() {
         run(cargo()
             .args(["clippy", "--locked", "--package", "ottla"])
             .args(["--no-default-features", "--features", feature])
@@ -53,8 +44,8 @@ fn check_each_feature_alone(package: &Value) -> Result<()> {
     Ok(())
 }
 
-fn check_oldest_rust(package: &Value) -> Result<()> {
-    let version = package["rust_version"].as_str();
+fn check_oldest_rust(package: &Manifest) -> Result<()> {
+    let version = package.rust_version.as_deref();
     let version = version.context("ottla names no rust-version")?;
     let install = ["toolchain", "install", version, "--profile", "minimal"];
     run(Command::new("rustup").args(install).arg("--no-self-update"))?;

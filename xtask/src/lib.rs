@@ -6,6 +6,7 @@ pub mod git;
 pub mod jars;
 pub mod java;
 pub mod kafka;
+pub mod manifest;
 pub mod packages;
 pub mod process;
 pub mod released_programs;
