@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use ottla::{
-    Consumer, ConsumerEvent, MemberState, Metric, OffsetReset, TopicPartition, admin::NewTopic,
+    Consumer, ConsumerEvent, MemberState, Metric, OffsetReset, Producer, Record, TopicPartition,
+    admin::NewTopic,
 };
 use support::{Bed, PATIENCE, Result, wait_until};
 
@@ -11,6 +12,7 @@ use crate::{GLANCE, fill, has_release, next_offset, reader};
 
 support::behaviour!(
     the_error_for_dropped_acks_names_the_lowest,
+    the_default_cap_is_collected_from_one_partition_and_the_others_go_on,
     a_new_owner_starts_at_the_commit_though_it_last_saw_the_topic_before_it_was_recreated,
     a_deleted_topic_holds_up_neither_commits_nor_close,
     a_cooperative_member_commits_while_its_join_waits_for_another,
@@ -23,6 +25,32 @@ async fn poll_until(consumer: &mut Consumer, what: &str, condition: impl Fn(&Con
         condition(consumer)
     })
     .await;
+}
+
+async fn the_default_cap_is_collected_from_one_partition_and_the_others_go_on(bed: Bed) -> Result {
+    let topic = bed.topic("collected", 12).await;
+    let producer = Producer::builder(&bed.config()).connect().await?;
+    let mut consumer = reader(&bed).group(&topic).manual_acks().connect().await?;
+    consumer.subscribe([&topic])?;
+    let mut held = Vec::new();
+    for (partition, count) in [(0, 10_000), (1, 100)] {
+        for _ in 0..count {
+            producer
+                .send(&topic, Record::new("x").partition(partition))
+                .await?;
+        }
+        producer.flush().await?;
+        let wanted = held.len() + count;
+        while held.len() < wanted {
+            let records = consumer.poll(PATIENCE).await?;
+            assert!(!records.is_empty(), "it stops at {}", held.len());
+            held.extend(records.with_acks()?.map(|(_, ack)| ack));
+        }
+    }
+    held.into_iter().for_each(|ack| ack.done());
+    consumer.close().await?;
+    assert_eq!(bed.committed(&topic).await, 10_100);
+    Ok(())
 }
 
 async fn the_error_for_dropped_acks_names_the_lowest(bed: Bed) -> Result {

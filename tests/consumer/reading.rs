@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use futures_util::TryStreamExt;
 use ottla::{
-    IsolationLevel, Producer, ReadFrom, ReadUntil, Record, TopicPartition, TopicReader,
-    TopicReaderBuilder,
+    ErrorKind, IsolationLevel, OffsetAndMetadata, Producer, ReadFrom, ReadUntil, Record,
+    TopicPartition, TopicReader, TopicReaderBuilder,
 };
 use support::{Bed, PATIENCE, Result, wait_until};
 
-use crate::{fill, reader};
+use crate::{fill, has_release, reader};
 
 support::behaviour!(
     a_read_covers_exactly_its_range,
@@ -17,6 +17,7 @@ support::behaviour!(
     a_read_ends_when_retention_takes_the_rest,
     a_member_learns_of_each_partitions_end,
 );
+support::apache!(a_seek_past_the_end_of_its_leader_epoch_goes_on_where_the_logs_part);
 
 /// The partition and offset of each record, sorted.
 async fn read(builder: TopicReaderBuilder) -> Result<Vec<(i32, i64)>> {
@@ -181,4 +182,43 @@ async fn a_member_learns_of_each_partitions_end(bed: Bed) -> Result {
         (2, vec![5, 2, 0])
     );
     Ok(consumer.close().await?)
+}
+
+async fn a_seek_past_the_end_of_its_leader_epoch_goes_on_where_the_logs_part(bed: Bed) -> Result {
+    let topic = bed.topic("epochs", 1).await;
+    let it = TopicPartition::new(&*topic, 0);
+    let mut consumer = reader(&bed).group(&topic).manual_acks().connect().await?;
+    fill(&bed, &topic, 1, 10).await?;
+    let first = consumer.partitions_for(&topic).await?.remove(0);
+    let mut followers = first.replicas().to_vec();
+    followers.retain(|&broker| Some(broker) != first.leader());
+    let admin = bed.admin().await;
+    let moved = admin.reassign_partitions([(it.clone(), followers)]).await;
+    if !has_release(&bed, 2, 4) {
+        assert_eq!(moved.all().unwrap_err().kind(), ErrorKind::Unsupported);
+        return Ok(());
+    }
+    moved.all()?;
+    wait_until("a new leader", async || {
+        let leader = consumer.partitions_for(&topic).await.unwrap()[0].leader();
+        leader.is_some() && leader != first.leader()
+    })
+    .await;
+    fill(&bed, &topic, 1, 5).await?;
+    // As if the first leader had written three more records, which the second never got.
+    let lost = OffsetAndMetadata::new(13).with_leader_epoch(0);
+
+    let whole = TopicReader::builder(&bed.config()).topics([&topic]);
+    let mut topic_reader = whole.connect().await?;
+    topic_reader.seek(&it, lost.clone())?;
+    let expected = Vec::from_iter((10..15).map(|offset| (0, offset)));
+    assert_eq!(read_on(topic_reader).await?, expected);
+
+    consumer.subscribe([&topic])?;
+    let mut streams = consumer.into_partition_streams()?;
+    let mut stream = streams.next_stream().await?.unwrap();
+    stream.seek(lost)?;
+    assert_eq!(stream.recv().await?.unwrap().offset(), 10);
+    drop(stream);
+    Ok(streams.close().await?)
 }
