@@ -1,10 +1,16 @@
 //! The client's keys, and the choice among them.
 
-use std::sync::Arc;
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use tokio_rustls::rustls::{
-    self, InconsistentKeys, SignatureScheme, client::ResolvesClientCert, crypto::CryptoProvider,
-    sign::CertifiedKey,
+    self, AlertDescription, InconsistentKeys, SignatureScheme, client::ResolvesClientCert,
+    crypto::CryptoProvider, sign::CertifiedKey,
 };
 
 use super::{algorithms, store::KeyEntry};
@@ -53,6 +59,37 @@ impl ResolvesClientCert for ClientIdentities {
 
     fn has_certs(&self) -> bool {
         true
+    }
+}
+
+/// Stands in for the keys in one handshake, to learn whether the broker asks for one.
+#[derive(Debug, Default)]
+pub(super) struct NoClientIdentity {
+    was_asked_for: AtomicBool,
+}
+
+impl NoClientIdentity {
+    /// TLS 1.2 has no alert for a missing certificate. Newer JDKs send the one that also means
+    /// "no cipher suite in common".
+    pub(super) fn name_refusal(&self, error: io::Error) -> io::Error {
+        let vague = rustls::Error::AlertReceived(AlertDescription::HandshakeFailure);
+        let is_vague = error.get_ref().and_then(|it| it.downcast_ref()) == Some(&vague);
+        if is_vague && self.was_asked_for.load(Ordering::Relaxed) {
+            let exact = rustls::Error::AlertReceived(AlertDescription::CertificateRequired);
+            return io::Error::new(error.kind(), exact);
+        }
+        error
+    }
+}
+
+impl ResolvesClientCert for NoClientIdentity {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        self.was_asked_for.store(true, Ordering::Relaxed);
+        None
+    }
+
+    fn has_certs(&self) -> bool {
+        false
     }
 }
 

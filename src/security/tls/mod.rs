@@ -26,7 +26,7 @@ use tokio_rustls::{
     },
 };
 
-use self::{material::TlsMaterial, verify::BrokerCertVerifier};
+use self::{identity::NoClientIdentity, material::TlsMaterial, verify::BrokerCertVerifier};
 use super::Failure;
 use crate::{
     config::{Settings, invalid, keys},
@@ -82,19 +82,24 @@ impl Tls {
         socket: Socket,
     ) -> io::Result<Socket> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let no_identity = Arc::new(NoClientIdentity::default());
         let config = match self.source.clone() {
             TlsSource::Application(config) => config,
             TlsSource::Files(loaded) => {
                 let settings = self.settings.clone();
-                runtime
-                    .spawn_blocking(move || lock(&loaded).reload(&settings))
-                    .await?
+                let reload = move || lock(&loaded).reload(&settings);
+                let mut config = runtime.spawn_blocking(reload).await?;
+                if !config.client_auth_cert_resolver.has_certs() {
+                    Arc::make_mut(&mut config).client_auth_cert_resolver = no_identity.clone();
+                }
+                config
             }
         };
         let socket = BufReader::with_capacity(READ_BUFFER_BYTES, socket);
-        Ok(Box::new(
-            TlsConnector::from(config).connect(name, socket).await?,
-        ))
+        match TlsConnector::from(config).connect(name, socket).await {
+            Ok(secured) => Ok(Box::new(secured)),
+            Err(error) => Err(no_identity.name_refusal(error)),
+        }
     }
 
     /// What a socket's error means, if it is one of TLS. Under TLS 1.3 a broker's verdict comes
