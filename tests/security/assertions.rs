@@ -14,12 +14,12 @@ use ottla::{
     diagnosis::{Problem, Stage},
 };
 use serde_json::{Value, json};
-use support::{Bed, Kafka, Process, Result};
+use support::{Bed, ClosedPort, Kafka, Process, Result};
 
 use crate::{
     oauth::{HOUR, bearer, token_for_alice},
     sasl::outlast_two_sessions,
-    secured::{ALONE, ClosedPort, SECURED, SESSION, Secured, assert_fails, round_trip},
+    secured::{ALONE, SECURED, SESSION, Secured, assert_fails, round_trip},
     web::{self, Call},
 };
 
@@ -259,7 +259,7 @@ async fn start_keycloak() -> Result<(Process, String)> {
     });
     fs::create_dir_all(home.join("data/import"))?;
     fs::write(home.join("data/import/shop-realm.json"), realm.to_string())?;
-    let address = ClosedPort::new().address();
+    let address = ClosedPort::reserve().address();
     let mut command = Command::new(home.join("bin/kc.sh"));
     command
         .args([

@@ -7,9 +7,9 @@ use ottla::{
     admin::Admin,
     diagnosis::{Origin, Problem, Stage},
 };
-use support::Result;
+use support::{ClosedPort, Result};
 
-use crate::secured::{ClosedPort, Secured, assert_fails};
+use crate::secured::{Secured, assert_fails};
 
 crate::on_secured_kafka!(
     a_working_listener_passes_every_stage,
@@ -28,7 +28,7 @@ crate::on_secured_kafka!(
 
 #[tokio::test]
 async fn a_closed_port_refuses() {
-    let port = ClosedPort::new();
+    let port = ClosedPort::reserve();
     assert_fails(
         &Config::new(port.address()),
         Stage::Tcp,

@@ -2,10 +2,8 @@
 
 use std::{fs, process::Command};
 
-use support::{Guarded, Result};
+use support::{ClosedPort, Guarded, Result};
 use tempfile::TempDir;
-
-use crate::secured::ClosedPort;
 
 pub const REALM: &str = "SHOP.TEST";
 pub const PARTNER: &str = "PARTNER.TEST";
@@ -31,8 +29,8 @@ impl Kdc {
             ("kadmin.local", "krb5-admin-server"),
             ("kinit", "krb5-user"),
         ])?;
-        let (home, dead) = (tempfile::tempdir()?, ClosedPort::new());
-        let (address, folder) = (ClosedPort::new().address(), home.path().display());
+        let (home, dead) = (tempfile::tempdir()?, ClosedPort::reserve());
+        let (address, folder) = (ClosedPort::reserve().address(), home.path().display());
         let types = TYPES.map(|name| format!("{name}:normal")).join(" ");
         let realm = |name| {
             format!(

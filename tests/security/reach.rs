@@ -6,9 +6,9 @@ use ottla::{
     Config, Consumer, OffsetReset, Producer, Record,
     diagnosis::{Problem, Stage, diagnose},
 };
-use support::{Bed, Guarded, Kafka, Result};
+use support::{Bed, ClosedPort, Guarded, Kafka, Result};
 
-use crate::secured::{ALONE, ClosedPort, Secured, assert_fails};
+use crate::secured::{ALONE, Secured, assert_fails};
 
 crate::on_secured_kafka!(
     the_map_that_the_doctor_suggests_works,
@@ -25,7 +25,7 @@ async fn the_map_that_the_doctor_suggests_works(kafka: &Secured) -> Result {
     let mapped = astray.set("broker.address.map", entry.replace("HOST:PORT", &actual));
     kafka.round_trip(&mapped).await?;
 
-    let closed = ClosedPort::new();
+    let closed = ClosedPort::reserve();
     let wrong = mapped.set(
         "broker.address.map",
         entry.replace("HOST:PORT", &closed.address()),
@@ -139,7 +139,7 @@ async fn full_three_brokers_are_reached_only_through_a_map_or_a_proxy(secured: &
             &["rejected the user"],
         )
         .await;
-        let closed = ClosedPort::new();
+        let closed = ClosedPort::reserve();
         let nobody = through("shop:hunter2@").set("bootstrap.servers", closed.address());
         assert_fails(
             &nobody,
@@ -179,7 +179,7 @@ async fn start_proxy(scheme: &str, folder: &std::path::Path) -> Result<(Guarded,
         ("tinyproxy", "tinyproxy-bin"),
         ("/usr/share/doc/libnss-wrapper", "libnss-wrapper"),
     ])?;
-    let address = ClosedPort::new().address();
+    let address = ClosedPort::reserve().address();
     let port = address.rsplit(':').next().unwrap();
     let (hosts, conf) = (folder.join("hosts"), folder.join("tinyproxy.conf"));
     fs::write(

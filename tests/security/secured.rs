@@ -10,8 +10,7 @@ use ottla::{
     admin::Admin,
     diagnosis::{Failure, Problem, Stage},
 };
-use support::{Bed, Builder, Kafka, PATIENCE, Result};
-use tokio::net::TcpSocket;
+use support::{Bed, Builder, ClosedPort, Kafka, PATIENCE, Result};
 
 use crate::certificates::Certificates;
 
@@ -37,21 +36,6 @@ pub struct Secured {
     pub closed_port: ClosedPort,
 }
 
-/// A port that refuses connections, and that no other test can take meanwhile.
-pub struct ClosedPort(TcpSocket);
-
-impl ClosedPort {
-    pub fn new() -> Self {
-        let socket = TcpSocket::new_v4().unwrap();
-        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
-        Self(socket)
-    }
-
-    pub fn address(&self) -> String {
-        self.0.local_addr().unwrap().to_string()
-    }
-}
-
 const LISTENERS: &[(&str, &str)] = &[
     ("TLS", "SSL"),
     ("MUTUAL", "SSL"),
@@ -69,7 +53,7 @@ const LISTENERS: &[(&str, &str)] = &[
 
 impl Secured {
     async fn start() -> Self {
-        let (files, closed_port) = (Certificates::make(), ClosedPort::new());
+        let (files, closed_port) = (Certificates::make(), ClosedPort::reserve());
         let names = LISTENERS.iter().map(|(name, _)| *name).chain(["PLAINTEXT"]);
         let advertised: String = names
             .map(|name| format!("{name}://127.0.0.1:{{{name}}},"))

@@ -1,8 +1,8 @@
-use std::{net::TcpListener, process::Command};
+use std::process::Command;
 
 use ottla::{Compression, Producer, Record, admin::OFFSETS_TOPIC};
 use serde_json::{Value, json};
-use support::{Bed, Process, Result, Signal, output};
+use support::{Bed, ClosedPort, Process, Result, Signal, output};
 
 use super::{OTTLA, column, complaint, ended, json, ottla, text, words};
 use crate::{HOUR, fill, now};
@@ -167,7 +167,8 @@ async fn the_doctor_tries_every_address(bed: Bed) -> Result {
             .all(|address| addresses.contains(address))
     );
 
-    let closed = closed_port();
+    let port = ClosedPort::reserve();
+    let closed = port.address();
     let sick = ended(
         &mut ottla(
             &bed,
@@ -199,14 +200,6 @@ async fn a_malformed_setting_is_refused_without_being_quoted() {
         message.contains("KEY=VALUE") && !message.contains("hunter2"),
         "{message}"
     );
-}
-
-fn closed_port() -> String {
-    TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .to_string()
 }
 
 #[tokio::test]
@@ -242,9 +235,10 @@ async fn settings_come_from_the_file_and_from_every_flag() -> Result {
             .await
             .contains("--bootstrap-server")
     );
+    let closed = ClosedPort::reserve();
     let unreachable = format!(
         "topics list -b {} -X default.api.timeout.ms=2000",
-        closed_port()
+        closed.address()
     );
     assert!(
         complaint(&mut ottla(&bed, &unreachable))

@@ -5,6 +5,7 @@
 //! the client's events.
 
 mod bed;
+mod closed_port;
 pub mod history;
 mod process;
 mod proxy;
@@ -23,6 +24,7 @@ pub use xtask::{
 
 pub use self::{
     bed::Bed,
+    closed_port::ClosedPort,
     process::{Process, example, java, output, this_test, tool},
     proxy::Proxied,
 };
