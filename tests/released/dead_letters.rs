@@ -1,5 +1,5 @@
 //! Fails the one record of a topic into dead letters. It uses only the API of 0.1.0, and is built
-//! against the last release.
+//! against each release.
 
 use std::sync::Arc;
 
